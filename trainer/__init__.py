@@ -1,0 +1,1 @@
+"""A threaded trainer for DFlash drafters. Run it as `python -m trainer`."""

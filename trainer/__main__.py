@@ -1,0 +1,17 @@
+import os
+import sys
+
+from trainer import signals
+from trainer.cli import main
+
+if __name__ == "__main__":
+    signals.install()
+    code = main(sys.argv[1:])
+    if code:
+        # After a failure or a stop, a thread may still be inside a kernel. An orderly shutdown
+        # of the interpreter could then hang or abort, and all that must last is on disk.
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code)

@@ -1,0 +1,79 @@
+"""Rendering conversations with the target's template, and finding the assistant's text in them.
+
+Generation tags are no help, since many templates have none. So a response is whatever the
+template adds to the prompt that serving would build for it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from trainer.errors import InputError
+from trainer.rows import Message, Row
+
+
+@dataclass(frozen=True)
+class Passage:
+    text: str
+    spans: tuple[tuple[int, int], ...]
+    """The supervised ranges of characters."""
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, stop_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._stops: list[str] = [tokenizer.decode([token]) for token in stop_ids]
+
+    def prompt(self, messages: Sequence[Message], where: str) -> str:
+        return self._render(messages, where, as_prompt=True)
+
+    def passages(self, row: Row) -> list[Passage]:
+        """One passage for the row, or several if the template rewrites earlier turns.
+
+        Qwen3, for one, drops a turn's reasoning once another turn follows. Each response is then
+        trained in the context that it has when it is served.
+        """
+        passages: list[Passage] = []
+        for index, message in enumerate(row.messages):
+            if message["role"] != "assistant":
+                continue
+            prompt = self.prompt(row.messages[:index], row.where)
+            closing, trailer = self._ending
+            text = self._render(row.messages[: index + 1], row.where).removesuffix(trailer)
+            if row.unfinished and index == len(row.messages) - 1:
+                text = prompt + message["content"]
+            elif not text.startswith(prompt):
+                # The prompt opens something, such as <think>, that a stored turn does not show.
+                text = prompt + message["content"] + closing
+            continues = passages and prompt.startswith(passages[-1].text)
+            earlier = passages.pop().spans if continues else ()
+            passages.append(Passage(text, (*earlier, (len(prompt), len(text)))))
+        return passages
+
+    @cached_property
+    def _ending(self) -> tuple[str, str]:
+        """What follows a response: the part that the model writes, and the template's own rest."""
+        marker = "THE-RESPONSE"
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker}]
+        ending = self._render(turns, "a two-turn conversation").rpartition(marker)[2]
+        stops = [ending.index(stop) + len(stop) for stop in self._stops if stop and stop in ending]
+        cut = min(stops, default=len(ending.rstrip()))
+        return ending[:cut], ending[cut:]
+
+    def _render(self, messages: Sequence[Message], where: str, *, as_prompt: bool = False) -> str:
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                f"{where}: this row is a conversation, but the target has no chat template",
+                'use the model\'s chat version, or give rows of {"text": ...}',
+            )
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=as_prompt
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"{where}: the target's chat template refuses this: {error}",
+                "correct or remove the row",
+            ) from error
+        return text

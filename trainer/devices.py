@@ -1,0 +1,61 @@
+"""Choosing devices and precision, and placing modules on them."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from trainer.errors import InputError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def choose_devices(names: Sequence[str] | None) -> list[torch.device]:
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    devices = [torch.device(name) for name in names or ["cuda:0" if visible else "cpu"]]
+    for device in devices:
+        if device.type == "cuda" and device.index >= visible:
+            raise InputError(
+                f"there is no {device}: torch {torch.__version__} sees {visible} CUDA device(s)",
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES (visible cards count from cuda:0), "
+                "or list other devices",
+            )
+    return devices
+
+
+def choose_dtype(name: str | None, devices: Sequence[torch.device]) -> torch.dtype:
+    if name is not None:
+        return torch.bfloat16 if name == "bfloat16" else torch.float32
+    native = all(d.type == "cuda" and torch.cuda.get_device_capability(d)[0] >= 8 for d in devices)
+    return torch.bfloat16 if native else torch.float32
+
+
+def current(device: torch.device) -> AbstractContextManager[Any]:
+    """Make `device` this thread's current one: Triton launches its kernels there."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def copy_to(module: M, device: torch.device, *, share: bool) -> M:
+    """A copy of `module` on `device`, made without a second copy where it now lies.
+
+    With `share`, tensors that are on `device` already keep their storage.
+    """
+    moved: dict[int, Any] = {id(b): b.to(device, copy=not share) for b in module.buffers()}
+    for p in module.parameters():
+        moved[id(p)] = nn.Parameter(p.detach().to(device, copy=not share), p.requires_grad)
+    return copy.deepcopy(module, moved)
+
+
+@contextmanager
+def sharing_cores(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Split the cores between the CPU threads, each of which would otherwise claim them all."""
+    cores = torch.get_num_threads()
+    workers = sum(device.type == "cpu" for device in devices)
+    torch.set_num_threads(max(1, cores // max(1, workers)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(cores)

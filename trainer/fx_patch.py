@@ -1,0 +1,249 @@
+"""Keep an FX trace, such as each torch.compile makes, inside the thread that runs it.
+
+torch shares three things between threads while it traces:
+
+- The "is tracing" flag, until 2.14. It makes every compiled function raise.
+- Replacements for `nn.Module.__call__` and `__getattr__`, which send every module to the tracer.
+- `CURRENT_PATCHER`, through which one trace undoes the replacements of another.
+
+`install` makes each of them a matter of the current thread, if this torch has not.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.fx import _symbolic_trace
+
+__all__ = ["install"]
+
+_fx: Any = _symbolic_trace
+_lock = threading.RLock()
+
+
+class _ThreadState(threading.local):
+    tracing = False
+    patcher: Any = None
+
+
+_fx_thread = _ThreadState()
+
+
+def install() -> None:
+    """Patch what this torch needs, once. Warns, and leaves alone, what it does not recognise."""
+    with _lock:
+        if hasattr(_fx, "_fx_thread"):
+            return
+        _fx._fx_thread = _fx_thread
+        for leak, isolate in (("tracing flag", _isolate_flag), ("patcher", _isolate_patcher)):
+            if not isolate():
+                warnings.warn(
+                    f"trainer.fx_patch does not know the FX {leak} of torch {torch.__version__}, "
+                    "and left it alone. A compile in one thread may fail the others; "
+                    "if that happens, install torch 2.13 or 2.14.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+
+
+def _names_in(function: Any) -> set[str]:
+    """The globals and attributes that a function's code mentions."""
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return set(getattr(getattr(function, "__code__", None), "co_names", ()))
+
+
+# The flag
+
+
+def _isolate_flag() -> bool:
+    if isinstance(getattr(_fx, "_is_fx_tracing_tls", None), threading.local):
+        return True
+    readers = {"is_fx_tracing": _is_tracing, "is_fx_symbolic_tracing": _is_symbolic_tracing}
+    if not all("_is_fx_tracing_flag" in _names_in(getattr(_fx, name, None)) for name in readers):
+        return False
+    trace = _fx.Tracer.trace
+
+    @wraps(trace)
+    def flagged_trace(*args: Any, **kwargs: Any) -> Any:
+        before, _fx_thread.tracing = _fx_thread.tracing, True
+        try:
+            return trace(*args, **kwargs)
+        finally:
+            _fx_thread.tracing = before
+
+    _fx.Tracer.trace = flagged_trace
+    # Functions compiled earlier hold the readers in closures, so the code is swapped, not the
+    # name. It then runs with the FX module's globals, where `install` has put `_fx_thread`.
+    for name, reader in readers.items():
+        getattr(_fx, name).__code__ = reader.__code__
+    _fx.__class__ = _ModuleWithThreadFlag
+    return True
+
+
+def _is_tracing() -> bool:
+    return _fx_thread.tracing
+
+
+def _is_symbolic_tracing() -> bool:
+    return _fx_thread.tracing and not torch.compiler.is_compiling()
+
+
+class _ModuleWithThreadFlag(ModuleType):
+    """Higher-order operators, flex among them, lower the flag from outside the FX module."""
+
+    @property
+    def _is_fx_tracing_flag(self) -> bool:
+        return _fx_thread.tracing
+
+    @_is_fx_tracing_flag.setter
+    def _is_fx_tracing_flag(self, value: bool) -> None:
+        _fx_thread.tracing = value
+
+
+# The patcher
+
+
+class _Method:
+    """A method of nn.Module that each thread can replace for itself.
+
+    The class holds a dispatcher only while some thread has a replacement. At other times it is
+    untouched, so modules pay nothing and Dynamo finds the method that it expects.
+    """
+
+    def __init__(self, name: str) -> None:
+        from torch._dynamo.eval_frame import skip_code
+
+        self._name = name
+        self._original = original = getattr(torch.nn.Module, name)
+        self._users: set[int] = set()
+        self._thread = thread = threading.local()
+
+        def dispatch(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return (getattr(thread, "method", None) or self._original)(module, *args, **kwargs)
+
+        # Otherwise a compiled function with a graph break would compile the dispatcher too.
+        skip_code(dispatch.__code__)
+        self._dispatch = wraps(original)(dispatch)
+
+    def swap(self, method: Callable[..., Any] | None) -> Callable[..., Any] | None:
+        """Set this thread's replacement, or None for none, and return the one before."""
+        with _lock:
+            if not self._users:
+                self._original = getattr(torch.nn.Module, self._name)
+            before: Callable[..., Any] | None = getattr(self._thread, "method", None)
+            self._thread.method = method
+            (self._users.add if method else self._users.discard)(threading.get_ident())
+            setattr(torch.nn.Module, self._name, self._dispatch if self._users else self._original)
+            return before
+
+
+class _MethodPatch:
+    """One trace's replacement of a `_Method`, with the interface of FX's own patches."""
+
+    def __init__(self, method: _Method, replacement: Callable[..., Any]) -> None:
+        self._method, self._replacement = method, replacement
+        self.patch()
+
+    def patch(self) -> None:
+        self._before = self._method.swap(self._replacement)
+
+    def revert(self) -> None:
+        self._method.swap(self._before)
+
+
+class _Traces:
+    """The traces under way, in all threads.
+
+    FX also wraps plain functions such as `math.sqrt`, in dicts that all threads share. A wrapper
+    is harmless to a thread that is not tracing, but a second trace may rely on it. So once traces
+    overlap, the wrappers stay until the last one ends.
+    """
+
+    def __init__(self) -> None:
+        self._threads: list[int] = []
+        self._overlapped = False
+        self.shared: list[Any] = []
+
+    def enter(self) -> None:
+        with _lock:
+            self._threads.append(threading.get_ident())
+            self._overlapped |= len(set(self._threads)) > 1
+
+    def revertible(self, patcher: Any) -> list[Any]:
+        """The patches that a trace can take back without harming another."""
+        return [
+            p for p in patcher.patches_made if isinstance(p, _MethodPatch) or not self._overlapped
+        ]
+
+    def leave(self, patcher: Any) -> None:
+        with _lock:
+            self._threads.remove(threading.get_ident())
+            patches = self.revertible(patcher)
+            reverted = set(map(id, patches))
+            self.shared = [patch for patch in self.shared if id(patch) not in reverted]
+            if not self._threads:
+                patches, self.shared, self._overlapped = self.shared + patches, [], False
+            for patch in reversed(patches):
+                patch.revert()
+
+
+def _isolate_patcher() -> bool:
+    users = [getattr(_fx, name, None) for name in ("_new_patcher", "_maybe_revert_all_patches")]
+    if not (
+        all("CURRENT_PATCHER" in _names_in(user) for user in users)
+        and {"_new_patcher", "patch_method"} <= _names_in(_fx.Tracer.trace)
+        and hasattr(_fx, "_Patcher")
+    ):
+        return False
+    methods = {name: _Method(name) for name in ("__call__", "__getattr__")}
+    traces = _Traces()
+
+    class Patcher(_fx._Patcher):  # type: ignore[misc]
+        def patch(self, *args: Any, **kwargs: Any) -> None:
+            self._shared(super().patch, *args, **kwargs)
+
+        def patch_method(self, cls: type, name: str, new_fn: Any, deduplicate: bool = True) -> None:
+            if cls is torch.nn.Module and name in methods:
+                self.patches_made.append(_MethodPatch(methods[name], new_fn))
+            else:
+                self._shared(super().patch_method, cls, name, new_fn, deduplicate)
+
+        def _shared(self, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            with _lock:
+                known = len(self.patches_made)
+                make(*args, **kwargs)
+                traces.shared += self.patches_made[known:]
+
+    @contextmanager
+    def new_patcher() -> Iterator[Any]:
+        outer, patcher = _fx_thread.patcher, Patcher()
+        _fx_thread.patcher = patcher
+        traces.enter()
+        try:
+            yield patcher
+        finally:
+            traces.leave(patcher)
+            _fx_thread.patcher = outer
+
+    @contextmanager
+    def without_patches() -> Iterator[None]:
+        """Dynamo lifts the patches of an enclosing trace while it compiles."""
+        with _lock:
+            lifted = traces.revertible(_fx_thread.patcher) if _fx_thread.patcher else []
+            for patch in reversed(lifted):
+                patch.revert()
+        try:
+            yield
+        finally:
+            with _lock:
+                for patch in lifted:
+                    patch.patch()
+
+    _fx._new_patcher, _fx._maybe_revert_all_patches = new_patcher, without_patches
+    return True

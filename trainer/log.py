@@ -1,0 +1,22 @@
+"""What a run prints: progress on stdout, notices on stderr."""
+
+import sys
+from collections.abc import Mapping
+
+
+def notice(text: str) -> None:
+    # One write, so that two threads never share a line.
+    sys.stderr.write(text + "\n")
+    sys.stderr.flush()
+
+
+def progress(record: Mapping[str, float], steps: int) -> None:
+    sys.stdout.write(
+        f"step={record['step']}/{steps} loss={record['loss']:.4f} acc={record['acc']:.3f} "
+        f"lr={record['lr']:.1e} tok/s={record['tokens_per_s']:.0f}\n"
+    )
+    sys.stdout.flush()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")

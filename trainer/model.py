@@ -1,0 +1,145 @@
+"""The DFlash drafter. Attribute names are the keys of the served checkpoint.
+
+S is the count of context tokens, Q of block slots, H the width, K the count of tapped layers,
+d the head size.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from trainer.attention import Attend
+
+Rotation = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+    rms_norm_eps: float
+    rope_theta: float
+    max_position_embeddings: int
+    num_target_layers: int
+    target_layer_ids: tuple[int, ...]
+    block_size: int
+    mask_token_id: int
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        return self.weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps))
+
+
+def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
+    """Positions [T] -> RoPE's cosines and sines, each [T, d/2]."""
+    exponents = torch.arange(0, head_dim, 2, device=positions.device).float() / head_dim
+    angles = positions[:, None].float() * (1.0 / theta**exponents)
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Half-split RoPE on x [1, heads, T, d]."""
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        width, d = config.hidden_size, config.head_dim
+        self.head_dim = d
+        self.q_proj = nn.Linear(width, config.num_attention_heads * d, bias=False)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * d, bias=False)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * d, bias=False)
+        self.o_proj = nn.Linear(config.num_attention_heads * d, width, bias=False)
+        self.q_norm = RMSNorm(d, config.rms_norm_eps)
+        self.k_norm = RMSNorm(d, config.rms_norm_eps)
+
+    def forward(self, slots: Tensor, context: Tensor, rope: Rotation, attend: Attend) -> Tensor:
+        """Slots [Q, H], context [S, H] and the rotation of all S + Q keys -> [Q, H]."""
+        cos, sin = rope
+        both = torch.cat([context, slots])
+        query = self.q_norm(self._heads(self.q_proj(slots)))
+        key = self.k_norm(self._heads(self.k_proj(both)))
+        value = self._heads(self.v_proj(both))
+        query = rotate(query, cos[len(context) :], sin[len(context) :])
+        key = rotate(key, cos, sin)
+        # Under autocast the norms leave fp32, while the values are in bf16.
+        mixed = attend(query.to(value.dtype), key.to(value.dtype), value)
+        output: Tensor = self.o_proj(mixed[0].transpose(0, 1).flatten(1))
+        return output
+
+    def _heads(self, x: Tensor) -> Tensor:
+        """[T, heads * d] -> [1, heads, T, d]."""
+        return x.view(1, len(x), -1, self.head_dim).transpose(1, 2)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
+        return output
+
+
+class Layer(nn.Module):
+    def __init__(self, config: DrafterConfig) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = MLP(config)
+
+    def forward(self, x: Tensor, context: Tensor, rope: Rotation, attend: Attend) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), context, rope, attend)
+        output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return output
+
+
+class Drafter(nn.Module):
+    """Holds neither an embedding nor a head: it borrows the target's."""
+
+    def __init__(self, config: DrafterConfig, generator: torch.Generator) -> None:
+        super().__init__()
+        self.config = config
+        width = config.hidden_size
+        # On `meta`, nn.Linear's own initialisation costs no time and no global random draws.
+        with torch.device("meta"):
+            self.fc = nn.Linear(len(config.target_layer_ids) * width, width, bias=False)
+            self.hidden_norm = RMSNorm(width, config.rms_norm_eps)
+            self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
+            self.norm = RMSNorm(width, config.rms_norm_eps)
+        self.to_empty(device="cpu")
+        for weight in self.parameters():
+            if weight.ndim == 1:
+                nn.init.ones_(weight)
+            else:
+                nn.init.normal_(weight, std=0.02, generator=generator)
+
+    def forward(self, taps: Tensor, slots: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Taps [S, K*H], embedded slots [Q, H] and positions [S + Q] -> head inputs [Q, H]."""
+        context = self.hidden_norm(self.fc(taps))
+        rope = rotation(positions, self.config.head_dim, self.config.rope_theta)
+        x = slots.float()
+        for layer in self.layers:
+            x = layer(x, context, rope, attend)
+        output: Tensor = self.norm(x)
+        return output

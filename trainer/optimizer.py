@@ -1,0 +1,49 @@
+"""AdamW with clipping and the paper's schedule, and its state as named tensors."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from trainer.model import Drafter
+
+_MAX_GRAD_NORM = 1.0
+_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def learning_rate(step: int, steps: int, peak: float, warmup_ratio: float) -> float:
+    """The rate of `step`, from 1: a linear rise, then a cosine that is 0 just after the end."""
+    warmup = max(1, round(steps * warmup_ratio))
+    if step <= warmup:
+        return peak * step / warmup
+    return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup + 1))) / 2
+
+
+class Optimizer:
+    def __init__(self, drafter: Drafter) -> None:
+        self._weights = dict(drafter.named_parameters())
+        self._adam = torch.optim.AdamW(self._weights.values(), weight_decay=0.0, fused=True)
+
+    def clip(self) -> float:
+        """Clip the gradient, and return the norm that it had."""
+        return float(torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRAD_NORM))
+
+    def step(self, rate: float) -> None:
+        self._adam.param_groups[0]["lr"] = rate
+        self._adam.step()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Keyed by each weight's name, so the state fits any layout of threads or ranks."""
+        return {
+            f"{name}.{part}": self._adam.state[weight][part]
+            for name, weight in self._weights.items()
+            for part in _STATE
+        }
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        state = {
+            index: {part: tensors[f"{name}.{part}"] for part in _STATE}
+            for index, name in enumerate(self._weights)
+        }
+        self._adam.load_state_dict({**self._adam.state_dict(), "state": state})

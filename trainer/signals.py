@@ -1,0 +1,53 @@
+"""SIGTERM and SIGINT: leave at once, unless there are steps to save."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_deferring = False
+_received: int | None = None
+
+
+class Stopped(Exception):
+    """A signal asked the run to stop."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.exit_code = 128 + number
+
+
+def install() -> None:
+    signal.signal(signal.SIGTERM, _handle)
+    signal.signal(signal.SIGINT, _handle)
+
+
+def _handle(number: int, _frame: FrameType | None) -> None:
+    global _received
+    if _deferring:
+        _received = number
+        return
+    # Every file is either renamed into place or repaired by the next run, so leaving here loses
+    # nothing. Raising is worse: imports and downloads swallow exceptions or abort on them.
+    stop = Stopped(number)
+    try:
+        os.write(2, f"{stop}; nothing needed saving\n".encode())
+    finally:
+        os._exit(stop.exit_code)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Within this block a signal is only noted, for `check` to raise at a safe point."""
+    global _deferring, _received
+    _deferring = True
+    try:
+        yield
+    finally:
+        _deferring, _received = False, None
+
+
+def check() -> None:
+    if _received is not None:
+        raise Stopped(_received)
