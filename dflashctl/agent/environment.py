@@ -1,0 +1,65 @@
+"""The environment of the job, and of the programs that the agent runs."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from .errors import HostError
+from .messages import LaunchRequest, Place
+from .workspace import home, host_path
+
+# Every process of a run carries the run's id in this variable.
+RUN_VARIABLE = "DFLASHCTL_RUN"
+TAG_VARIABLE = "DFLASHCTL_TAG"
+
+# `pct exec` and a bare ssh command leave these off the PATH.
+_LOCAL_BINS = ["/usr/local/sbin", "/usr/local/bin"]
+# What `pct exec` leaks from the Proxmox host names things that the container does not have.
+_LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "MAIL", "OLDPWD")
+
+
+def base_environment(place: Place) -> dict[str, str]:
+    env = dict(os.environ)
+    for name in ("TMUX", "TMUX_PANE", RUN_VARIABLE, TAG_VARIABLE):
+        env.pop(name, None)
+    path = env.get("PATH", os.defpath).split(":")
+    missing = [folder for folder in _LOCAL_BINS if folder not in path]
+    env["PATH"] = ":".join(missing + path if place["in_container"] else path + missing)
+    env["HOME"] = str(home(place))
+    if place["in_container"]:
+        env = {name: value for name, value in env.items() if not name.startswith(_LEAKED)}
+        with suppress(KeyError):
+            user = pwd.getpwuid(os.getuid())
+            env.update(USER=user.pw_name, LOGNAME=user.pw_name, SHELL=user.pw_shell)
+    return env
+
+
+def find_program(name: str, place: Place) -> str | None:
+    return shutil.which(name, path=base_environment(place)["PATH"])
+
+
+def job_environment(request: LaunchRequest, python: Path, place: Place) -> dict[str, str]:
+    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **request["env"]}
+    env["PATH"] = f"{python.parent}:{env['PATH']}"
+    env[TAG_VARIABLE] = request["tag"]
+    if request["gpus"] is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, request["gpus"]))
+        # By default CUDA numbers the fastest card first, unlike nvidia-smi and `gpus`.
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    return env
+
+
+def find_interpreter(name: str, place: Place) -> Path:
+    """The job's Python, with links left as they are: a virtual environment is known by its link."""
+    found = shutil.which(host_path(name, place)) if "/" in name else find_program(name, place)
+    if not found:
+        raise HostError(
+            f"the job's interpreter {name} is not on the host",
+            "point `python` in hosts.yaml at one that is, or install one there with: "
+            "apt-get install -y python3 python3-venv",
+        )
+    return Path(found)

@@ -1,0 +1,37 @@
+"""The errors that users see, and the exit code of each."""
+
+from __future__ import annotations
+
+
+class DflashctlError(Exception):
+    """A failure with its cause, and the next step in `hint`."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+
+class CheckFailed(DflashctlError):
+    """A check said no, and nothing was changed."""
+
+
+class NeedsConfirmation(CheckFailed):
+    """A launch would stop something valuable. The message, sent back, confirms just that."""
+
+
+class UsageError(DflashctlError):
+    """The command line or the configuration is wrong."""
+
+    exit_code = 2
+
+
+class HostError(DflashctlError):
+    """The host cannot be reached or is not fit."""
+
+    exit_code = 3
+
+
+BY_NAME = {kind.__name__: kind for kind in (CheckFailed, NeedsConfirmation, UsageError, HostError)}

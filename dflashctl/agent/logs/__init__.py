@@ -1,0 +1,1 @@
+"""Reading a job's log: bytes to lines, lines to tracebacks and progress, and those to a verdict."""

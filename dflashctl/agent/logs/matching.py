@@ -1,0 +1,78 @@
+"""Pick the lines of a log that `watch` shows: those that match, with their whole tracebacks."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .tracebacks import Tracebacks
+
+_LONGEST_TRACEBACK = 2000
+
+
+class Shown(NamedTuple):
+    lines: list[str]
+    continues: bool = False  # more of the traceback that was shown last
+    is_frame: bool = False
+    in_traceback: bool = False
+
+
+class Filter:
+    def __init__(self, patterns: Sequence[re.Pattern[str]]) -> None:
+        self._patterns = patterns
+        self.tracebacks = Tracebacks()
+        self._held: deque[str] = deque(maxlen=_LONGEST_TRACEBACK)  # the block, until a line matches
+        self._gap: list[str] = []  # unshown lines since then, which a chained exception may claim
+        self._showing = False
+
+    def feed(self, line: str, is_frame: bool = False, force: bool = False) -> Shown | None:
+        matches = force or not self._patterns or any(p.search(line) for p in self._patterns)
+        placement = self.tracebacks.place(line)
+        if not placement.inside:
+            if matches:
+                return Shown([line], is_frame=is_frame)
+            if not self.tracebacks.idle:
+                self._gap.append(line)
+            return None
+        if placement.new_block:
+            self._held.clear()
+            self._showing = False
+        if placement.rejoins:
+            self._held.extend(self._gap)
+        self._gap.clear()
+        self._held.append(line)
+        if not (matches or self._showing):
+            return None
+        shown = Shown(list(self._held), continues=self._showing, in_traceback=True)
+        self._held.clear()
+        self._showing = True
+        return shown
+
+
+class Tail:
+    """The last `count` things shown. A traceback counts once, and so do the frames of a bar."""
+
+    def __init__(self, count: int) -> None:
+        self._entries: deque[list[str]] = deque(maxlen=count)
+        self._traceback: list[str] = []
+        self._after_frame = False
+        self.total = 0
+
+    def add(self, shown: Shown) -> None:
+        if shown.continues:
+            if len(self._traceback) < _LONGEST_TRACEBACK:
+                self._traceback += shown.lines
+            return
+        if self._after_frame and shown.is_frame and self._entries:
+            self._entries.pop()
+        else:
+            self.total += 1
+        self._entries.append(shown.lines)
+        self._after_frame = shown.is_frame
+        if shown.in_traceback:
+            self._traceback = shown.lines
+
+    def lines(self) -> list[str]:
+        return [line for entry in self._entries for line in entry]

@@ -1,0 +1,113 @@
+"""Processes as /proc shows them. One is known by its pid and its start time, never by its name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    started: int  # in clock ticks since boot
+    name: str = field(compare=False)
+    parent: int = field(compare=False)
+    session: int = field(compare=False)
+    has_terminal: bool = field(compare=False)
+    ignored_signals: int = field(compare=False)
+
+    @classmethod
+    def find(cls, pid: int) -> Process | None:
+        """The live process with this pid. A zombie is live only while its threads wind down."""
+        try:
+            head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
+        except OSError:
+            return None
+        fields = tail.split()
+        if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
+            return None
+        return cls(
+            pid=pid,
+            started=int(fields[19]),
+            name=os.fsdecode(head.partition(b"(")[2]),
+            parent=int(fields[1]),
+            session=int(fields[3]),
+            has_terminal=fields[4] != b"0",
+            ignored_signals=int(fields[30]),
+        )
+
+    def alive(self) -> bool:
+        return Process.find(self.pid) == self
+
+    def signal(self, number: int) -> None:
+        """Signal this process, and never a later one that got its pid."""
+        if self.alive():
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+    def ignores(self, number: int) -> bool:
+        return bool(self.ignored_signals >> (number - 1) & 1)
+
+    def arguments(self) -> list[str]:
+        return self._words("cmdline")
+
+    def environment(self) -> dict[str, str]:
+        return {
+            name: value for name, _, value in (w.partition("=") for w in self._words("environ"))
+        }
+
+    def descriptor(self, number: int | str) -> str:
+        """What a file descriptor leads to, such as `/dev/nvidia0` or `pipe:[123]`."""
+        try:
+            return os.readlink(f"/proc/{self.pid}/fd/{number}")
+        except OSError:
+            return ""
+
+    def open_files(self) -> set[str]:
+        try:
+            return {self.descriptor(name) for name in os.listdir(f"/proc/{self.pid}/fd")}
+        except OSError:
+            return set()
+
+    def label(self) -> str:
+        """Such as `python3 train.py`. Other arguments stay out, since one may be a secret."""
+        words = self.arguments()
+        if words[1:2] == ["-m"]:
+            return " ".join([self.name, *words[1:3]])
+        scripts = [os.path.basename(word) for word in words[1:] if word.endswith((".py", ".sh"))]
+        return " ".join([self.name, *scripts[:1]])
+
+    def _words(self, name: str) -> list[str]:
+        try:
+            data = Path(f"/proc/{self.pid}/{name}").read_bytes()
+        except OSError:
+            return []
+        return os.fsdecode(data).split("\0")[:-1]
+
+
+def all_processes() -> list[Process]:
+    found = (Process.find(int(name)) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in found if process]
+
+
+def with_descendants(roots: Iterable[Process], processes: list[Process]) -> set[Process]:
+    """Those of `processes` that are among `roots` or descend from one."""
+    children: dict[int, list[Process]] = {}
+    for process in processes:
+        children.setdefault(process.parent, []).append(process)
+    wanted = set(roots)
+    pending = [process for process in processes if process in wanted]
+    family: set[Process] = set()
+    while pending:
+        process = pending.pop()
+        if process not in family:
+            family.add(process)
+            pending += children.get(process.pid, [])
+    return family

@@ -1,0 +1,132 @@
+"""A run's records, and which processes are its own.
+
+Each file has one writer: `launch` writes run.json, and the supervisor health.json and outcome.json.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from .environment import RUN_VARIABLE
+from .errors import UsageError
+from .processes import Process, all_processes, boot_id, with_descendants
+from .storage import read_record, write_record
+from .text import some
+from .workspace import Workspace
+
+
+class SupervisorId(TypedDict):
+    pid: int
+    started: int
+    boot: str
+
+
+class RunRecord(TypedDict):
+    id: str
+    tag: str
+    session: str
+    release: str
+    command: str
+    args: list[str]
+    python: str
+    gpus: list[int] | None
+    copy_to: str | None
+    clear: list[str]
+    started: float
+    supervisor: SupervisorId
+    old_log: str | None  # the log's name under logs/, once the tag was launched again
+
+
+class Outcome(TypedDict):
+    state: Literal["succeeded", "failed", "stopped"]
+    exit_code: int | None
+    ended: float
+
+
+class Run:
+    def __init__(self, workspace: Workspace, record: RunRecord) -> None:
+        self.workspace = workspace
+        self.record = record
+        self.id, self.tag, self.session = record["id"], record["tag"], record["session"]
+        self.number = _number(self.id)
+        self.folder = workspace.records / self.id
+        self.health_path = self.folder / "health.json"
+
+    @classmethod
+    def load(cls, workspace: Workspace, run_id: str) -> Run | None:
+        record = read_record(workspace.records / run_id / "run.json")
+        return cls(workspace, record) if record else None
+
+    def save(self) -> None:
+        write_record(self.folder / "run.json", self.record)
+
+    def outcome(self) -> Outcome | None:
+        outcome: Outcome | None = read_record(self.folder / "outcome.json")
+        return outcome
+
+    def save_outcome(self, outcome: Outcome) -> None:
+        write_record(self.folder / "outcome.json", outcome)
+
+    def log(self) -> Path:
+        """Where the log is now. A relaunch of its tag moves it under logs/."""
+        old_log = (Run.load(self.workspace, self.id) or self).record["old_log"]
+        return self.workspace.old_logs / old_log if old_log else self.workspace.log(self.tag)
+
+    def supervisor(self) -> Process | None:
+        known = self.record["supervisor"]
+        process = Process.find(known["pid"])
+        if process and process.started == known["started"] and boot_id() == known["boot"]:
+            return process
+        return None
+
+    def job(self, processes: list[Process]) -> set[Process]:
+        """The supervisor's descendants, and whatever carries the run's id, with its own."""
+        supervisor = self.supervisor()
+        roots = [
+            p for p in processes if p == supervisor or p.environment().get(RUN_VARIABLE) == self.id
+        ]
+        return {p for p in with_descendants(roots, processes) if p != supervisor}
+
+    def alive(self) -> bool:
+        return bool(self.supervisor() or self.job(all_processes()))
+
+
+def history(workspace: Workspace, tag: str | None = None) -> Iterator[Run]:
+    """Runs, the newest first."""
+    for run_id in sorted(_ids(workspace), key=_number, reverse=True):
+        run = Run.load(workspace, run_id)
+        if run and tag in (None, run.tag):
+            yield run
+
+
+def live_runs(workspace: Workspace) -> list[Run]:
+    marked = {process.environment().get(RUN_VARIABLE) for process in all_processes()}
+    return [run for run in history(workspace) if run.id in marked or run.supervisor()]
+
+
+def latest_run(workspace: Workspace, tag: str | None) -> Run:
+    if run := next(history(workspace, tag), None):
+        return run
+    if tags := sorted({run.tag for run in history(workspace)}):
+        raise UsageError(f"the tag {tag} has no run here", f"these have one: {some(tags, 10)}")
+    raise UsageError(
+        f"nothing was launched in {workspace.root} yet",
+        f"start a run with: dflashctl launch --tag {tag or 'NAME'}",
+    )
+
+
+def new_run_id(workspace: Workspace) -> str:
+    """A count, which orders runs whatever the clock does, and a random part."""
+    return f"{max(map(_number, _ids(workspace)), default=0) + 1}-{os.urandom(8).hex()}"
+
+
+def _ids(workspace: Workspace) -> list[str]:
+    names = os.listdir(workspace.records) if workspace.records.is_dir() else []
+    return [name for name in names if name.partition("-")[0].isdigit()]
+
+
+def _number(run_id: str) -> int:
+    return int(run_id.partition("-")[0])

@@ -1,0 +1,73 @@
+"""Files that appear whole or not at all, and versioned records."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from .errors import HostError
+
+FORMAT = 1
+CHUNK = 1 << 20
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename over it. Whoever has the old file open keeps it."""
+    draft = path.with_name(f".dflashctl-{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: Mapping[str, object]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps({**record, "format": FORMAT}).encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_record(path: Path) -> Any:
+    """The record, or None if there is none."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = int(record["format"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise HostError(f"the record {path} is damaged", "move it away, and try again") from None
+    if version > FORMAT:
+        raise HostError(
+            f"the record {path} has format {version}, and this dflashctl reads up to {FORMAT}",
+            "upgrade dflashctl",
+        )
+    return record
+
+
+def hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
+    path, number = folder / f"{stem}{suffix}", 1
+    while os.path.lexists(path):
+        number += 1
+        path = folder / f"{stem}-{number}{suffix}"
+    return path
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if folder.exists())

@@ -1,0 +1,86 @@
+"""End processes: SIGTERM, time for a checkpoint, SIGKILL, and a wait until they are gone."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+
+from .errors import HostError
+from .processes import Process, all_processes, with_descendants
+from .text import count, duration, some
+
+# Picks a job's processes out of all that exist now.
+Finder = Callable[[list[Process]], set[Process]]
+
+_SHELLS = frozenset({"ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"})
+_POLL = 0.05
+_SAY_AFTER = 1.0
+_KILL_PATIENCE = 60.0
+
+
+def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> None:
+    def survivors(known: set[Process]) -> set[Process]:
+        # A process that was once seen stays in the set, though it loses its parent.
+        processes = all_processes()
+        return with_descendants(known | find(processes), processes)
+
+    began = time.monotonic()
+    left = survivors(set())
+    asked: set[Process] = set()
+    said = False
+    while left and time.monotonic() - began < timeout:
+        # What a job starts while it saves, such as an upload, is left alone until the job is gone.
+        if not left & asked:
+            asked = _next_wave(left)
+            _ask_to_exit(asked)
+        if not said and time.monotonic() - began > _SAY_AFTER:
+            said = True
+            notice(
+                f"waiting up to {duration(timeout)} for {_labels(left & asked)} to save and exit"
+            )
+        time.sleep(_POLL)
+        left = survivors(left)
+
+    if left and timeout:
+        notice(f"killing {_labels(left)}: still alive {duration(timeout)} after SIGTERM")
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while left:
+        if time.monotonic() > deadline:
+            raise HostError(
+                f"{count(len(left), 'process')} outlived SIGKILL: "
+                + some([f"{process.label()} (pid {process.pid})" for process in left]),
+                "it belongs to another user, or is stuck in a driver: see `dmesg` on the host",
+            )
+        for process in left:
+            process.signal(signal.SIGKILL)
+        time.sleep(_POLL)
+        left = survivors(left)
+
+
+def _next_wave(processes: set[Process]) -> set[Process]:
+    """All but those whose death would cut another's checkpoint short.
+
+    Without the `tee` in `train | tee`, the job's next print fails. When a terminal's shell dies,
+    the kernel sends the job SIGHUP.
+    """
+    outputs = {process.descriptor(number) for process in processes for number in (1, 2)}
+    pipes = {name for name in outputs if name.startswith("pipe:")}
+    wave = {p for p in processes if p.descriptor(0) not in pipes and not _is_terminal_shell(p)}
+    return wave or {p for p in processes if not _is_terminal_shell(p)} or processes
+
+
+def _is_terminal_shell(process: Process) -> bool:
+    interactive_or_leader = process.ignores(signal.SIGTERM) or process.pid == process.session
+    return process.name in _SHELLS and process.has_terminal and interactive_or_leader
+
+
+def _ask_to_exit(processes: set[Process]) -> None:
+    # Parents first: a script that saw its child die would go on to its next line.
+    for process in sorted(processes, key=lambda process: (process.started, process.pid)):
+        process.signal(signal.SIGHUP if _is_terminal_shell(process) else signal.SIGTERM)
+        process.signal(signal.SIGCONT)  # a suspended job cannot save
+
+
+def _labels(processes: set[Process]) -> str:
+    return some(sorted({process.label() for process in processes}), 3) or "the job"

@@ -1,0 +1,137 @@
+"""The host's half of `watch`: filter the log here, and push lines and verdicts as they come."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from .context import Context
+from .errors import UsageError
+from .logs.search import Search
+from .messages import BAD_STATES, ENDED_STATES, RunStatus, WatchRequest, WatchResult
+from .runs import Run, history, latest_run
+from .status import Judge
+from .workspace import host_path
+
+POLL = 0.1
+_SECONDS_BETWEEN_STATUSES = 0.5
+# A chained exception follows its cause at once, so a short silence ends a traceback.
+_SILENCE = 0.25
+_TRACEBACK_PATIENCE = 1.5
+
+
+class Reporter:
+    """Sends the status when it changes, and progress no more than twice a second."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._verdict: object = None
+        self._progress: object = None
+        self._sent = 0.0
+
+    def report(self, status: RunStatus) -> None:
+        verdict = (status["run"], status["state"], status["findings"])
+        due = time.monotonic() - self._sent > _SECONDS_BETWEEN_STATUSES
+        if verdict != self._verdict or (due and status["progress"] != self._progress):
+            self._verdict, self._progress = verdict, status["progress"]
+            self._sent = time.monotonic()
+            self._context.send(event="status", data=status)
+
+
+def settled(context: Context, judge: Judge) -> RunStatus:
+    """The status, once the traceback that is being written is whole."""
+    deadline = time.monotonic() + _TRACEBACK_PATIENCE
+    status, offset = judge.status(), -1
+    while status["state"] == "degraded" and time.monotonic() < deadline:
+        now = judge.health.seen["offset"]
+        if judge.health.tracebacks.idle or (
+            now == offset and not judge.health.tracebacks.unfinished
+        ):
+            break
+        offset = now
+        context.pause(_SILENCE)
+        status = judge.status()
+    return status
+
+
+def watch(context: Context, request: WatchRequest) -> WatchResult:
+    return _Watch(context, request).run()
+
+
+class _Watch:
+    def __init__(self, context: Context, request: WatchRequest) -> None:
+        self._context = context
+        self._request = request
+        self._reporter = Reporter(context)
+        timeout = request["timeout"]
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+    def run(self) -> WatchResult:
+        request = self._request
+        judge = self._first_judge()
+        search, status = self._show_history(judge)
+        while True:
+            healthy = status["state"] not in BAD_STATES
+            if search.matched is not None and healthy:
+                return {"status": status, "reason": "matched", "matched": search.matched}
+            if request["once"]:
+                return {"status": status, "reason": "once", "matched": None}
+            self._reporter.report(status)
+            ended = status["state"] in ENDED_STATES
+            if (ended or not healthy) and not request["forever"]:
+                return {"status": status, "reason": "verdict", "matched": None}
+            if time.monotonic() > self._deadline:
+                return {"status": status, "reason": "timeout", "matched": None}
+            if ended and judge.run and not request["log"] and (run := self._next_run(judge.run)):
+                judge = Judge(run)
+                search = Search(judge.log, request["grep"], request["until"])
+                self._reporter.report(judge.status())
+            self._context.pause(POLL)
+            for lines in search.follow():
+                self._send(lines)
+            status = self._judge_shown(judge, search)
+
+    def _first_judge(self) -> Judge:
+        tag, log = self._request["tag"], self._request["log"]
+        workspace = self._context.workspace
+        if log is None:
+            return Judge(latest_run(workspace, tag))
+        folder = workspace.tag_folder(tag) if tag else workspace.root
+        path = host_path(log, self._context.place, folder)
+        if not path.is_file():
+            raise UsageError(f"there is no file {path} on the host", "check the path after --log")
+        return Judge(latest_run(workspace, tag) if tag else None, path)
+
+    def _show_history(self, judge: Judge) -> tuple[Search, RunStatus]:
+        request = self._request
+        status = settled(self._context, judge)
+        # After a bad verdict the log's end matters, and not where `until` matched.
+        until = None if status["state"] in BAD_STATES else request["until"]
+        search = Search(judge.log, request["grep"], until)
+        final = request["once"] or status["state"] in ENDED_STATES
+        self._send(search.history(request["lines"], final))
+        return search, status if search.matched is None else self._judge_shown(judge, search)
+
+    def _judge_shown(self, judge: Judge, search: Search) -> RunStatus:
+        """A verdict that covers every line shown so far. A last one comes with the log's rest."""
+        status = judge.status()
+        if status["state"] == "degraded" and not self._request["forever"]:
+            status = settled(self._context, judge)
+        if status["state"] in BAD_STATES:
+            search.give_up_until()
+        if search.matched is None and status["state"] in BAD_STATES | ENDED_STATES:
+            for lines in search.follow(final=status["state"] in ENDED_STATES):
+                self._send(lines)
+        return status
+
+    def _next_run(self, after: Run) -> Run | None:
+        following = None
+        for run in history(self._context.workspace, self._request["tag"]):
+            if run.number <= after.number:
+                break
+            following = run
+        return following
+
+    def _send(self, lines: list[str]) -> None:
+        if lines:
+            self._context.send(event="lines", data=lines)
