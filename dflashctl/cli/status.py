@@ -1,0 +1,68 @@
+"""`status` and `stop`."""
+
+from typing import Annotated
+
+import typer
+
+from dflashctl.cli.common import (
+    ConfigOption,
+    HostOption,
+    JsonOption,
+    NowOption,
+    TagOption,
+    exit_by_verdict,
+    opened,
+    parsed,
+)
+from dflashctl.config.values import parse_session, parse_tag
+
+
+def status(
+    tag: TagOption = None,
+    host: HostOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a run's state, its progress, and what went wrong."""
+    with opened(host, config, as_json) as connection:
+        from dflashctl.operations import runs
+        from dflashctl.views import console
+        from dflashctl.views.status import details
+
+        result = runs.status(connection, parsed("--tag", parse_tag, tag))
+        if as_json:
+            console.show_json({"host": connection.config.name, **result})
+        else:
+            console.show(details(result))
+    exit_by_verdict(result)
+
+
+def stop(
+    tag: Annotated[
+        str | None, typer.Option("--tag", "-t", metavar="TAG", help="Else the one live run.")
+    ] = None,
+    session: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The run in this tmux session.")
+    ] = None,
+    now: NowOption = False,
+    host: HostOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop a run and all of its processes, and no others."""
+    with opened(host, config, as_json) as connection:
+        from dflashctl.operations import runs
+        from dflashctl.views import console
+        from dflashctl.views.status import headline
+
+        tag, session = parsed("--tag", parse_tag, tag), parsed("--session", parse_session, session)
+        result = runs.stop(connection, tag, session, now)
+        if not result["stopped"]:
+            console.notice("no live run to stop")
+        if as_json:
+            report = result["status"] or {"tag": None, "state": None}
+            console.show_json(
+                {"host": connection.config.name, **report, "stopped": result["stopped"]}
+            )
+        elif result["status"]:
+            console.show(headline(result["status"]))

@@ -1,0 +1,1 @@
+"""hosts.yaml: finding it, reading it, and the settings of one host."""

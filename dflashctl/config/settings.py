@@ -1,0 +1,79 @@
+"""The keys of hosts.yaml and the values that each takes."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from dflashctl.config.values import Destination, parse_duration, parse_session
+from dflashctl.config.variables import check_references
+
+
+def _text(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    return text
+
+
+def _destination(text: str) -> str:
+    Destination.parse(text)
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(f"{name!r} cannot name a variable: use letters, digits and _")
+    return name
+
+
+def _password(text: str) -> str:
+    if not re.fullmatch(r"\$\{[A-Za-z_][A-Za-z0-9_]*(:-)?\}", text):
+        raise ValueError("keep it out of this file: write ${NAME}, and export NAME")
+    return text
+
+
+def _link_name(name: str) -> str:
+    path = PurePosixPath(name)
+    if path.is_absolute() or not path.parts or ".." in path.parts:
+        raise ValueError(f"{name!r} is not a name inside the tag's folder")
+    return str(path)
+
+
+_Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]
+_Texts = Annotated[list[_Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_Duration = Annotated[float, BeforeValidator(parse_duration)]
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_EnvValue = Annotated[
+    str,
+    BeforeValidator(lambda value: "" if value is None else value),
+    AfterValidator(_text),
+    AfterValidator(check_references),
+]
+
+
+class Settings(BaseModel):
+    """What may stand at the top of the file, or under one host."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    ssh: Annotated[str, AfterValidator(_destination)] | None = None
+    container: Annotated[int, Field(ge=100, le=999_999_999)] | None = None
+    ssh_config: _Text | None = None
+    transport: Annotated[Literal["auto", "openssh", "fabric"], _AnyCase] = "auto"
+    password: Annotated[str, AfterValidator(_password)] | None = None
+    sudo: bool = False
+    connect_timeout: Annotated[_Duration, Field(gt=0)] = 10
+    workspace: _Text | None = None
+    python: _Text | None = None
+    project: _Text | None = None
+    files: _Texts | None = None
+    exclude: _Texts = []
+    links: dict[Annotated[_Text, AfterValidator(_link_name)], _Text] = {}
+    transfer: Annotated[Literal["push", "stream"], _AnyCase] = "push"
+    copy_to: _Text | None = None
+    command: _Text | None = None
+    env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
+    session: Annotated[str, AfterValidator(parse_session)] = "train"
+    clear: _Texts | None = None
+    stop_timeout: _Duration = 60

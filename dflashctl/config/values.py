@@ -1,0 +1,68 @@
+"""Small values that both hosts.yaml and the command line take. Each parser raises ValueError."""
+
+import re
+from typing import NamedTuple
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST = 1000 * 86400
+
+
+def parse_duration(text: object) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", str(text).strip().lower())
+    if not found or float(found[1]) * _SECONDS[found[2]] > _LONGEST:
+        raise ValueError(f"{text!r} is not a duration: write seconds, or 90s, 8m or 2h")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def parse_tag(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+=@,-]{0,49}", text):
+        raise ValueError(
+            f"{text!r} cannot be a tag, which names a folder and a log: use up to 50 letters, "
+            "digits and _ . + = @ , - and start with a letter or digit"
+        )
+    return text
+
+
+def parse_session(text: str) -> str:
+    # tmux rewrites `.` and `:` in a name, and expands `#`.
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}", text):
+        raise ValueError(f"{text!r} cannot name a tmux session: use letters, digits, _ and -")
+    return text
+
+
+def parse_gpus(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(re.fullmatch(r"[0-9]{1,3}", part) for part in parts):
+        raise ValueError(f"{text!r} is not a list of GPUs: write their indexes, such as 2,3")
+    if len(set(map(int, parts))) < len(parts):
+        raise ValueError(f"{text!r} names a GPU twice")
+    return [int(part) for part in parts]
+
+
+def parse_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise ValueError(
+            f"{text!r} is not a regular expression ({error}): put \\ before a literal ( [ * or +"
+        ) from None
+    return text
+
+
+class Destination(NamedTuple):
+    user: str | None
+    host: str
+    port: int | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Destination":
+        found = re.fullmatch(
+            r"(?:ssh://)?(?:(\w[\w.@\\-]*)@)?(\w[\w.+-]*|\[[\w:.%]+\])(?::([0-9]{1,5}))?", text
+        )
+        if not found or not 0 < int(found[3] or 22) < 65536:
+            raise ValueError(f"{text!r} is not [user@]host[:port], or an alias from the ssh config")
+        return cls(found[1], found[2].strip("[]"), int(found[3]) if found[3] else None)
+
+    @property
+    def login(self) -> str:
+        return f"{self.user}@{self.host}" if self.user else self.host

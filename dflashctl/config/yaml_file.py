@@ -1,0 +1,97 @@
+"""Read YAML with every scalar as text, and remember the line of every key.
+
+PyYAML's own typing reads `no` as false and `010` as 8, and lets a duplicate key win silently.
+"""
+
+import codecs
+from pathlib import Path
+
+import yaml
+
+from dflashctl.agent.errors import UsageError
+
+Location = tuple[str | int, ...]
+
+MOST_BYTES = 1_000_000
+MOST_VALUES = 100_000  # with aliases expanded
+_DEEPEST = 20
+
+
+class YamlFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Location, int] = {}
+        self._values = 0
+        try:
+            root = yaml.compose(self._read(), yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            raise UsageError(
+                f"{path}:{mark.line + 1 if mark else 1}: {error.problem}",
+                "indent with spaces, and quote a value that holds ': ' or ' #' or starts with one "
+                "of * & ! % @ { [",
+            ) from None
+        except yaml.YAMLError as error:
+            raise UsageError(f"{path}: {str(error).splitlines()[0]}", "save it as UTF-8") from None
+        except RecursionError:
+            raise UsageError(f"{path} is nested too deeply", "check its brackets") from None
+        self.data = self._convert(root, ()) if root else None
+
+    def where(self, location: Location) -> str:
+        """`file:line` of this key, or of the nearest one above it."""
+        while location and location not in self._lines:
+            location = location[:-1]
+        return f"{self.path}:{self._lines.get(location, 1)}"
+
+    def _read(self) -> str:
+        try:
+            with self.path.open("rb") as file:
+                data = file.read(MOST_BYTES + 1)
+        except OSError as error:
+            raise UsageError(
+                f"cannot read {self.path}: {error.strerror}", "check --config or DFLASHCTL_CONFIG"
+            ) from None
+        if len(data) > MOST_BYTES:
+            raise UsageError(f"{self.path} is over {MOST_BYTES:,} bytes", "is it the right file?")
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            return data.decode("utf-16" if utf16 else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise UsageError(f"{self.path}:{line}: this is not UTF-8", "save it as UTF-8") from None
+
+    def _convert(self, node: yaml.Node, location: Location) -> object:
+        self._values += 1
+        if self._values > MOST_VALUES or len(location) > _DEEPEST:
+            raise UsageError(
+                f"{self.path} expands to over {MOST_VALUES:,} values or {_DEEPEST} levels",
+                "look for aliases that repeat each other",
+            )
+        if isinstance(node, yaml.MappingNode):
+            return self._convert_mapping(node, location)
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._lines[(*location, index)] = item.start_mark.line + 1
+            return [self._convert(item, (*location, i)) for i, item in enumerate(node.value)]
+        # A bare ~ is the home folder here, as in `copy_to: ~`.
+        return None if node.tag.endswith(":null") and node.value != "~" else node.value
+
+    def _convert_mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, object]:
+        own: dict[str, object] = {}
+        merged: dict[str, object] = {}
+        for key, value in node.value:
+            where = f"{self.path}:{key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise UsageError(f"{where}: a key must be plain text", "quote it")
+            if key.value in own:
+                raise UsageError(f"{where}: duplicate key {key.value!r}", "keep one of the two")
+            self._lines[(*location, key.value)] = key.start_mark.line + 1
+            converted = self._convert(value, (*location, key.value))
+            if key.value != "<<":
+                own[key.value] = converted
+                continue
+            for source in converted if isinstance(converted, list) else [converted]:
+                if not isinstance(source, dict):
+                    raise UsageError(f"{where}: << merges mappings only", "point it at one")
+                merged = {**source, **merged}
+        return {**merged, **own}

@@ -1,0 +1,1 @@
+"""Reaching a host: the transports, `pct`, and the conversation with the agent."""

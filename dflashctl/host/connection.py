@@ -1,0 +1,148 @@
+"""The conversation with one agent, which lasts for one command."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dflashctl.agent import errors
+from dflashctl.agent.errors import HostError
+from dflashctl.agent.messages import Place
+from dflashctl.agent.protocol import GREETING, Channel
+from dflashctl.config.load import HostConfig
+from dflashctl.host.machine import Machine, NoPython
+from dflashctl.host.payload import agent_payload
+from dflashctl.host.transport import Command
+
+# On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
+_GREETING_PATIENCE = 60
+_INSTALL = "install it with: "
+
+
+class Host:
+    """It connects at the first request, so local checks come before any connection."""
+
+    def __init__(self, config: HostConfig, notice: Callable[[str], None]) -> None:
+        self.config = config
+        self.notice = notice
+        self._agent: _Agent | None = None
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(self.config)
+
+    def __enter__(self) -> "Host":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._agent:
+            self._agent.command.finish(timeout=0.5)
+        if "machine" in vars(self):
+            self.machine.transport.close()
+
+    def request(
+        self,
+        name: str,
+        arguments: object,
+        on_event: Callable[[str, Any], None] | None = None,
+        attachment: Path | None = None,
+    ) -> Any:
+        """Call the agent's function `name`, and return its result or raise its error."""
+        request = {"name": name, "arguments": arguments, "place": self._place()}
+        if self._agent:
+            self._agent.send(request, attachment)
+        else:
+            self._agent = self._start_agent(request)
+        while "result" not in (reply := self._receive(self._agent)):
+            if "error" in reply:
+                raise errors.BY_NAME[reply["error"]](reply["message"], self._typed(reply["hint"]))
+            if reply["event"] == "notice":
+                self.notice(reply["data"])
+            elif on_event:
+                on_event(reply["event"], reply["data"])
+        return reply["result"]
+
+    def _place(self) -> Place:
+        config = self.config
+        return {
+            "workspace": config.workspace,
+            "project": config.project,
+            "in_container": config.settings.container is not None,
+            "project_root": str(config.root) if config.is_local else None,
+        }
+
+    def _start_agent(self, first_request: object) -> "_Agent":
+        """The agent and the request leave at once, so neither costs a round trip."""
+        arguments, payload = agent_payload()
+        patience = self.config.settings.connect_timeout + _GREETING_PATIENCE
+        failures = []
+        for python in self.machine.interpreters():
+            agent = _Agent(self.machine.start([python, *arguments]))
+            if agent.greet(payload, first_request, patience):
+                return agent
+            failures.append(self.machine.explain(*agent.command.finish(timeout=5)))
+            if not isinstance(failures[-1], NoPython):
+                raise failures[-1]
+        raise failures[0]
+
+    def _receive(self, agent: "_Agent") -> Any:
+        try:
+            return agent.channel.receive()
+        except (EOFError, OSError):
+            _, said = agent.command.finish(timeout=5)
+            last_words = "".join(f"\n{line}" for line in said.strip().splitlines()[-20:])
+            raise HostError(
+                f"lost the connection to {self.config.place}{last_words}",
+                "a run goes on without it, and so does a launch that has begun: "
+                "see `dflashctl status`",
+            ) from None
+
+    def _typed(self, hint: str) -> str:
+        """The agent does not know how it was reached, so its install commands get that here."""
+        if hint.startswith(_INSTALL):
+            return _INSTALL + self.machine.typed(hint.removeprefix(_INSTALL))
+        return hint
+
+
+class _Agent:
+    """A write that fails is passed over: the read that follows finds out why."""
+
+    def __init__(self, command: Command) -> None:
+        self.command = command
+        self.channel = Channel(self._read, command.write)
+        self._early = b""
+
+    def send(self, request: object, attachment: Path | None = None) -> None:
+        with suppress(OSError, EOFError):
+            self.channel.send(request)
+            if attachment:
+                with attachment.open("rb") as file:
+                    self.channel.send_file(file)
+
+    def greet(self, payload: bytes, request: object, patience: float) -> bool:
+        """Whether the agent has started. What a login shell prints before it is dropped."""
+        timer = threading.Timer(patience, self.command.abandon)
+        timer.daemon = True
+        timer.start()
+        try:
+            with suppress(OSError, EOFError):
+                self.command.write(payload)
+            self.send(request)
+            seen = b""
+            while GREETING not in seen and (chunk := self.command.read(4096)):
+                seen = seen[-len(GREETING) :] + chunk
+            self._early = seen.partition(GREETING)[2]
+            if GREETING not in seen and timer.finished.wait(0.05):
+                raise HostError(
+                    f"the host gave no answer in {patience:.0f} s",
+                    "check that it is up, and that its shell start-up files ask nothing",
+                )
+            return GREETING in seen
+        finally:
+            timer.cancel()
+
+    def _read(self, size: int) -> bytes:
+        data, self._early = self._early[:size], self._early[size:]
+        return data or self.command.read(size)

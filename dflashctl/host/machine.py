@@ -1,0 +1,84 @@
+"""One of the four kinds of host: a machine, here or over ssh, and perhaps a container on it."""
+
+import os
+import re
+import shutil
+import sys
+
+from dflashctl.agent.errors import HostError
+from dflashctl.config.load import HostConfig
+from dflashctl.config.values import Destination
+from dflashctl.config.variables import expand
+from dflashctl.host.openssh import OpenSsh
+from dflashctl.host.pct import Pct
+from dflashctl.host.ssh_config import SshTarget
+from dflashctl.host.transport import Command, Local, Transport
+
+_NOT_FOUND = 127
+
+
+class NoPython(HostError):
+    """This interpreter cannot run the agent, though another may."""
+
+
+class Machine:
+    def __init__(self, config: HostConfig) -> None:
+        self._config = config
+        settings = config.settings
+        self.transport: Transport = Local()
+        self._shell, name = "", "this machine"
+        if settings.ssh:
+            file = settings.ssh_config and config.root / os.path.expanduser(settings.ssh_config)
+            target = SshTarget.resolve(Destination.parse(settings.ssh), file or None)
+            self.transport = _ssh_transport(config, target)
+            self._shell, name = target.command_line(), target.destination.host
+        container = settings.container
+        self.pct = Pct(container, settings.sudo, name, self._shell) if container else None
+
+    def interpreters(self) -> list[str]:
+        """Those that may run the agent. The job's is for a host whose python3 is missing or old."""
+        if self._config.is_local:
+            return [sys.executable]
+        return list(dict.fromkeys(["python3", self._config.python]))
+
+    def start(self, argv: list[str]) -> Command:
+        return self.transport.start(self.pct.exec(argv) if self.pct else argv)
+
+    def typed(self, command: str) -> str:
+        """A command for the host, as a person would type it on the laptop."""
+        if self.pct:
+            return self.pct.typed("exec", "--", command)
+        return f"{self._shell} {command}".strip()
+
+    def explain(self, code: int | None, errors: str) -> HostError:
+        """Why the agent did not start."""
+        place = self._config.place
+        if error := (self.pct and self.pct.explain(errors)) or self.transport.explain(code, errors):
+            return error
+        if old := re.search(r"dflashctl: too old: (.*)", errors):
+            return NoPython(
+                f"{place} has {old[1]}, and dflashctl needs 3.9 or later",
+                "install a newer one, and point `python` in hosts.yaml at it",
+            )
+        if code == _NOT_FOUND:
+            return NoPython(
+                f"python3 is not installed in {place}",
+                f"install it with: {self.typed('apt-get install -y python3')}",
+            )
+        if "dflashctl: not Linux" in errors:
+            return HostError(f"{place} is not Linux", "jobs run on Linux only")
+        return HostError(
+            f"python3 did not start in {place}: {errors.strip() or f'exit code {code}'}",
+            f"check that this works: {self.typed('python3 -V')}",
+        )
+
+
+def _ssh_transport(config: HostConfig, target: SshTarget) -> Transport:
+    settings = config.settings
+    needs_fabric = settings.password or os.name == "nt" or not shutil.which("ssh")
+    if settings.transport == "openssh" or (settings.transport == "auto" and not needs_fabric):
+        return OpenSsh(target, settings.connect_timeout)
+    from dflashctl.host.fabric_ssh import FabricSsh  # slow to import
+
+    password = expand(settings.password, "`password`") if settings.password else None
+    return FabricSsh(target, settings.connect_timeout, password)

@@ -1,0 +1,134 @@
+"""What a transport does: start a command on a machine, and copy a file to it."""
+
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from dflashctl.agent.errors import HostError
+
+_KEPT_ERRORS = 1 << 14
+
+
+class UploadFailed(HostError):
+    """The file could not be staged on the machine, though commands run there."""
+
+
+class Command(Protocol):
+    """A running command, with binary stdin and stdout."""
+
+    def read(self, size: int) -> bytes: ...
+
+    def write(self, data: bytes) -> None: ...
+
+    def finish(self, timeout: float) -> tuple[int | None, str]:
+        """End stdin and wait. Returns the exit code, if it came in time, and the end of stderr."""
+
+    def abandon(self) -> None:
+        """Make a blocked `read` return."""
+
+
+class Transport(Protocol):
+    def start(self, argv: list[str]) -> Command: ...
+
+    def upload(self, source: Path, destination: str) -> None: ...
+
+    def explain(self, code: int | None, errors: str) -> HostError | None:
+        """The error for a command that failed because of the transport itself."""
+
+    def close(self) -> None: ...
+
+
+def can_ask() -> bool:
+    """Whether there is a terminal to ask for a password. Like ssh, this looks past stdin."""
+    try:
+        with open("CON" if sys.platform == "win32" else "/dev/tty", "rb"):
+            return True
+    except OSError:
+        return False
+
+
+class Drain:
+    """Reads stderr all the while, since stdout stalls behind an unread one."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._data = b""
+        self._thread = threading.Thread(target=self._run, args=(read,), daemon=True)
+        self._thread.start()
+
+    def text(self, ended: bool) -> str:
+        self._thread.join(1 if ended else 0)
+        return self._data.decode(errors="replace")
+
+    def _run(self, read: Callable[[int], bytes]) -> None:
+        with suppress(OSError, ValueError):
+            while chunk := read(4096):
+                self._data = (self._data + chunk)[-_KEPT_ERRORS:]
+
+
+class Subprocess:
+    """A command on this machine. It gets pipes: `pct exec` would chown a file given as stdin."""
+
+    def __init__(self, argv: list[str], shielded: bool = False) -> None:
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=shielded,
+            )
+        except OSError as error:
+            raise HostError(
+                f"cannot run {argv[0]} on this machine: {error.strerror}",
+                "install it, or check `ssh`, `container` and `sudo` in hosts.yaml",
+            ) from None
+        assert self._process.stdin
+        assert self._process.stdout
+        assert self._process.stderr
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        self._errors = Drain(self._process.stderr.read)
+
+    def read(self, size: int) -> bytes:
+        return self._stdout.read(size)
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[self._stdin.write(view) :]
+
+    def finish(self, timeout: float) -> tuple[int | None, str]:
+        self._stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        code = self._process.returncode
+        return code, self._errors.text(ended=code is not None)
+
+    def abandon(self) -> None:
+        with suppress(PermissionError):  # under sudo
+            self._process.kill()
+
+
+class Local:
+    def start(self, argv: list[str]) -> Command:
+        if sys.platform != "linux":
+            raise HostError("jobs run on Linux only", "give this host an `ssh` in hosts.yaml")
+        # In a session of its own, so Ctrl-C does not cut a launch in two.
+        return Subprocess(argv, shielded=True)
+
+    def upload(self, source: Path, destination: str) -> None:
+        try:
+            shutil.copyfile(source, destination)
+        except OSError as error:
+            raise UploadFailed(str(error)) from None
+
+    def explain(self, code: int | None, errors: str) -> HostError | None:
+        return None
+
+    def close(self) -> None:
+        pass

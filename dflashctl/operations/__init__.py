@@ -1,0 +1,1 @@
+"""What each command does. These return plain results, and print nothing."""

@@ -1,0 +1,21 @@
+"""Hide the laptop's secrets in whatever comes out of a job's log."""
+
+from dflashctl.agent.messages import RunStatus
+from dflashctl.agent.text import redact
+from dflashctl.config.load import HostConfig
+from dflashctl.config.variables import secrets_in
+
+
+class Mask:
+    def __init__(self, config: HostConfig) -> None:
+        self._secrets = secrets_in(config.settings.env.values())
+
+    def lines(self, lines: list[str]) -> list[str]:
+        if not (lines and self._secrets):
+            return lines
+        return redact("\n".join(lines), self._secrets).split("\n")
+
+    def status(self, status: RunStatus) -> RunStatus:
+        for finding in status["findings"]:
+            finding["message"] = redact(finding["message"], self._secrets)
+        return status

@@ -1,0 +1,128 @@
+"""List a folder's files as git would, with git or without it."""
+
+import os
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.manifest import parents
+
+MOST_FILES = 100_000
+
+_NEVER = frozenset({".git", ".dflashctl", "__pycache__"})
+# What marks a folder as a virtual environment, a conda environment or a workspace.
+_MARKERS = ("pyvenv.cfg", "conda-meta", ".dflashctl/workspace.json")
+
+_Rules = list[tuple[str, GitIgnoreSpec]]
+
+
+class Listing(NamedTuple):
+    """Paths from the project root. An ignored folder stands once, with a slash at its end."""
+
+    files: list[str]
+    ignored: list[str]
+
+
+class Tree:
+    def __init__(self, root: Path, exclude: list[str]) -> None:
+        self.root = root
+        self._exclude = GitIgnoreSpec.from_lines(exclude)
+        self._forbidden: dict[str, bool] = {}
+
+    def forbidden(self, path: str) -> bool:
+        """Whether this is, or lies in, something that no release ever holds."""
+        return path.rpartition("/")[2] in _NEVER or any(map(self._forbids, parents(path)))
+
+    def unignored(self, folder: str, with_ignored: bool) -> Listing:
+        """`folder` is empty, or ends in a slash."""
+        names = self._git(folder, "--cached", "--others")
+        if not names:  # no git, or a repository further up ignores the whole project
+            rules = [rule for parent in ["", *parents(folder)][:-1] for rule in self._rules(parent)]
+            return self._walk(folder, rules)
+        ignored = self._git(folder, "--others", "--ignored", "--directory") if with_ignored else []
+        listing = Listing([], list(filter(self._wanted, ignored)))
+        for name in filter(self._wanted, names):
+            path = self.root / name
+            if path.is_dir() and not path.is_symlink():  # a submodule, or another repository
+                if self._wanted(inner := name.rstrip("/") + "/"):
+                    listing.files.extend(self.unignored(inner, False).files)
+            elif os.path.lexists(path):
+                listing.files.append(name)
+        return listing
+
+    def everything(self, folder: str) -> list[str]:
+        return self._walk(folder, None).files
+
+    def _wanted(self, path: str) -> bool:
+        return not self.forbidden(path) and not self._exclude.match_file(path)
+
+    def _forbids(self, folder: str) -> bool:
+        if folder not in self._forbidden:
+            self._forbidden[folder] = folder.rpartition("/")[2] in _NEVER or any(
+                os.path.exists(self.root / folder / marker) for marker in _MARKERS
+            )
+        return self._forbidden[folder]
+
+    def _git(self, folder: str, *which: str) -> list[str]:
+        command = ["git", "ls-files", "-z", "--exclude-standard", *which]
+        try:
+            done = subprocess.run(
+                command, cwd=self.root / folder, capture_output=True, stdin=subprocess.DEVNULL
+            )
+        except OSError:
+            return []
+        names = os.fsdecode(done.stdout).split("\0") if done.returncode == 0 else []
+        return [folder + name for name in dict.fromkeys(names) if name not in ("", "./")]
+
+    def _walk(self, start: str, rules: _Rules | None) -> Listing:
+        """Without rules, nothing counts as ignored. Ignored folders are not entered."""
+        listing, pending = Listing([], []), [(start, rules)]
+        while pending:
+            folder, rules = pending.pop()
+            rules = None if rules is None else rules + self._rules(folder.rstrip("/"))
+            with os.scandir(self.root / folder) as entries:
+                paths = [folder + e.name + "/" * e.is_dir(follow_symlinks=False) for e in entries]
+            for path in filter(self._wanted, paths):
+                if rules and _is_ignored(path, rules):
+                    listing.ignored.append(path)
+                elif path.endswith("/"):
+                    pending.append((path, rules))
+                else:
+                    listing.files.append(path)
+            check_count(len(listing.files))
+        return listing
+
+    def _rules(self, folder: str) -> _Rules:
+        file = self.root / folder / ".gitignore"
+        if not file.is_file():
+            return []
+        lines = file.read_text("utf-8-sig", errors="replace").splitlines()
+        return [(folder and folder + "/", GitIgnoreSpec.from_lines(filter(is_pattern, lines)))]
+
+
+def is_pattern(line: str) -> bool:
+    """git passes over a line that it cannot read, where pathspec raises."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True
+
+
+def check_count(files: int) -> None:
+    if files > MOST_FILES:
+        raise CheckFailed(
+            f"a release holds at most {MOST_FILES:,} files, and this one would hold more",
+            "narrow `files` or `exclude` in hosts.yaml, and reach data on the host with `links`",
+        )
+
+
+def _is_ignored(path: str, rules: _Rules) -> bool:
+    for folder, spec in reversed(rules):
+        verdict = spec.check_file(path.removeprefix(folder)).include
+        if verdict is not None:
+            return verdict
+    return False

@@ -1,0 +1,1 @@
+"""What people and programs read. Results go to stdout, and all else to stderr."""

@@ -1,0 +1,59 @@
+"""The two output streams. Text from users and hosts is never read as markup or control codes."""
+
+import json
+import shutil
+import sys
+from collections.abc import Mapping
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from dflashctl.agent.errors import DflashctlError
+from dflashctl.agent.text import strip_controls
+
+# Tables in a pipe are not squeezed into a terminal's width.
+_PIPE_WIDTH = 200
+
+
+def _console(stderr: bool) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    width = None if stream.isatty() else max(_PIPE_WIDTH, shutil.get_terminal_size().columns)
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+out, err = _console(stderr=False), _console(stderr=True)
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(strip_controls(text).replace("\r", ""), style)
+
+
+def show(renderable: RenderableType, console: Console = out) -> None:
+    """Lines of text are left for the terminal to wrap, so a command in one can be copied."""
+    console.print(renderable, soft_wrap=isinstance(renderable, Text))
+
+
+def notice(text: str) -> None:
+    show(plain(text, "dim"), err)
+
+
+def show_json(data: Mapping[str, object]) -> None:
+    print(json.dumps(data), flush=True)
+
+
+def show_error(error: DflashctlError) -> None:
+    text = Text.assemble(("error: ", "bold red"), plain(error.message.replace("\n", "\n  ")))
+    for line in error.hint.splitlines():
+        text.append_text(plain(f"\n  {line}"))
+    show(text, err)
+
+
+def confirm(reason: str) -> bool:
+    """False when there is nobody to ask."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    show(plain(reason, "yellow"), err)
+    try:
+        return err.input("Stop it and launch? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

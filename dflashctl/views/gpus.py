@@ -1,0 +1,79 @@
+"""The table of GPUs."""
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dflashctl.agent.messages import Gpu, GpuReport
+from dflashctl.views.console import out, plain
+
+_UNKNOWN = "?"
+# From this width, the processes get a column. Below it they get lines under the table.
+_WIDE = 140
+
+
+def gpu_report(report: GpuReport) -> RenderableType:
+    warnings = [Text.assemble(("warning: ", "yellow"), plain(text)) for text in report["warnings"]]
+    if not report["gpus"]:
+        return Group(*warnings) if warnings else Text("no NVIDIA GPU")
+    wide = out.width >= _WIDE
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("GPU", justify="right", no_wrap=True)
+    table.add_column("name")
+    for heading in ("memory (MiB)", "load", "temp", "power (W)"):
+        table.add_column(heading, no_wrap=True)
+    if wide:
+        table.add_column("processes")
+    below = []
+    for card in report["gpus"]:
+        processes = plain(_processes(card))
+        table.add_row(*_cells(card, bar=10 if out.width >= 100 else 6), *[processes] * wide)
+        if processes and not wide:
+            below.append(Text.assemble((f"GPU {card['index']}: ", "dim"), processes))
+    return Group(table, *below, *warnings)
+
+
+def _cells(card: Gpu, bar: int) -> list[Text]:
+    used, total, load = card["memory_used_mib"], card["memory_total_mib"], card["utilization"]
+    share = used / total if used is not None and total else None
+    colour = "red" if share and share >= 0.95 else "cyan"
+    return [
+        Text(str(card["index"])),
+        plain((card["name"] or _UNKNOWN).removeprefix("NVIDIA ")),
+        _bar(share, bar, colour) + f" {_number(used):>6}/{_number(total)}",
+        _bar(None if load is None else load / 100, bar, "green") + f" {_number(load, '%'):>4}",
+        Text(_number(card["temperature_c"], "C")),
+        Text(f"{_number(card['power_w']):>3}/{_number(card['power_limit_w'])}"),
+    ]
+
+
+def _bar(share: float | None, width: int, colour: str) -> Text:
+    if share is None:
+        return Text(" " * width)
+    full, empty = "#-" if out.options.ascii_only else "█░"
+    filled = round(min(share, 1) * width)
+    return Text.assemble((full * filled, colour), (empty * (width - filled), "dim"))
+
+
+def _number(value: float | None, unit: str = "") -> str:
+    return _UNKNOWN if value is None else f"{value:.0f}{unit}"
+
+
+def _processes(card: Gpu) -> str:
+    """Those that can be seen from here by name, then nvidia-smi's, whose pids may be foreign."""
+    memory = {process["pid"]: process["memory_used_mib"] for process in card["processes"]}
+    parts = []
+    for holder in card["holders"]:
+        facts = [f"pid {holder['pid']}", *[f"tag {holder['tag']}"] * bool(holder["tag"])]
+        if used := memory.pop(holder["pid"], None):
+            facts.append(f"{used} MiB")
+        parts.append(f"{holder['command']} ({', '.join(facts)})")
+    for process in card["processes"]:
+        if process["pid"] in memory:
+            name = (process["name"] or "process").rpartition("/")[2]
+            used_text = _number(process["memory_used_mib"], " MiB")
+            parts.append(f"{name} (host pid {process['pid']}, {used_text})")
+    if not parts and (card["memory_used_mib"] or 0) > 1024:
+        return "none visible from here"
+    return "; ".join(parts)

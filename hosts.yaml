@@ -1,0 +1,15 @@
+# Where jobs run, and what they run. docs/hosts.md describes every setting.
+default: local
+files: [trainer/, examples/]
+command: python -m trainer train --config examples/smollm2.yaml
+
+hosts:
+  local: {}                      # neither ssh nor container: this machine
+
+  # A container on a Proxmox host. Pick it with -H lab.
+  # lab:
+  #   ssh: root@pve.example.com  # [user@]host[:port], or an alias from your ssh config
+  #   container: 200
+  #   python: /opt/venv/bin/python
+  #   env:
+  #     HF_TOKEN: ${HF_TOKEN:-}  # from your environment, at launch
