@@ -120,8 +120,10 @@ class _Method:
         from torch._dynamo.eval_frame import skip_code
 
         self._name = name
-        self._original = original = getattr(torch.nn.Module, name)
+        self._original = getattr(torch.nn.Module, name)
         self._users: set[int] = set()
+        self._compilers: list[int] = []
+        self._pinned = False
         self._thread = thread = threading.local()
 
         def dispatch(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -129,18 +131,40 @@ class _Method:
 
         # Otherwise a compiled function with a graph break would compile the dispatcher too.
         skip_code(dispatch.__code__)
-        self._dispatch = wraps(original)(dispatch)
+        self._dispatch = wraps(self._original)(dispatch)
 
     def swap(self, method: Callable[..., Any] | None) -> Callable[..., Any] | None:
         """Set this thread's replacement, or None for none, and return the one before."""
         with _lock:
-            if not self._users:
-                self._original = getattr(torch.nn.Module, self._name)
             before: Callable[..., Any] | None = getattr(self._thread, "method", None)
             self._thread.method = method
             (self._users.add if method else self._users.discard)(threading.get_ident())
-            setattr(torch.nn.Module, self._name, self._dispatch if self._users else self._original)
+            self._update_class()
             return before
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Dynamo looks a method up again to build guards, so a dispatcher it saw must stay."""
+        with _lock:
+            self._compilers.append(threading.get_ident())
+            self._update_class()
+        try:
+            yield
+        finally:
+            with _lock:
+                self._compilers.remove(threading.get_ident())
+                self._update_class()
+
+    def _update_class(self) -> None:
+        seen = any(self._users - {compiler} for compiler in self._compilers)
+        self._pinned = bool(self._compilers) and (self._pinned or seen)
+        wanted = bool(self._users) or self._pinned
+        present = getattr(torch.nn.Module, self._name)
+        if wanted and present is not self._dispatch:
+            self._original = present
+            setattr(torch.nn.Module, self._name, self._dispatch)
+        elif not wanted and present is self._dispatch:
+            setattr(torch.nn.Module, self._name, self._original)
 
 
 class _MethodPatch:
@@ -194,11 +218,15 @@ class _Traces:
 
 
 def _isolate_patcher() -> bool:
+    from torch._dynamo import convert_frame
+
+    dynamo: Any = convert_frame
     users = [getattr(_fx, name, None) for name in ("_new_patcher", "_maybe_revert_all_patches")]
     if not (
         all("CURRENT_PATCHER" in _names_in(user) for user in users)
         and {"_new_patcher", "patch_method"} <= _names_in(_fx.Tracer.trace)
         and hasattr(_fx, "_Patcher")
+        and hasattr(dynamo, "_compile")
     ):
         return False
     methods = {name: _Method(name) for name in ("__call__", "__getattr__")}
@@ -246,4 +274,6 @@ def _isolate_patcher() -> bool:
                     patch.patch()
 
     _fx._new_patcher, _fx._maybe_revert_all_patches = new_patcher, without_patches
+    for method in methods.values():
+        dynamo._compile = method.compiling()(dynamo._compile)
     return True

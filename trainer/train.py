@@ -172,7 +172,7 @@ class Run:
         size = sum(weight.numel() for weight in self.drafter.parameters())
         layers = log.count(config.num_hidden_layers, "layer")
         log.notice(
-            f"drafter: {size / 1e6:.1f}M weights in {layers}, "
+            f"drafter: {size:,} weights in {layers}, "
             f"taps {list(config.target_layer_ids)}, mask token {config.mask_token_id}"
         )
         log.notice(
