@@ -1,0 +1,42 @@
+import torch
+
+from trainer.attention import Layout, flex, sdpa
+
+
+def test_the_mask_spelt_out():
+    # Documents start at 0 and 3. The blocks at 4 and 5 overlap, and the last one is padding.
+    layout = Layout(torch.tensor([0, 3, 3, 0]), torch.tensor([2, 4, 5, 0]), 7, block_size=2)
+    picture = ["".join(".x"[seen] for seen in row) for row in layout.dense_mask().tolist()]
+    blocks = ["xx.....xx......", "...x.....xx....", "...xx......xx..", ".............xx"]
+    assert picture == [row for row in blocks for _ in range(2)]
+
+
+def two_documents(seed):
+    """Sizes that no tile divides, with full, partial and empty tiles, and padding blocks."""
+    draws = torch.Generator().manual_seed(seed)
+    first = torch.randint(140, 300, (20,), generator=draws).sort().values
+    second = torch.randint(310, 400, (12,), generator=draws).sort().values
+    anchors = torch.cat([first, second, torch.zeros(3, dtype=torch.long)])
+    return Layout(torch.where(anchors >= 300, 300, 0), anchors, 410, block_size=8)
+
+
+def test_the_block_mask_covers_exactly_the_tiles_of_the_dense_mask():
+    layout = two_documents(0)
+    dense, sparse = layout.dense_mask(), layout.block_mask()
+    tiles = [[tile.any() for tile in rows.split(128, dim=1)] for rows in dense.split(128)]
+    assert sparse.to_dense()[0, 0].tolist() == torch.tensor(tiles).int().tolist()
+    assert sparse.full_kv_num_blocks.sum() > 0
+    assert sparse.sparsity() > 0
+
+
+@torch.no_grad()
+def test_compiled_flex_equals_sdpa_and_new_anchors_compile_nothing():
+    for seed, stance in ((0, "default"), (1, "fail_on_recompile")):
+        layout = two_documents(seed)
+        queries, keys = layout.shape
+        query = torch.randn(1, queries, 6, 16).transpose(1, 2)
+        key, value = (torch.randn(1, keys, 2, 16).transpose(1, 2) for _ in range(2))
+        attend = flex(layout)
+        with torch.compiler.set_stance(stance):
+            result = attend(query, key, value)
+        torch.testing.assert_close(result, sdpa(layout)(query, key, value))

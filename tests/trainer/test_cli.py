@@ -1,0 +1,103 @@
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.trainer import tiny
+from trainer.cli import main
+from trainer.errors import InputError
+from trainer.recipe import read_recipe
+from trainer.rows import read_rows
+from trainer.settings import FIELDS, Settings
+
+
+def test_a_flag_overrides_the_recipe(job, tmp_path):
+    recipe = tmp_path / "r.yaml"
+    recipe.write_text("".join(f"{key}: {value}\n" for key, value in job.settings.items()))
+    assert main(["train", "--config", str(recipe), "--steps", "1"]) == 0
+    assert job.column("lr") == [3e-3]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_recipe_values_mean_what_they_say(tmp_path, encoding):
+    text = "lr: 6e-4\r\nsteps: 010\r\ntarget: no\r\ntarget_devices: cpu, cuda\r\n"
+    (path := tmp_path / "r.yaml").write_bytes(f"{text}target_layer_ids:\n- 1\n- 9".encode(encoding))
+    assert read_recipe(path) == {
+        "lr": 0.0006,
+        "steps": 10,
+        "target": "no",
+        "target_devices": ("cpu", "cuda:0"),
+        "target_layer_ids": (1, 9),
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("block-sise: 8", "unknown key 'block-sise'\n  the nearest key is 'block_size'"),
+        ("seed: 2", "'seed' is already set on line 1"),
+        ("steps: 0", "steps must be a whole number, 1 or more, not '0'"),
+        ("lr: nan", "lr must be a number above 0"),
+        ("lr: 0,5", "lr must be a number above 0"),
+        ("output:", "output has no value"),
+        ("data: [a, b]", "data takes one value"),
+        ("target_devices: []", "target_devices must be a list of devices"),
+        ("target_layer_ids: [9, 1]", "target_layer_ids must be a rising list"),
+        ("\tsteps: 4", "not valid YAML"),
+        ("steps: \x07", "control character"),
+    ],
+)
+def test_a_bad_recipe_line_is_named(tmp_path, line, message):
+    (path := tmp_path / "r.yaml").write_text(f"seed: 1\n{line}\n")
+    with pytest.raises(InputError) as caught:
+        read_recipe(path)
+    assert f"{path}:2: {message}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data d --output o", "no target is set"),
+        ("--config /no/such.yaml", "cannot read /no/such.yaml: No such file"),
+        ("--target t --data d --output o --drafter-devices gpu0", "--drafter-devices must be"),
+    ],
+)
+def test_wrong_usage_exits_2(capsys, arguments, message):
+    assert main(["train", *arguments.split()]) == 2
+    assert capsys.readouterr().err.startswith(f"error: {message}")
+
+
+def without_packages(*arguments):
+    command = [sys.executable, "-S", "-E", "-m", "trainer", *arguments]
+    return subprocess.run(command, cwd=tiny.ROOT, capture_output=True, text=True)
+
+
+def test_help_needs_no_package():
+    done = without_packages("train", "--help")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "--drafter-devices LIST" in done.stdout
+
+
+def test_missing_packages_are_named_with_the_command():
+    done = without_packages("train", "--config", "examples/smollm2.yaml")
+    assert done.returncode == 2
+    assert done.stderr.splitlines() == [
+        "error: the trainer needs torch, transformers, safetensors, pyyaml, "
+        f"which {sys.executable} does not have",
+        f"  install with: {shlex.quote(sys.executable)} -m pip install "
+        "torch transformers safetensors pyyaml",
+    ]
+
+
+def test_the_example_is_a_valid_recipe_of_prompts():
+    settings = Settings(**read_recipe(tiny.ROOT / "examples/smollm2.yaml"))
+    assert len(settings.drafter_devices) >= 2
+    assert not settings.output.is_absolute()
+    assert all(row.needs_response for row in read_rows(tiny.ROOT / settings.data))
+
+
+def test_the_manual_lists_every_setting():
+    section = (tiny.ROOT / "docs/trainer.md").read_text().split("## Settings")[1].split("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(FIELDS)
