@@ -105,7 +105,7 @@ class _Selector:
         total = sum(info.st_size for info in self._files.values())
         if total > MOST_BYTES:
             raise CheckFailed(
-                f"a release holds at most {size(MOST_BYTES)}, and this one would hold {size(total)}",
+                f"a release holds at most {size(MOST_BYTES)}, and this one has {size(total)}",
                 "keep data and weights on the host, and reach them with `links`",
             )
         if not self._files:

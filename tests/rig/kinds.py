@@ -1,0 +1,16 @@
+"""Marks that run a test on several kinds of host. With none, it runs on the local one."""
+
+import pytest
+
+from tests.rig.lab import KINDS
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("lab", kinds, indirect=True)
+
+
+on_every_host = on(*KINDS)
+on_both_transports = on("container-openssh", "container-fabric")
+on_plain_ssh = on("ssh-openssh", "ssh-fabric")
+in_container = on("container-openssh")
+here_and_in_container = on("local", "container-openssh")

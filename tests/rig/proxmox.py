@@ -1,0 +1,184 @@
+"""A pretend Proxmox host: real namespaces, a real sshd on their loopback, a real LXC container.
+
+Ending one process removes all of it. The host's mounts, users and processes are its own.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.rig.waiting import wait_for
+
+CONTAINER = 200
+STOPPED_CONTAINER = 201
+PORT = 2222
+PASSWORD = "correct horse"
+STAND_INS = Path(__file__).parent / "stand_ins"
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+MODEL_CACHE = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
+
+_PROGRAMS = ("unshare", "nsenter", "ip", "sshd", "ssh", "lxc-start", "tmux", "sudo", "openssl")
+
+_BOOT = """
+set -e
+cd "$1"
+ip link set lo up
+hostname pve
+mount -t tmpfs tmpfs /run
+mount -t tmpfs tmpfs /sys/fs/cgroup
+mkdir /run/sshd
+for file in passwd shadow sudoers; do mount --bind etc/$file /etc/$file; done
+/usr/sbin/sshd -f "$1/etc/sshd_config" -E "$1/sshd.log"
+lxc-start -P "$1/lxc" -n 200 -o "$1/lxc.log"
+until test -e /run/sshd.pid; do sleep 0.01; done
+echo ready
+while :; do sleep 1000 & wait; done
+"""
+
+
+def missing_for_rig():
+    """Why the rig cannot run here, or None."""
+    if os.geteuid() != 0:
+        return "the rig needs root"
+    absent = [name for name in _PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]
+    return f"the rig needs {', '.join(absent)}" if absent else None
+
+
+def keygen(path, *options):
+    subprocess.run(
+        ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path, *options], check=True
+    )
+    return Path(f"{path}.pub").read_text()
+
+
+class Proxmox:
+    def __init__(self, folder):
+        self.folder = folder
+        self.home = folder / "root"  # root's home, on the laptop's side of ssh and on the host's
+        self.ssh = self.home / ".ssh"
+        self.lxc = folder / "lxc"
+        self.rootfs = self.lxc / str(CONTAINER) / "rootfs"
+        self.staging = folder / "staging"  # the TMPDIR of ssh sessions
+        self.path = f"{folder}/sbin:{folder}/bin:{SYSTEM_PATH}"
+        self._write_host()
+        self._write_container()
+        self._unshare = subprocess.Popen(
+            ["unshare", "-mnpuf", "--mount-proc", "--kill-child", "bash", "-c", _BOOT, "-", folder],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            env={"PATH": SYSTEM_PATH},
+        )
+        if self._unshare.stdout.readline() != b"ready\n":
+            self.close()
+            raise RuntimeError("".join(log.read_text() for log in folder.glob("*.log")))
+        [self._init] = _children(self._unshare.pid)
+
+    def close(self):
+        inits = _children(self._unshare.pid)
+        self._unshare.kill()
+        self._unshare.communicate()
+        wait_for(lambda: not any(Path(f"/proc/{pid}/ns/mnt").exists() for pid in inits))
+
+    def on_host(self, cwd="/"):
+        """The prefix that runs a command on the host. The laptop's commands run there too."""
+        return ["nsenter", "-t", self._init, "-m", "-n", "-p", "-u", f"--wdns={cwd}"]
+
+    def in_container(self):
+        attach = ["lxc-attach", "-P", self.lxc, "-n", str(CONTAINER), "--clear-env", "--"]
+        return [*self.on_host(), *attach, "env", "HOME=/root", f"PATH={SYSTEM_PATH}"]
+
+    def pct_calls(self):
+        """The calls since this was last asked."""
+        file = self.lxc / "calls"
+        calls = [json.loads(line) for line in file.read_text().splitlines()]
+        file.write_text("")
+        return calls
+
+    def logins(self):
+        return (self.folder / "sshd.log").read_text().count("Accepted ")
+
+    def cut_connections(self):
+        """Kill the sshd processes that serve a connection, as a lost network would end them."""
+        script = "p=$(cat /run/sshd.pid); kill -9 $(cat /proc/$p/task/$p/children)"
+        subprocess.run([*self.on_host(), "sh", "-c", script], check=True)
+
+    def reload_sshd(self, *lines):
+        config, log = self.folder / "etc/sshd_config", self.folder / "sshd.log"
+        starts = log.read_text().count("Server listening")
+        config.write_text("\n".join([*lines, config.read_text()]))
+        subprocess.run([*self.on_host(), "sh", "-c", "kill -HUP $(cat /run/sshd.pid)"], check=True)
+        wait_for(lambda: log.read_text().count("Server listening") > starts)
+
+    def _write_host(self):
+        folder = self.folder
+        for name in ("etc", "sbin", "staging", "root/.ssh", "lxc", "alice"):
+            (folder / name).mkdir(parents=True)
+        self.staging.chmod(0o1777)
+        shutil.copy(STAND_INS / "pct", folder / "sbin")
+        (self.lxc / "calls").touch()
+        self.host_key = " ".join(keygen(folder / "etc/host_key").split()[:2])
+        (folder / "etc/authorized_keys").write_text(keygen(self.ssh / "key"))
+        (self.ssh / "known_hosts").write_text(f"[127.0.0.1]:{PORT} {self.host_key}\n")
+        (self.ssh / "config").write_text(
+            f"Host pve\n HostName 127.0.0.1\n Port {PORT}\n User root\n IdentityFile ~/.ssh/key\n"
+        )
+        hashed = subprocess.check_output(["openssl", "passwd", "-6", PASSWORD], text=True).strip()
+        files = {
+            "passwd": f"root:x:0:0::{self.home}:/bin/bash\nsshd:x:101:65534::/run/sshd:/bin/false\n"
+            f"alice:x:1000:1000::{folder}/alice:/bin/bash\n",
+            "shadow": f"root:{hashed}:20000::::::\nalice:*:20000::::::\n",
+            "sudoers": f'Defaults secure_path="{self.path}"\nDefaults !fqdn\n',
+            "sshd_config": f"""
+                ListenAddress 127.0.0.1:{PORT}
+                HostKey {folder}/etc/host_key
+                AuthorizedKeysFile {folder}/etc/authorized_keys
+                PermitRootLogin yes
+                StrictModes no
+                UsePAM no
+                Subsystem sftp /usr/lib/openssh/sftp-server
+                SetEnv PATH={self.path} TMPDIR={self.staging} TMUX_TMPDIR={folder}
+                """,
+        }
+        for name, text in files.items():
+            (folder / "etc" / name).write_text(text)
+        (folder / "etc/sudoers").chmod(0o440)
+
+    def _write_container(self):
+        root = self.rootfs
+        for name in ("etc", "root", "tmp", "workspace", "usr", "proc", "dev"):
+            (root / name).mkdir(parents=True)
+        (root / "tmp").chmod(0o1777)
+        for name in ("bin", "sbin", "lib", "lib64"):
+            (root / name).symlink_to(f"usr/{name}")
+        (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/bash\n")
+        (root / "etc/group").write_text("root:x:0:\n")
+        (root / "init").write_text("#!/bin/bash\nwhile :; do sleep 1000 & wait; done\n")
+        (root / "init").chmod(0o755)
+        binds = {"/usr": "usr", "/etc/alternatives": "etc/alternatives"}
+        binds |= {
+            prefix: prefix[1:] for prefix in (sys.base_prefix, sys.prefix) if prefix != "/usr"
+        }
+        binds[self.folder / "bin"] = "usr/local/bin"
+        if MODEL_CACHE.is_dir():
+            binds[MODEL_CACHE] = "root/.cache/huggingface"
+        config = [
+            f"lxc.rootfs.path = dir:{root}",
+            "lxc.uts.name = trainbox",
+            "lxc.net.0.type = empty",
+            "lxc.autodev = 1",
+            "lxc.pty.max = 64",
+            "lxc.mount.auto = proc:mixed",
+            "lxc.init.cmd = /init",
+            "lxc.mount.entry = tmpfs dev/shm tmpfs create=dir 0 0",
+            *(f"lxc.mount.entry = {a} {b} none bind,ro,create=dir 0 0" for a, b in binds.items()),
+        ]
+        (root.parent / "config").write_text("\n".join(config) + "\n")
+        (self.lxc / str(STOPPED_CONTAINER)).mkdir()
+        shutil.copy(root.parent / "config", self.lxc / str(STOPPED_CONTAINER))
+
+
+def _children(pid):
+    return Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
