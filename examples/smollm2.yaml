@@ -14,13 +14,13 @@ prepare_batch_size: 48
 
 drafter_layers: 2
 target_layer_ids: [1, 10, 19]
-block_size: 8
+block_size: 4
 
 batch_tokens: 224
-anchors: 24
+anchors: 56
 batches_per_step: 2
 steps: 120
-lr: 2e-3
+lr: 1e-3
 checkpoint_every: 50
 
 target_devices: [cpu, cpu]
