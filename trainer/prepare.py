@@ -26,6 +26,8 @@ _OPENING = b'{"request": "'
 
 def prepare(settings: Settings, rows: Sequence[Row]) -> None:
     """Write every row to the output file, with the target's response as its last turn."""
+    if settings.output.exists() and settings.output.samefile(settings.data):
+        raise InputError(f"{settings.output} is the data file itself", "choose another --output")
     device = choose_devices(settings.target_devices)[0]
     target = Target(settings.target, choose_dtype(settings.dtype, [device]))
     answered = [bool(row.messages) and not row.needs_response for row in rows]

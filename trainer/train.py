@@ -177,7 +177,7 @@ class Run:
         )
         log.notice(
             f"batches: {per_step} a step, each {self.shape.tokens} tokens "
-            f"with {self.shape.anchors} blocks of {config.block_size}"
+            f"with {log.count(self.shape.anchors, 'block')} of {config.block_size}"
         )
         sides = (("target", self.target_devices), ("drafter", self.drafter_devices))
         threads = [f"{side}-{i} on {d}" for side, devices in sides for i, d in enumerate(devices)]

@@ -38,6 +38,11 @@ def test_anchors_are_sorted_distinct_and_drawn_afresh():
     assert {p for anchors in draws for p in anchors} == set(range(10, 29))
 
 
+def test_the_last_token_of_a_document_is_no_anchor():
+    (batch,) = take(1, documents=[Document(torch.full((15,), 7), torch.arange(15) % 13 < 2)])
+    assert batch.anchors.tolist() == [0, 13, 15, 28, 0, 0]
+
+
 def test_a_cursor_continues_the_stream():
     stream = take(12)
     for index in (2, 7):

@@ -98,6 +98,11 @@ def test_a_file_of_other_content_is_never_touched(run, tmp_path, capsys):
         assert path.read_bytes() == content
 
 
+def test_the_data_file_cannot_be_the_output(run, tmp_path, capsys):
+    assert run(output=tmp_path / "in.jsonl") == 2
+    assert "is the data file itself" in capsys.readouterr().err
+
+
 def test_train_has_the_target_answer_open_prompts_once(job, tmp_path, asked, capsys):
     data = tiny.write_rows(tmp_path / "mixed.jsonl", [*tiny.PAIRS[:2], *PROMPTS[:3]])
     for steps in (1, 2):

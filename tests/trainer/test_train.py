@@ -78,6 +78,15 @@ def test_sums_are_divided_once(job, tmp_path):
         assert job.column(name, tmp_path / "b") == pytest.approx(job.column(name), rel=1e-4)
 
 
+def test_the_gradient_is_a_mean(job, tmp_path):
+    """So the same batch three times over changes nothing."""
+    data = tiny.write_rows(tmp_path / "t.jsonl", [{"text": "0123456789"}])
+    assert job.run(data=data, batch_tokens=10, batches_per_step=3) == 0
+    assert job.run(data=data, batch_tokens=10, batches_per_step=1, output=tmp_path / "b") == 0
+    for name in ("loss", "grad_norm"):
+        assert job.column(name, tmp_path / "b") == pytest.approx(job.column(name), rel=1e-4)
+
+
 def test_the_seed_alone_decides_a_run(job, tmp_path):
     for name, seed, global_seed in (("a", 0, 1), ("b", 0, 2), ("c", 1, 1)):
         torch.manual_seed(global_seed)
