@@ -2,5 +2,5 @@
 
 It travels as a zip under the name ``dflashctl_agent``, so it imports only the standard library of
 Python 3.9 and, by relative imports, itself. The laptop imports `errors`, `manifest`, `messages`,
-`protocol` and `text`, which therefore also work on macOS and Windows.
+`protocol`, `storage` and `text`, which therefore must also work on macOS and Windows.
 """

@@ -142,6 +142,7 @@ def _start(context: Context, tmux: Tmux, archive: Path, request: LaunchRequest, 
             with handoff.accept(listener, supervisor.pid) as channel:
                 run = Run(context.workspace, _record(run_id, request, plan, supervisor))
                 run.save()
+                run.reserve_outcome()
                 channel.send(job)
                 channel.receive()
         except (EOFError, ConnectionError, handoff.Timeout):

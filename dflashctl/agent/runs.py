@@ -17,6 +17,8 @@ from .storage import read_record, write_record
 from .text import some
 from .workspace import Workspace
 
+_SPARE_BYTES = 1 << 16
+
 
 class SupervisorId(TypedDict):
     pid: int
@@ -67,7 +69,12 @@ class Run:
         outcome: Outcome | None = read_record(self.folder / "outcome.json")
         return outcome
 
+    def reserve_outcome(self) -> None:
+        """Hold back some space, since a full disk is one of the ways that a run ends."""
+        (self.folder / "spare").write_bytes(os.urandom(_SPARE_BYTES))
+
     def save_outcome(self, outcome: Outcome) -> None:
+        (self.folder / "spare").unlink(missing_ok=True)
         write_record(self.folder / "outcome.json", outcome)
 
     def log(self) -> Path:

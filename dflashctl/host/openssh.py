@@ -38,14 +38,13 @@ _SSH_FAILED = 255
 class OpenSsh:
     def __init__(self, target: SshTarget, connect_timeout: float) -> None:
         self._target = target
-        options = _OPTIONS | {"ConnectTimeout": str(math.ceil(connect_timeout))}
+        self._plain = _OPTIONS | {"ConnectTimeout": str(math.ceil(connect_timeout))}
+        options = dict(self._plain)
         if socket := _control_socket(target):
             options |= {"ControlMaster": "auto", "ControlPath": socket, "ControlPersist": _LINGER}
         if not can_ask() and not os.environ.get("SSH_ASKPASS"):
             options["BatchMode"] = "yes"
-        self._options = target.arguments()
-        for name, value in options.items():
-            self._options += ["-o", f"{name}={value}"]
+        self._options = _arguments(target, options)
 
     def start(self, argv: list[str]) -> Command:
         host = self._target.destination.host
@@ -65,7 +64,7 @@ class OpenSsh:
     def explain(self, code: int | None, errors: str) -> HostError | None:
         if code != _SSH_FAILED:
             return None
-        target = self._failed_hop(errors)
+        target, errors = self._first_failure(errors)
         if "REVOKED HOST KEY" in errors:
             return ssh_errors.revoked_host_key(target)
         if changed := re.search(r"Offending \S+ key in (.+):\d+", errors):
@@ -79,16 +78,26 @@ class OpenSsh:
     def close(self) -> None:
         pass
 
-    def _failed_hop(self, errors: str) -> SshTarget:
-        """A jump host's ssh says what went wrong, and then ours sees its connection close."""
-        jumps = self._target.get("proxyjump")
-        if jumps and "UNKNOWN port 65535" in errors and "open failed" not in errors:
-            hops = [
-                SshTarget.resolve(Destination.parse(jump), self._target.config_file)
-                for jump in jumps.split(",")
-            ]
-            return next((hop for hop in hops if hop.hostname in errors), hops[0])
-        return self._target
+    def _first_failure(self, errors: str) -> tuple[SshTarget, str]:
+        """A connection that may linger hides what a jump host's ssh said, so ask each in turn."""
+        jumps = list(filter(None, self._target.get("proxyjump").split(",")))
+        if "kex_exchange_identification" not in errors and "Connection closed" not in errors:
+            return self._target, errors
+        for number, jump in enumerate(jumps):
+            hop = SshTarget.resolve(Destination.parse(jump), self._target.config_file)
+            options = self._plain | {"ControlPath": "none", "BatchMode": "yes"}
+            if number:
+                options["ProxyJump"] = ",".join(jumps[:number])
+            command = ["ssh", *_arguments(hop, options), "--", hop.destination.host, "true"]
+            code, said = Subprocess(command).finish(int(options["ConnectTimeout"]) * 2)
+            if code == _SSH_FAILED:
+                return hop, said
+        return self._target, errors
+
+
+def _arguments(target: SshTarget, options: dict[str, str]) -> list[str]:
+    pairs = (("-o", f"{name}={value}") for name, value in options.items())
+    return [*target.arguments(), *(word for pair in pairs for word in pair)]
 
 
 def _control_socket(target: SshTarget) -> str | None:

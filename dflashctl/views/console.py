@@ -54,6 +54,6 @@ def confirm(reason: str) -> bool:
         return False
     show(plain(reason, "yellow"), err)
     try:
-        return err.input("Stop it and launch? [y/N] ").strip().lower() in ("y", "yes")
+        return err.input(Text("Stop it and launch? [y/N] ")).strip().lower() in ("y", "yes")
     except EOFError:
         return False

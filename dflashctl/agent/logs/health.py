@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TypedDict
 
@@ -16,6 +17,8 @@ from .tracebacks import Tracebacks, may_hold_traceback
 
 _MOST_THREADS = 100
 _LONGEST_MESSAGE = 500
+# Of a piece of the log, only the last progress lines are read.
+_READINGS = 10
 
 
 class Crash(TypedDict):
@@ -82,12 +85,11 @@ class Health:
     def _scan_progress(self, text: str) -> None:
         if not may_hold_progress(text):
             return
-        for line, _ in reversed(list(split_lines(text))):
-            if progress := parse_progress(line):
-                self.seen["progress"] = progress
-                self.seen["last_progress"] = time.time()
-                self.seen["first_progress"] = self.seen["first_progress"] or time.time()
-                return
+        newest_first = (parse_progress(line) for line, _ in reversed(list(split_lines(text))))
+        for reading in reversed(list(islice(filter(None, newest_first), _READINGS))):
+            self.seen["progress"] = {**self.seen["progress"], **reading}
+            self.seen["last_progress"] = time.time()
+            self.seen["first_progress"] = self.seen["first_progress"] or time.time()
 
     def _scan_tracebacks(self, text: str) -> None:
         number = self.seen["lines"] + 1

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
+from typing import TypedDict
 
 from ..messages import Progress
 
-_NUMBER = r"[-+]?(?:\d[\d,]{0,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?|nan|inf)"
+_NUMBER = r"[-+]?(?:\d[\d,]{0,20}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?|nan\b|inf\b)"
 _STEP = re.compile(
     r"(?:\b(?:global_)?step['\"]?\s?[=:]|^(?:step|iter)\s|\biteration\s)\s{0,12}(\d{1,15})\b"
     r"(?:/\s{0,12}(\d{1,15}))?",
@@ -27,26 +28,35 @@ _HINTS = ("step", "loss", "Step", "Loss")
 NO_PROGRESS: Progress = {"step": None, "total_steps": None, "loss": None, "tokens_per_s": None}
 
 
+class Reading(TypedDict, total=False):
+    step: int | None
+    total_steps: int | None
+    loss: float | None
+    tokens_per_s: float | None
+
+
 def may_hold_progress(text: str) -> bool:
     return any(hint in text for hint in _HINTS)
 
 
-def parse_progress(line: str) -> Progress | None:
+def parse_progress(line: str) -> Reading:
+    """What the line states, which is nothing unless it is a progress line."""
     if not may_hold_progress(line):
-        return None
+        return {}
     step, loss = _STEP.search(line), _LOSS.search(line)
     # Indented lines are source code in a traceback, or a dump of settings.
     if not (step and loss) and (line.startswith("  ") or not (loss or _PLAIN_STEP.search(line))):
-        return None
-    progress = NO_PROGRESS.copy()
+        return {}
+    reading: Reading = {}
     if step:
-        progress["step"] = int(step[1])
-        progress["total_steps"] = int(step[2]) if step[2] else None
+        reading["step"] = int(step[1])
+    if step and step[2]:
+        reading["total_steps"] = int(step[2])
     if loss:
-        progress["loss"] = _finite(loss[1])
+        reading["loss"] = _finite(loss[1])
     if rate := _RATE.search(line):
-        progress["tokens_per_s"] = _finite(rate[1] or rate[3], rate[2] or rate[4] or "")
-    return progress
+        reading["tokens_per_s"] = _finite(rate[1] or rate[3], rate[2] or rate[4] or "")
+    return reading
 
 
 def _finite(text: str, unit: str = "") -> float | None:
