@@ -72,6 +72,7 @@ class Background:
 class Lab:
     def __init__(self, kind, folder):
         self.folder = folder
+        self.cli = CLI
         self.project = folder / "project"
         for name in ("project", "bin", "tmp", "home"):
             (folder / name).mkdir()
@@ -125,14 +126,14 @@ class Lab:
         return [*(self.pve.on_host(self.project) if self.pve else []), *argv]
 
     def start(self, *arguments):
-        argv = self._laptop([*CLI, *arguments])
+        argv = self._laptop([*self.cli, *arguments])
         return Background(argv, self.folder, cwd=self.project, env=self.env)
 
     def run(self, *arguments, code=0):
         return self.start(*arguments).finish(code)
 
-    def terminal(self, *arguments, columns=100):
-        return Terminal(self._laptop([*CLI, *arguments]), self.project, self.env, columns)
+    def terminal(self, *arguments, columns=100, program=CLI):
+        return Terminal(self._laptop([*program, *arguments]), self.project, self.env, columns)
 
     def launch(self, *job_arguments, tag="tl", flags=(), code=0):
         """Deploy and launch job.py, with its instructions."""
