@@ -1,0 +1,41 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. It moves to the project's root, and defines how they install.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# The release that the tests and the demo's figures use. A .venv that has another one keeps it.
+TORCH=torch==2.13.0
+
+# need_packages PACKAGE:PROGRAM...: installs the Debian packages whose program is missing.
+need_packages() {
+    local pair missing=() as_root=()
+    for pair in "$@"; do
+        PATH=$PATH:/usr/sbin:/sbin command -v "${pair#*:}" >/dev/null || missing+=("${pair%:*}")
+    done
+    ((${#missing[@]})) || return 0
+    if ! command -v apt-get >/dev/null; then
+        echo "error: install these with your package manager, and run this again: ${missing[*]}" >&2
+        exit 3
+    fi
+    ((EUID == 0)) || as_root=(sudo)
+    echo "installing ${missing[*]}" >&2
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# need_venv EXTRAS: makes .venv with the project and these extras, and puts it on the PATH.
+need_venv() {
+    if [[ ! -x .venv/bin/pip ]]; then
+        python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv:python3-venv
+        python3 -m venv .venv
+    fi
+    export PATH=$PWD/.venv/bin:$PATH
+    local installed=.venv/installed-$1
+    if ! cmp -s pyproject.toml "$installed"; then
+        echo "installing dflashctl[$1] into .venv" >&2
+        python -c 'import torch' 2>/dev/null || pip install -q "$TORCH"
+        pip install -q -e ".[$1]"
+        cp pyproject.toml "$installed"
+    fi
+}
