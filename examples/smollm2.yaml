@@ -20,7 +20,7 @@ batch_tokens: 224
 anchors: 56
 batches_per_step: 2
 steps: 120
-lr: 1e-3
+lr: 6e-4
 checkpoint_every: 50
 
 target_devices: [cpu, cpu]
