@@ -96,6 +96,10 @@ class Checkout:
             self._save(path, move=True)
         target.parent.mkdir(parents=True, exist_ok=True)
         mode = 0o777 if entry["executable"] else 0o666
+        if target.name.startswith(".env") or (
+            target.exists() and not target.stat().st_mode & 0o077
+        ):
+            mode &= 0o700
         with self._releases.content(entry).open("rb") as source, replacing(target, mode) as file:
             shutil.copyfileobj(source, file)
         self._files[path] = entry["sha256"]

@@ -16,6 +16,7 @@ _PACKAGES = {name: name for name in ("numpy", "safetensors", "torch", "transform
 }
 # A traceback further than this from the log's end is one that the program carried on from.
 _LINES_AFTER_A_FATAL_EXCEPTION = 50
+_LINES_AFTER_A_HIDDEN_EXCEPTION = 3
 
 
 def dead_threads(seen: Snapshot, python: str) -> list[Finding]:
@@ -49,14 +50,36 @@ def lost() -> Finding:
     )
 
 
+def hidden_crash(seen: Snapshot, python: str) -> list[Finding]:
+    """A traceback at the end of a run that did not fail: in a checkpoint, or behind a script."""
+    crash = seen["last_exception"]
+    if not crash or seen["lines"] - crash["line"] > _LINES_AFTER_A_HIDDEN_EXCEPTION:
+        return []
+    if crash["exception"] == "KeyboardInterrupt":
+        return []
+    return [_warning(_crash("exception", crash, python))]
+
+
+def interrupted(name: str) -> Finding:
+    message = f"the run was stopped by {name} to its tmux pane, and not by dflashctl"
+    advice = "if the start script restarts tmux itself, remove its tmux lines: `launch` does that"
+    return _warning(_error("interrupted", message, advice))
+
+
+def output_elsewhere(label: str, path: str, tag: str) -> Finding:
+    message = f"{label} writes to {path}, so its progress and dead threads go unseen"
+    watch = shlex.join(["dflashctl", "watch", "--tag", tag, "--log", path])
+    return _warning(_error("output-elsewhere", message, f"remove the redirection, or run: {watch}"))
+
+
 def unsupervised() -> Finding:
-    finding = _error(
-        "unsupervised",
-        "the supervisor is gone, so the job's exit code will not be recorded",
-        "the job goes on, and `watch` and `stop` still work",
-    )
-    finding["severity"] = "warning"
-    return finding
+    message = "the supervisor is gone, so the job's exit code will not be recorded"
+    advice = "the job goes on, and `watch` and `stop` still work"
+    return _warning(_error("unsupervised", message, advice))
+
+
+def _warning(finding: Finding) -> Finding:
+    return {**finding, "severity": "warning"}
 
 
 def _crash(kind: str, crash: Crash, python: str) -> Finding:

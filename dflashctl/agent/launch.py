@@ -17,7 +17,7 @@ from .context import Context
 from .errors import HostError, UsageError
 from .locks import locked
 from .logs.search import Search
-from .messages import BAD_STATES, LaunchDefaults, LaunchRequest, LaunchResult, RunStatus
+from .messages import BAD_STATES, LaunchDefaults, LaunchRequest, LaunchResult, RunQuery, RunStatus
 from .preflight import Plan, check_ready
 from .processes import Process, boot_id
 from .runs import Run, RunRecord, history, new_run_id
@@ -50,15 +50,19 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
         _keep_old_log(context, request["tag"])
         run = _start(context, tmux, archive, request, plan)
     status = _confirm(context, run, request["wait"])
-    failed = status["state"] in BAD_STATES
-    return {"status": status, "tail": Search(run.log).history(_TAIL_LINES, True) if failed else []}
+    kinds = {finding["id"] for finding in status["findings"]}
+    failed = status["state"] in BAD_STATES or "interrupted" in kinds
+    tail = Search(run.log).history(_TAIL_LINES, True) if failed or "exception" in kinds else []
+    return {"status": status, "failed": failed, "tail": tail}
 
 
-def launch_defaults(context: Context, _: object) -> LaunchDefaults:
-    """What a launch without a tag takes from the latest run."""
-    run = next(history(context.workspace), None)
-    if not run:
+def launch_defaults(context: Context, query: RunQuery) -> LaunchDefaults | None:
+    """The place of the run that is being repeated: the latest, or the live one of a named tag."""
+    run = next(history(context.workspace, query["tag"]), None)
+    if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
+    if not run or (query["tag"] and not run.alive()):
+        return None
     return {"tag": run.tag, "session": run.session, "gpus": run.record["gpus"]}
 
 

@@ -127,6 +127,7 @@ class LaunchRequest(TypedDict):
 
 class LaunchResult(TypedDict):
     status: RunStatus
+    failed: bool
     tail: list[str]  # the log's last lines, when the run went wrong
 
 

@@ -41,7 +41,9 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     python = find_interpreter(request["python"], place)
     env = job_environment(request, python, place)
     folder = context.workspace.tag_folder(request["tag"])
-    caches = [inductor_cache(env)] if request["clear"] is None else request["clear"]
+    caches = [folder / inductor_cache(env)]
+    if request["clear"] is not None:
+        caches = [host_path(cache, place, folder) for cache in request["clear"]]
     plan = Plan(
         files=Releases(context.workspace).verified(request["release"]),
         folder=folder,
@@ -50,7 +52,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         env=env,
         links={name: host_path(to, place) for name, to in request["links"].items()},
         copy_to=host_path(to, place).resolve() if (to := request["copy_to"]) else None,
-        caches=[host_path(cache, place, folder) for cache in caches],
+        caches=caches,
     )
     _check_runs([str(python), "-I", "-S", "-c", ""], f"the job's interpreter {python} does not run")
     _check_links(plan)
@@ -72,12 +74,26 @@ def _bash_command(context: Context, request: LaunchRequest) -> list[str]:
         raise HostError("bash is not installed", "install it with: apt-get install -y bash")
     command = request["command"].strip()
     if request["args"] and not _USES_ARGUMENTS.search(command):
+        if not _takes_arguments_at_its_end(command):
+            raise UsageError(
+                "`command` does not say where its arguments go",
+                'write "$@" there, such as: python train.py "$@" | tee train.log',
+            )
         command += ' "$@"'
     try:
         _check_runs([bash, "-n", "-c", command], "bash cannot read `command`")
     except HostError as error:
         raise UsageError(error.message, "correct `command` in hosts.yaml") from None
-    return [bash, "-c", command, "bash", *request["args"]]
+    # Without pipefail, `train | tee` succeeds though the training crashes.
+    return [bash, "-o", "pipefail", "-c", command, "bash", *request["args"]]
+
+
+def _takes_arguments_at_its_end(command: str) -> bool:
+    """Not if its last part holds a pipe, a comment or an `&`, or is empty."""
+    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|[<>]&|&>""", "_", command, flags=re.DOTALL)
+    last_line = unquoted.rpartition("\n")[2]
+    last_part = re.split(r"&&|\|\||[;&]", last_line)[-1]
+    return bool(last_part.strip()) and "|" not in last_part and not re.search(r"(^|\s)#", last_line)
 
 
 def _check_runs(argv: list[str], problem: str) -> None:

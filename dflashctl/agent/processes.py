@@ -22,6 +22,7 @@ class Process:
     session: int = field(compare=False)
     has_terminal: bool = field(compare=False)
     ignored_signals: int = field(compare=False)
+    caught_signals: int = field(compare=False)
 
     @classmethod
     def find(cls, pid: int) -> Process | None:
@@ -41,6 +42,7 @@ class Process:
             session=int(fields[3]),
             has_terminal=fields[4] != b"0",
             ignored_signals=int(fields[30]),
+            caught_signals=int(fields[31]),
         )
 
     def alive(self) -> bool:
@@ -54,6 +56,9 @@ class Process:
 
     def ignores(self, number: int) -> bool:
         return bool(self.ignored_signals >> (number - 1) & 1)
+
+    def catches(self, number: int) -> bool:
+        return bool(self.caught_signals >> (number - 1) & 1)
 
     def arguments(self) -> list[str]:
         return self._words("cmdline")

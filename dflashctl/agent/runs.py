@@ -46,6 +46,7 @@ class Outcome(TypedDict):
     state: Literal["succeeded", "failed", "stopped"]
     exit_code: int | None
     ended: float
+    interrupted_by: str | None  # the signal to the supervisor, if no dflashctl command stopped it
 
 
 class Run:

@@ -28,13 +28,20 @@ class Takeover:
         session, workspace = request["session"], context.workspace
         panes = tmux.panes()
         own = live_runs(workspace)
+        supervised = {pane: run for pane in panes if (run := _supervised_run(pane))}
         elsewhere = [
             run
-            for run in map(_supervised_run, panes)
-            if run and not os.path.samefile(run.workspace.private, workspace.private)
+            for run in supervised.values()
+            if not os.path.samefile(run.workspace.private, workspace.private)
         ]
-        self._own = [run for run in own if run.session == session or run.tag == request["tag"]]
-        self._foreign_runs = [run for run in elsewhere if run.session == session]
+        # By its pane where it has one, since a session can be renamed.
+        places = {run.id: pane.session for pane, run in supervised.items()}
+        self._own = [
+            run
+            for run in own
+            if places.get(run.id, run.session) == session or run.tag == request["tag"]
+        ]
+        self._foreign_runs = [run for run in elsewhere if places[run.id] == session]
         leaving = self._own + self._foreign_runs
         self.staying = [run for run in own + elsewhere if run not in leaving]
 

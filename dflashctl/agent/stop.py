@@ -30,6 +30,9 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     tag, session = request["tag"], request["session"]
     if tag:
         latest_run(context.workspace, tag)  # a mistyped tag must not read as "already stopped"
+    sessions = sorted({run.session for run in history(context.workspace)}) if session else []
+    if sessions and session not in sessions:
+        raise UsageError(f"no run has used the session {session}", f"these have: {some(sessions)}")
 
     def named(run: Run) -> bool:
         return tag in (None, run.tag) and session in (None, run.session)
@@ -56,7 +59,14 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
             _see_off(supervisor, run, context)
     if not run.outcome():
         with suppress(OSError):  # a full disk must not keep a run from being stopped
-            run.save_outcome({"state": "stopped", "exit_code": None, "ended": time.time()})
+            run.save_outcome(
+                {
+                    "state": "stopped",
+                    "exit_code": None,
+                    "ended": time.time(),
+                    "interrupted_by": None,
+                }
+            )
 
 
 def _see_off(supervisor: Process, run: Run, context: Context) -> None:

@@ -26,6 +26,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL = 0.1
 _SECONDS_BETWEEN_SNAPSHOTS = 2.0
 _PANE_BYTES = 1 << 14
+_POLITE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+_DISMISSAL_SECONDS = 5.0
 
 
 def main() -> None:
@@ -49,13 +51,15 @@ class _Signals:
     def __init__(self) -> None:
         self.stopping = False
         self.must_terminate = False
+        self.interrupted_by: str | None = None
         for number in (STOP_NOTICE, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._handle)
         for number in (signal.SIGQUIT, signal.SIGTSTP):
             signal.signal(number, lambda *_: None)
 
     def _handle(self, number: int, _: object) -> None:
-        self.must_terminate |= number != STOP_NOTICE and not self.stopping
+        if number != STOP_NOTICE and not self.stopping:
+            self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
         self.stopping = True
 
 
@@ -68,6 +72,7 @@ class Supervisor:
         self._saved_at = 0.0
         self._exit_code: int | None = None
         self._command_failed = False
+        self._exited = 0.0
         self._command = None if signals.stopping else self._start(log)
 
     def supervise(self) -> None:
@@ -114,12 +119,19 @@ class Supervisor:
             if pid == 0:
                 return True
             code = os.waitstatus_to_exitcode(status)
-            is_command = self._command is not None and pid == self._command.pid
+            code = 128 - code if code < 0 else code
+            if self._command and pid == self._command.pid:
+                self._exit_code, self._command_failed = code, code != 0
+                self._exited = time.monotonic()
             # Once the command has exited 0, the first failure of what it left speaks for the run.
-            if is_command or self._exit_code == 0:
-                self._exit_code = 128 - code if code < 0 else code
-            if is_command:
-                self._command_failed = code != 0
+            elif self._exit_code == 0 and not self._dismissed_by_the_script(code):
+                self._exit_code = code
+
+    def _dismissed_by_the_script(self, code: int) -> bool:
+        """Such as a tensorboard that `trap 'kill $(jobs -p)' EXIT` ends."""
+        return (
+            code - 128 in _POLITE_SIGNALS and time.monotonic() - self._exited < _DISMISSAL_SECONDS
+        )
 
     def _failed(self) -> bool:
         return self._command_failed and not self._signals.stopping
@@ -136,6 +148,7 @@ class Supervisor:
             "state": "succeeded",
             "exit_code": self._exit_code,
             "ended": time.time(),
+            "interrupted_by": self._signals.interrupted_by,
         }
         if self._signals.stopping:
             # The signal's exit code is that of the bash around the job, and says nothing.

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from .errors import HostError
 from .processes import Process, all_processes, with_descendants
 from .text import count, duration, some
+from .waves import ask_next_wave
 
 # Picks a job's processes out of all that exist now.
 Finder = Callable[[list[Process]], set[Process]]
 
-_SHELLS = frozenset({"ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"})
 _POLL = 0.05
 _SAY_AFTER = 1.0
 _KILL_PATIENCE = 60.0
@@ -32,8 +32,7 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
     while left and time.monotonic() - began < timeout:
         # What a job starts while it saves, such as an upload, is left alone until the job is gone.
         if not left & asked:
-            asked = _next_wave(left)
-            _ask_to_exit(asked)
+            asked = ask_next_wave(left)
         if not said and time.monotonic() - began > _SAY_AFTER:
             said = True
             notice(
@@ -56,30 +55,6 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
             process.signal(signal.SIGKILL)
         time.sleep(_POLL)
         left = survivors(left)
-
-
-def _next_wave(processes: set[Process]) -> set[Process]:
-    """All but those whose death would cut another's checkpoint short.
-
-    Without the `tee` in `train | tee`, the job's next print fails. When a terminal's shell dies,
-    the kernel sends the job SIGHUP.
-    """
-    outputs = {process.descriptor(number) for process in processes for number in (1, 2)}
-    pipes = {name for name in outputs if name.startswith("pipe:")}
-    wave = {p for p in processes if p.descriptor(0) not in pipes and not _is_terminal_shell(p)}
-    return wave or {p for p in processes if not _is_terminal_shell(p)} or processes
-
-
-def _is_terminal_shell(process: Process) -> bool:
-    interactive_or_leader = process.ignores(signal.SIGTERM) or process.pid == process.session
-    return process.name in _SHELLS and process.has_terminal and interactive_or_leader
-
-
-def _ask_to_exit(processes: set[Process]) -> None:
-    # Parents first: a script that saw its child die would go on to its next line.
-    for process in sorted(processes, key=lambda process: (process.started, process.pid)):
-        process.signal(signal.SIGHUP if _is_terminal_shell(process) else signal.SIGTERM)
-        process.signal(signal.SIGCONT)  # a suspended job cannot save
 
 
 def _labels(processes: set[Process]) -> str:

@@ -58,6 +58,10 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
     return _Watch(context, request).run()
 
 
+class _TimedOut(Exception):
+    pass
+
+
 class _Watch:
     def __init__(self, context: Context, request: WatchRequest) -> None:
         self._context = context
@@ -65,10 +69,21 @@ class _Watch:
         self._reporter = Reporter(context)
         timeout = request["timeout"]
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._judge = self._first_judge()
 
     def run(self) -> WatchResult:
-        request = self._request
-        judge = self._first_judge()
+        try:
+            return self._follow()
+        except _TimedOut:
+            return {"status": self._judge.status(), "reason": "timeout", "matched": None}
+
+    def _check_time(self) -> None:
+        self._context.pause(0)
+        if time.monotonic() > self._deadline:
+            raise _TimedOut
+
+    def _follow(self) -> WatchResult:
+        request, judge = self._request, self._judge
         search, status = self._show_history(judge)
         while True:
             healthy = status["state"] not in BAD_STATES
@@ -80,11 +95,10 @@ class _Watch:
             ended = status["state"] in ENDED_STATES
             if (ended or not healthy) and not request["forever"]:
                 return {"status": status, "reason": "verdict", "matched": None}
-            if time.monotonic() > self._deadline:
-                return {"status": status, "reason": "timeout", "matched": None}
+            self._check_time()
             if ended and judge.run and not request["log"] and (run := self._next_run(judge.run)):
-                judge = Judge(run)
-                search = Search(judge.log, request["grep"], request["until"])
+                judge = self._judge = Judge(run)
+                search = Search(judge.log, request["grep"], request["until"], self._check_time)
                 self._reporter.report(judge.status())
             self._context.pause(POLL)
             for lines in search.follow():
@@ -107,7 +121,7 @@ class _Watch:
         status = settled(self._context, judge)
         # After a bad verdict the log's end matters, and not where `until` matched.
         until = None if status["state"] in BAD_STATES else request["until"]
-        search = Search(judge.log, request["grep"], until)
+        search = Search(judge.log, request["grep"], until, self._check_time)
         final = request["once"] or status["state"] in ENDED_STATES
         self._send(search.history(request["lines"], final))
         return search, status if search.matched is None else self._judge_shown(judge, search)

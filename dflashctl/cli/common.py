@@ -33,7 +33,9 @@ _INTERRUPTED = 130
 
 
 @contextmanager
-def opened(host: str | None, config: Path | None, as_json: bool) -> Iterator["Host"]:
+def opened(
+    host: str | None, config: Path | None, as_json: bool, after_ctrl_c: str = ""
+) -> Iterator["Host"]:
     """The chosen host. An error inside is printed, and becomes the exit code."""
     try:
         from dflashctl.config.load import load_host
@@ -47,6 +49,8 @@ def opened(host: str | None, config: Path | None, as_json: bool) -> Iterator["Ho
     except DflashctlError as error:
         _fail(error, as_json)
     except KeyboardInterrupt:
+        if after_ctrl_c:
+            typer.echo(after_ctrl_c, err=True)
         raise typer.Exit(_INTERRUPTED) from None
 
 

@@ -1,20 +1,23 @@
 """`launch`."""
 
+import sys
 from typing import Annotated
 
 import typer
 
+from dflashctl.agent.errors import UsageError
 from dflashctl.cli.common import (
     ConfigOption,
     HostOption,
     JsonOption,
     NowOption,
     TagOption,
-    exit_by_verdict,
     opened,
     parsed,
 )
 from dflashctl.config.values import parse_gpus, parse_session, parse_tag
+
+_AFTER_CTRL_C = "a launch that has begun to stop the old run goes on: see `dflashctl status`"
 
 
 def launch(
@@ -43,13 +46,19 @@ def launch(
     as_json: JsonOption = False,
 ) -> None:
     """Stop the old run, clear the cache, start the job in tmux, and confirm that it started."""
-    with opened(host, config, as_json) as connection:
+    with opened(host, config, as_json, _AFTER_CTRL_C) as connection:
         from dflashctl.operations import launch as operation
         from dflashctl.views import console
         from dflashctl.views.deploy import deployed
         from dflashctl.views.follow import StatusLine
         from dflashctl.views.status import details
 
+        # `launch exp2` must not pass for a relaunch of the live tag with an argument.
+        if args and sys.argv[-len(args) - 1 :] != ["--", *args]:
+            raise UsageError(
+                f"unexpected argument {args[0]!r}",
+                "a tag follows --tag, and the job's arguments follow --",
+            )
         options = operation.LaunchOptions(
             tag=parsed("--tag", parse_tag, tag),
             args=args or (),
@@ -80,4 +89,4 @@ def launch(
             console.show_json(report)
         else:
             console.show(details(result["status"]))
-    exit_by_verdict(result["status"])
+    raise typer.Exit(int(result["failed"]))

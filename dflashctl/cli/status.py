@@ -53,7 +53,7 @@ def stop(
     with opened(host, config, as_json) as connection:
         from dflashctl.operations import runs
         from dflashctl.views import console
-        from dflashctl.views.status import headline
+        from dflashctl.views.status import verdict
 
         tag, session = parsed("--tag", parse_tag, tag), parsed("--session", parse_session, session)
         result = runs.stop(connection, tag, session, now)
@@ -65,4 +65,4 @@ def stop(
                 {"host": connection.config.name, **report, "stopped": result["stopped"]}
             )
         elif result["status"]:
-            console.show(headline(result["status"]))
+            console.show(verdict(result["status"]))

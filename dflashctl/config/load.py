@@ -86,11 +86,15 @@ def load_host(config: Path | None = None, host: str | None = None) -> HostConfig
 def _find(config: Path | None) -> Path:
     if named := config or os.environ.get("DFLASHCTL_CONFIG"):
         return Path(os.path.expanduser(named))
-    for folder in (Path.cwd(), *Path.cwd().parents):
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder was deleted", "change to the project's") from None
+    for folder in (here, *here.parents):
         if (folder / "hosts.yaml").is_file():
             return folder / "hosts.yaml"
     raise UsageError(
-        f"there is no hosts.yaml in {Path.cwd()} or above it",
+        f"there is no hosts.yaml in {here} or above it",
         f"name one with --config, or write one; {_EXAMPLE}",
     )
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from dflashctl.agent.manifest import parents
 from dflashctl.config.values import Destination, parse_duration, parse_session
 from dflashctl.config.variables import check_references
 
@@ -40,8 +41,22 @@ def _link_name(name: str) -> str:
     return str(path)
 
 
+def _unnested(links: dict[str, str]) -> dict[str, str]:
+    for name in links:
+        if outer := links.keys() & parents(name):
+            raise ValueError(f"{name} lies inside the link {min(outer)}: give it another name")
+    return links
+
+
+def _literal_folders(folders: list[str]) -> list[str]:
+    if wrong := [folder for folder in folders if re.search(r"[$*?]", folder)]:
+        raise ValueError(f"{wrong[0]!r}: it takes no variables or globs; write ~ for the home")
+    return folders
+
+
 _Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]
 _Texts = Annotated[list[_Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+_LinkName = Annotated[_Text, AfterValidator(_link_name)]
 _Duration = Annotated[float, BeforeValidator(parse_duration)]
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _EnvValue = Annotated[
@@ -69,11 +84,11 @@ class Settings(BaseModel):
     project: _Text | None = None
     files: _Texts | None = None
     exclude: _Texts = []
-    links: dict[Annotated[_Text, AfterValidator(_link_name)], _Text] = {}
+    links: Annotated[dict[_LinkName, _Text], AfterValidator(_unnested)] = {}
     transfer: Annotated[Literal["push", "stream"], _AnyCase] = "push"
     copy_to: _Text | None = None
     command: _Text | None = None
     env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
     session: Annotated[str, AfterValidator(parse_session)] = "train"
-    clear: _Texts | None = None
+    clear: Annotated[_Texts, AfterValidator(_literal_folders)] | None = None
     stop_timeout: _Duration = 60

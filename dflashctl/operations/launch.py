@@ -13,6 +13,7 @@ from dflashctl.agent.messages import (
     LaunchRequest,
     LaunchResult,
     ReleaseQuery,
+    RunQuery,
     RunStatus,
 )
 from dflashctl.agent.text import duration, some
@@ -51,11 +52,8 @@ def launch(
         request["release"] = deployed["release"]
     else:
         request["release"] = _announce_release(host)
-    if options.tag is None:
-        latest: LaunchDefaults = host.request("launch_defaults", None)
-        request["tag"] = latest["tag"]
-        request["session"] = options.session or latest["session"]
-        request["gpus"] = options.gpus or latest["gpus"]
+    if options.tag is None or options.session is None:
+        _keep_place(host, options, request)
 
     mask = Mask(host.config)
 
@@ -70,7 +68,8 @@ def launch(
                 raise
             request["confirmed"].append(question.message)
         else:
-            return {"status": mask.status(result["status"]), "tail": mask.lines(result["tail"])}
+            mask.status(result["status"])
+            return {**result, "tail": mask.lines(result["tail"])}
 
 
 def _request(host: Host, options: LaunchOptions) -> LaunchRequest:
@@ -102,6 +101,17 @@ def _request(host: Host, options: LaunchOptions) -> LaunchRequest:
         "confirmed": [],
         "wait": options.wait,
     }
+
+
+def _keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> None:
+    """A relaunch of a job at the side stays there, rather than replace the main job too."""
+    earlier: LaunchDefaults | None = host.request("launch_defaults", RunQuery(tag=options.tag))
+    if earlier and (options.tag is None or earlier["session"] != request["session"]):
+        request["tag"] = earlier["tag"]
+        request["session"] = options.session or earlier["session"]
+        request["gpus"] = options.gpus or earlier["gpus"]
+        gpus = f", on GPUs {','.join(map(str, request['gpus']))}" if request["gpus"] else ""
+        host.notice(f"launching {request['tag']} again in session {request['session']}{gpus}")
 
 
 def _announce_release(host: Host) -> str:

@@ -1,6 +1,7 @@
 """List a folder's files as git would, with git or without it."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -107,7 +108,7 @@ def is_pattern(line: str) -> bool:
     """git passes over a line that it cannot read, where pathspec raises."""
     try:
         GitIgnoreSpec.from_lines([line])
-    except ValueError:
+    except (ValueError, re.error):
         return False
     return True
 

@@ -115,3 +115,12 @@ def test_copy_to_deletes_nothing_and_spares_another_live_run(lab):
     lab.launch(tag="a")
     assert (lab.home / "config.txt").read_text() == "two"
     assert (lab.home / "dropped.txt").exists()
+
+
+def test_private_files_stay_private(lab):
+    lab.write(".env", "")
+    lab.write("keys.txt", "new")
+    replaced = lab.put(f"{lab.scratch}/keys.txt", "old", mode=0o600)
+    lab.configure(files=[".env", "keys.txt", "job.py"], copy_to=lab.scratch)
+    run_once(lab)
+    assert [p.stat().st_mode & 0o777 for p in (replaced, lab.file("runs/tl/.env"))] == [0o600] * 2

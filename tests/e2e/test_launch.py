@@ -115,6 +115,10 @@ def test_a_secret_reaches_the_job_and_nothing_else(lab):
         ({"copy_to": "job.py/inner"}, [], 3, "cannot write into"),
         ({"copy_to": "."}, [], 2, "holds the project's"),
         ({}, ["--gpus", "1"], 2, "--gpus names 1, and the host has 0"),
+        ({}, ["exp2"], 2, "unexpected argument 'exp2'"),
+        ({"command": "python3 job.py | tee x"}, ["--", "a"], 2, "where its arguments go"),
+        ({"command": "python3 job.py &"}, ["--", "a"], 2, "where its arguments go"),
+        ({"command": "python3 job.py # note"}, ["--", "a"], 2, "where its arguments go"),
         ({}, ["--gpus", "one"], 2, "not a list of GPUs"),
         ({}, ["--session", "a.b"], 2, "cannot name a tmux session"),
         ({}, ["--tag", "../up"], 2, "cannot be a tag"),
@@ -188,3 +192,34 @@ def test_a_tmux_config_cannot_end_the_session_or_keep_it(lab):
     assert lab.launch(flags=["--json"]).json["state"] == "running"
     lab.run("stop")
     wait_for(lambda: lab.sh("tmux ls", check=False) == "")
+
+
+def test_a_crash_behind_tee_is_a_failure(lab):
+    lab.configure(command="python3 job.py import:nothing 2>&1 | tee copy.log")
+    assert "No module named" in lab.launch(flags=["--wait"], code=1).out
+
+
+def test_a_crash_that_a_script_hides_is_a_warning(lab):
+    lab.configure(command="python3 job.py import:nothing; echo done")
+    assert "warning: ModuleNotFoundError" in lab.launch(flags=["--wait"]).out
+
+
+def test_a_helper_that_the_script_ends_is_no_failure(lab):
+    helper = 'trap \\"sleep 0.3; trap - TERM; kill \\$\\$\\" TERM; while :; do sleep 0.05; done'
+    lab.configure(command=f'bash -c "{helper}" & sleep 0.3; kill $!')
+    assert lab.launch(flags=["--wait", "--json"]).json["state"] == "succeeded"
+
+
+def test_output_that_goes_to_another_file_is_pointed_out(lab):
+    lab.configure(command="python3 job.py > own.log 2>&1")
+    lab.launch()
+    [finding] = lab.status()["findings"]
+    assert f"watch --tag tl --log {lab.workspace}/runs/tl/own.log" in finding["advice"]
+
+
+def test_relaunching_a_side_job_keeps_it_at_the_side(lab):
+    lab.launch(tag="main")
+    lab.launch(tag="side", flags=["--session", "side", "--gpus", "1"])
+    lab.launch("env:CUDA_VISIBLE_DEVICES", tag="side", flags=["--wait"])
+    assert "CUDA_VISIBLE_DEVICES=1" in lab.log("side")
+    assert lab.status("--tag", "main")["state"] == "running"

@@ -13,6 +13,7 @@ def test_nothing_to_stop_is_no_error_but_a_wrong_tag_is(lab):
     assert "nothing was launched" in lab.run("status", code=2).err
     lab.launch()
     assert "these have one: tl" in lab.run("stop", "--tag", "lt", code=2).err
+    assert "no run has used the session trian" in lab.run("stop", "--session", "trian", code=2).err
     assert lab.status()["state"] == "running"
 
 
@@ -112,3 +113,32 @@ def test_gpu_memory_that_stays_is_named(lab):
     lab.set_gpus(gpus=[{"index": 0, "memory.used": 70000}])
     lab.launch("open:/dev/nvidia0", flags=["--wait"])
     assert "something else holds 70000 MiB on GPU 0" in lab.run("stop").err
+
+
+LOADER = """
+import signal, sys, time
+from torch.utils.data import DataLoader
+asked = []
+signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+for step, _ in enumerate(DataLoader(range(10**6), num_workers=1)):
+    print(f"step={step}")
+    time.sleep(0.05)
+    if asked:
+        time.sleep(0.5)
+        open("checkpoint", "w").close()
+        sys.exit()
+"""
+
+
+def test_a_jobs_data_workers_live_while_it_saves(lab):
+    lab.write("loader.py", LOADER)
+    lab.configure(command="python3 loader.py")
+    lab.launch(flags=["--wait"])
+    assert "killing" not in lab.run("stop").err
+    assert lab.file("runs/tl/checkpoint").exists()
+
+
+def test_an_exception_while_saving_is_reported(lab):
+    lab.launch("checkpoint", flags=["--wait"])
+    lab.file("runs/tl/checkpoint").mkdir()
+    assert "warning: IsADirectoryError" in lab.run("stop").out

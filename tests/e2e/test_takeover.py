@@ -2,7 +2,7 @@
 
 import shlex
 
-from tests.rig.kinds import on_every_host
+from tests.rig.kinds import in_container, on_every_host
 from tests.rig.lab import CLI
 from tests.rig.waiting import wait_for
 
@@ -83,3 +83,25 @@ def test_launch_refuses_to_stop_the_session_that_it_runs_in(lab):
     lab.sh(f"tmux new -d -s train -c {lab.project} '{command}'")
     wait_for(said.exists)
     assert "runs inside what it would stop" in said.read_text()
+
+
+@in_container
+def test_a_start_script_does_not_run_on_to_its_next_line(lab):
+    script = f"{prepare_by_hand(lab)} > /workspace/train_tl.log\nrm checkpoint\n"
+    lab.put("/root/start.sh", script)
+    lab.sh("tmux new -d -s train 'bash /root/start.sh'")
+    lab.wait_for_log("step=")
+    assert "killing" not in lab.run("launch", "--tag", "tl", "--force").err
+    assert lab.file("/root/checkpoint").exists()
+
+
+def test_a_run_whose_session_was_renamed_is_left_alone(lab):
+    lab.launch(tag="a")
+    lab.sh("tmux rename-session -t =train: keep")
+    lab.launch(tag="b")
+    assert lab.status("--tag", "a")["state"] == "running"
+
+
+def test_a_script_that_kills_its_own_session_fails_the_launch(lab):
+    lab.configure(command="tmux kill-session -t =train:; sleep 600")
+    assert "remove its tmux lines" in lab.launch(flags=["--wait"], code=1).out

@@ -151,3 +151,10 @@ def test_wrong_usage(lab):
 def test_a_pattern_that_never_ends_is_refused(lab):
     lab.launch("say:" + "a" * 100 + "!", "exit:0")
     assert "nested repeats" in lab.run("watch", "--grep", "(a+)+$", code=2).err
+
+
+def test_timeout_also_ends_a_search_of_the_history(lab):
+    lab.put("big.log", "needle\n" + "filler\n" * 200_000)
+    assert (
+        lab.run("watch", "--log", "big.log", "--grep", "needle", "--timeout", "0", code=4).out == ""
+    )

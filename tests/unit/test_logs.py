@@ -201,3 +201,9 @@ def test_a_line_that_says_less_erases_nothing_but_a_nan_does(log):
         file.write("step=6/9 loss=nan\n")
     health.catch_up()
     assert health.seen["progress"]["loss"] is None
+
+
+def test_a_message_goes_on_in_sentences_but_not_in_log_lines(log):
+    text = output_of("raise OSError('no such model\\nIf it is private, pass a token.')")
+    for following in ("Epoch 3 of the run has started\n", "done\n"):
+        assert grep(log, text + following, "OSError") == text.splitlines()

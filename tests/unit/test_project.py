@@ -184,3 +184,11 @@ def test_faults_name_their_line(source, line, said):
     fault = check_python("a.py", source)
     assert fault["line"] == line
     assert said.lower() in fault["message"].lower()
+
+
+def test_a_pattern_that_cannot_be_read(root):
+    with pytest.raises(UsageError, match="cannot read"):
+        selected(root, exclude=["[z-a]"])
+    with (root / ".gitignore").open("a") as file:
+        file.write("[z-a]\n")
+    assert selected(root) == DEFAULT

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..errors import UsageError
 from .matching import Filter, Shown, Tail
 from .reader import LogReader, split_lines
+from .tracebacks import may_hold_traceback
 
 _FIRST_WINDOW = 1 << 18
 # A window may begin inside a traceback, so what its first bytes show is not trusted.
@@ -24,16 +25,22 @@ _UNFINISHED_AFTER = 1.0
 
 class Search:
     def __init__(
-        self, locate: Callable[[], Path], grep: Sequence[str] = (), until: str | None = None
+        self,
+        locate: Callable[[], Path],
+        grep: Sequence[str] = (),
+        until: str | None = None,
+        between_pieces: Callable[[], None] = lambda: None,
     ) -> None:
+        """`between_pieces` may raise, to end a long search."""
         self._locate = locate
+        self._between_pieces = between_pieces
         self._patterns = [_compile(pattern) for pattern in grep]
         self._until = _compile(until) if until is not None else None
         self._reader = LogReader(locate)
         self._filter = Filter(self._patterns)
         self._last_frame = 0.0
         self._unfinished, self._unfinished_since = "", 0.0
-        self._after_match: list[tuple[str, bool]] = []
+        self._after_match = ""
         self.matched: str | None = None
 
     def give_up_until(self) -> None:
@@ -73,11 +80,15 @@ class Search:
 
     def _scan(self, final: bool, position: int) -> Iterator[tuple[Shown, int]]:
         """What to show, each with a lower bound on its offset. It ends where `until` matches."""
-        pieces = map(split_lines, self._reader.read(final))
-        for piece in chain([iter(self._after_match)], pieces):
-            found = []
+        for number, text in enumerate(chain([self._after_match], self._reader.read(final))):
+            if number > 1:
+                self._between_pieces()
+            found, lines = [], split_lines(text)
             with _time_limit():
-                for line, is_frame in piece:
+                if self._holds_nothing(text):
+                    self._after_match, position = "", position + len(text)
+                    continue
+                for line, is_frame in lines:
                     hit = bool(self._until and self.matched is None and self._until.search(line))
                     if hit:
                         self.matched = line
@@ -86,10 +97,18 @@ class Search:
                     position += len(line) + 1
                     if self._finished():
                         break
-            self._after_match = list(piece)
+            self._after_match = "".join(line + "\n\r"[is_frame] for line, is_frame in lines)
             yield from found
             if self._finished():
                 return
+
+    def _holds_nothing(self, text: str) -> bool:
+        """A quick test, which most of a long and healthy log passes."""
+        if not self._patterns or not self._filter.tracebacks.idle or may_hold_traceback(text):
+            return False
+        lines = text.replace("\r", "\n").split("\n")
+        patterns = filter(None, [*self._patterns, self._until])
+        return not any(any(map(pattern.search, lines)) for pattern in patterns)
 
     def _finished(self) -> bool:
         return self.matched is not None and not self._filter.tracebacks.unfinished

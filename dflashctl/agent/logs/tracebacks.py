@@ -10,6 +10,8 @@ import re
 from collections import deque
 from typing import NamedTuple
 
+from .progress import parse_progress
+
 _PREFIX = re.compile(r"^(?:\[(?:rank|default)\d+\]: ?)?(?:\s+[|+] )?")
 # Not anchored: these get glued to a progress bar, or to each other. Quoted, they are only text.
 _THREAD = re.compile(
@@ -26,6 +28,8 @@ _MESSAGE_GOES_ON = (
     *("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH", "Search for `"),
     *("Set TORCH", "from user code:", "Exception raised from", "frame #", "Last error:"),
 )
+_SENTENCE = re.compile(r"[A-Z][a-z']*(?: \S+){3}")
+_MOST_SENTENCES = 6
 _MOST_STRAYS = 100
 _LONGEST_GAP = 30
 _MARKS = ("Traceback (most", "Exception in thread", '  File "')
@@ -33,6 +37,11 @@ _MARKS = ("Traceback (most", "Exception in thread", '  File "')
 
 def may_hold_traceback(text: str) -> bool:
     return any(mark in text for mark in _MARKS)
+
+
+def _is_sentence(line: str) -> bool:
+    """Nothing marks a message's end. Prose right after one is most likely the rest of it."""
+    return bool(_SENTENCE.match(line)) and not _LOG_LEVEL.match(line) and not parse_progress(line)
 
 
 class Placement(NamedTuple):
@@ -56,6 +65,7 @@ class Tracebacks:
         self._last_thread: str | None = None
         self._gap: int | None = None  # lines since the block's last; None once it cannot go on
         self._after_colon = False
+        self._sentences = 0
 
     @property
     def unfinished(self) -> bool:
@@ -107,7 +117,7 @@ class Tracebacks:
             return self._chain()
         if not _EXCEPTION.match(body) or _LOG_LEVEL.match(body):
             return _OUTSIDE  # another thread's line, in the middle of the traceback
-        self._last_thread = self._open.popleft()
+        self._last_thread, self._sentences = self._open.popleft(), 0
         self._announced = min(self._announced, len(self._open))
         return Placement(inside=True, exception=body, exception_of=self._last_thread)
 
@@ -116,6 +126,9 @@ class Tracebacks:
             return self._chain()
         goes_on = self._after_colon or body[:1].isspace() or not body
         if self._gap == 0 and (goes_on or body.startswith(_MESSAGE_GOES_ON)):
+            return Placement(inside=True)
+        if self._gap == 0 and self._sentences < _MOST_SENTENCES and _is_sentence(body):
+            self._sentences += 1
             return Placement(inside=True)
         return _OUTSIDE
 

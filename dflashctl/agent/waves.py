@@ -1,0 +1,67 @@
+"""In which order a job's processes are asked to exit, so that its checkpoint gets written."""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+
+from .processes import Process
+
+_SHELLS = frozenset({"ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"})
+_PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+
+
+def ask_next_wave(processes: set[Process]) -> set[Process]:
+    """Signal all but those whose death would cut another's checkpoint short. Returns them."""
+    shells = set(filter(_is_terminal_shell, processes))
+    others = processes - shells
+    wave = others - _relays(processes) - _workers(processes) or others or shells
+    # When a terminal's shell dies, the kernel sends the job SIGHUP. So it has to live, but it must
+    # not run on to a script's next line. tmux undoes a SIGSTOP; it does not see a tracer's stop.
+    for shell in shells - wave:
+        _ptrace(_PTRACE_SEIZE, shell)
+        _ptrace(_PTRACE_INTERRUPT, shell)
+    # Parents first: a script that saw its child die would go on too.
+    for process in sorted(wave, key=lambda process: (process.started, process.pid)):
+        process.signal(signal.SIGTERM)
+        if process in shells:
+            process.signal(signal.SIGHUP)
+            _ptrace(_PTRACE_DETACH, process)
+        process.signal(signal.SIGCONT)  # a suspended job cannot save
+    return wave
+
+
+def _is_terminal_shell(process: Process) -> bool:
+    interactive_or_leader = process.ignores(signal.SIGTERM) or process.pid == process.session
+    return process.name in _SHELLS and process.has_terminal and interactive_or_leader
+
+
+def _relays(processes: set[Process]) -> set[Process]:
+    """Such as the `tee` in `train | tee`, without which the job's next print fails."""
+    outputs = {process.descriptor(number) for process in processes for number in (1, 2)}
+    pipes = {name for name in outputs if name.startswith("pipe:")}
+    return {process for process in processes if process.descriptor(0) in pipes}
+
+
+def _workers(processes: set[Process]) -> set[Process]:
+    """The multiprocessing children of a job that handles SIGTERM.
+
+    A DataLoader raises in the main process as soon as one of its workers dies.
+    """
+    by_pid = {process.pid: process for process in processes}
+
+    def is_worker(process: Process) -> bool:
+        parent = by_pid.get(process.parent)
+        if not parent or parent.name in _SHELLS:
+            return False
+        words = process.arguments()
+        helps = words == parent.arguments() or any("from multiprocessing." in w for w in words)
+        return helps and (parent.catches(signal.SIGTERM) or is_worker(parent))
+
+    return set(filter(is_worker, processes))
+
+
+def _ptrace(request: int, process: Process) -> None:
+    """Where tracing is not allowed, this does nothing. A tracer that dies lets go by itself."""
+    if process.alive():
+        ctypes.CDLL(None).ptrace(request, process.pid, None, None)
