@@ -85,6 +85,7 @@ class Lab:
             "PATH": self.pve.path if self.pve else f"{folder}/bin:{os.environ['PATH']}",
             "HOME": str(self.home),
             "LANG": "C.UTF-8",
+            "SHELL": "/bin/bash",
             "TMPDIR": str(folder / "tmp"),
             "TMUX_TMPDIR": str(folder),
         }
