@@ -136,6 +136,7 @@ def test_ctrl_c_leaves_the_run_going(lab):
 @on("ssh-openssh", "ssh-fabric", "container-openssh", "container-fabric")
 def test_a_launch_finishes_though_the_connection_drops(lab):
     lab.launch("checkpoint:held", flags=["--wait"])
+    lab.put("train_next.log", "an earlier log, so the agent has a notice for nobody")
     launch = lab.start("launch", "--tag", "next")
     lab.wait_for_log("saving")
 
