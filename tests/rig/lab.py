@@ -104,11 +104,14 @@ class Lab:
         if self.pve:
             self.pve.close()
             return
-        # Everything that this test started has its TMUX_TMPDIR.
+        # Everything that this test started has its TMUX_TMPDIR, or works in its folder.
         mark = f"TMUX_TMPDIR={self.folder}\0".encode()
         for file in Path("/proc").glob("[0-9]*/environ"):
             with suppress(OSError):
-                if mark in file.read_bytes():
+                if (
+                    mark in file.read_bytes()
+                    or self.folder in file.with_name("cwd").readlink().parents
+                ):
                     os.kill(int(file.parent.name), signal.SIGKILL)
 
     def configure(self, **settings):
