@@ -6,16 +6,13 @@ import glob
 
 from .context import Context
 from .environment import TAG_VARIABLE, find_program
-from .messages import Gpu, GpuReport
+from .messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
 from .nvidia import device_number, open_devices, read_cards
 from .processes import all_processes
 from .text import some
 
 _BUSY_PERCENT = 50
 _IDLE_PERCENT = 5
-# More than the CUDA context that a process keeps on a card which it has only looked at.
-_HELD_MIB = 1024
-_NEARLY_FULL = 0.95
 
 
 def gpus(context: Context, _: object) -> GpuReport:
@@ -40,13 +37,13 @@ def card_warnings(cards: list[Gpu]) -> list[str]:
         load = card["utilization"]
         if card["fault"]:
             warnings.append(f"{name} reports '{card['fault']}': reset it, or reboot its machine")
-        if busy and used and used >= _HELD_MIB and load is not None and load <= _IDLE_PERCENT:
+        if busy and used and used >= HELD_MIB and load is not None and load <= _IDLE_PERCENT:
             others = f"GPU {busy[0]} is" if len(busy) == 1 else f"GPUs {some(busy, 16)} are"
             warnings.append(
                 f"{name} holds {used} MiB but idles at {load}% while {others} busy: "
                 "its thread may be dead or starved"
             )
-        if used and total and used >= _NEARLY_FULL * total:
+        if used and total and used >= NEARLY_FULL * total:
             warnings.append(
                 f"{name} is nearly full ({used} of {total} MiB): a longer batch may not fit"
             )

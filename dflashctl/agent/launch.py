@@ -95,7 +95,6 @@ def _check_out(context: Context, request: LaunchRequest, plan: Plan) -> None:
             context.notice(
                 f"moved the earlier outputs ({some(outputs)}) to {checkout.move_aside()}"
             )
-            checkout = Checkout(context, plan.folder)
         else:
             context.notice(
                 f"{request['tag']} keeps its earlier outputs: {some(outputs)} "

@@ -16,6 +16,10 @@ State = Literal[
 BAD_STATES = frozenset({"degraded", "stalled", "failed", "lost"})
 ENDED_STATES = frozenset({"succeeded", "failed", "stopped", "lost"})
 
+# A card holds memory from here on: more than the CUDA context of a process that only looked at it.
+HELD_MIB = 1024
+NEARLY_FULL = 0.95
+
 
 class Place(TypedDict):
     """Where the agent works. It comes with every request."""
@@ -57,6 +61,11 @@ class RunStatus(TypedDict):
     seconds: float | None
     progress: Progress
     findings: list[Finding]
+
+
+def verdict_of(status: RunStatus) -> object:
+    """The part of a status whose change is news. Progress and time are not."""
+    return status["run"], status["state"], status["findings"]
 
 
 class RunQuery(TypedDict):

@@ -63,8 +63,9 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         _check_writable(destination)
         require_space(destination, _bytes_to_write(destination, plan.files))
     if not request["keep_cache"]:
+        precious = _precious(context, plan)
         for cache in plan.caches:
-            check_clearable(context, cache, request["tag"], _precious(context, plan))
+            check_clearable(context, cache, request["tag"], precious)
     return plan
 
 

@@ -1,6 +1,7 @@
 """A run's records, and which processes are its own.
 
-Each file has one writer: `launch` writes run.json, and the supervisor health.json and outcome.json.
+`launch` writes run.json, and the supervisor health.json and outcome.json. `stop` writes the outcome
+only once the supervisor is gone, so no file has two writers at a time.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from .context import Context
 from .errors import HostError, UsageError
-from .messages import StopRequest, StopResult
+from .messages import HELD_MIB, StopRequest, StopResult
 from .nvidia import device_number, open_devices, read_cards
 from .processes import Process, all_processes
 from .runs import Run, history, latest_run, live_runs
@@ -21,7 +21,6 @@ from .text import some
 STOP_NOTICE = signal.SIGUSR1
 
 _SUPERVISOR_PATIENCE = 10.0
-_EMPTY_MIB = 1024
 _DRAIN_PATIENCE = 5.0  # without a fall
 _LONGEST_DRAIN = 50.0
 
@@ -93,9 +92,7 @@ def gpu_memory_released(context: Context, leaving: set[Process]) -> Iterator[Non
         except HostError as error:
             context.notice(f"cannot tell whether the GPU memory is free: {error.message}")
             return
-        held = {
-            c["index"]: used for c in cards if (used := c["memory_used_mib"] or 0) >= _EMPTY_MIB
-        }
+        held = {c["index"]: used for c in cards if (used := c["memory_used_mib"] or 0) >= HELD_MIB}
         if not held:
             return
         now, amounts = time.monotonic(), ", ".join(f"{m} MiB on GPU {i}" for i, m in held.items())

@@ -8,7 +8,7 @@ import time
 from .context import Context
 from .errors import UsageError
 from .logs.search import Search
-from .messages import BAD_STATES, ENDED_STATES, RunStatus, WatchRequest, WatchResult
+from .messages import BAD_STATES, ENDED_STATES, RunStatus, WatchRequest, WatchResult, verdict_of
 from .runs import Run, history, latest_run
 from .status import Judge
 from .workspace import host_path
@@ -30,7 +30,7 @@ class Reporter:
         self._sent = 0.0
 
     def report(self, status: RunStatus) -> None:
-        verdict = (status["run"], status["state"], status["findings"])
+        verdict = verdict_of(status)
         due = time.monotonic() - self._sent > _SECONDS_BETWEEN_STATUSES
         if verdict != self._verdict or (due and status["progress"] != self._progress):
             self._verdict, self._progress = verdict, status["progress"]
@@ -83,8 +83,8 @@ class _Watch:
             raise _TimedOut
 
     def _follow(self) -> WatchResult:
-        request, judge = self._request, self._judge
-        search, status = self._show_history(judge)
+        request = self._request
+        search, status = self._show_history()
         while True:
             healthy = status["state"] not in BAD_STATES
             if search.matched is not None and healthy:
@@ -96,14 +96,14 @@ class _Watch:
             if (ended or not healthy) and not request["forever"]:
                 return {"status": status, "reason": "verdict", "matched": None}
             self._check_time()
-            if ended and judge.run and not request["log"] and (run := self._next_run(judge.run)):
-                judge = self._judge = Judge(run)
-                search = Search(judge.log, request["grep"], request["until"], self._check_time)
-                self._reporter.report(judge.status())
+            if ended and not request["log"] and (run := self._next_run()):
+                self._judge = Judge(run)
+                search = self._search(request["until"])
+                self._reporter.report(self._judge.status())
             self._context.pause(POLL)
             for lines in search.follow():
                 self._send(lines)
-            status = self._judge_shown(judge, search)
+            status = self._judge_shown(search)
 
     def _first_judge(self) -> Judge:
         tag, log = self._request["tag"], self._request["log"]
@@ -116,21 +116,23 @@ class _Watch:
             raise UsageError(f"there is no file {path} on the host", "check the path after --log")
         return Judge(latest_run(workspace, tag) if tag else None, path)
 
-    def _show_history(self, judge: Judge) -> tuple[Search, RunStatus]:
+    def _search(self, until: str | None) -> Search:
+        return Search(self._judge.log, self._request["grep"], until, self._check_time)
+
+    def _show_history(self) -> tuple[Search, RunStatus]:
         request = self._request
-        status = settled(self._context, judge)
+        status = settled(self._context, self._judge)
         # After a bad verdict the log's end matters, and not where `until` matched.
         until = None if status["state"] in BAD_STATES else request["until"]
-        search = Search(judge.log, request["grep"], until, self._check_time)
+        search = self._search(until)
         final = request["once"] or status["state"] in ENDED_STATES
         self._send(search.history(request["lines"], final))
-        return search, status if search.matched is None else self._judge_shown(judge, search)
+        return search, status if search.matched is None else self._judge_shown(search)
 
-    def _judge_shown(self, judge: Judge, search: Search) -> RunStatus:
+    def _judge_shown(self, search: Search) -> RunStatus:
         """A verdict that covers every line shown so far. A last one comes with the log's rest."""
-        status = judge.status()
-        if status["state"] == "degraded" and not self._request["forever"]:
-            status = settled(self._context, judge)
+        forever = self._request["forever"]
+        status = self._judge.status() if forever else settled(self._context, self._judge)
         if status["state"] in BAD_STATES:
             search.give_up_until()
         if search.matched is None and status["state"] in BAD_STATES | ENDED_STATES:
@@ -138,10 +140,10 @@ class _Watch:
                 self._send(lines)
         return status
 
-    def _next_run(self, after: Run) -> Run | None:
-        following = None
+    def _next_run(self) -> Run | None:
+        after, following = self._judge.run, None
         for run in history(self._context.workspace, self._request["tag"]):
-            if run.number <= after.number:
+            if not after or run.number <= after.number:
                 break
             following = run
         return following

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from dflashctl.agent.messages import ENDED_STATES, RunStatus
+from dflashctl.agent.messages import ENDED_STATES, RunStatus, verdict_of
 from dflashctl.views.console import err, out, show, show_json
 from dflashctl.views.status import headline, verdict
 
@@ -77,7 +77,7 @@ class Follower:
         self._status_line.update(status)
 
     def _is_news(self, status: RunStatus) -> bool:
-        told, self._told = self._told, (status["run"], status["state"], status["findings"])
+        told, self._told = self._told, verdict_of(status)
         return told != self._told
 
 

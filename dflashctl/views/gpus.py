@@ -5,7 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dflashctl.agent.messages import Gpu, GpuReport
+from dflashctl.agent.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
 from dflashctl.views.console import out, plain
 
 _UNKNOWN = "?"
@@ -37,7 +37,7 @@ def gpu_report(report: GpuReport) -> RenderableType:
 def _cells(card: Gpu, bar: int) -> list[Text]:
     used, total, load = card["memory_used_mib"], card["memory_total_mib"], card["utilization"]
     share = used / total if used is not None and total else None
-    colour = "red" if share and share >= 0.95 else "cyan"
+    colour = "red" if share and share >= NEARLY_FULL else "cyan"
     return [
         Text(str(card["index"])),
         plain((card["name"] or _UNKNOWN).removeprefix("NVIDIA ")),
@@ -74,6 +74,6 @@ def _processes(card: Gpu) -> str:
             name = (process["name"] or "process").rpartition("/")[2]
             used_text = _number(process["memory_used_mib"], " MiB")
             parts.append(f"{name} (host pid {process['pid']}, {used_text})")
-    if not parts and (card["memory_used_mib"] or 0) > 1024:
+    if not parts and (card["memory_used_mib"] or 0) > HELD_MIB:
         return "none visible from here"
     return "; ".join(parts)
