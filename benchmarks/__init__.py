@@ -1,0 +1,1 @@
+"""Speed and memory beside a peer. Run each as `python -m benchmarks.NAME`."""
