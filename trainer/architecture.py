@@ -17,9 +17,11 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
             f"choose --target-layer-ids from 0 to {depth - 2}; "
             "servers see the last layer only after the final norm",
         )
+    # Some mixtures of experts have no dense MLP. Qwen3-8B's is three times its width.
+    mlp_width = getattr(config, "intermediate_size", None) or 3 * config.hidden_size
     return DrafterConfig(
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=settings.drafter_mlp_width or mlp_width,
         num_hidden_layers=settings.drafter_layers,
         num_attention_heads=heads,
         num_key_value_heads=config.num_key_value_heads,

@@ -1,4 +1,4 @@
-"""The DFlash mask, and attention under it: compiled flex on CUDA, SDPA elsewhere.
+"""The DFlash mask, and attention under it: compiled flex on CUDA, SDPA on a CPU.
 
 S is the count of context tokens, A of blocks, B of slots in a block, d the head size.
 Queries are the A*B slots. Keys are the S context tokens, then the A*B slots.
@@ -19,6 +19,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # Datacentre cards offer a block 163 KiB or more; workstation cards offer 99.
 _ROOMY_SHARED_MEMORY = 160 * 1024
+_STRIP = 256
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,10 @@ class Layout:
 
         return sees
 
-    def dense_mask(self) -> Tensor:
-        """[A*B, S + A*B], true where the query sees the key."""
+    def dense_mask(self, queries: slice = slice(None)) -> Tensor:
+        """[A*B, S + A*B] or some of its rows, true where the query sees the key."""
         query, key = (torch.arange(n, device=self.anchors.device) for n in self.shape)
-        return self.rule()(None, None, query[:, None], key[None, :])
+        return self.rule()(None, None, query[queries, None], key[None, :])
 
     def block_mask(self) -> BlockMask:
         return create_block_mask(self.rule(), None, None, *self.shape, device=self.anchors.device)
@@ -63,13 +64,32 @@ class Layout:
 
 def attention(layout: Layout) -> Attend:
     # Flex has no backward on the CPU.
-    return flex(layout) if layout.anchors.is_cuda else sdpa(layout)
+    return sdpa(layout) if layout.anchors.is_cpu else flex(layout)
 
 
 def sdpa(layout: Layout) -> Attend:
-    return functools.partial(
-        scaled_dot_product_attention, attn_mask=layout.dense_mask(), enable_gqa=True
-    )
+    """A strip of queries at a time, over only the keys that one of them sees.
+
+    Nearly all of the mask is false: a block sees no other block, and no later context.
+    """
+    strips = []
+    for start in range(0, layout.shape[0], _STRIP):
+        mask = layout.dense_mask(slice(start, start + _STRIP))
+        seen = mask.any(0).nonzero()[:, 0]
+        strips.append((seen, torch.where(mask[:, seen], 0.0, -torch.inf)))
+    every_seen = torch.cat([seen for seen, _ in strips])
+    counts = [len(seen) for seen, _ in strips]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = (torch.split(x.index_select(2, every_seen), counts, 2) for x in (key, value))
+        parts = zip(torch.split(query, _STRIP, 2), keys, values, strips, strict=True)
+        mixed = [
+            scaled_dot_product_attention(q, k, v, attn_mask=bias.to(q.dtype), enable_gqa=True)
+            for q, k, v, (_, bias) in parts
+        ]
+        return torch.cat(mixed, 2)
+
+    return attend
 
 
 def flex(layout: Layout) -> Attend:

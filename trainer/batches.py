@@ -4,14 +4,17 @@ S is the token budget, A the count of anchors, B the block size.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from trainer.documents import Document
+from trainer.documents import Document, Documents
 from trainer.seeds import generator
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,49 +41,84 @@ class Batch:
     cursor: int
     """Documents drawn so far, this batch's included: all that a resume needs to know."""
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+
     def to(self, device: torch.device) -> "Batch":
-        tensors = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        moved = {name: x.to(device) for name, x in self.tensors().items()}
+        return replace(self, **moved)  # type: ignore[arg-type]
 
 
-def batches(documents: Sequence[Document], shape: Shape, seed: int, cursor: int) -> Iterator[Batch]:
+def batches(documents: Documents, shape: Shape, seed: int, cursor: int) -> Iterator[Batch]:
     """Endless batches, from the point at which `cursor` documents have been drawn."""
-    packed: list[Document] = []
-    used = 0
-    for document in _shuffled(documents, seed, cursor):
-        if used + len(document.ids) > shape.tokens:
-            cursor += len(packed)
-            yield pack(packed, shape, generator(seed, "anchors", cursor), cursor)
-            packed, used = [], 0
-        packed.append(document)
-        used += len(document.ids)
+    for group in _groups(_shuffled(documents, seed, cursor), _length, shape.tokens):
+        cursor += len(group)
+        yield pack(group, shape, generator(seed, "anchors", cursor), cursor)
 
 
-def _shuffled(documents: Sequence[Document], seed: int, cursor: int) -> Iterator[Document]:
-    first_epoch, skip = divmod(cursor, len(documents))
-    for epoch in itertools.count(first_epoch):
-        order = torch.randperm(len(documents), generator=generator(seed, "order", epoch))
-        yield from (documents[index] for index in order[skip:].tolist())
-        skip = 0
+def count_batches(lengths: Tensor, shape: Shape) -> int:
+    """About how many batches one pass over documents of these lengths fills."""
+    order = torch.randperm(len(lengths), generator=generator(0, "count"))
+    return sum(1 for _ in _groups(map(int, lengths[order].numpy()), int, shape.tokens))
+
+
+def every_anchor(documents: Documents, shape: Shape) -> Iterator[list[Batch]]:
+    """One pass in order. Each list shares its tokens, and anchors each position once."""
+    in_order = map(documents.__getitem__, range(len(documents)))
+    for group in _groups(in_order, _length, shape.tokens):
+        packed = _Packed(group, shape)
+        yield [packed.batch(part, 0) for part in torch.split(packed.qualified, shape.anchors)]
 
 
 def pack(documents: Sequence[Document], shape: Shape, draws: torch.Generator, cursor: int) -> Batch:
-    lengths = [len(document.ids) for document in documents]
-    padding = shape.tokens - sum(lengths)
-    ids = torch.cat([*(d.ids for d in documents), torch.zeros(padding, dtype=torch.long)])
-    supervised = torch.cat([*(d.supervised for d in documents), torch.zeros(padding).bool()])
-    positions = torch.cat([torch.arange(length) for length in [*lengths, padding]])
+    packed = _Packed(documents, shape)
+    drawn = torch.randperm(len(packed.qualified), generator=draws)[: shape.anchors]
+    # Neighbours in order share most of their context, which keeps the mask sparse.
+    return packed.batch(packed.qualified[drawn].sort().values, cursor)
 
-    qualified = (supervised[:-1] & supervised[1:] & (positions[1:] > 0)).nonzero()[:, 0]
-    drawn = qualified[torch.randperm(len(qualified), generator=draws)[: shape.anchors]]
-    anchors = torch.zeros(shape.anchors, dtype=torch.long)
-    # Neighbours in order share most of their context, which keeps flex's mask sparse.
-    anchors[: len(drawn)] = drawn.sort().values
 
-    slots = torch.arange(shape.block_size)
-    index = (anchors[:, None] + slots).clamp(max=shape.tokens - 1)
-    # Past the end of a document or of the batch, positions stop counting up.
-    in_document = positions[index] == positions[anchors, None] + slots
-    real = torch.arange(shape.anchors)[:, None] < len(drawn)
-    scored = supervised[index] & in_document & real & (slots > 0)
-    return Batch(ids, positions, anchors, ids[index], scored, sum(lengths), cursor)
+def _length(document: Document) -> int:
+    return len(document.ids)
+
+
+def _groups(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:
+    group: list[T] = []
+    used = 0
+    for item in items:
+        if used + length(item) > budget:
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += length(item)
+    yield group
+
+
+def _shuffled(documents: Documents, seed: int, cursor: int) -> Iterator[Document]:
+    first_epoch, skip = divmod(cursor, len(documents))
+    for epoch in itertools.count(first_epoch):
+        order = torch.randperm(len(documents), generator=generator(seed, "order", epoch))
+        yield from (documents[int(index)] for index in order[skip:].numpy())
+        skip = 0
+
+
+class _Packed:
+    def __init__(self, documents: Sequence[Document], shape: Shape) -> None:
+        lengths = [len(document.ids) for document in documents]
+        self._shape, self._tokens = shape, sum(lengths)
+        padding = torch.zeros(shape.tokens - self._tokens, dtype=torch.long)
+        self._ids = torch.cat([*(d.ids for d in documents), padding])
+        self._supervised = marks = torch.cat([*(d.supervised for d in documents), padding.bool()])
+        self._positions = torch.cat([torch.arange(n) for n in [*lengths, len(padding)]])
+        self.qualified = (marks[:-1] & marks[1:] & (self._positions[1:] > 0)).nonzero()[:, 0]
+
+    def batch(self, chosen: Tensor, cursor: int) -> Batch:
+        shape, positions = self._shape, self._positions
+        anchors = torch.zeros(shape.anchors, dtype=torch.long)
+        anchors[: len(chosen)] = chosen
+        slots = torch.arange(shape.block_size)
+        index = (anchors[:, None] + slots).clamp(max=shape.tokens - 1)
+        # Past the end of a document or of the batch, positions stop counting up.
+        in_document = positions[index] == positions[anchors, None] + slots
+        real = torch.arange(shape.anchors)[:, None] < len(chosen)
+        scored = self._supervised[index] & in_document & real & (slots > 0)
+        return Batch(self._ids, positions, anchors, self._ids[index], scored, self._tokens, cursor)

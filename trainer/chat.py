@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from trainer.errors import InputError
-from trainer.rows import Message, Row
+from trainer.rows import Row
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,17 @@ class Passage:
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, stop_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, stop_ids: Sequence[int], thinking: bool | None = None
+    ) -> None:
         self._tokenizer = tokenizer
+        self.options = {} if thinking is None else {"enable_thinking": thinking}
         self._stops: list[str] = [tokenizer.decode([token]) for token in stop_ids]
 
-    def prompt(self, messages: Sequence[Message], where: str) -> str:
-        return self._render(messages, where, as_prompt=True)
+    def prompt(self, row: Row) -> str:
+        """The text that serving gives the target for the row's last response."""
+        turns = len(row.messages) - (not row.needs_response)
+        return self._render(row, turns, as_prompt=True)
 
     def passages(self, row: Row) -> list[Passage]:
         """One passage for the row, or several if the template rewrites earlier turns.
@@ -38,9 +43,9 @@ class Chat:
         for index, message in enumerate(row.messages):
             if message["role"] != "assistant":
                 continue
-            prompt = self.prompt(row.messages[:index], row.where)
+            prompt = self._render(row, index, as_prompt=True)
             closing, trailer = self._ending
-            text = self._render(row.messages[: index + 1], row.where).removesuffix(trailer)
+            text = self._render(row, index + 1).removesuffix(trailer)
             if row.unfinished and index == len(row.messages) - 1:
                 text = prompt + message["content"]
             elif not text.startswith(prompt):
@@ -55,25 +60,29 @@ class Chat:
     def _ending(self) -> tuple[str, str]:
         """What follows a response: the part that the model writes, and the template's own rest."""
         marker = "THE-RESPONSE"
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker}]
-        ending = self._render(turns, "a two-turn conversation").rpartition(marker)[2]
+        turns = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker})
+        ending = self._render(Row("a two-turn conversation", turns), 2).rpartition(marker)[2]
         stops = [ending.index(stop) + len(stop) for stop in self._stops if stop and stop in ending]
         cut = min(stops, default=len(ending.rstrip()))
         return ending[:cut], ending[cut:]
 
-    def _render(self, messages: Sequence[Message], where: str, *, as_prompt: bool = False) -> str:
+    def _render(self, row: Row, turns: int, *, as_prompt: bool = False) -> str:
         if not self._tokenizer.chat_template:
             raise InputError(
-                f"{where}: this row is a conversation, but the target has no chat template",
+                f"{row.where}: this row is a conversation, but the target has no chat template",
                 'use the model\'s chat version, or give rows of {"text": ...}',
             )
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=as_prompt
+                list(row.messages[:turns]),
+                tools=list(row.tools) or None,
+                tokenize=False,
+                add_generation_prompt=as_prompt,
+                **self.options,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(
-                f"{where}: the target's chat template refuses this: {error}",
+                f"{row.where}: the target's chat template refuses this: {error}",
                 "correct or remove the row",
             ) from error
         return text

@@ -4,40 +4,32 @@ Every later release must read this format. Readers ignore keys and files that th
 so FORMAT rises only when an older reader would go wrong.
 """
 
+import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from trainer.errors import InputError, TrainerError
-from trainer.files import sync
-from trainer.model import Drafter
-from trainer.optimizer import Optimizer
+from trainer import log
+from trainer.errors import InputError, writing
+from trainer.files import checksum, digest, sync
+from trainer.record import Record
 
 FORMAT = 1
-_KEPT = 2
+_TENSOR_FILES = ("model.safetensors", "optimizer.safetensors")
 
 
-@dataclass(frozen=True)
-class Record:
-    """The content of checkpoint.json."""
-
-    step: int
-    cursor: int
-    """Documents drawn so far. With the seed, it fixes every later batch and anchor."""
-    target: dict[str, Any]
-    """`name` and `fingerprint`."""
-    data: dict[str, Any]
-    """`path`, `rows` and `fingerprint`."""
-    drafter: dict[str, Any]
-    settings: dict[str, Any]
+class Damaged(InputError):
+    def __init__(self, folder: Path, reason: str) -> None:
+        self.cause = f"checkpoint {folder} is damaged: {reason}"
+        super().__init__(self.cause, "use another checkpoint, or restore this one from a copy")
 
 
 @dataclass(frozen=True)
@@ -45,96 +37,114 @@ class Checkpoint:
     folder: Path
     record: Record
 
-    def restore(self, drafter: Drafter, optimizer: Optimizer) -> None:
-        with _reading(self.folder):
-            weights = load_file(self.folder / "model.safetensors")
-            if weights.keys() != drafter.state_dict().keys():
-                raise ValueError("model.safetensors holds other tensors than the drafter")
-            drafter.load_state_dict(weights)
-            optimizer.load(load_file(self.folder / "optimizer.safetensors"))
+    def weights(self) -> dict[str, Tensor]:
+        return load_file(self.folder / "model.safetensors")
 
-    def require_same(self, now: Record) -> None:
-        """Refuse to resume as another run. Devices, batch shape, rate and length may change."""
-        was = self.record
-        differences = []
-        if was.target["fingerprint"] != now.target["fingerprint"]:
-            label = "{name} (weights {fingerprint})".format_map
-            differences.append(f"target: was {label(was.target)}, now {label(now.target)}")
-        else:
-            differences += _changes(was.drafter, now.drafter)
-        if was.data["fingerprint"] != now.data["fingerprint"]:
-            label = "{path} ({rows} rows, content {fingerprint})".format_map
-            differences.append(f"data: was {label(was.data)}, now {label(now.data)}")
-        differences += _changes({"seed": was.settings["seed"]}, now.settings)
-        if differences:
-            raise InputError(
-                "\n  ".join([f"{self.folder} belongs to another run", *differences]),
-                "go back to those settings to resume, or start anew with another --output",
-            )
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return load_file(self.folder / "optimizer.safetensors")
 
 
-def _changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    names = {"num_hidden_layers": "drafter_layers"}
-    return [
-        f"{names.get(key, key)}: was {value}, now {now[key]}"
-        for key, value in was.items()
-        if key in now and now[key] != value
-    ]
-
-
-def latest(output: Path) -> Checkpoint | None:
-    if not (folders := _folders(output)):
-        return None
-    folder = folders[-1]
-    with _reading(folder):
+def read(folder: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint:
+    """Raises Damaged unless the record and the `needed` files are as they were written."""
+    try:
         stored = json.loads((folder / "checkpoint.json").read_bytes())
         if stored["format"] > FORMAT:
             raise InputError(
                 f"{folder} has format {stored['format']}, and this trainer reads up to {FORMAT}",
-                "resume with the newer trainer that wrote it",
+                "use the newer trainer that wrote it",
             )
-        return Checkpoint(folder, Record(**{f.name: stored[f.name] for f in fields(Record)}))
+        if "digest" in stored and stored.pop("digest") != digest(stored):
+            raise ValueError("checkpoint.json is not as it was written")
+        for name in needed:
+            safe_open(folder / name, "pt")
+            if "checksums" in stored and checksum(folder / name) != stored["checksums"][name]:
+                raise ValueError(f"{name} is not as it was written")
+        known = {f.name: stored[f.name] for f in fields(Record) if f.name in stored}
+        return Checkpoint(folder, Record(**known))
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise Damaged(folder, reason) from error
 
 
-def save(output: Path, record: Record, drafter: Drafter, optimizer: Optimizer) -> Path:
+def latest(output: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint | None:
+    """The newest whole checkpoint of a run, or None if it has none at all."""
+    faults: list[str] = []
+    for folder in reversed(_folders(output)):
+        try:
+            found = read(folder, needed)
+        except Damaged as damage:
+            faults.append(damage.cause)
+            continue
+        if faults:
+            log.notice("\n".join([*faults, f"falling back to {folder}"]))
+        return found
+    if faults:
+        raise InputError(
+            "\n  ".join([f"{output} has no whole checkpoint", *faults]),
+            "restore one from a copy, or start anew with another --output",
+        )
+    return None
+
+
+def set_aside_after(output: Path, step: int) -> None:
+    """Free the names of the damaged checkpoints that `latest` passed over, and keep them."""
+    for folder in _folders(output):
+        if _step(folder) > step:
+            names = (folder.with_name(f"damaged-{n}-{folder.name}") for n in itertools.count(1))
+            with writing(folder, "the same command tries again"):
+                kept = folder.rename(next(name for name in names if not name.exists()))
+            log.notice(f"moved the damaged checkpoint to {kept}")
+
+
+def save(
+    output: Path,
+    record: Record,
+    weights: dict[str, Tensor],
+    optimizer_state: dict[str, Tensor],
+    keep: int,
+) -> Path:
     root = output / "checkpoints"
     folder, scratch = root / f"step-{record.step:08d}", root / ".partial"
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        scratch.mkdir(parents=True)
-        save_file(drafter.state_dict(), scratch / "model.safetensors")
-        save_file(optimizer.tensors(), scratch / "optimizer.safetensors")
-        text = json.dumps({"format": FORMAT, **asdict(record)}, indent=2)
-        (scratch / "checkpoint.json").write_text(text + "\n")
-        for path in [*scratch.iterdir(), scratch]:
-            sync(path)
-        scratch.rename(folder)
-        sync(root)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(scratch, ignore_errors=True)
-        raise TrainerError(
-            f"cannot write {folder}: {error}",
-            "check the disk; the same command resumes from the checkpoint before",
-        ) from error
-    for old in _folders(output)[:-_KEPT]:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-        shutil.rmtree(old.rename(scratch))
+    with writing(folder, "the same command resumes from the checkpoint before", SafetensorError):
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir(parents=True)
+            _fill(
+                scratch, record, dict(zip(_TENSOR_FILES, (weights, optimizer_state), strict=True))
+            )
+            scratch.rename(folder)
+            sync(root)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        for old in _folders(output)[:-keep]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+            shutil.rmtree(old.rename(scratch))
     return folder
+
+
+def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) -> None:
+    # A stop leaves little time, so one file is flushed and summed while the next is written.
+    with ThreadPoolExecutor(thread_name_prefix="checkpoint") as pool:
+        flushes, sums = [], {}
+        for name, tensors in files.items():
+            save_file(tensors, folder / name)
+            flushes.append(pool.submit(sync, folder / name))
+            sums[name] = pool.submit(checksum, folder / name)
+        for flush in flushes:
+            flush.result()
+    checksums = {name: future.result() for name, future in sums.items()}
+    stored = {"format": FORMAT, **asdict(record), "checksums": checksums}
+    text = json.dumps({**stored, "digest": digest(stored)}, indent=2)
+    (folder / "checkpoint.json").write_text(text + "\n")
+    sync(folder / "checkpoint.json")
+    sync(folder)
 
 
 def _folders(output: Path) -> list[Path]:
     """Oldest first."""
     found = [p for p in output.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=_step)
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise InputError(
-            f"checkpoint {folder} is damaged: {reason}",
-            "move that folder away, and the run resumes from the one before it, if any",
-        ) from error
+def _step(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))

@@ -2,14 +2,15 @@
 
 import argparse
 import importlib.util
-import shlex
-import sys
-from collections.abc import Sequence
-from dataclasses import MISSING
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from trainer import log, settings
-from trainer.errors import InputError, TrainerError
+from trainer.data import Data, read_data
+from trainer.errors import InputError, TrainerError, missing_packages
 from trainer.settings import FIELDS, Settings
 from trainer.signals import Stopped
 
@@ -18,31 +19,125 @@ _PACKAGES = {
     "torch": "torch",
     "transformers": "transformers",
     "safetensors": "safetensors",
+    "numpy": "numpy",
     "yaml": "pyyaml",
 }
+
+
+class Report(Protocol):
+    """A dataclass whose fields are the keys of `--json`."""
+
+    def summary(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    run: Callable[[Settings], Report | None]
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    takes_recipe: bool = True
+    reports: bool = False
+
+
+# Each reads the data first, so a bad row is reported before the seconds that torch takes to import.
+
+
+def _data(chosen: Settings) -> Data:
+    return read_data(chosen.data, chosen.max_rows, skip_bad=chosen.bad_rows == "skip")
+
+
+def _prepare(chosen: Settings) -> None:
+    data = _data(chosen)
+    from trainer.prepare import prepare
+
+    prepare(chosen, data)
+
+
+def _train(chosen: Settings) -> None:
+    data, skip_bad = _data(chosen), chosen.bad_rows == "skip"
+    held_out = read_data(chosen.held_out_data, skip_bad=skip_bad) if chosen.held_out_data else None
+    from trainer.train import train
+
+    train(chosen, data, held_out)
+
+
+def _export(chosen: Settings) -> None:
+    from trainer.export import export_checkpoint
+
+    export_checkpoint(chosen)
+
+
+def _eval(chosen: Settings) -> Report:
+    data = _data(chosen)
+    from trainer.evaluate import evaluate
+
+    return evaluate(chosen, data)
+
+
+def _bench(chosen: Settings) -> Report:
+    from trainer.bench import bench
+
+    return bench(chosen)
+
+
+_READING = ("max_rows", "bad_rows", "thinking", "max_new_tokens")
 _COMMANDS = {
-    "train": ("Train a drafter, resuming from the output folder's checkpoint.", tuple(FIELDS)),
-    "prepare": (
+    "prepare": Command(
         "Have the target write the responses to train on.",
+        _prepare,
+        ("target", "data", "output"),
+        (*_READING, "prepare_batch_size", "target_devices", "dtype"),
+    ),
+    "train": Command(
+        "Train a drafter, resuming from the output folder's checkpoint.",
+        _train,
+        ("target", "data", "output"),
+        tuple(FIELDS)[5:],
+    ),
+    "export": Command(
+        "Write the servable drafter of a checkpoint.",
+        _export,
+        ("checkpoint", "output"),
+        (),
+        # A recipe's `output` is the run's folder.
+        takes_recipe=False,
+    ),
+    "eval": Command(
+        "Decode with a drafter and without, and compare.",
+        _eval,
+        ("target", "drafter", "data"),
+        (*_READING, "target_devices", "dtype"),
+        reports=True,
+    ),
+    "bench": Command(
+        "Measure the time and memory of a training step, on random tokens.",
+        _bench,
+        ("target",),
         (
-            *("target", "data", "output", "target_devices", "dtype"),
-            *("max_rows", "max_new_tokens", "prepare_batch_size"),
+            *("block_size", "drafter_layers", "drafter_mlp_width", "target_layer_ids"),
+            *("mask_token_id", "batch_tokens", "anchors", "batches_per_step", "loss_weights"),
+            *("target_devices", "drafter_devices", "dtype"),
         ),
+        reports=True,
     ),
 }
 
 
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv)
+    command = _COMMANDS[arguments.command]
     try:
         _require_packages()
-        _run(arguments.command, _settings(arguments))
+        report: Any = command.run(_settings(command, arguments))
     except Stopped as stop:
         log.notice(f"{stop}; the same command resumes")
         return stop.exit_code
     except TrainerError as error:
         log.notice(f"error: {error}")
         return error.exit_code
+    if report is not None:
+        print(json.dumps(asdict(report)) if arguments.json else report.summary())
     return 0
 
 
@@ -51,17 +146,22 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m trainer", description="Train DFlash drafters for speculative decoding."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for command, (summary, names) in _COMMANDS.items():
+    for verb, command in _COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
-        sub = commands.add_parser(command, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument("--config", metavar="FILE", help="a YAML recipe; flags override it")
-        for name in names:
+        sub = commands.add_parser(
+            verb, help=command.summary, description=command.summary, allow_abbrev=False
+        )
+        if command.takes_recipe:
+            sub.add_argument("--config", metavar="FILE", help="a YAML recipe; flags override it")
+        if command.reports:
+            sub.add_argument("--json", action="store_true", help="print one JSON object")
+        for name in (*command.required, *command.optional):
             spec = FIELDS[name]
-            default = "" if spec.default in (MISSING, None) else f" (default: {spec.default})"
+            shown = name in command.optional and spec.default not in (None, ())
             sub.add_argument(
                 settings.flag(name),
                 metavar=spec.metadata["metavar"],
-                help=spec.metadata["help"] + default,
+                help=spec.metadata["help"] + (f" (default: {spec.default})" if shown else ""),
             )
     return parser
 
@@ -69,40 +169,26 @@ def _parser() -> argparse.ArgumentParser:
 def _require_packages() -> None:
     missing = [name for module, name in _PACKAGES.items() if not importlib.util.find_spec(module)]
     if missing:
-        raise InputError(
-            f"the trainer needs {', '.join(missing)}, which {sys.executable} does not have",
-            "install with: " + shlex.join([sys.executable, "-m", "pip", "install", *missing]),
-        )
+        raise missing_packages("the trainer", missing)
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def _settings(command: Command, arguments: argparse.Namespace) -> Settings:
     from trainer.recipe import read_recipe
 
-    values = read_recipe(Path(arguments.config).expanduser()) if arguments.config else {}
-    for name, spec in FIELDS.items():
+    recipe = getattr(arguments, "config", None)
+    values = read_recipe(Path(recipe).expanduser()) if recipe else {}
+    for name in (*command.required, *command.optional):
         flag = settings.flag(name)
-        if (text := getattr(arguments, name, None)) is not None:
+        if (text := getattr(arguments, name)) is not None:
             try:
                 values[name] = settings.parse(name, text)
             except ValueError as error:
                 raise InputError(
                     f"{flag} {error}", f"see python -m trainer {arguments.command} --help"
                 ) from None
-        elif name not in values and spec.default is MISSING:
-            raise InputError(f"no {name} is set", f"pass {flag}, or put `{name}:` in the recipe")
+        elif name in command.required and name not in values:
+            or_recipe = f", or put `{name}:` in the recipe" if command.takes_recipe else ""
+            raise InputError(f"no {name} is set", f"pass {flag}{or_recipe}")
+    if arguments.command == "train" and arguments.epochs and not arguments.steps:
+        values.pop("steps", None)
     return Settings(**values)
-
-
-def _run(command: str, chosen: Settings) -> None:
-    from trainer.rows import read_rows
-
-    # Read first: a bad row is reported before the seconds that torch takes to import.
-    rows = read_rows(chosen.data, chosen.max_rows)
-    if command == "train":
-        from trainer.train import train
-
-        train(chosen, rows)
-    else:
-        from trainer.prepare import prepare
-
-        prepare(chosen, rows)

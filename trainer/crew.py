@@ -49,7 +49,7 @@ class Crew:
 
     def put(self, channel: "queue.Queue[T]", item: T) -> None:
         while True:
-            self._check()
+            self.check()
             try:
                 return channel.put(item, timeout=_POLL_SECONDS)
             except queue.Full:
@@ -57,20 +57,21 @@ class Crew:
 
     def get(self, channel: "queue.Queue[T]") -> T:
         while True:
-            self._check()
+            self.check()
             try:
                 return channel.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises if the calling thread should stop."""
         if threading.current_thread() is not self._leader:
             if self._stopping.is_set():
                 raise _Dismissed
         elif self._failed:
             raise TrainerError(
                 f"thread {self._failed[0]} failed, with the traceback above",
-                "once that is fixed, the same command resumes from the last checkpoint",
+                "once that is fixed, the same command resumes",
             )
         else:
             signals.check()

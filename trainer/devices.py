@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer.errors import InputError
 
@@ -36,6 +36,13 @@ def choose_dtype(name: str | None, devices: Sequence[torch.device]) -> torch.dty
 def current(device: torch.device) -> AbstractContextManager[Any]:
     """Make `device` this thread's current one: Triton launches its kernels there."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def precision(like: Tensor) -> AbstractContextManager[Any]:
+    """Matrix products in the dtype of `like`. Each thread must enter this for itself."""
+    if like.dtype == torch.bfloat16 and torch.amp.is_autocast_available(like.device.type):
+        return torch.autocast(like.device.type, torch.bfloat16)
+    return nullcontext()
 
 
 def copy_to(module: M, device: torch.device, *, share: bool) -> M:

@@ -1,9 +1,11 @@
 """Turning rows into token ids, each marked as supervised or not."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,9 @@ from trainer import log
 from trainer.chat import Chat, Passage
 from trainer.errors import InputError
 from trainer.rows import Row
+
+# The tokenizer spreads a list of texts over the cores.
+_ROWS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -21,63 +26,86 @@ class Document:
     """[T] bool."""
 
 
-def tokenize(
-    rows: Sequence[Row], tokenizer: Any, chat: Chat, *, limit: int, mask_token_id: int
-) -> list[Document]:
-    """The documents that can hold an anchor, each cut to `limit` tokens."""
-    documents: list[Document] = []
-    cut: list[str] = []
-    dropped: list[str] = []
-    for row in rows:
-        whole = _encode_row(row, tokenizer, chat)
-        short = [Document(d.ids[:limit].clone(), d.supervised[:limit].clone()) for d in whole]
-        kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
-        if any((d.ids == mask_token_id).any() for d in kept):
-            raise InputError(
-                f"{row.where}: this row holds the mask token, "
-                f"{tokenizer.decode([mask_token_id])!r} (id {mask_token_id})",
-                "remove the row, or set --mask-token-id to a token that the data never uses",
+class Documents(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Document: ...
+
+
+@dataclass
+class Tally:
+    """What became of the rows."""
+
+    kept: int = 0
+    tokens: int = 0
+    supervised: int = 0
+    cut: int = 0
+    first_cut: str = ""
+    dropped: int = 0
+    first_dropped: str = ""
+
+    def announce(self, label: str, limit: int) -> None:
+        if self.cut:
+            rows = log.count(self.cut, "row")
+            log.notice(f"{label}: cut {rows} to {limit} tokens, first {self.first_cut}")
+        if self.dropped:
+            log.notice(
+                f"{label}: dropped {log.count(self.dropped, 'row')} with no two supervised tokens "
+                f"in a row within the first {limit}, first {self.first_dropped}"
             )
-        if not kept:
-            dropped.append(row.where)
-        elif any(len(d.ids) > limit for d in whole):
-            cut.append(row.where)
-        documents += kept
-
-    if cut:
-        log.notice(f"data: cut {log.count(len(cut), 'row')} to {limit} tokens, first {cut[0]}")
-    reason = f"no two supervised tokens in a row within the first {limit}"
-    if not documents:
-        raise InputError(
-            f"nothing to train on: every row, from {dropped[0]} on, has {reason}",
-            "give longer responses, or raise --batch-tokens if the prompts fill it",
-        )
-    if dropped:
-        log.notice(
-            f"data: dropped {log.count(len(dropped), 'row')} with {reason}, first {dropped[0]}"
-        )
-    log.notice(
-        f"data: {log.count(len(rows) - len(dropped), 'row')}, "
-        f"{sum(len(d.ids) for d in documents)} tokens, "
-        f"{sum(int(d.supervised.sum()) for d in documents)} supervised"
-    )
-    return documents
+        rows = log.count(self.kept, "row")
+        log.notice(f"{label}: {rows}, {self.tokens} tokens, {self.supervised} supervised")
 
 
-def _encode_row(row: Row, tokenizer: Any, chat: Chat) -> list[Document]:
-    if row.messages:
-        return [_encode_passage(passage, tokenizer) for passage in chat.passages(row)]
-    ids = torch.tensor(tokenizer(row.text, verbose=False)["input_ids"], dtype=torch.int32)
-    return [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
+def tokenize(
+    rows: Iterable[Row], tokenizer: Any, chat: Chat, tally: Tally, *, limit: int, mask_token_id: int
+) -> Iterator[Document]:
+    """The documents that can hold an anchor, each cut to `limit` tokens."""
+    rows, pace = iter(rows), log.Pace()
+    while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        for row, whole in zip(part, _encode(part, tokenizer, chat), strict=True):
+            short = [Document(d.ids[:limit], d.supervised[:limit]) for d in whole]
+            kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
+            if any((d.ids == mask_token_id).any() for d in kept):
+                raise InputError(
+                    f"{row.where}: this row holds the mask token, "
+                    f"{tokenizer.decode([mask_token_id])!r} (id {mask_token_id})",
+                    "remove the row, or set --mask-token-id to a token that the data never uses",
+                )
+            if not kept:
+                tally.dropped += 1
+                tally.first_dropped = tally.first_dropped or row.where
+                continue
+            if any(len(d.ids) > limit for d in whole):
+                tally.cut += 1
+                tally.first_cut = tally.first_cut or row.where
+            tally.kept += 1
+            tally.tokens += sum(len(d.ids) for d in kept)
+            tally.supervised += sum(int(d.supervised.sum()) for d in kept)
+            yield from kept
+        pace.notice(f"data: tokenized {tally.kept + tally.dropped} rows")
 
 
-def _encode_passage(passage: Passage, tokenizer: Any) -> Document:
+def _encode(rows: Sequence[Row], tokenizer: Any, chat: Chat) -> Iterator[list[Document]]:
+    def encodings(texts: list[str], *, special: bool) -> Iterator[Any]:
+        if texts:
+            yield from tokenizer(texts, add_special_tokens=special, verbose=False).encodings
+
+    passages = [chat.passages(row) for row in rows]
     # The template has written any BOS token already.
-    encoded = tokenizer(
-        passage.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
-    first, last = torch.tensor(encoded["offset_mapping"]).view(-1, 2).unbind(1)
-    supervised = torch.zeros(len(first), dtype=torch.bool)
+    chats = encodings([p.text for of_row in passages for p in of_row], special=False)
+    texts = encodings([row.text for row in rows if not row.messages], special=True)
+    for row, of_row in zip(rows, passages, strict=True):
+        if row.messages:
+            yield [_marked(next(chats), passage) for passage in of_row]
+        else:
+            ids = torch.tensor(next(texts).ids, dtype=torch.int32)
+            yield [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
+
+
+def _marked(encoding: Any, passage: Passage) -> Document:
+    first, last = np.array(encoding.offsets).reshape(-1, 2).T
+    supervised = np.zeros(len(first), dtype=bool)
     for start, end in passage.spans:
         supervised |= (last > start) & (first < end)
-    return Document(torch.tensor(encoded["input_ids"], dtype=torch.int32), supervised)
+    return Document(torch.tensor(encoding.ids, dtype=torch.int32), torch.from_numpy(supervised))

@@ -1,5 +1,11 @@
 """The failures that the trainer explains without a traceback."""
 
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class TrainerError(Exception):
     """A failure with a known cause and a next step."""
@@ -14,3 +20,24 @@ class InputError(TrainerError):
     """The settings, the data, the target or the output folder cannot be used as they are."""
 
     exit_code = 2
+
+
+def install_command(packages: Sequence[str]) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+
+
+def missing_packages(user: str, packages: Sequence[str]) -> InputError:
+    return InputError(
+        f"{user} needs {', '.join(packages)}, which {sys.executable} does not have",
+        f"install with: {install_command(packages)}",
+    )
+
+
+@contextmanager
+def writing(path: Path, then: str, *also: type[Exception]) -> Iterator[None]:
+    """Explains a failed write. `then` says what follows once the disk is in order."""
+    failures: tuple[type[Exception], ...] = (OSError, *also)
+    try:
+        yield
+    except failures as error:
+        raise TrainerError(f"cannot write {path}: {error}", f"check the disk; {then}") from error

@@ -2,34 +2,57 @@
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from trainer.errors import TrainerError
+from trainer import checkpoint, log
+from trainer.card import model_card
+from trainer.errors import InputError, writing
 from trainer.files import replacing
-from trainer.model import Drafter, DrafterConfig
+from trainer.model import Drafter
+from trainer.record import Record
+from trainer.served import config_from, served_config
+from trainer.settings import Settings
+
+_FILES = ("config.json", "README.md", "model.safetensors")
 
 
-def export(drafter: Drafter, folder: Path, step: int) -> None:
+def export_checkpoint(settings: Settings) -> None:
+    """The `export` command. It needs neither the target nor the data."""
+    source, folder, needed = settings.checkpoint, settings.output, ["model.safetensors"]
+    if taken := [name for name in _FILES if (folder / name).exists()]:
+        raise InputError(f"{folder} already holds {', '.join(taken)}", "choose another --output")
+    if (source / "checkpoint.json").exists():
+        saved: checkpoint.Checkpoint | None = checkpoint.read(source, needed)
+    else:
+        saved = checkpoint.latest(source.parent if source.name == "checkpoints" else source, needed)
+    if saved is None:
+        raise InputError(
+            f"{source} holds no checkpoint",
+            "--checkpoint takes a run's folder, or one such as RUN/checkpoints/step-00000500",
+        )
+    export(Drafter(config_from(saved.record.drafter), saved.weights()), saved.record, folder)
+    log.notice(f"the drafter of step {saved.record.step} is in {folder}")
+
+
+def export(drafter: Drafter, record: Record, folder: Path) -> None:
     weights = {name: w.to("cpu", torch.bfloat16) for name, w in drafter.state_dict().items()}
-    try:
-        folder.mkdir(exist_ok=True)
-        with replacing(folder / "config.json") as scratch:
-            scratch.write_text(json.dumps(served_config(drafter.config), indent=2) + "\n")
-        with replacing(folder / "model.safetensors") as scratch:
-            save_file(weights, scratch, metadata={"format": "pt", "step": str(step)})
+    with writing(folder, "the same command writes it from the checkpoint", SafetensorError):
+        folder.mkdir(parents=True, exist_ok=True)
+        # The weights take their place last, since they mark the export as done.
+        with (
+            replacing(folder / "model.safetensors") as tensors,
+            replacing(folder / "config.json") as config,
+            replacing(folder / "README.md") as card,
+        ):
+            config.write_text(json.dumps(served_config(drafter.config), indent=2) + "\n")
+            card.write_text(model_card(record, folder), encoding="utf-8")
+            save_file(weights, tensors, metadata={"format": "pt", "step": str(record.step)})
             # safetensors ignores the umask, and a server often runs as another user.
-            shutil.copymode(folder / "config.json", scratch)
-    except (OSError, SafetensorError) as error:
-        raise TrainerError(
-            f"cannot write {folder}: {error}",
-            "check the disk; the same command writes it from the last checkpoint",
-        ) from error
+            shutil.copymode(config, tensors)
 
 
 def is_exported(folder: Path, step: int) -> bool:
@@ -39,24 +62,3 @@ def is_exported(folder: Path, step: int) -> bool:
     except (OSError, SafetensorError):
         return False
     return metadata.get("step") == str(step) and (folder / "config.json").exists()
-
-
-def served_config(config: DrafterConfig) -> dict[str, Any]:
-    """Loaders differ in where they look for the block size and RoPE's base, so both stand twice."""
-    shape = asdict(config)
-    return {
-        "architectures": ["DFlashDraftModel"],
-        "model_type": "qwen3",
-        "dflash_config": {
-            "mask_token_id": shape.pop("mask_token_id"),
-            "target_layer_ids": list(shape.pop("target_layer_ids")),
-            "block_size": config.block_size,
-        },
-        **shape,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
-        "layer_types": ["full_attention"] * config.num_hidden_layers,
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-        "dtype": "bfloat16",
-    }

@@ -1,57 +1,45 @@
-"""Reading text as editors save it, and writing files that survive a crash."""
+"""Hashes, locks, and writing files that survive a crash."""
 
-import codecs
 import fcntl
 import hashlib
 import json
 import os
-import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from trainer.errors import InputError
 
-_BINARY = {b"\x1f\x8b": "gzip", b"PAR1": "Parquet", b"PK\x03\x04": "zip", b"\x28\xb5/\xfd": "zstd"}
-_UNDECODED = re.compile("[\udc80-\udcff\x00]")
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield (number, line) from UTF-8, UTF-16 or UTF-32 text with any line ending."""
-    advice = "save it as plain UTF-8 text"
-    try:
-        with path.open("rb") as raw:
-            head = raw.read(4)
-        for magic, kind in _BINARY.items():
-            if head.startswith(magic):
-                raise InputError(f"{path} is a {kind} file", f"unpack or convert it, and {advice}")
-        with path.open(encoding=_encoding(head), errors="surrogateescape") as text:
-            for number, line in enumerate(text, 1):
-                if _UNDECODED.search(line):
-                    raise InputError(f"{path}:{number}: this line is not UTF-8 text", advice)
-                # Files joined by `cat` carry a byte order mark at each seam.
-                yield number, line.removeprefix("\ufeff").rstrip("\n")
-    except UnicodeError as error:
-        raise InputError(f"{path} is damaged text: {error}", advice) from error
-    except OSError as error:
-        raise InputError(
-            f"cannot read {path}: {error.strerror}",
-            f"check the path; a relative one starts from {Path.cwd()}",
-        ) from error
-
-
-def _encoding(head: bytes) -> str:
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    # Both JSON and YAML open with an ASCII character, so a zero byte gives UTF-16 away.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(head.find(0), "utf-8")
-
 
 def digest(value: object) -> str:
     """A short hash of a JSON value. Checkpoints and answer files store it, so it cannot change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class ListDigest:
+    """The `digest` of a list that is never held whole."""
+
+    def __init__(self) -> None:
+        self._hashed, self._separator = hashlib.sha256(b"["), ""
+
+    def append(self, item: object) -> None:
+        self._hashed.update((self._separator + json.dumps(item, sort_keys=True)).encode())
+        self._separator = ", "
+
+    def result(self) -> str:
+        whole = self._hashed.copy()
+        whole.update(b"]")
+        return whole.hexdigest()[:16]
+
+
+def checksum(path: Path) -> str:
+    """Finds accidental damage, at the speed of a disk."""
+    crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            crc = zlib.crc32(chunk, crc)
+    return f"crc32:{crc:08x}"
 
 
 def sync(path: Path) -> None:

@@ -1,13 +1,28 @@
 """What a run prints: progress on stdout, notices on stderr."""
 
 import sys
+import time
 from collections.abc import Mapping
+
+_PACE_SECONDS = 15
 
 
 def notice(text: str) -> None:
     # One write, so that two threads never share a line.
     sys.stderr.write(text + "\n")
     sys.stderr.flush()
+
+
+class Pace:
+    """Notices from a long task, no more often than a reader wants them."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def notice(self, text: str) -> None:
+        if time.monotonic() - self._last >= _PACE_SECONDS:
+            self._last = time.monotonic()
+            notice(text)
 
 
 def progress(record: Mapping[str, float], steps: int) -> None:

@@ -4,11 +4,12 @@ S is the count of context tokens, Q of block slots, H the width, K the count of 
 d the head size.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import rms_norm, silu
 
 from trainer.attention import Attend
 
@@ -40,8 +41,7 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.float()
-        return self.weight * (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps))
+        return rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
 
 
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
@@ -117,7 +117,10 @@ class Layer(nn.Module):
 class Drafter(nn.Module):
     """Holds neither an embedding nor a head: it borrows the target's."""
 
-    def __init__(self, config: DrafterConfig, generator: torch.Generator) -> None:
+    def __init__(
+        self, config: DrafterConfig, source: torch.Generator | Mapping[str, Tensor]
+    ) -> None:
+        """`source` draws new weights, or holds them. Raises ValueError if those do not fit."""
         super().__init__()
         self.config = config
         width = config.hidden_size
@@ -128,11 +131,24 @@ class Drafter(nn.Module):
             self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
             self.norm = RMSNorm(width, config.rms_norm_eps)
         self.to_empty(device="cpu")
+        if isinstance(source, torch.Generator):
+            self._draw(source)
+        else:
+            self._adopt(source)
+
+    def _draw(self, generator: torch.Generator) -> None:
         for weight in self.parameters():
             if weight.ndim == 1:
                 nn.init.ones_(weight)
             else:
                 nn.init.normal_(weight, std=0.02, generator=generator)
+
+    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+        wanted = {name: weight.shape for name, weight in self.named_parameters()}
+        found = {name: weight.shape for name, weight in weights.items()}
+        if odd := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):
+            raise ValueError(f"tensor {odd[0]} is missing, unexpected or of another shape")
+        self.load_state_dict(weights)
 
     def forward(self, taps: Tensor, slots: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Taps [S, K*H], embedded slots [Q, H] and positions [S + Q] -> head inputs [Q, H]."""

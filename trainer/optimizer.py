@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,18 +13,31 @@ _MAX_GRAD_NORM = 1.0
 _STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
-def learning_rate(step: int, steps: int, peak: float, warmup_ratio: float) -> float:
-    """The rate of `step`, from 1: a linear rise, then a cosine that is 0 just after the end."""
-    warmup = max(1, round(steps * warmup_ratio))
-    if step <= warmup:
-        return peak * step / warmup
-    return peak * (1 + math.cos(math.pi * (step - warmup) / (steps - warmup + 1))) / 2
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    lr: float
+    warmup_ratio: float
+
+    def rate(self, step: int) -> float:
+        """The rate of `step`, from 1: a linear rise, then a cosine that is 0 just after the end."""
+        warmup = max(1, round(self.steps * self.warmup_ratio))
+        if step <= warmup:
+            return self.lr * step / warmup
+        return self.lr * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup + 1))) / 2
 
 
 class Optimizer:
-    def __init__(self, drafter: Drafter) -> None:
+    def __init__(self, drafter: Drafter, saved: Mapping[str, Tensor] | None = None) -> None:
+        """The state is allocated now, so that a card too small for it fails in the warm-up."""
         self._weights = dict(drafter.named_parameters())
         self._adam = torch.optim.AdamW(self._weights.values(), weight_decay=0.0, fused=True)
+        for name, weight in self._weights.items():
+            state = self._adam.state[weight]
+            for part in _STATE:
+                state[part] = weight.new_zeros(() if part == "step" else weight.shape)
+                if saved:
+                    state[part].copy_(saved[f"{name}.{part}"])
 
     def clip(self) -> float:
         """Clip the gradient, and return the norm that it had."""
@@ -40,10 +54,3 @@ class Optimizer:
             for name, weight in self._weights.items()
             for part in _STATE
         }
-
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        state = {
-            index: {part: tensors[f"{name}.{part}"] for part in _STATE}
-            for index, name in enumerate(self._weights)
-        }
-        self._adam.load_state_dict({**self._adam.state_dict(), "state": state})

@@ -8,20 +8,28 @@ in rising order. So the oldest batch is never behind another, and the queues can
 """
 
 import itertools
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from queue import Queue
+from typing import Any
 
 import torch
 import torch._dynamo
 from torch import Tensor
 
+from trainer import log
 from trainer.batches import Batch
+from trainer.courier import Courier, Parcel
 from trainer.crew import Crew
 from trainer.devices import copy_to, current
-from trainer.loss import Sums, accumulate
+from trainer.loss import Sums, accumulate, draft
 from trainer.model import Drafter
-from trainer.target import Taps, Target
+from trainer.plan import Plan
+from trainer.taps import Taps
+from trainer.vocabulary import Vocabulary
+from trainer.waits import Stopwatch, Times
 
 _QUEUE_DEPTH = 2
 
@@ -29,55 +37,78 @@ _QUEUE_DEPTH = 2
 class Pipeline:
     """`drafter` holds the master weights, and must lie on the first drafter device."""
 
-    def __init__(
-        self,
-        target: Target,
-        drafter: Drafter,
-        target_devices: Sequence[torch.device],
-        drafter_devices: Sequence[torch.device],
-        batches_per_step: int,
-    ) -> None:
-        self._target_devices, self._drafter_devices = target_devices, drafter_devices
-        self._batches_per_step = batches_per_step
+    def __init__(self, model: Any, drafter: Drafter, plan: Plan) -> None:
+        self.plan = plan
+        targets, drafters = plan.target_devices, plan.drafter_devices
         layer_ids = drafter.config.target_layer_ids
-        self._taps = {d: Taps(target, layer_ids, d) for d in dict.fromkeys(target_devices)}
-        self._vocabularies = {d: target.vocabulary().to(d) for d in dict.fromkeys(drafter_devices)}
-        self._replicas = [drafter, *(copy_to(drafter, d, share=False) for d in drafter_devices[1:])]
+        self._taps = {d: Taps(model, layer_ids, d) for d in dict.fromkeys(targets)}
+        self._vocabularies = {d: Vocabulary.of(model).to(d) for d in dict.fromkeys(drafters)}
+        self._replicas = [drafter, *(copy_to(drafter, d, share=False) for d in drafters[1:])]
+        self._couriers = [[Courier(source, d) for d in drafters] for source in targets]
+        # Each device is one more entry in Dynamo's cache, and past the limit flex runs eagerly.
+        self._recompile_limit = torch._dynamo.config.recompile_limit + len(drafters) + 1
 
         self._crew = Crew()
-        self._packed: list[Queue[Batch | None]] = [Queue(_QUEUE_DEPTH) for _ in target_devices]
-        self._tapped: list[list[Queue[tuple[Batch, Tensor]]]] = [
-            [Queue(_QUEUE_DEPTH) for _ in drafter_devices] for _ in target_devices
+        self._packed: list[Queue[Batch | None]] = [Queue(_QUEUE_DEPTH) for _ in targets]
+        self._tapped: list[list[Queue[Parcel]]] = [
+            [Queue(_QUEUE_DEPTH) for _ in drafters] for _ in targets
         ]
-        self._orders: list[Queue[int]] = [Queue(1) for _ in drafter_devices]
-        self._results: list[Queue[Sums]] = [Queue(1) for _ in drafter_devices]
+        self._orders: list[Queue[int]] = [Queue(1) for _ in drafters]
+        self._results: list[Queue[Sums]] = [Queue(1) for _ in drafters]
         self._steps_ordered = 0
+        self._data_wait, self._target_wait = Stopwatch(len(targets)), Stopwatch(len(targets))
+        self._drafter_wait = Stopwatch(len(drafters))
 
     def warm_up(self, batch: Batch) -> None:
-        """Compile forward and backward on every device, while there is only one thread."""
+        """Compile all that a run calls, on every device, while there is only one thread."""
+        log.notice("warming up every device before the threads start")
         for device, taps_of in self._taps.items():
             with current(device):
-                taps = taps_of(batch.ids, batch.positions)
-        replicas = dict(zip(self._drafter_devices, self._replicas, strict=True))
-        # Each device is one more entry in Dynamo's cache, and past the limit flex runs eagerly.
-        limit = torch._dynamo.config.recompile_limit + len(replicas)
-        with torch._dynamo.config.patch(recompile_limit=limit):
-            for device, replica in replicas.items():
-                with current(device):
-                    vocabulary = self._vocabularies[device]
-                    accumulate(replica, vocabulary, batch.to(device), taps.to(device))
-                replica.zero_grad()
+                taps = taps_of(batch)
+        for device, replica in dict(
+            zip(self.plan.drafter_devices, self._replicas, strict=True)
+        ).items():
+            with self._drafting_on(device):
+                inputs = self._vocabularies[device], batch.to(device), taps.to(device)
+                accumulate(replica, *inputs, self.plan.weighting)
+            replica.zero_grad()
+        self.score([batch])
 
-    def start(self, batches: Iterator[Batch], steps: int) -> None:
-        needed = itertools.islice(batches, steps * self._batches_per_step)
-        self._crew.start("data", partial(self._run_data, needed))
-        for index in range(len(self._target_devices)):
-            self._crew.start(f"target-{index}", partial(self._run_target, index))
-        for index in range(len(self._drafter_devices)):
-            self._crew.start(f"drafter-{index}", partial(self._run_drafter, index))
+    @contextmanager
+    def running(self, batches: Iterator[Batch], steps: int) -> Iterator[None]:
+        """The threads, with the batches for `steps` calls of `step`."""
+        needed = itertools.islice(batches, steps * self.plan.batches_per_step)
+        try:
+            self._crew.start("data", partial(self._run_data, needed))
+            for index in range(len(self.plan.target_devices)):
+                self._crew.start(f"target-{index}", partial(self._run_target, index))
+            for index in range(len(self.plan.drafter_devices)):
+                self._crew.start(f"drafter-{index}", partial(self._run_drafter, index))
+            yield
+        finally:
+            self._crew.dismiss()
 
-    def stop(self) -> None:
-        self._crew.dismiss()
+    def clock(self) -> Times:
+        """Readings to subtract from one another."""
+        if (master := self.plan.drafter_devices[0]).type == "cuda":
+            torch.cuda.current_stream(master).synchronize()
+        watches = self._data_wait, self._target_wait, self._drafter_wait
+        return Times(time.perf_counter(), *(watch.read() for watch in watches))
+
+    @torch.no_grad()
+    def score(self, group: Sequence[Batch]) -> list[tuple[Tensor, Tensor]]:
+        """Between steps: the master's losses and hits, on batches that share their tokens."""
+        source, device = self.plan.target_devices[0], self.plan.drafter_devices[0]
+        vocabulary, scores = self._vocabularies[device], []
+        with current(source):
+            taps = self._taps[source](group[0]).to(device)
+        with self._drafting_on(device):
+            for batch in (batch.to(device) for batch in group):
+                self._crew.check()
+                hidden = draft(self._replicas[0], vocabulary, batch, taps)
+                losses, correct = vocabulary.score(hidden, batch.labels[:, 1:])
+                scores.append((losses.cpu(), correct.cpu()))
+        return scores
 
     @torch.no_grad()
     def step(self) -> Sums:
@@ -105,8 +136,15 @@ class Pipeline:
 
     def _route(self, number: int) -> tuple[int, int]:
         """The target and the drafter that handle a batch."""
-        place_in_step = number % self._batches_per_step
-        return number % len(self._target_devices), place_in_step % len(self._drafter_devices)
+        plan = self.plan
+        place_in_step = number % plan.batches_per_step
+        return number % len(plan.target_devices), place_in_step % len(plan.drafter_devices)
+
+    @contextmanager
+    def _drafting_on(self, device: torch.device) -> Iterator[None]:
+        """Dynamo's config and the current device are both per thread."""
+        with current(device), torch._dynamo.config.patch(recompile_limit=self._recompile_limit):
+            yield
 
     def _run_data(self, batches: Iterator[Batch]) -> None:
         for number, batch in enumerate(batches):
@@ -115,25 +153,28 @@ class Pipeline:
             self._crew.put(packed, None)
 
     def _run_target(self, index: int) -> None:
-        device = self._target_devices[index]
+        device = self.plan.target_devices[index]
         with current(device):
-            for number in itertools.count(index, len(self._target_devices)):
-                if (batch := self._crew.get(self._packed[index])) is None:
+            for number in itertools.count(index, len(self.plan.target_devices)):
+                with self._data_wait.waiting():
+                    batch = self._crew.get(self._packed[index])
+                if batch is None:
                     return
-                taps = self._taps[device](batch.ids, batch.positions)
                 drafter = self._route(number)[1]
-                there = self._drafter_devices[drafter]
-                self._crew.put(self._tapped[index][drafter], (batch.to(there), taps.to(there)))
+                parcel = self._couriers[index][drafter].send(batch, self._taps[device](batch))
+                with self._target_wait.waiting():
+                    self._crew.put(self._tapped[index][drafter], parcel)
 
     def _run_drafter(self, index: int) -> None:
-        device, replica = self._drafter_devices[index], self._replicas[index]
-        with current(device):
+        device, per_step = self.plan.drafter_devices[index], self.plan.batches_per_step
+        replica, vocabulary = self._replicas[index], self._vocabularies[device]
+        with self._drafting_on(device):
             while True:
-                first = self._crew.get(self._orders[index]) * self._batches_per_step
+                first = self._crew.get(self._orders[index]) * per_step
                 sums = Sums()
-                for number in range(first, first + self._batches_per_step):
-                    target, drafter = self._route(number)
+                for target, drafter in map(self._route, range(first, first + per_step)):
                     if drafter == index:
-                        batch, taps = self._crew.get(self._tapped[target][index])
-                        sums += accumulate(replica, self._vocabularies[device], batch, taps)
+                        with self._drafter_wait.waiting():
+                            parcel = self._crew.get(self._tapped[target][index])
+                        sums += accumulate(replica, vocabulary, *parcel.open(), self.plan.weighting)
                 self._crew.put(self._results[index], sums)

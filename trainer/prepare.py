@@ -4,147 +4,122 @@ Line n of the file answers request n. It carries a hash of the request, the targ
 limit, by which a rerun tells its own lines from anyone else's.
 """
 
+import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-import transformers
 
 from trainer import log
-from trainer.devices import choose_devices, choose_dtype, current
-from trainer.errors import InputError
+from trainer.data import Data
+from trainer.devices import choose_devices, choose_dtype
+from trainer.errors import InputError, writing
 from trainer.files import digest, exclusive
+from trainer.responders import responders
 from trainer.rows import Row, parse_row
 from trainer.settings import Settings
 from trainer.target import Target
 
 _OPENING = b'{"request": "'
+# Prompts are sorted by length within this many batches a device, which saves most of the padding.
+_BATCHES_AT_ONCE = 4
 
 
-def prepare(settings: Settings, rows: Sequence[Row]) -> None:
+def prepare(settings: Settings, data: Data) -> None:
     """Write every row to the output file, with the target's response as its last turn."""
-    if settings.output.exists() and settings.output.samefile(settings.data):
-        raise InputError(f"{settings.output} is the data file itself", "choose another --output")
-    device = choose_devices(settings.target_devices)[0]
-    target = Target(settings.target, choose_dtype(settings.dtype, [device]))
-    answered = [bool(row.messages) and not row.needs_response for row in rows]
-    if any(answered):
-        log.notice(f"prepare: the target rewrites {log.count(sum(answered), 'last response')}")
-    requests = [
-        replace(row, messages=row.messages[:-1], unfinished=False) if drop else row
-        for row, drop in zip(rows, answered, strict=True)
-    ]
-    with exclusive(settings.output, settings.output):
-        _answer(requests, target, device, settings, settings.output)
-    log.notice(f"prepare: the responses are in {settings.output}")
+    output = settings.output
+    _check_output(output, data.path)
+    devices = choose_devices(settings.target_devices)
+    target = Target(settings.target, choose_dtype(settings.dtype, devices), settings.thinking)
+    target.warn_of_slow_paths(devices)
+    if answered := sum(bool(row.messages) and not row.needs_response for row in data):
+        log.notice(f"prepare: the target rewrites {log.count(answered, 'last response')}")
+    with exclusive(output, output):
+        _answer(map(_as_request, data), data.count, target, settings, output)
+    log.notice(f"prepare: the responses are in {output}")
 
 
-def fill_in(
-    rows: Sequence[Row], target: Target, device: torch.device, settings: Settings
-) -> list[Row]:
-    """The rows, with the target's response in each that has none."""
-    requests = [row for row in rows if row.needs_response]
-    if not requests:
-        return list(rows)
-    answers = iter(_answer(requests, target, device, settings, settings.output / "responses.jsonl"))
-    return [next(answers) if row.needs_response else row for row in rows]
+def _check_output(output: Path, data: Path) -> None:
+    if output.exists() and output.samefile(data):
+        raise InputError(f"{output} is the data file itself", "choose another --output")
+    if output.parent.exists() and output.parent.samefile(data):
+        raise InputError(f"{output} would become a shard of {data}", "choose another --output")
+    if output.suffix.lower() in (".gz", ".parquet"):
+        raise InputError(
+            f"prepare writes plain JSONL, which it can continue, and not {output.suffix}",
+            "end --output in .jsonl",
+        )
 
 
-def _answer(
-    requests: Sequence[Row], target: Target, device: torch.device, settings: Settings, path: Path
-) -> list[Row]:
-    keys = [digest([r.to_json(), target.fingerprint, settings.max_new_tokens]) for r in requests]
-    done = _read_back(path, requests, keys)
-    if len(done) == len(requests):
-        return done
-    log.notice(f"prepare: the target answers {log.count(len(requests) - len(done), 'row')}")
-    target.model.to(device)
-    with path.open("ab") as file, current(device):
-        while batch := requests[len(done) : len(done) + settings.prepare_batch_size]:
-            for row in _respond(batch, target, settings.max_new_tokens):
-                record = {"request": keys[len(done)], **row.to_json()}
-                file.write(json.dumps(record).encode() + b"\n")
-                done.append(row)
-            file.flush()
-            os.fsync(file.fileno())
-            log.notice(f"prepare: {len(done)} of {len(requests)} rows are in {path}")
-    # Training places only the layers that it needs, on each of its devices.
-    target.model.to("cpu")
+def _as_request(row: Row) -> Row:
+    if not row.messages or row.needs_response:
+        return row
+    return replace(row, messages=row.messages[:-1], unfinished=False)
+
+
+def completed(data: Data, target: Target, settings: Settings, path: Path) -> Iterator[Row]:
+    """The rows, with the target's response in each that has none. `path` keeps the responses."""
+    if not data.unanswered:
+        yield from data
+        return
+    _answer((row for row in data if row.needs_response), data.unanswered, target, settings, path)
+    with path.open("rb") as answers:
+        for row in data:
+            yield parse_row(json.loads(next(answers)), row.where) if row.needs_response else row
+
+
+def _answer(rows: Iterable[Row], total: int, target: Target, settings: Settings, to: Path) -> None:
+    asked = [target.fingerprint, settings.max_new_tokens, *target.chat.options.items()]
+    requests = ((digest([row.to_json(), *asked]), row) for row in rows)
+    done, requests_left = _skip_answered(to, requests)
+    if done == total:
+        return
+    log.notice(f"prepare: the target answers {log.count(total - done, 'row')}")
+    devices = choose_devices(settings.target_devices)
+    at_once = settings.prepare_batch_size * len(devices) * _BATCHES_AT_ONCE
+    unfinished = 0
+    with responders(target, devices, settings) as respond:
+        while part := list(itertools.islice(requests_left, at_once)):
+            answers = respond([row for _, row in part])
+            with writing(to, "the same command continues it"), to.open("ab") as file:
+                for (key, _), row in zip(part, answers, strict=True):
+                    file.write(json.dumps({"request": key, **row.to_json()}).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            done += len(part)
+            unfinished += sum(row.unfinished for row in answers)
+            log.notice(f"prepare: {done} of {total} rows are in {to}")
     torch.cuda.empty_cache()
-    if unfinished := sum(row.unfinished for row in done):
+    if unfinished:
         log.notice(f"prepare: {log.count(unfinished, 'response')} stopped at the length limit")
-    return done
 
 
-def _read_back(path: Path, requests: Sequence[Row], keys: Sequence[str]) -> list[Row]:
-    """The answers that `path` holds already. Removes a last line that a kill cut short."""
-    done: list[Row] = []
+def _skip_answered(
+    path: Path, requests: Iterator[tuple[str, Row]]
+) -> tuple[int, Iterator[tuple[str, Row]]]:
+    """How many requests `path` answers, and the rest. Removes a line that a kill cut short."""
+    done = 0
     if not path.exists():
-        return done
+        return done, requests
+    advice = f"choose another --output, or remove {path} to have it written again"
     with path.open("r+b") as file:
-        for request, key in zip(requests, keys, strict=False):
-            if not (line := file.readline()):
-                break
-            opening = _OPENING + key.encode()
+        for key, request in requests:
+            line, opening = file.readline(), _OPENING + key.encode()
             if not line.endswith(b"\n") and opening.startswith(line[: len(opening)]):
                 file.truncate(file.tell() - len(line))
-                break
-            where = f"{path}:{len(done) + 1}"
-            advice = f"choose another --output, or remove {path} to have it written again"
+                return done, itertools.chain([(key, request)], requests)
+            done += 1
             if not line.startswith(opening):
                 raise InputError(
-                    f"{where} is not the answer to {request.where} "
-                    "from this target with this max_new_tokens",
+                    f"{path}:{done} is not the answer to {request.where} "
+                    "from this target with this max_new_tokens and thinking",
                     advice,
                 )
             try:
-                done.append(parse_row(line.decode(), request.where))
+                parse_row(json.loads(line), request.where)
             except ValueError as error:
-                raise InputError(f"{where}: {error}", advice) from None
-    return done
-
-
-def _respond(rows: Sequence[Row], target: Target, max_new_tokens: int) -> list[Row]:
-    """Greedy responses, so that they are what speculative decoding verifies against."""
-    tokenizer, context = target.tokenizer, target.config.max_position_embeddings
-    prompts = {
-        index: tokenizer.encode(
-            target.chat.prompt(row.messages, row.where), add_special_tokens=False, verbose=False
-        )
-        for index, row in enumerate(rows)
-        if row.messages
-    }
-    fitting = {index: ids for index, ids in prompts.items() if len(ids) < context}
-    generated = _generate(list(fitting.values()), target, max_new_tokens)
-    continuations = dict(zip(fitting, generated, strict=True))
-    answered = list(rows)
-    for index, prompt in prompts.items():
-        if index not in fitting:
-            log.notice(f"prepare: {rows[index].where} fills the target's context; left unanswered")
-        ids = continuations.get(index, [])[: context - len(prompt)]
-        end = next((n for n, token in enumerate(ids) if token in target.stop_ids), None)
-        text = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        messages = (*rows[index].messages, {"role": "assistant", "content": text})
-        answered[index] = replace(rows[index], messages=messages, unfinished=end is None)
-    return answered
-
-
-def _generate(prompts: list[list[int]], target: Target, max_new_tokens: int) -> list[list[int]]:
-    if not prompts:
-        return []
-    model, width = target.model, max(map(len, prompts))
-    pad = target.stop_ids[0] if target.stop_ids else 0
-    ids = torch.tensor([[pad] * (width - len(p)) + p for p in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=ids.device)
-    # Replaced whole, or the model's own penalties and sampling would fill in what is not set.
-    model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-        do_sample=False,
-        max_new_tokens=max_new_tokens,
-        eos_token_id=target.stop_ids or None,
-        pad_token_id=pad,
-    )
-    generated: list[list[int]] = model.generate(ids, attention_mask=mask)[:, width:].tolist()
-    return generated
+                raise InputError(f"{path}:{done}: {error}", advice) from None
+    return done, requests

@@ -8,9 +8,10 @@ import yaml
 
 from trainer import settings
 from trainer.errors import InputError
-from trainer.files import read_lines
+from trainer.text import as_text, open_bytes, require_decoded
 
 _SHAPE = "a recipe holds one `key: value` a line, such as `steps: 400`"
+_LONGEST = 2**16
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
@@ -35,13 +36,19 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    text = "\n".join(line for _, line in read_lines(path))
+    with open_bytes(path) as file:
+        text = as_text(file, path).read(_LONGEST + 1)
+    require_decoded(text, path, 1)
+    if len(text) > _LONGEST:
+        raise InputError(f"{path} is longer than {_LONGEST:,} characters", _SHAPE)
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
         raise InputError(f"{path}:{line}: not valid YAML: {problem}", _SHAPE) from None
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply", _SHAPE) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(

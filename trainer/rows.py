@@ -1,25 +1,26 @@
-"""Reading JSONL training data into conversations and plain texts."""
+"""A row of training data, from any of the shapes in which people store one."""
 
 import difflib
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-from trainer import log
-from trainer.errors import InputError
-from trainer.files import read_lines
 
 Message = dict[str, Any]
 
-_ROLES = ("system", "user", "assistant", "tool")
-_PROMPTS = ("prompt", "question")
-_RESPONSES = ("response", "completion", "answer", "output")
-_SHAPES = (
-    'each line holds one object: {"messages": [...]}, {"prompt": ..., "response": ...}, '
+SHAPES = (
+    'a row is {"messages": [...]}, {"conversations": [...]}, {"prompt": ..., "response": ...}, '
     '{"prompt": ...} or {"text": ...}'
 )
-_FAULTS_SHOWN = 10
+
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "question", "instruction")
+_RESPONSES = ("response", "completion", "answer", "output")
 
 
 @dataclass(frozen=True)
@@ -31,107 +32,114 @@ class Row:
     text: str = ""
     unfinished: bool = False
     """The last response hit a length limit, so no end-of-turn token belongs after it."""
+    tools: tuple[dict[str, Any], ...] = ()
 
     @property
     def needs_response(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] != "assistant"
 
     def to_json(self) -> dict[str, Any]:
+        """Checkpoints and answer files store hashes of this, so it cannot change."""
         if not self.messages:
             return {"text": self.text}
         ending = {"finish_reason": "length"} if self.unfinished else {}
-        return {"messages": list(self.messages), **ending}
+        tools = {"tools": list(self.tools)} if self.tools else {}
+        return {"messages": list(self.messages), **ending, **tools}
 
 
-def read_rows(path: Path, limit: int | None = None) -> list[Row]:
-    rows: list[Row] = []
-    faults: list[str] = []
-    for number, line in read_lines(path):
-        if not line.strip():
-            continue
-        if len(rows) == limit:
-            log.notice(f"data: using only the first {log.count(limit, 'row')} of {path} (max_rows)")
-            break
-        if not rows and not faults:
-            _refuse_other_formats(path, line.strip())
-        try:
-            rows.append(parse_row(line, f"{path}:{number}"))
-        except ValueError as error:
-            faults.append(f"{path}:{number}: {error}")
-    if faults:
-        shown = faults[:_FAULTS_SHOWN]
-        if len(faults) > len(shown):
-            shown.append(f"and {len(faults) - len(shown)} more")
-        raise InputError("\n  ".join([f"{log.count(len(faults), 'bad row')}", *shown]), _SHAPES)
-    if not rows:
-        raise InputError(f"{path} holds no rows", _SHAPES)
-    return rows
-
-
-def _refuse_other_formats(path: Path, first_line: str) -> None:
-    if first_line.startswith("[") or first_line == "{":
-        each = ".[]" if first_line.startswith("[") else "."
-        raise InputError(
-            f"{path} holds a JSON array or indented JSON, not one object a line",
-            f"convert it with: jq -c '{each}' {path} > rows.jsonl",
-        )
-    if first_line.startswith("version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer", "fetch the data with: git lfs pull")
-
-
-def parse_row(line: str, where: str) -> Row:
+def parse_row(record: Any, where: str) -> Row:
     """Raises ValueError with what is wrong."""
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON: {error.msg} (column {error.colno})") from None
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
-    # Exported tables hold null in every column that a row does not use.
-    record = {key: value for key, value in record.items() if value is not None}
-    unfinished = record.get("finish_reason") == "length"
-    if "messages" in record:
-        return Row(where, _messages(record["messages"]), unfinished=unfinished)
-    if any(key in record for key in _PROMPTS):
-        return Row(where, _pair(record), unfinished=unfinished)
-    if "text" in record:
-        return Row(where, text=_string(record, "text"))
-    raise ValueError(f"no messages, prompt or text among the keys {list(record)}")
-
-
-def _messages(turns: Any) -> tuple[Message, ...]:
-    if not isinstance(turns, list) or not turns:
-        raise ValueError("messages must be a list with at least one turn")
-    for number, turn in enumerate(turns, 1):
-        if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
-            raise ValueError(f"turn {number} needs a role out of {', '.join(_ROLES)}")
-        _string(turn, "content", f"the content of turn {number}")
+    record = _tidy(record)
+    if key := next((key for key in _CONVERSATIONS if key in record), None):
+        turns = _turns(record[key], key)
+    elif any(key in record for key in _PROMPTS):
+        turns = _pair(record)
+    elif "text" in record:
+        return _storable(Row(where, text=_string(record["text"], "text")))
+    else:
+        raise ValueError(f"no messages, prompt or text among the keys {list(record)[:20]}")
     if turns[0]["role"] == "assistant":
         raise ValueError("the first turn is the assistant's, so it answers no prompt")
-    return tuple(turns)
+    if record.get("system") and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": _string(record["system"], "system")})
+    unfinished = record.get("finish_reason") == "length"
+    return _storable(Row(where, tuple(turns), unfinished=unfinished, tools=_tools(record)))
 
 
-def _pair(record: dict[str, Any]) -> tuple[Message, ...]:
-    turns = []
-    for role, keys in (("system", ("system",)), ("user", _PROMPTS), ("assistant", _RESPONSES)):
+def _tidy(record: dict[str, Any]) -> dict[str, Any]:
+    # Tables hold null in every column that a row does not use.
+    used = {key: value for key, value in record.items() if value is not None}
+    return {key.lower(): used.get(key.lower(), value) for key, value in used.items()}
+
+
+def _turns(turns: Any, key: str) -> list[Message]:
+    if not isinstance(turns, list) or not turns:
+        raise ValueError(f"{key} must be a list with at least one turn")
+    return [_turn(turn, number) for number, turn in enumerate(turns, 1)]
+
+
+def _turn(stored: Any, number: int) -> Message:
+    turn = _tidy(stored) if isinstance(stored, dict) else {}
+    speaker = turn.pop("from", None)
+    role = _ROLES.get(str(turn.get("role", speaker)).lower())
+    if role is None:
+        raise ValueError(f"turn {number} needs a role out of system, user, assistant, tool")
+    content = turn.pop("value", "" if turn.get("tool_calls") else None)
+    content = turn.get("content", content)
+    if isinstance(content, list):
+        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            raise ValueError(f"turn {number} holds a part that is not text, such as an image")
+        content = "".join(part["text"] for part in content)
+    return turn | {"role": role, "content": _string(content, f"the content of turn {number}")}
+
+
+def _pair(record: dict[str, Any]) -> list[Message]:
+    turns: list[Message] = []
+    for role, keys in (("user", _PROMPTS), ("assistant", _RESPONSES)):
         found = [key for key in keys if key in record]
         if len(found) > 1:
             raise ValueError(f"both {found[0]} and {found[1]} are set; keep one")
-        turns += [{"role": role, "content": _string(record, key)} for key in found]
+        for key in found:
+            if isinstance(record[key], list):
+                turns += _turns(record[key], key)
+                continue
+            content = _string(record[key], key)
+            if key == "instruction" and record.get("input"):
+                content += "\n\n" + _string(record["input"], "input")
+            turns.append({"role": role, "content": content})
     if turns[-1]["role"] == "user":
         # Otherwise the target would quietly answer a prompt whose response has a misspelt key.
         for key in record:
-            if near := difflib.get_close_matches(key.lower(), _RESPONSES, n=1, cutoff=0.85):
+            if near := difflib.get_close_matches(key, _RESPONSES, n=1, cutoff=0.85):
                 raise ValueError(f"unknown key {key!r}; did you mean {near[0]!r}?")
-    return tuple(turns)
+    return turns
 
 
-def _string(record: dict[str, Any], key: str, label: str | None = None) -> str:
-    value = record.get(key)
-    if not isinstance(value, str):
-        raise ValueError(f"{label or key} must be a string, not {json.dumps(value)[:40]}")
+def _tools(record: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    tools = record.get("tools") or []
     try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{label or key} holds half of a \\u surrogate pair") from None
+        # Tables keep them as JSON text, since each tool has a schema of its own.
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    except (ValueError, RecursionError):
+        tools = None
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError("tools must be a list of JSON schemas")
+    return tuple(tools)
+
+
+def _string(value: Any, label: str) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{label} must be a string, not {json.dumps(value, default=repr)[:40]}")
     return value
+
+
+def _storable(row: Row) -> Row:
+    try:
+        json.dumps(row.to_json(), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("the row holds half of a \\u surrogate pair") from None
+    except (TypeError, RecursionError) as error:
+        raise ValueError(f"a turn holds a value that JSON cannot: {error}") from None
+    return row

@@ -1,8 +1,7 @@
-"""The frozen Hugging Face model: loading it, refusing it, and tapping its hidden states."""
+"""The frozen Hugging Face model: loading it, and refusing one that would train wrongly."""
 
-import copy
 import hashlib
-import threading
+import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,46 +11,47 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
-from torch import Tensor, nn
 
 from trainer import log
 from trainer.chat import Chat
-from trainer.devices import copy_to
-from trainer.errors import InputError
-from trainer.loss import Vocabulary
+from trainer.errors import InputError, install_command
+from trainer.files import digest
+from trainer.rows import Row
 
-_FAMILIES = ("llama", "qwen3", "qwen3_moe")
-_SUPPORTED = "use an unquantized Llama or Qwen3 model"
-_RECURRENT = ("linear", "mamba", "conv", "recurrent", "hybrid")
+_FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_SUPPORTED = "use an unquantized Llama, Qwen3, Qwen3-Next or Qwen3.5 model"
+# Module name -> the package whose CUDA kernels recurrent layers use.
+_RECURRENT_KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 
 
 class Target:
     """The config and the tokenizer load at once, so settings are checked before the weights."""
 
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, thinking: bool | None = None) -> None:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        self.name, self._dtype = name, dtype
+        self.name, self.dtype = name, dtype
         self._source = str(Path(name).expanduser()) if name.startswith("~") else name
         with self._loading("config"):
-            self.config: Any = transformers.AutoConfig.from_pretrained(
-                self._source, trust_remote_code=False
-            )
-        _refuse_unsupported(name, self.config)
+            stored = transformers.AutoConfig.from_pretrained(self._source, trust_remote_code=False)
+        _refuse_unsupported(name, stored)
+        # Qwen3.5 comes with a vision tower, which text does not pass through.
+        self.config: Any = stored.get_text_config()
+        self.context: int = self.config.max_position_embeddings
         with self._loading("tokenizer"):
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 self._source, trust_remote_code=False
             )
         self._check_tokenizer()
         self.stop_ids = self._stop_ids()
-        self.chat = Chat(self.tokenizer, self.stop_ids)
+        self.chat = Chat(self.tokenizer, self.stop_ids, thinking)
 
     @cached_property
     def model(self) -> Any:
-        log.notice(f"loading {self.name} in {str(self._dtype).removeprefix('torch.')}")
+        log.notice(f"loading {self.name} in {str(self.dtype).removeprefix('torch.')}")
         with self._loading("weights"):
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self._source,
-                dtype=self._dtype,
+                dtype=self.dtype,
                 attn_implementation="sdpa",
                 output_loading_info=True,
                 trust_remote_code=False,
@@ -76,10 +76,44 @@ class Target:
                 hashed.update(repr(sample.bfloat16().view(torch.int16).tolist()).encode())
         return hashed.hexdigest()[:16]
 
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(
-            self.model.get_input_embeddings().weight, self.model.get_output_embeddings().weight
+    @cached_property
+    def wording(self) -> str:
+        """A hash of the tokenizer's words and template: the same under another transformers."""
+        return digest([self.tokenizer.get_vocab(), self.tokenizer.chat_template])
+
+    @cached_property
+    def tokenization(self) -> str:
+        """A hash of all that decides how a row becomes tokens."""
+        rules = self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.special_tokens_map
+        return digest([*rules, self.tokenizer.chat_template, self.stop_ids, self.chat.options])
+
+    def prompt_ids(self, row: Row) -> list[int]:
+        # The template has written any BOS token already.
+        text = self.chat.prompt(row) if row.messages else row.text
+        ids: list[int] = self.tokenizer.encode(
+            text, add_special_tokens=not row.messages, verbose=False
         )
+        return ids
+
+    def warn_of_slow_paths(self, devices: Sequence[torch.device]) -> None:
+        if not is_hybrid(self.config) or all(device.type != "cuda" for device in devices):
+            return
+        if missing := [name for module, name in _RECURRENT_KERNELS.items() if not _loads(module)]:
+            log.notice(
+                f"The fast path is not available for the recurrent layers of {self.name}: "
+                f"{' and '.join(missing)} cannot be imported\n"
+                f"  install with: {install_command(['--no-build-isolation', *missing])}"
+            )
+
+    def require_rollback(self) -> None:
+        if is_hybrid(self.config) and not hasattr(
+            transformers.Cache, "get_recurrent_states_to_keep"
+        ):
+            raise InputError(
+                f"transformers {transformers.__version__} cannot take rejected drafts "
+                f"out of the recurrent state of {self.name}",
+                f"upgrade with: {install_command(['transformers>=5.27'])}",
+            )
 
     def _check_tokenizer(self) -> None:
         size = len(self.tokenizer)
@@ -116,13 +150,23 @@ class Target:
             ) from error
 
 
-def _refuse_unsupported(name: str, config: Any) -> None:
-    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    if any(word in kind for kind in kinds for word in _RECURRENT):
-        reason = "is a hybrid model, whose recurrent layers would leak between packed documents"
-    elif config.model_type not in _FAMILIES:
-        reason = f"is a {config.model_type} model, not one of {', '.join(_FAMILIES)}"
-    elif getattr(config, "quantization_config", None):
+def is_hybrid(config: Any) -> bool:
+    return "linear_attention" in (getattr(config, "layer_types", None) or ())
+
+
+def _loads(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except (ImportError, OSError, RuntimeError):  # The last two: built for another torch or CUDA.
+        return False
+    return True
+
+
+def _refuse_unsupported(name: str, stored: Any) -> None:
+    config = stored.get_text_config()
+    if config.model_type not in _FAMILIES:
+        reason = f"is a {stored.model_type} model"
+    elif getattr(stored, "quantization_config", None):
         reason = "is quantized"
     elif (rope := config.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
         reason = f"uses {rope} RoPE, which makes a document depend on the others in its batch"
@@ -131,32 +175,3 @@ def _refuse_unsupported(name: str, config: Any) -> None:
     else:
         return
     raise InputError(f"{name} {reason}", _SUPPORTED)
-
-
-class Taps:
-    """The target's layers up to the last tap, on one device. Threads may share one."""
-
-    def __init__(self, target: Target, layer_ids: Sequence[int], device: torch.device) -> None:
-        trunk = copy.copy(target.model.model)
-        trunk._modules = {**trunk._modules, "layers": trunk.layers[: max(layer_ids) + 1]}
-        self._trunk = copy_to(trunk, device, share=True)
-        self._device = device
-        self._thread = threading.local()
-        for layer_id in layer_ids:
-            self._trunk.layers[layer_id].register_forward_hook(self._keep)
-
-    def _keep(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-        self._thread.outputs.append(output[0])
-
-    @torch.no_grad()
-    def __call__(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """Packed ids and positions, each [S] -> the tapped layers' outputs, [S, K*H]."""
-        self._thread.outputs = []
-        # Restarting positions keep documents apart only with no cache and no attention mask.
-        self._trunk(
-            input_ids=ids[None].to(self._device),
-            position_ids=positions[None].to(self._device),
-            use_cache=False,
-        )
-        outputs, self._thread.outputs = self._thread.outputs, []
-        return torch.cat(outputs, dim=-1)

@@ -236,6 +236,37 @@ def higher_order_operator_in_a_trace(install):
     assert torch.equal(traced(-X), -X - 1)
 
 
+@scenario
+def only_the_compiling_thread_is_compiling(install):
+    install()
+    elsewhere = []
+
+    def backend(graph, _inputs):
+        with ThreadPoolExecutor(1) as pool:
+            elsewhere.append(pool.submit(torch.compiler.is_compiling).result())
+        return graph.forward
+
+    torch.compile(lambda x: x.sin(), backend=backend)(X)
+    assert elsewhere == [False]
+
+
+def branch(x):
+    return x + 1 if torch.compiler.is_compiling() else x - 1
+
+
+@scenario
+def code_that_asks_if_it_is_compiled(install):
+    class Branch(nn.Module):
+        def forward(self, x):
+            return branch(x)
+
+    install()
+    assert torch.equal(torch.compile(branch, backend="eager")(X), X + 1)
+    assert torch.equal(torch.export.export(Branch(), (X,)).module()(X), X + 1)
+    assert torch.equal(torch.jit.script(branch)(X), X - 1)
+    assert torch.equal(branch(X), X - 1)
+
+
 def patched_parts():
     parts = _symbolic_trace
     return parts.Tracer.trace, parts.is_fx_symbolic_tracing.__code__, parts._new_patcher
@@ -259,13 +290,14 @@ def unknown_internals_are_named(install):
     vars(_symbolic_trace).pop("_is_fx_tracing_tls", None)
     _symbolic_trace.is_fx_symbolic_tracing = lambda: False
     _symbolic_trace._new_patcher = lambda: None
+    torch.compiler.is_compiling = lambda: False
     before = patched_parts()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         install()
     text = " ".join(str(warning.message) for warning in caught)
-    assert f"FX tracing flag of torch {torch.__version__}" in text
-    assert f"FX patcher of torch {torch.__version__}" in text
+    for part in ("tracing flag", "compiling flag", "patcher"):
+        assert f"FX {part} of torch {torch.__version__}" in text
     assert patched_parts() == before
 
 

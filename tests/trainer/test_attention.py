@@ -1,4 +1,5 @@
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from trainer.attention import Layout, flex, sdpa
 
@@ -27,6 +28,18 @@ def test_the_block_mask_covers_exactly_the_tiles_of_the_dense_mask():
     assert sparse.to_dense()[0, 0].tolist() == torch.tensor(tiles).int().tolist()
     assert sparse.full_kv_num_blocks.sum() > 0
     assert sparse.sparsity() > 0
+
+
+def test_strips_equal_one_dense_call_in_outputs_and_gradients():
+    layout = two_documents(0)
+    queries, keys = layout.shape
+    shapes = (6, queries), (2, keys), (2, keys)
+    inputs = [torch.randn(1, *shape, 16, requires_grad=True) for shape in shapes]
+    ours = sdpa(layout)(*inputs)
+    dense = scaled_dot_product_attention(*inputs, layout.dense_mask(), enable_gqa=True)
+    torch.testing.assert_close(ours, dense)
+    pull = torch.randn_like(ours)
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs, pull) for x in (ours, dense)))
 
 
 @torch.no_grad()

@@ -7,9 +7,9 @@ import pytest
 
 from tests.trainer import tiny
 from trainer.cli import main
+from trainer.data import read_data
 from trainer.errors import InputError
 from trainer.recipe import read_recipe
-from trainer.rows import read_rows
 from trainer.settings import FIELDS, Settings
 
 
@@ -84,20 +84,39 @@ def test_missing_packages_are_named_with_the_command():
     done = without_packages("train", "--config", "examples/smollm2.yaml")
     assert done.returncode == 2
     assert done.stderr.splitlines() == [
-        "error: the trainer needs torch, transformers, safetensors, pyyaml, "
+        "error: the trainer needs torch, transformers, safetensors, numpy, pyyaml, "
         f"which {sys.executable} does not have",
         f"  install with: {shlex.quote(sys.executable)} -m pip install "
-        "torch transformers safetensors pyyaml",
+        "torch transformers safetensors numpy pyyaml",
     ]
 
 
-def test_the_example_is_a_valid_recipe_of_prompts():
+def test_the_demo_is_a_recipe_of_prompts():
     settings = Settings(**read_recipe(tiny.ROOT / "examples/smollm2.yaml"))
     assert len(settings.drafter_devices) >= 2
     assert not settings.output.is_absolute()
-    assert all(row.needs_response for row in read_rows(tiny.ROOT / settings.data))
+    assert all(row.needs_response for row in read_data(tiny.ROOT / settings.data))
+
+
+@pytest.mark.parametrize("recipe", sorted(tiny.ROOT.glob("examples/*.yaml")), ids=lambda p: p.name)
+def test_each_recipe_trains_with_its_count_of_threads(recipe, job, capsys):
+    chosen = Settings(**read_recipe(recipe))
+    threads = {
+        side: ",".join("cpu" for _ in getattr(chosen, side))
+        for side in ("target_devices", "drafter_devices")
+    }
+    small = job.settings | {"steps": 1, "target_layer_ids": "1,3", "mask_token_id": 3}
+    del small["batches_per_step"]
+    assert tiny.command("train", config=recipe, **small | threads, held_out_rows=1) == 0
+    assert "will idle" not in capsys.readouterr().err
+
+
+def test_epochs_on_the_command_line_beat_a_recipes_steps(job, tmp_path):
+    (recipe := tmp_path / "r.yaml").write_text(f"steps: {job.settings.pop('steps')}\n")
+    assert job.run(config=recipe, epochs=0.01) == 0
+    assert job.column("step") == [1]
 
 
 def test_the_manual_lists_every_setting():
-    section = (tiny.ROOT / "docs/trainer.md").read_text().split("## Settings")[1].split("\n## ")[0]
+    section = (tiny.ROOT / "docs/trainer/settings.md").read_text()
     assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(FIELDS)

@@ -1,14 +1,18 @@
 import gzip
+import io
 import itertools
 import json
+import os
 
+import pyarrow.parquet
 import pytest
 
 from tests.trainer import tiny
-from trainer.chat import Chat
-from trainer.documents import tokenize
+from trainer import records
+from trainer.data import read_data
 from trainer.errors import InputError
-from trainer.rows import parse_row, read_rows
+from trainer.files import digest
+from trainer.rows import parse_row
 
 TEXT = '{"prompt": "café\u2028?", "response": "oui"}\n\n  \n{"text": "two"}\n'
 
@@ -31,7 +35,7 @@ def turns(*contents):
 )
 def test_encodings_and_line_endings_read_alike(tmp_path, content):
     (path := tmp_path / "d.jsonl").write_bytes(content)
-    assert [(row.where, row.to_json()) for row in read_rows(path)] == [
+    assert [(row.where, row.to_json()) for row in read_data(path)] == [
         (f"{path}:1", {"messages": turns("café\u2028?", "oui")}),
         (f"{path}:4", {"text": "two"}),
     ]
@@ -41,19 +45,27 @@ def test_encodings_and_line_endings_read_alike(tmp_path, content):
     ("content", "message"),
     [
         ('{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "d.jsonl:2: this line is not UTF-8"),
-        (gzip.compress(b"{}", mtime=0), "is a gzip file"),
-        (b'[{"text": "a"}]', "holds a JSON array"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-12], "is a damaged gzip file"),
+        (b"PK\x03\x04", "is in zip format"),
+        (b"PAR1 and no more", "is damaged Parquet"),
+        (b'[{"text": "a"},\n{"text": "b"},\n', "d.jsonl:3: the file ends inside its JSON array"),
+        (b'[{"text": "a"},\n{"text":\n b}]', "d.jsonl:3: not valid JSON: Expecting value"),
+        (b'[{"text": "a"},\n{"text": "\xe9"}]', "d.jsonl:2: this line is not UTF-8"),
+        (b'[{"text": "a"}, {"text": 1}]', r"d.jsonl:1 \(row 2\): text must be a string"),
+        (b"[" * 100_000, "nests too deeply"),
+        (gzip.compress(b'{"text": "' + b"a" * 2**25, 1, mtime=0), "d.jsonl:1: .* is longer than"),
+        (gzip.compress(b'[{"text": "' + b"a" * 2**26, 1, mtime=0), "d.jsonl:1: .* is longer than"),
         (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         (b"\n\n", "holds no rows"),
         (TEXT.encode("utf-16")[:-1], "damaged text"),
         (b"x\n" * 13, "13 bad rows(.|\n)*d.jsonl:10: .*\n  and 3 more"),
     ],
-    ids=range(7),
+    ids=range(15),
 )
 def test_an_unreadable_file_is_explained(tmp_path, content, message):
     (path := tmp_path / "d.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_rows(path)
+        read_data(path)
 
 
 @pytest.mark.parametrize(
@@ -63,11 +75,13 @@ def test_an_unreadable_file_is_explained(tmp_path, content, message):
         ('"a"', "not a JSON object"),
         ('{"txt": "a"}', "no messages, prompt or text among the keys ['txt']"),
         ('{"prompt": 5}', "prompt must be a string, not 5"),
-        ('{"prompt": "a", "Respones": "b"}', "unknown key 'Respones'; did you mean 'response'?"),
+        ('{"prompt": "a", "Respones": "b"}', "unknown key 'respones'; did you mean 'response'?"),
         ('{"prompt": "a", "response": "b", "answer": "c"}', "both response and answer are set"),
-        ('{"text": "\\ud83d"}', "text holds half of a \\u surrogate pair"),
+        ('{"text": "\\ud83d"}', "the row holds half of a \\u surrogate pair"),
         ('{"messages": []}', "messages must be a list"),
-        ('{"messages": [{"role": "gpt", "content": "a"}]}', "turn 1 needs a role"),
+        ('{"messages": [{"role": "cat", "content": "a"}]}', "turn 1 needs a role"),
+        ('{"messages": [{"role": "user", "content": [{"image": "a"}]}]}', "turn 1 holds a part"),
+        ('{"prompt": "a", "tools": "search"}', "tools must be a list"),
         ('{"messages": [{"role": "user"}]}', "the content of turn 1 must be a string"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "the first turn is"),
     ],
@@ -75,81 +89,83 @@ def test_an_unreadable_file_is_explained(tmp_path, content, message):
 def test_a_bad_row_is_named_by_file_and_line(tmp_path, line, fault):
     (path := tmp_path / "d.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
     with pytest.raises(InputError) as caught:
-        read_rows(path)
+        read_data(path)
     assert f"{path}:3: {fault}" in str(caught.value)
 
 
-def marked(*records, template=tiny.CHATML, limit=200):
-    """Each document as text, with its supervised stretches in brackets."""
-    words = tiny.tokenizer(template)
-    rows = [parse_row(json.dumps(record), f"d:{n}") for n, record in enumerate(records, 1)]
-    texts = []
-    for document in tokenize(rows, words, Chat(words, [2]), limit=limit, mask_token_id=3):
-        pairs = zip(document.ids.tolist(), document.supervised.tolist(), strict=True)
-        text = ""
-        for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
-            piece = words.decode([token for token, _ in run])
-            text += f"[{piece}]" if supervised else piece
-        texts.append(
-            text.replace("<|im_start|>", "<").replace("<|im_end|>", ">").replace("\n", "|")
-        )
-    return texts
-
-
-def test_responses_and_their_end_of_turn_are_supervised():
-    assert marked(
-        {"messages": turns("q1", "né", "q2", "a2")},
-        {"system": "s", "question": "q", "answer": "a", "text": None},
-        {"prompt": "q", "completion": "cut sho", "finish_reason": "length"},
-        {"text": "plain"},
-    ) == [
-        "<user|q1>|<assistant|[né>]|<user|q2>|<assistant|[a2>]",
-        "<system|s>|<user|q>|<assistant|[a>]",
-        "<user|q>|<assistant|[cut sho]",
-        "[plain]",
-    ]
-
-
-def test_a_template_that_rewrites_earlier_turns_gives_each_its_served_context():
-    template = tiny.CHATML.replace(
-        "m.content", "m.content if loop.last else m.content.split('</t>')[-1]"
-    )
-    assert marked({"messages": turns("q1", "hm</t>a1", "q2", "so</t>a2")}, template=template) == [
-        "<user|q1>|<assistant|[hm</t>a1>]",
-        "<user|q1>|<assistant|a1>|<user|q2>|<assistant|[so</t>a2>]",
-    ]
-
-
-def test_a_prompt_that_opens_a_tag_is_kept():
-    template = tiny.CHATML.replace("assistant\n", "assistant\n(t)")
-    assert marked({"messages": turns("q", "a")}, template=template) == [
-        "<user|q>|<assistant|(t)[a>]"
-    ]
-
-
-def test_cut_and_dropped_rows_are_counted_aloud(capsys):
-    long_prompt = {"prompt": "q" * 30, "response": "a"}
-    assert marked({"text": "ab"}, {"text": "x" * 26}, long_prompt, {"text": ""}, limit=25) == [
-        "[ab]",
-        f"[{'x' * 25}]",
-    ]
-    assert capsys.readouterr().err.splitlines() == [
-        "data: cut 1 row to 25 tokens, first d:2",
-        "data: dropped 2 rows with no two supervised tokens in a row within the first 25, "
-        "first d:3",
-        "data: 2 rows, 27 tokens, 27 supervised",
-    ]
-
-
 @pytest.mark.parametrize(
-    ("record", "template", "message"),
+    "record",
     [
-        ({"text": "a<|reserved|>"}, tiny.CHATML, "d:1: this row holds the mask token"),
-        ({"text": "a"}, tiny.CHATML, "nothing to train on"),
-        (tiny.PAIRS[0], None, "d:1: .* no chat template"),
-        (tiny.PAIRS[0], "{{ raise_exception('roles!') }}", "d:1: .* refuses this: roles!"),
+        {"conversations": [{"from": "human", "value": "q\n\nx"}, {"from": "GPT", "value": "a"}]},
+        {"conversations": turns("q\n\nx", "a"), "system": "", "id": 7},
+        {"Messages": turns([{"type": "text", "text": "q\n\nx"}], "a")},
+        {"Question": "q\n\nx", "ANSWER": "a"},
+        {"prompt": "q\n\nx", "completion": "a"},
+        {"prompt": turns("q\n\nx"), "completion": turns("", "a")[1:]},
+        {"instruction": "q", "input": "x", "output": "a", "text": "the three as one text"},
+        {"instruction": "q\n\nx", "input": "", "output": "a"},
     ],
 )
-def test_rows_that_cannot_be_trained_on_are_refused(record, template, message):
-    with pytest.raises(InputError, match=message):
-        marked(record, template=template)
+def test_every_shape_gives_the_same_row(record):
+    assert parse_row(record, "d:1").to_json() == {"messages": turns("q\n\nx", "a")}
+
+
+MIXED = [{"messages": turns("né" * n, "a]}")} if n % 3 else {"text": "[{"} for n in range(40)]
+
+
+def as_parquet(rows):
+    sink = io.BytesIO()
+    table = pyarrow.Table.from_pylist([{"messages": None, "text": None} | row for row in rows])
+    pyarrow.parquet.write_table(table, sink, row_group_size=7)
+    return sink.getvalue()
+
+
+FORMATS = {
+    "jsonl": lambda rows: "\n".join(map(json.dumps, rows)).encode(),
+    "array": lambda rows: json.dumps(rows).encode(),
+    "indented": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False).encode("utf-16"),
+    "objects": lambda rows: "\r\n".join(json.dumps(r, indent=1) for r in rows).encode("utf-8-sig"),
+    "parquet": as_parquet,
+}
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_format_gives_the_same_rows(tmp_path, monkeypatch, form, pack):
+    monkeypatch.setattr(records, "_CHUNK", 23)
+    (path := tmp_path / "any-name").write_bytes(pack(FORMATS[form](MIXED)))
+    data = read_data(path)
+    assert [row.to_json() for row in data] == MIXED
+    assert data.fingerprint == digest([digest(row) for row in MIXED])
+
+
+def test_a_folder_is_read_shard_by_shard(tmp_path):
+    (tmp_path / "b.parquet").write_bytes(as_parquet(MIXED[10:]))
+    (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(FORMATS["jsonl"](MIXED[:10])))
+    (tmp_path / "README.md").write_text("not data")
+    rows = list(read_data(tmp_path))
+    assert [row.to_json() for row in rows] == MIXED
+    assert rows[11].where == f"{tmp_path}/b.parquet (row 2)"
+
+
+def test_bad_rows_are_skipped_only_on_request_and_aloud(job, tmp_path, capsys):
+    data = tiny.write_rows(tmp_path / "d.jsonl", [tiny.PAIRS[0], {"text": 1}, tiny.PAIRS[1]])
+    assert job.run(data=data, steps=1) == 2
+    assert "--bad-rows skip" in capsys.readouterr().err
+    assert job.run(data=data, steps=1, bad_rows="skip") == 0
+    err = capsys.readouterr().err
+    assert f"data: dropped 1 bad row\n  {data}:2: text must be" in err
+    assert "data: 2 rows" in err
+
+
+def test_a_file_that_changes_between_readings_is_refused(tmp_path):
+    data = read_data(tiny.write_rows(tmp_path / "d.jsonl", MIXED))
+    tiny.write_rows(data.path, MIXED[::-1])
+    with pytest.raises(InputError, match="changed while it was being read"):
+        list(data)
+
+
+def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="is a pipe"):
+        read_data(tmp_path / "pipe")

@@ -39,6 +39,7 @@ def test_compiled_code_runs_while_another_thread_traces(outcomes, name):
         "compiled_module_with_a_graph_break",
         "compile_beside_a_trace",
         "overlapping_traces",
+        "only_the_compiling_thread_is_compiling",
         "guard_survives_the_end_of_another_trace",
         "patches_once_and_only_what_leaks",
         "unknown_internals_are_named",
@@ -50,7 +51,13 @@ def test_holds_only_with_the_patch(outcomes, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["own_trace_still_raises", "nested_traces", "higher_order_operator_in_a_trace"]
+    "name",
+    [
+        "own_trace_still_raises",
+        "nested_traces",
+        "higher_order_operator_in_a_trace",
+        "code_that_asks_if_it_is_compiled",
+    ],
 )
 def test_one_thread_behaves_as_before(outcomes, name):
     assert outcomes[name] == {"with": "ok", "without": "ok"}
@@ -59,5 +66,5 @@ def test_one_thread_behaves_as_before(outcomes, name):
 def test_imports_torch_alone():
     code = "import sys, trainer.fx_patch as p; p.install(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert [m for m in modules if m.startswith("trainer.")] == ["trainer.fx_patch"]
+    assert {m.split(".")[1] for m in modules if m.startswith("trainer.")} == {"fx_patch"}
     assert not {"transformers", "safetensors", "dflashctl"} & set(modules)

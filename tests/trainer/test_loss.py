@@ -1,103 +1,15 @@
-"""The packed, masked loss against a plain one: a block at a time, from transformers' own parts."""
-
 import math
 
 import pytest
 import torch
-import transformers
-from torch import nn
 from torch.nn.functional import cross_entropy
-from transformers.models.qwen3 import modeling_qwen3 as qwen3
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from tests.trainer import tiny
-from trainer import loss
-from trainer.architecture import drafter_config
-from trainer.batches import Shape, pack
-from trainer.documents import Document
-from trainer.export import served_config
-from trainer.model import Drafter
-from trainer.settings import Settings
-from trainer.target import Taps, Target
-
-CPU = torch.device("cpu")
-MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-
-
-class PlainDrafter(nn.Module):
-    """Built from the served config alone. One block, its own context, and so no mask."""
-
-    def __init__(self, served):
-        super().__init__()
-        self.config = config = transformers.Qwen3Config.from_dict(served)
-        config._attn_implementation = "eager"
-        width = config.hidden_size
-        self.fc = nn.Linear(len(config.dflash_config["target_layer_ids"]) * width, width, False)
-        self.hidden_norm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
-        self.norm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
-        self.layers = nn.ModuleList(
-            qwen3.Qwen3DecoderLayer(config, i) for i in range(config.num_hidden_layers)
-        )
-        self.rotary = qwen3.Qwen3RotaryEmbedding(config)
-
-    def forward(self, taps, x):
-        context = self.hidden_norm(self.fc(taps))
-        rope = self.rotary(x, torch.arange(len(context) + len(x))[None])
-        for layer in self.layers:
-            both = torch.cat([context, layer.input_layernorm(x)])[None]
-            x = x + layer.self_attn(both, rope, None)[0][0, len(context) :]
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return self.norm(x)
-
-
-def plain_sums(plain, model, documents):
-    own, size = plain.config.dflash_config, plain.config.block_size
-    total = weights = correct = slots = 0
-    for document in documents:
-        ids, supervised = document.ids.long(), document.supervised.tolist()
-        states = model(ids[None], output_hidden_states=True).hidden_states
-        taps = torch.cat([states[i + 1][0] for i in own["target_layer_ids"]], dim=-1)
-        for p in range(len(ids) - 1):
-            if not (supervised[p] and supervised[p + 1]):
-                continue
-            block = torch.tensor([ids[p], *[own["mask_token_id"]] * (size - 1)])
-            logits = model.lm_head(plain(taps[:p], model.model.embed_tokens(block)))
-            for k in range(1, min(size, len(ids) - p)):
-                if supervised[p + k]:
-                    weight = math.exp(-(k - 1) / 4)
-                    total += weight * cross_entropy(logits[k], ids[p + k])
-                    weights += weight
-                    correct += int(logits[k].argmax() == ids[p + k])
-                    slots += 1
-    return total, weights, correct, slots
-
-
-def sample_documents():
-    draws = torch.Generator().manual_seed(1)
-    marks = ["...xxxxx..xxx", "xxxxxx", "..xxxxxxxxxxx"]
-    return [
-        Document(
-            torch.randint(4, 9, (len(mark),), generator=draws, dtype=torch.int32),
-            torch.tensor([c == "x" for c in mark]),
-        )
-        for mark in marks
-    ]
-
-
-def build(folder, dtype=torch.float32):
-    target = Target(str(folder), dtype)
-    settings = Settings("", tiny.ROOT, tiny.ROOT, block_size=8, drafter_layers=2)
-    draws = torch.Generator().manual_seed(0)
-    drafter = Drafter(drafter_config(target, settings), draws)
-    for weight in drafter.parameters():
-        # Large and unequal, so that a swapped norm or a wrong position shows.
-        weight.data += 0.2 * torch.randn(weight.shape, generator=draws)
-    return target, drafter
-
-
-def packed_sums(target, drafter, tokens=40):
-    batch = pack(sample_documents(), Shape(tokens, 30, 8), torch.Generator(), cursor=3)
-    taps = Taps(target, drafter.config.target_layer_ids, CPU)(batch.ids, batch.positions)
-    return loss.accumulate(drafter, target.vocabulary(), batch, taps)
+from tests.trainer import plain, tiny
+from trainer import attention, loss, vocabulary
+from trainer.loss import Weighting
+from trainer.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -107,37 +19,100 @@ def packed_sums(target, drafter, tokens=40):
         ("llama", {"tie_word_embeddings": False}, 32),
         ("qwen3", {"vocab_size": 264}, 32),
         ("qwen3", {"tie_word_embeddings": False}, 40),
-        ("qwen3_moe", MOE, 40),
+        *((family, {}, 40) for family in ("qwen3_moe", *tiny.HYBRIDS)),
     ],
 )
 def test_loss_and_gradients_equal_the_plain_ones(tmp_path, monkeypatch, family, changes, tokens):
-    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", 15_000)
-    target, drafter = build(tiny.make_target(tmp_path, family, **changes))
-    sums = packed_sums(target, drafter, tokens)
-
-    plain = PlainDrafter(served_config(drafter.config))
-    plain.load_state_dict(drafter.state_dict())
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
-    total, weights, correct, slots = plain_sums(plain, model, sample_documents())
-    total.backward()
-
-    assert (sums.loss, sums.weight) == pytest.approx((total.item(), weights), rel=1e-5)
-    assert (sums.correct, sums.slots, sums.tokens) == (correct, slots, 32)
-    for name, weight in drafter.named_parameters():
-        expected = plain.get_parameter(name).grad
-        assert (weight.grad - expected).norm() < 1e-4 * expected.norm(), name
+    # Neither divides the batch or a block.
+    monkeypatch.setitem(vocabulary._ROWS_AT_ONCE, "cpu", 50)
+    monkeypatch.setattr(attention, "_STRIP", 36)
+    plain.check_loss(tiny.make_target(tmp_path, family, **changes), tokens)
 
 
 def test_bfloat16_is_close_and_keeps_fp32_gradients(llama):
-    exact = packed_sums(*build(llama))
-    target, drafter = build(llama, torch.bfloat16)
-    rounded = packed_sums(target, drafter)
+    batch = tiny.batch_of(tiny.documents())
+    target, precise = tiny.target_and_drafter(llama)
+    exact = plain.packed_sums(target, precise, batch)
+    target, drafter = tiny.target_and_drafter(llama, torch.bfloat16)
+    rounded = plain.packed_sums(target, drafter, batch)
     assert rounded.loss != exact.loss
     assert rounded.loss == pytest.approx(exact.loss, rel=0.02)
-    assert {weight.grad.dtype for weight in drafter.parameters()} == {torch.float32}
+    for ours, theirs in zip(drafter.parameters(), precise.parameters(), strict=True):
+        assert ours.grad.dtype == torch.float32
+        assert torch.cosine_similarity(ours.grad.flatten(), theirs.grad.flatten(), 0) > 0.9
 
 
-@pytest.mark.parametrize(("block_size", "gamma"), [(16, 7), (10, 5), (8, 4)])
-def test_weights_decay_as_in_the_paper(block_size, gamma):
-    weights = loss.slot_weights(torch.ones(1, block_size, dtype=torch.bool))[0, 1:]
+@pytest.mark.parametrize(
+    ("block_size", "chosen", "gamma"), [(16, None, 7), (10, None, 5), (8, None, 4), (8, 2, 2)]
+)
+def test_weights_decay_as_in_the_paper(block_size, chosen, gamma):
+    scored = torch.ones(1, block_size - 1, dtype=torch.bool)
+    weights = Weighting("decay", chosen)(torch.zeros(scored.shape), scored)[0]
     assert weights.tolist() == pytest.approx([math.exp(-k / gamma) for k in range(block_size - 1)])
+
+
+def test_dpace_weights_worked_by_hand():
+    chances = torch.tensor([[1.0, 0.5, 0.2, 0.6]])
+    weights = Weighting("dpace")(-chances.log(), torch.tensor([[True, True, False, True]]))
+    # The q are 1, 0.75 and 0.8, so their products are 1, 0.75 and 0.6.
+    assert weights[0].tolist() == pytest.approx([2.35, 1.35, 0, 0.6])
+
+
+def test_the_chosen_weights_reach_the_run(job, tmp_path):
+    runs = {"a": {}, "b": {"loss_weights": "dpace"}, "c": {"loss_gamma": 0.5}}
+    for name, settings in runs.items():
+        assert job.run(output=tmp_path / name, steps=1, **settings) == 0
+    assert len({job.column("grad_norm", tmp_path / name)[0] for name in runs}) == 3
+
+
+def test_a_label_whose_chance_underflows_has_its_true_loss():
+    head, hidden = torch.eye(4), torch.tensor([[300.0, 0, 0, 0], [0, 1, 2, 3]], requires_grad=True)
+    labels, gradient = torch.tensor([1, 3]), torch.empty(2, 4)
+    losses, correct = Vocabulary(head, head).score(hidden, labels, gradient)
+    expected = cross_entropy(hidden, labels, reduction="none")
+    torch.testing.assert_close(losses, expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), hidden)[0])
+    assert correct.tolist() == [False, True]
+
+
+class Shapes(TorchDispatchMode):
+    """The shapes of all that operators return."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.seen += [(operator, x.shape) for x in tree_leaves(result) if torch.is_tensor(x)]
+        return result
+
+
+def test_logits_are_made_once_and_never_held_whole(llama, monkeypatch):
+    monkeypatch.setitem(vocabulary._ROWS_AT_ONCE, "cpu", 50)
+    target, drafter = tiny.target_and_drafter(llama)
+    assert target.model.config.vocab_size == 260
+    with Shapes() as shapes:
+        plain.packed_sums(target, drafter, tiny.batch_of(tiny.documents(), anchors=30))
+    wide = [(operator, shape) for operator, shape in shapes.seen if shape[-1:] == (260,)]
+    assert max(shape.numel() for _, shape in wide) == 50 * 260
+    # 30 blocks of 7 drafts, and none for the target.
+    assert sum(shape[0] for operator, shape in wide if "mm" in str(operator)) == 210
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_drafter_on_another_device_touches_no_cpu_tensor(llama, monkeypatch, dtype):
+    """`meta` refuses to mix with the CPU as CUDA does, and refuses to be read back too."""
+
+    def dense(layout):
+        mask = layout.dense_mask()
+        return lambda *x: attention.scaled_dot_product_attention(*x, mask, enable_gqa=True)
+
+    monkeypatch.setattr(attention, "flex", dense)
+    meta = torch.device("meta")
+    target, drafter = tiny.target_and_drafter(llama, dtype)
+    inputs = Vocabulary.of(target.model).to(meta), tiny.batch_of(tiny.documents()).to(meta)
+    for kind in ("decay", "dpace"):
+        taps = torch.empty(40, 64, device=meta)
+        assert loss.backpropagate(drafter.to(meta), *inputs, taps, Weighting(kind)).is_meta
+    assert {weight.grad.device for weight in drafter.parameters()} == {meta}

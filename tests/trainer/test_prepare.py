@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from tests.trainer import tiny
-from trainer import prepare
+from trainer import responders
 from trainer.cli import main
 
 PROMPTS = [{"prompt": "x" * n + "?"} for n in (1, 9, 4, 14, 2)]
@@ -28,8 +28,13 @@ def run(llama, tmp_path):
 @pytest.fixture
 def asked(monkeypatch):
     """The size of each batch that the target answers."""
-    sizes, generate = [], prepare._generate
-    monkeypatch.setattr(prepare, "_generate", lambda p, *a: sizes.append(len(p)) or generate(p, *a))
+    sizes, generate = [], responders.generate
+
+    def counted(model, prompts, *rest):
+        sizes.append(len(prompts))
+        return generate(model, prompts, *rest)
+
+    monkeypatch.setattr(responders, "generate", counted)
     return sizes
 
 
@@ -41,8 +46,10 @@ def greedy(model, prompt, count):
     return ids[-count:]
 
 
-def test_responses_are_greedy_and_end_at_any_stop_token(run, tmp_path):
-    target = tiny.make_target(tmp_path / "t", tie_word_embeddings=False)
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "qwen3_5_text"])
+def test_responses_are_greedy_and_end_at_any_stop_token(run, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("trainer.cache._SPARE_TOKENS", 3)
+    target = tiny.make_target(tmp_path / "t", family, tie_word_embeddings=False)
     model = transformers.AutoModelForCausalLM.from_pretrained(target)
     continuations = [greedy(model, row["prompt"], 10) for row in PROMPTS]
     stops = [2, continuations[0][5]]
@@ -50,7 +57,7 @@ def test_responses_are_greedy_and_end_at_any_stop_token(run, tmp_path):
         do_sample=True, temperature=5.0, repetition_penalty=9.0, eos_token_id=stops
     ).save_pretrained(target)
 
-    assert run(target=target) == 0
+    assert run(target=target, target_devices="cpu,cpu", prepare_batch_size=4) == 0
 
     expected = []
     for ids in continuations:
@@ -90,6 +97,7 @@ def test_a_file_of_other_content_is_never_touched(run, tmp_path, capsys):
         (path.read_bytes(), {"max_new_tokens": 11}),
         (path.read_bytes(), {"rows": PROMPTS[::-1]}),
         (path.read_bytes(), {"target": tiny.make_target(tmp_path / "t", seed=1)}),
+        (path.read_bytes(), {"thinking": "false"}),
         (b'{"text": "mine"}', {}),
     ]:
         path.write_bytes(content)
@@ -98,9 +106,23 @@ def test_a_file_of_other_content_is_never_touched(run, tmp_path, capsys):
         assert path.read_bytes() == content
 
 
-def test_the_data_file_cannot_be_the_output(run, tmp_path, capsys):
-    assert run(output=tmp_path / "in.jsonl") == 2
-    assert "is the data file itself" in capsys.readouterr().err
+def test_an_output_that_would_spoil_the_data_or_mislead_is_refused(run, tmp_path, capsys):
+    for changes, message in [
+        ({"output": tmp_path / "in.jsonl"}, "is the data file itself"),
+        ({"data": tmp_path}, "would become a shard"),
+        ({"output": tmp_path / "out.parquet"}, "writes plain JSONL"),
+    ]:
+        assert run(**changes) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_a_failing_responder_ends_the_command(run, monkeypatch, capsys):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(responders, "generate", out_of_memory)
+    assert run() == 1
+    assert "Exception in thread target-0:\nTraceback" in capsys.readouterr().err
 
 
 def test_train_has_the_target_answer_open_prompts_once(job, tmp_path, asked, capsys):

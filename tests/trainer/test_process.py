@@ -67,7 +67,7 @@ def test_sigterm_saves_the_last_whole_step(job, tmp_path):
     with started(job.arguments(steps=10_000, lr=1.0, **ramp)) as process:
         output = terminate_at(process, "step=3/")
     last = int(re.findall(r"step=(\d+)", output)[-1])
-    assert output.splitlines()[-2:] == [
+    assert re.sub(r" in [\d.]+ s", "", output).splitlines()[-2:] == [
         f"saved {job.output}/checkpoints/step-{last:08d}",
         "stopped by SIGTERM; the same command resumes",
     ]
@@ -87,9 +87,9 @@ def test_sigterm_while_answering_keeps_the_answers(job, tmp_path, capsys):
     data = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": str(n)} for n in range(2000)])
     settings = {"data": data, "max_new_tokens": 8, "prepare_batch_size": 2}
     with started(job.arguments(**settings)) as process:
-        terminate_at(process, "prepare: 4 of 2000")
+        terminate_at(process, "prepare: 8 of 2000")
     kept = (job.output / "responses.jsonl").read_bytes().count(b"\n")
-    assert kept >= 4
+    assert kept >= 8
     assert job.run(**settings, max_rows=kept + 3) == 0
     assert "the target answers 3 rows" in capsys.readouterr().err
 

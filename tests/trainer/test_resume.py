@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from tests.trainer import tiny
 from trainer import checkpoint
-from trainer.files import exclusive
+from trainer.files import digest, exclusive
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 
@@ -18,7 +18,7 @@ def kept(job):
 
 
 def test_a_crashed_run_resumes_to_the_same_weights(job, tmp_path, capsys):
-    assert job.run(checkpoint_every=2, drafter_devices="cpu,cpu") == 0
+    assert job.run(checkpoint_every=2, keep_checkpoints=2, drafter_devices="cpu,cpu") == 0
     assert kept(job) == ["step-00000004", "step-00000006"]
     weights = "checkpoints/step-00000006/model.safetensors"
     unbroken = job.column("loss"), (job.output / weights).read_bytes()
@@ -30,7 +30,7 @@ def test_a_crashed_run_resumes_to_the_same_weights(job, tmp_path, capsys):
         file.write('{"step": 7, "lo')
     capsys.readouterr()
 
-    assert job.run(drafter_devices="cpu,cpu") == 0
+    assert job.run(keep_checkpoints=2, drafter_devices="cpu,cpu") == 0
     assert capsys.readouterr().out.startswith("step=5/6 ")
     assert (job.column("loss"), (job.output / weights).read_bytes()) == unbroken
     assert kept(job) == ["step-00000004", "step-00000006"]
@@ -49,7 +49,7 @@ def test_a_finished_run_says_so_and_changes_nothing(job, capsys):
     assert job.column("step") == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_run_may_move_grow_and_change_its_batches(job, llama, tmp_path):
+def test_a_run_may_move_grow_and_change_its_batches(job, llama, tmp_path, capsys):
     assert job.run(steps=2) == 0
     first = (job.output / "drafter/model.safetensors").read_bytes()
     moved = tmp_path / "moved.jsonl"
@@ -58,6 +58,10 @@ def test_a_run_may_move_grow_and_change_its_batches(job, llama, tmp_path):
     changes = {"batch_tokens": 100, "anchors": 5, "dtype": "bfloat16", "drafter_devices": "cpu,cpu"}
     assert job.run(steps=4, data=moved, target=target, **changes) == 0
     assert job.column("step") == [1, 2, 3, 4]
+    assert (
+        "resuming after step 2\n  steps: was 2, now 4\n  batch_tokens: was 128, now 100\n"
+        in capsys.readouterr().err
+    )
     assert (job.output / "drafter/model.safetensors").read_bytes() != first
 
 
@@ -66,7 +70,12 @@ def test_another_run_is_refused_with_the_difference(job, llama, tmp_path, capsys
     before = job.files()
     other = tiny.make_target(tmp_path / "other", seed=1)
     edited = tiny.write_rows(tmp_path / "e.jsonl", [*tiny.PAIRS[1:], {"text": "new"}])
+    reworded = shutil.copytree(llama, tmp_path / "reworded")
+    (reworded / "chat_template.jinja").write_text("Well. " + tiny.CHATML)
     for changes, difference in [
+        ({"target": reworded}, "target: its tokenizer or its chat template has changed"),
+        ({"thinking": "off"}, "thinking: was the default, now False"),
+        ({"held_out_rows": 2}, "held_out_rows: was 0, now 2"),
         ({"target": other}, f"target: was {llama} (weights "),
         ({"data": edited}, f", now {edited} (9 rows, content "),
         ({"max_rows": 3}, "(3 rows, content "),
@@ -80,13 +89,40 @@ def test_another_run_is_refused_with_the_difference(job, llama, tmp_path, capsys
     assert job.files() == before
 
 
-@pytest.mark.parametrize("name", ["checkpoint.json", "model.safetensors", "optimizer.safetensors"])
-def test_a_damaged_checkpoint_is_named(job, capsys, name):
-    assert job.run(steps=1) == 0
-    path = job.output / "checkpoints/step-00000001" / name
+def cut_short(path):
     path.write_bytes(path.read_bytes()[:-20])
+
+
+def flip_a_bit(path):
+    """The file still parses."""
+    content = bytearray(path.read_bytes())
+    content[content.index(b'"cursor": ') + 10 if path.suffix == ".json" else -9] ^= 2
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [cut_short, flip_a_bit, Path.unlink])
+@pytest.mark.parametrize("name", ["checkpoint.json", "model.safetensors", "optimizer.safetensors"])
+def test_a_damaged_checkpoint_falls_back_aloud_and_is_kept(job, capsys, name, damage):
+    assert job.run(steps=3, checkpoint_every=2) == 0
+    unbroken, newest = job.weights(), job.output / "checkpoints/step-00000003"
+    damage(newest / name)
+    capsys.readouterr()
+    assert job.run(steps=3) == 0
+    out, err = capsys.readouterr()
+    assert f"checkpoint {newest} is damaged" in err
+    assert f"falling back to {newest.with_name('step-00000002')}" in err
+    assert out.startswith("step=3/3 ")
+    assert job.weights() == unbroken
+    assert kept(job) == ["damaged-1-step-00000003", "step-00000002", "step-00000003"]
+
+
+def test_a_run_with_no_whole_checkpoint_does_not_start_over(job, capsys):
+    assert job.run(steps=1) == 0
+    cut_short(job.output / "checkpoints/step-00000001/model.safetensors")
+    before = job.files()
     assert job.run() == 2
-    assert f"checkpoint {path.parent} is damaged" in capsys.readouterr().err
+    assert "has no whole checkpoint" in capsys.readouterr().err
+    assert job.files() == before
 
 
 def test_a_newer_format_is_refused_and_unknown_keys_are_not(job, capsys):
@@ -96,7 +132,9 @@ def test_a_newer_format_is_refused_and_unknown_keys_are_not(job, capsys):
     path.write_text(json.dumps(stored | {"format": 2}))
     assert job.run(steps=2) == 2
     assert "has format 2, and this trainer reads up to 1" in capsys.readouterr().err
-    path.write_text(json.dumps(stored | {"added_later": 1}))
+    del stored["digest"]
+    stored["added_later"] = 1
+    path.write_text(json.dumps(stored | {"digest": digest(stored)}))
     assert job.run(steps=2) == 0
 
 

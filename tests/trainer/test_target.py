@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers
 from tests.trainer import tiny
 from trainer.architecture import default_layer_ids, drafter_config
 from trainer.settings import Settings
+from trainer.taps import Taps
 from trainer.target import Target
 
 
@@ -22,7 +24,7 @@ def test_default_taps(target_depth, drafter_depth, ids):
 @pytest.mark.parametrize(("rows", "mask"), [(260, 3), (264, 260)])
 def test_the_mask_is_a_spare_row_or_else_a_reserved_token(tmp_path, rows, mask):
     target = Target(str(tiny.make_target(tmp_path, vocab_size=rows)), torch.float32)
-    assert drafter_config(target, Settings("", tmp_path, tmp_path)).mask_token_id == mask
+    assert drafter_config(target, Settings()).mask_token_id == mask
 
 
 def test_the_mask_never_falls_back_to_pad_eos_or_a_template_token(job, tmp_path, capsys):
@@ -45,13 +47,32 @@ def test_settings_that_do_not_fit_are_refused(job, capsys, changes, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("family", "message"), [("qwen3_next", "is a hybrid model"), ("gpt2", "is a gpt2 model")]
-)
-def test_other_families_are_refused(job, tmp_path, capsys, family, message):
+@pytest.mark.parametrize("family", ["mamba", "gpt2"])
+def test_other_families_are_refused(job, tmp_path, capsys, family):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "t")
     assert job.run(target=tmp_path / "t") == 2
-    assert message in capsys.readouterr().err
+    assert f"is a {family} model" in capsys.readouterr().err
+
+
+def test_missing_kernels_are_named_where_they_would_be_used(llama, tmp_path, monkeypatch, capsys):
+    hybrid = Target(str(tiny.make_target(tmp_path, "qwen3_next")), torch.float32)
+    dense, card = Target(str(llama), torch.float32), torch.device("cuda:0")
+    capsys.readouterr()
+    monkeypatch.setitem(sys.modules, "fla", None)
+    monkeypatch.setitem(sys.modules, "causal_conv1d", None)
+    hybrid.warn_of_slow_paths([tiny.CPU])
+    dense.warn_of_slow_paths([card])
+    assert capsys.readouterr().err == ""
+    hybrid.warn_of_slow_paths([tiny.CPU, card])
+    assert "--no-build-isolation flash-linear-attention causal-conv1d" in capsys.readouterr().err
+
+
+def test_layers_past_the_last_tap_and_the_head_never_run(llama):
+    model, ran = Target(str(llama), torch.float32).model, []
+    for name, part in [*enumerate(model.model.layers), ("head", model.lm_head)]:
+        part.register_forward_hook(lambda *_, name=name: ran.append(name))
+    assert Taps(model, [1, 3], tiny.CPU)(tiny.batch_of(tiny.documents())).shape == (40, 64)
+    assert ran == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

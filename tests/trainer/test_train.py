@@ -1,8 +1,10 @@
+import itertools
 import json
-import math
 import pkgutil
 import re
 import threading
+import time
+import types
 
 import pytest
 import torch
@@ -12,8 +14,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.attention import flex_attention
 
 from tests.trainer import tiny
-from trainer import attention, loss, pipeline
-from trainer.optimizer import learning_rate
+from trainer import attention, loss, pipeline, waits
+from trainer.optimizer import Schedule
 from trainer.signals import Stopped
 
 PROGRESS = r"step=(\d+)/60 loss=(\d+\.\d{4}) acc=[01]\.\d{3} lr=\d\.\de-\d\d tok/s=\d+"
@@ -106,7 +108,7 @@ def test_flex_trains_like_sdpa_and_compiles_only_before_the_threads(job, tmp_pat
 
         return record
 
-    assert job.run(output=tmp_path / "sdpa") == 0
+    assert job.run(output=tmp_path / "sdpa", held_out_rows=2) == 0
     backend = aot_autograd(fw_compiler=compiler("forward"), bw_compiler=compiler("backward"))
     compiled = torch.compile(flex_attention.flex_attention, backend=backend, dynamic=False)
     monkeypatch.setattr(attention, "_compiled_flex", lambda: compiled)
@@ -115,10 +117,13 @@ def test_flex_trains_like_sdpa_and_compiles_only_before_the_threads(job, tmp_pat
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     torch.set_num_threads(2)
     try:
-        assert job.run(drafter_devices="cpu,cpu,cpu") == 0
+        assert job.run(drafter_devices="cpu,cpu,cpu", held_out_rows=2) == 0
     finally:
         torch.set_num_threads(1)
-    assert compiles == [("forward", "MainThread"), ("backward", "MainThread")]
+    # The second forward is the held-out one, which has no gradient.
+    assert compiles == [
+        (direction, "MainThread") for direction in ("forward", "backward", "forward")
+    ]
     for name in ("loss", "grad_norm"):
         assert job.column(name) == pytest.approx(job.column(name, tmp_path / "sdpa"), rel=1e-4)
 
@@ -165,16 +170,74 @@ def test_targets_run_only_a_few_batches_ahead(job, monkeypatch):
     monkeypatch.setattr(pipeline.Taps, "__call__", lambda *args: tapped.append(1) or tap(*args))
     monkeypatch.setattr(pipeline.Pipeline, "step", slow_step)
     assert job.run(steps=1000) == 143
-    # The warm-up, a full queue, and the batch in the target's hands.
-    assert ahead[0] <= 1 + 2 + 1
+    # The warm-up's two, a full queue, and the batch in the target's hands.
+    assert ahead[0] <= 2 + 2 + 1
 
 
 def test_divergence_stops_the_run_before_it_reaches_a_checkpoint(job, capsys):
-    assert job.run(lr=1e30, checkpoint_every=1) == 1
-    assert "training diverged at step" in capsys.readouterr().err
-    assert all(map(math.isfinite, job.column("loss")))
+    assert job.run(lr=1e30, steps=50, checkpoint_every=1, max_skipped_steps=3) == 1
+    assert "training diverged: 3 steps in a row" in capsys.readouterr().err
+    assert job.column("skipped_steps")[-4:] == [0, 1, 2, 3]
+    assert max(job.output.glob("checkpoints/*")).name == f"step-{job.column('step')[-4]:08d}"
     weights = [load_file(path) for path in job.output.glob("checkpoints/*/model.safetensors")]
     assert {bool(w.isfinite().all()) for saved in weights for w in saved.values()} == {True}
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted(job, monkeypatch, capsys):
+    step, numbers = pipeline.Pipeline.step, itertools.count(1)
+
+    def spoilt(self):
+        sums = step(self)
+        if next(numbers) in (2, 4, 5):
+            self._replicas[0].norm.weight.grad[0] = torch.inf
+        return sums
+
+    monkeypatch.setattr(pipeline.Pipeline, "step", spoilt)
+    assert job.run(steps=7, max_skipped_steps=3) == job.run(steps=8) == 0
+    out, err = capsys.readouterr()
+    assert re.findall(r"step=(\d)", out) == ["1", "3", "6", "7", "8"]
+    assert "skipped step 5: its loss or gradient is not finite (3 so far)" in err
+    assert job.column("skipped_steps") == [0, 1, 1, 2, 3, 3, 3, 3]
+    assert [norm is None for norm in job.column("grad_norm")[:3]] == [False, True, False]
+    state = load_file(job.output / "checkpoints/step-00000008/optimizer.safetensors")
+    assert state["norm.weight.step"] == 5
+    assert state["norm.weight.exp_avg"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("slow", "waiter", "advice"),
+    [
+        ("trainer.taps.Taps.__call__", "drafter_wait_s", "the targets starve the drafters"),
+        ("trainer.pipeline.accumulate", "target_wait_s", "the drafters hold up the targets"),
+        ("trainer.batches.pack", "data_wait_s", "the data starves the targets"),
+    ],
+)
+def test_waits_are_recorded_and_the_slow_side_is_named(
+    job, monkeypatch, capsys, slow, waiter, advice
+):
+    """The clock moves only while the slow part works, so the machine's speed plays no part."""
+    original, now = pkgutil.resolve_name(slow), [0.0]
+
+    def slowly(*args):
+        watch = getattr(pipelines[0], "_" + waiter.removesuffix("_s")) if pipelines else None
+        last = next(calls) >= 14
+        while watch and not watch._waiting and not last:
+            threading.Event().wait(0.001)
+        now[0] += 1
+        return original(*args)
+
+    pipelines, calls, running = [], itertools.count(), pipeline.Pipeline.running
+    monkeypatch.setattr(
+        pipeline.Pipeline, "running", lambda *a: pipelines.append(a[0]) or running(*a)
+    )
+    monkeypatch.setattr(slow, slowly)
+    monkeypatch.setattr(waits, "_STEPS_JUDGED", 4)
+    clock = types.SimpleNamespace(perf_counter=lambda: now[0] + time.perf_counter() * 1e-6)
+    for module in (pipeline, waits):
+        monkeypatch.setattr(module, "time", clock)
+    assert job.run(steps=30, batches_per_step=1) == 0
+    assert sum(job.column(waiter)) >= 8
+    assert capsys.readouterr().err.count(f"advice: {advice}") == 1
 
 
 def test_steps_default_to_six_passes(job, tmp_path):
@@ -184,7 +247,7 @@ def test_steps_default_to_six_passes(job, tmp_path):
 
 
 def test_the_rate_rises_then_follows_a_cosine():
-    rates = [learning_rate(step, 9, 2.0, 0.2) for step in range(1, 10)]
+    rates = [Schedule(9, 2.0, 0.2).rate(step) for step in range(1, 10)]
     assert rates[:2] == [1.0, 2.0]
     assert rates[5] == pytest.approx(1.0)
     assert rates[1:] == sorted(rates[1:], reverse=True)

@@ -1,5 +1,6 @@
 """Tiny random targets with a byte-level tokenizer, and ways to run the trainer on them."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,8 +8,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from trainer.architecture import drafter_config
+from trainer.batches import Shape, pack
 from trainer.cli import main
+from trainer.documents import Document
+from trainer.model import Drafter
+from trainer.settings import Settings
+from trainer.target import Target
 
+CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 SPECIAL = ["<|pad|>", "<|im_start|>", "<|im_end|>", "<|reserved|>"]
 CHATML = (
@@ -29,6 +37,25 @@ SMALL_RUN = {
     "lr": 3e-3,
     "target_devices": "cpu",
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 16}
+_RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"] * 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_next": _RECURRENT | _EXPERTS | _SHARED_EXPERT,
+    "qwen3_5_text": _RECURRENT,
+    "qwen3_5_moe_text": _RECURRENT | _EXPERTS | _SHARED_EXPERT,
+    "qwen3_5": _RECURRENT,
+}
+HYBRIDS = [family for family, shape in FAMILIES.items() if "layer_types" in shape]
 
 
 def tokenizer(template=CHATML, special=SPECIAL):
@@ -60,11 +87,53 @@ def make_target(folder, family="llama", seed=0, special=SPECIAL, **changes):
         "bos_token_id": None,
         "eos_token_id": 2,
     }
-    config = transformers.AutoConfig.for_model(family, **(shape | changes))
+    shape |= FAMILIES[family] | changes
     torch.manual_seed(seed)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    if family == "qwen3_5":
+        # As it is published: the text model beside a vision tower.
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        config = transformers.AutoConfig.for_model(
+            family, text_config=shape, vision_config=vision, tie_word_embeddings=True
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        config = transformers.AutoConfig.for_model(family, **shape)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            # A slow decay, so that a recurrent state which leaks is felt.
+            weight.data.fill_(-3.0)
+    model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
+
+
+def target_and_drafter(folder, dtype=torch.float32, **settings):
+    target = Target(str(folder), dtype)
+    chosen = dataclasses.replace(Settings(block_size=8, drafter_layers=2), **settings)
+    draws = torch.Generator().manual_seed(0)
+    drafter = Drafter(drafter_config(target, chosen), draws)
+    for weight in drafter.parameters():
+        # Large and unequal, so that a swapped norm or a wrong position shows.
+        weight.data += 0.2 * torch.randn(weight.shape, generator=draws)
+    return target, drafter
+
+
+def documents(*marks):
+    """Random tokens, supervised where a mark has an x."""
+    draws = torch.Generator().manual_seed(1)
+    return [
+        Document(
+            torch.randint(4, 9, (len(mark),), generator=draws, dtype=torch.int32),
+            torch.tensor([c == "x" for c in mark]),
+        )
+        for mark in marks or ["...xxxxx..xxx", "xxxxxx", "..xxxxxxxxxxx"]
+    ]
+
+
+def batch_of(packed, tokens=40, anchors=40):
+    """Every position that can be an anchor is one."""
+    return pack(packed, Shape(tokens, anchors, 8), torch.Generator(), cursor=len(packed))
 
 
 def write_rows(path, rows):
@@ -74,6 +143,10 @@ def write_rows(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def command(verb, *switches, **settings):
+    return main([verb, *switches, *flags(settings)])
 
 
 def flags(settings):
@@ -95,6 +168,11 @@ class Job:
 
     def column(self, name, output=None):
         return [record[name] for record in read_jsonl((output or self.output) / "metrics.jsonl")]
+
+    def weights(self, output=None):
+        """The bytes of the newest checkpoint's weights and optimizer state."""
+        newest = max((output or self.output).glob("checkpoints/step-*"))
+        return [path.read_bytes() for path in sorted(newest.glob("*.safetensors"))]
 
     def files(self):
         return {path: path.read_bytes() for path in self.output.rglob("*") if path.is_file()}

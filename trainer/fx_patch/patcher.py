@@ -1,112 +1,14 @@
-"""Keep an FX trace, such as each torch.compile makes, inside the thread that runs it.
-
-torch shares three things between threads while it traces:
-
-- The "is tracing" flag, until 2.14. It makes every compiled function raise.
-- Replacements for `nn.Module.__call__` and `__getattr__`, which send every module to the tracer.
-- `CURRENT_PATCHER`, through which one trace undoes the replacements of another.
-
-`install` makes each of them a matter of the current thread, if this torch has not.
-"""
+"""Making FX's replacements of `nn.Module`'s methods a matter of the current thread."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch.fx import _symbolic_trace
 
-__all__ = ["install"]
-
-_fx: Any = _symbolic_trace
-_lock = threading.RLock()
-
-
-class _ThreadState(threading.local):
-    tracing = False
-    patcher: Any = None
-
-
-_fx_thread = _ThreadState()
-
-
-def install() -> None:
-    """Patch what this torch needs, once. Warns, and leaves alone, what it does not recognise."""
-    with _lock:
-        if hasattr(_fx, "_fx_thread"):
-            return
-        _fx._fx_thread = _fx_thread
-        for leak, isolate in (("tracing flag", _isolate_flag), ("patcher", _isolate_patcher)):
-            if not isolate():
-                warnings.warn(
-                    f"trainer.fx_patch does not know the FX {leak} of torch {torch.__version__}, "
-                    "and left it alone. A compile in one thread may fail the others; "
-                    "if that happens, install torch 2.13 or 2.14.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-
-
-def _names_in(function: Any) -> set[str]:
-    """The globals and attributes that a function's code mentions."""
-    while hasattr(function, "__wrapped__"):
-        function = function.__wrapped__
-    return set(getattr(getattr(function, "__code__", None), "co_names", ()))
-
-
-# The flag
-
-
-def _isolate_flag() -> bool:
-    if isinstance(getattr(_fx, "_is_fx_tracing_tls", None), threading.local):
-        return True
-    readers = {"is_fx_tracing": _is_tracing, "is_fx_symbolic_tracing": _is_symbolic_tracing}
-    if not all("_is_fx_tracing_flag" in _names_in(getattr(_fx, name, None)) for name in readers):
-        return False
-    trace = _fx.Tracer.trace
-
-    @wraps(trace)
-    def flagged_trace(*args: Any, **kwargs: Any) -> Any:
-        before, _fx_thread.tracing = _fx_thread.tracing, True
-        try:
-            return trace(*args, **kwargs)
-        finally:
-            _fx_thread.tracing = before
-
-    _fx.Tracer.trace = flagged_trace
-    # Functions compiled earlier hold the readers in closures, so the code is swapped, not the
-    # name. It then runs with the FX module's globals, where `install` has put `_fx_thread`.
-    for name, reader in readers.items():
-        getattr(_fx, name).__code__ = reader.__code__
-    _fx.__class__ = _ModuleWithThreadFlag
-    return True
-
-
-def _is_tracing() -> bool:
-    return _fx_thread.tracing
-
-
-def _is_symbolic_tracing() -> bool:
-    return _fx_thread.tracing and not torch.compiler.is_compiling()
-
-
-class _ModuleWithThreadFlag(ModuleType):
-    """Higher-order operators, flex among them, lower the flag from outside the FX module."""
-
-    @property
-    def _is_fx_tracing_flag(self) -> bool:
-        return _fx_thread.tracing
-
-    @_is_fx_tracing_flag.setter
-    def _is_fx_tracing_flag(self, value: bool) -> None:
-        _fx_thread.tracing = value
-
-
-# The patcher
+from trainer.fx_patch.state import _fx, _fx_thread, _lock, names_in
 
 
 class _Method:
@@ -217,14 +119,14 @@ class _Traces:
                 patch.revert()
 
 
-def _isolate_patcher() -> bool:
+def isolate_patcher() -> bool:
     from torch._dynamo import convert_frame
 
     dynamo: Any = convert_frame
     users = [getattr(_fx, name, None) for name in ("_new_patcher", "_maybe_revert_all_patches")]
     if not (
-        all("CURRENT_PATCHER" in _names_in(user) for user in users)
-        and {"_new_patcher", "patch_method"} <= _names_in(_fx.Tracer.trace)
+        all("CURRENT_PATCHER" in names_in(user) for user in users)
+        and {"_new_patcher", "patch_method"} <= names_in(_fx.Tracer.trace)
         and hasattr(_fx, "_Patcher")
         and hasattr(dynamo, "_compile")
     ):

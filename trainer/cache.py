@@ -1,0 +1,77 @@
+"""The target's memory of a sequence, for decoding: keys and values, and any recurrent state."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+_SPARE_TOKENS = 64
+
+
+class Cache:
+    def __init__(self, trunk: Any) -> None:
+        """`trunk` is the target without its head."""
+        self._trunk = trunk
+        # transformers is renaming this argument.
+        known = inspect.signature(trunk.forward).parameters
+        self._keyword = "cache" if "cache" in known else "past_key_values"
+        self._cache: Any = DynamicCache(config=trunk.config)
+        self._cache.layers = [
+            _GrowingLayer() if type(layer) is DynamicLayer else layer
+            for layer in self._cache.layers
+        ]
+
+    def extend(self, ids: Tensor, **inputs: Tensor) -> Tensor:
+        """Read ids [rows, T] after those read so far -> the head's inputs, [rows, T, H]."""
+        memory = {self._keyword: self._cache, "use_cache": True}
+        hidden: Tensor = self._trunk(input_ids=ids, **memory, **inputs).last_hidden_state
+        return hidden
+
+    def keep_rows(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
+
+    def allow_forgetting(self, tokens: int) -> None:
+        """Keep what `forget` needs: recurrent layers and sliding windows overwrite their past."""
+        if hasattr(self._cache, "activate_past_recording"):
+            self._cache.activate_past_recording(recurrent_states_to_keep=tokens)
+
+    def forget(self, tokens: int) -> None:
+        """Take back the last tokens. Call it after each `extend`, with 0 too, to free the past."""
+        if tokens or hasattr(self._cache, "activate_past_recording"):
+            self._cache.crop(-tokens)
+
+
+class _GrowingLayer(DynamicLayer):
+    """Appends in place. DynamicLayer copies all its keys and values for each new token."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._stores = (_Store(), _Store())
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self.keys = self._stores[0].append(self.keys, key_states)
+        self.values = self._stores[1].append(self.values, value_states)
+        return self.keys, self.values
+
+
+class _Store:
+    def __init__(self) -> None:
+        self._room = torch.empty(0, 0, 0, 0)
+
+    def append(self, old: Tensor | None, new: Tensor) -> Tensor:
+        """Join two tensors [rows, heads, T, d] along T, in place if `old` lies in this store."""
+        if old is None or not old.numel():
+            old = new[:, :, :0]
+        rows, heads, used, width = old.shape
+        total = used + new.shape[2]
+        if old.data_ptr() != self._room.data_ptr() or total > self._room.shape[2]:
+            self._room = new.new_empty(rows, heads, total + _SPARE_TOKENS, width)
+            self._room[:, :, :used] = old
+        self._room[:, :, used:total] = new
+        return self._room[:, :, :total]

@@ -1,0 +1,74 @@
+"""A run's documents: those that it trains on, and those that it is measured on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trainer.data import Data
+from trainer.documents import Document, Documents, Tally, tokenize
+from trainer.errors import InputError
+from trainer.prepare import completed
+from trainer.settings import Settings
+from trainer.target import Target
+from trainer.tokens import TokenCache, cached
+
+
+def rows_to_hold_out(settings: Settings, data: Data) -> int:
+    if settings.held_out_rows is None:
+        return 0 if settings.held_out_data else min(64, data.count // 50)
+    if settings.held_out_rows >= data.count:
+        raise InputError(
+            f"holding out {settings.held_out_rows} of {data.count} rows leaves none to train on",
+            "lower --held-out-rows",
+        )
+    return settings.held_out_rows
+
+
+@dataclass(frozen=True)
+class Corpus:
+    target: Target
+    settings: Settings
+    limit: int
+    """The most tokens in a document."""
+    mask_token_id: int
+
+    def split(self, data: Data, held: int, more: Data | None) -> tuple[TokenCache, list[Documents]]:
+        """The documents to train on, and each source of held-out ones."""
+        # Evenly spaced, since a file is often sorted by its rows' source or length.
+        chosen = frozenset((2 * n + 1) * data.count // (2 * held) for n in range(held))
+        training = self._load("data", data, "responses.jsonl", chosen, take_chosen=False)
+        if not len(training):
+            raise InputError(
+                "nothing to train on: every row was dropped",
+                "give longer responses, or raise --batch-tokens if the prompts fill it",
+            )
+        label, held_out = "held-out data", []
+        if held:
+            held_out.append(self._load(label, data, "responses.jsonl", chosen, take_chosen=True))
+        if more:
+            answers = f"held-out-{more.fingerprint}.jsonl"
+            held_out.append(self._load(label, more, answers, frozenset(), take_chosen=False))
+        return training, [documents for documents in held_out if len(documents)]
+
+    def _load(
+        self, label: str, data: Data, answers: str, chosen: frozenset[int], *, take_chosen: bool
+    ) -> TokenCache:
+        target, settings = self.target, self.settings
+
+        def make(tally: Tally) -> Iterator[Document]:
+            rows = completed(data, target, settings, settings.output / answers)
+            return tokenize(
+                (row for index, row in enumerate(rows) if (index in chosen) == take_chosen),
+                target.tokenizer,
+                target.chat,
+                tally,
+                limit=self.limit,
+                mask_token_id=self.mask_token_id,
+            )
+
+        key = [data.fingerprint, len(chosen), take_chosen]
+        key += [target.tokenization, self.limit, self.mask_token_id]
+        if data.unanswered:
+            key += [target.fingerprint, settings.max_new_tokens]
+        documents = cached(settings.token_cache or settings.output / "tokens", key, make)
+        documents.tally.announce(label, self.limit)
+        return documents

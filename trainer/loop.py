@@ -1,0 +1,112 @@
+"""The steps of a run: update, measure, report, save."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from trainer import log, signals
+from trainer.batches import batches
+from trainer.documents import Documents
+from trainer.errors import TrainerError
+from trainer.held_out import measure
+from trainer.metrics import Metrics, finite
+from trainer.optimizer import Schedule
+from trainer.pipeline import Pipeline
+from trainer.run import Run
+from trainer.trackers import Trackers
+from trainer.waits import Adviser
+
+
+class Loop:
+    def __init__(
+        self, run: Run, pipeline: Pipeline, schedule: Schedule, held_out: Sequence[Documents]
+    ) -> None:
+        self._run, self._pipeline = run, pipeline
+        self._schedule, self._held_out = schedule, held_out
+        self._settings, start = run.settings, run.record
+        output = run.settings.output
+        self._metrics = Metrics(output / "metrics.jsonl", start.step)
+        self._trackers = Trackers(run.settings.trackers, output, start.step, start.settings)
+        self._adviser = Adviser()
+        self._skipped_in_a_row = 0
+
+    def advance(self, documents: Documents) -> None:
+        """Train to the schedule's end. A stop signal gives up the step in flight, and saves."""
+        run, steps, finished = self._run, self._schedule.steps, False
+        stream = batches(documents, self._pipeline.plan.shape, run.settings.seed, run.record.cursor)
+        try:
+            with signals.deferred(), self._pipeline.running(stream, steps - run.record.step):
+                try:
+                    while run.record.step < steps:
+                        self._step()
+                except signals.Stopped:
+                    run.save()
+                    raise
+            finished = True
+        finally:
+            self._trackers.close(finished=finished)
+
+    def _step(self) -> None:
+        record = self._update()
+        try:
+            if self._held_out and self._is_due(self._settings.held_out_every):
+                record |= self._measure()
+        finally:
+            self._metrics.append(record)
+            self._trackers.write(finite(record))
+        # In a row of skipped steps the weights may be ruined, and must not push out sound ones.
+        if self._skipped_in_a_row >= min(
+            self._settings.max_skipped_steps, self._schedule.steps // 2 + 1
+        ):
+            raise TrainerError(
+                f"training diverged: {log.count(self._skipped_in_a_row, 'step')} in a row "
+                f"had a loss or a gradient that is not finite, up to step {record['step']}",
+                "lower --lr; the same command resumes from the last checkpoint",
+            )
+        last = record["step"] == self._schedule.steps
+        if last or (self._is_due(self._settings.checkpoint_every) and not self._skipped_in_a_row):
+            self._run.save()
+
+    def _update(self) -> dict[str, Any]:
+        run, began = self._run, self._pipeline.clock()
+        step = run.record.step + 1
+        sums, rate = self._pipeline.step(), self._schedule.rate(step)
+        loss, norm = sums.loss / sums.weight, run.optimizer.clip()
+        sound = math.isfinite(loss + norm)
+        if sound:
+            run.optimizer.step(rate)
+        self._skipped_in_a_row = 0 if sound else self._skipped_in_a_row + 1
+        skipped = run.record.skipped_steps + (not sound)
+        run.update(step=step, cursor=sums.cursor, skipped_steps=skipped)
+        times = self._pipeline.clock().since(began)
+        record = {
+            "step": step,
+            "loss": loss,
+            "acc": sums.correct / sums.slots,
+            "lr": rate,
+            "grad_norm": norm,
+            "tokens": sums.tokens,
+            "tokens_per_s": sums.tokens / times.step_s,
+            "skipped_steps": skipped,
+            **asdict(times),
+        }
+        if sound:
+            log.progress(record, self._schedule.steps)
+        else:
+            log.notice(
+                f"skipped step {step}: its loss or gradient is not finite ({skipped} so far)"
+            )
+        if not self._pipeline.plan.shares_a_card:
+            self._adviser.observe(times)
+        return record
+
+    def _measure(self) -> dict[str, Any]:
+        measures = measure(self._pipeline, self._held_out, self._pipeline.plan.shape)
+        log.notice(measures.summary())
+        self._run.update(held_out=finite({"step": self._run.record.step, **asdict(measures)}))
+        return asdict(measures)
+
+    def _is_due(self, every: int) -> bool:
+        step = self._run.record.step
+        return step % every == 0 or step == self._schedule.steps

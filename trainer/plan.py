@@ -1,0 +1,65 @@
+"""Where a run computes and in what shapes, with the defaults filled in."""
+
+from dataclasses import dataclass
+
+import torch
+
+from trainer import log
+from trainer.batches import Shape
+from trainer.devices import choose_devices, choose_dtype
+from trainer.loss import Weighting
+from trainer.model import Drafter
+from trainer.settings import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    target_devices: list[torch.device]
+    drafter_devices: list[torch.device]
+    dtype: torch.dtype
+    shape: Shape
+    batches_per_step: int
+    weighting: Weighting
+
+    @staticmethod
+    def of(settings: Settings) -> "Plan":
+        targets = choose_devices(settings.target_devices)
+        drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
+        on_cuda = drafters[0].type == "cuda"
+        shape = Shape(
+            settings.batch_tokens or (3072 if on_cuda else 1024),
+            settings.anchors or (512 if on_cuda else 32),
+            settings.block_size,
+        )
+        dtype = choose_dtype(settings.dtype, [*targets, *drafters])
+        weighting = Weighting(settings.loss_weights, settings.loss_gamma)
+        return Plan(targets, drafters, dtype, shape, settings.batches_per_step, weighting)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [*self.target_devices, *self.drafter_devices]
+
+    @property
+    def shares_a_card(self) -> bool:
+        """Then the two sides take turns, and their waits say nothing."""
+        return any(d.type == "cuda" and d in self.target_devices for d in self.drafter_devices)
+
+    def announce(self, drafter: Drafter) -> None:
+        config, per_step = drafter.config, self.batches_per_step
+        size = sum(weight.numel() for weight in drafter.parameters())
+        log.notice(
+            f"drafter: {size:,} weights in {log.count(config.num_hidden_layers, 'layer')}, "
+            f"taps {list(config.target_layer_ids)}, mask token {config.mask_token_id}"
+        )
+        log.notice(
+            f"batches: {per_step} a step, each {self.shape.tokens} tokens "
+            f"with {log.count(self.shape.anchors, 'block')} of {config.block_size}"
+        )
+        sides = (("target", self.target_devices), ("drafter", self.drafter_devices))
+        threads = [f"{side}-{i} on {d}" for side, devices in sides for i, d in enumerate(devices)]
+        log.notice("threads: " + ", ".join(threads))
+        if per_step % len(self.drafter_devices):
+            log.notice(
+                f"some drafter threads will idle: make --batches-per-step ({per_step}) "
+                f"a multiple of {len(self.drafter_devices)}"
+            )

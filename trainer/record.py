@@ -1,0 +1,63 @@
+"""What a checkpoint knows of its run, and whether another start is the same run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Record:
+    """The content of checkpoint.json. A field with a default may be absent there."""
+
+    step: int
+    cursor: int
+    """Documents drawn so far. With the seed it is the whole random state: see `seeds`."""
+    target: dict[str, Any]
+    """`name`, `fingerprint` of the weights, and `tokenizer`, a hash of its words and template."""
+    data: dict[str, Any]
+    """`path`, `rows`, `fingerprint` and `held_out_rows`."""
+    drafter: dict[str, Any]
+    settings: dict[str, Any]
+    schedule: dict[str, Any] = field(default_factory=dict)
+    """`steps`, `lr` and `warmup_ratio`."""
+    skipped_steps: int = 0
+    held_out: dict[str, Any] = field(default_factory=dict)
+    """The latest held-out measures, and their `step`."""
+
+    def conflicts(self, now: "Record") -> list[str]:
+        """What makes `now` another run. Devices, batch shape, rate and length may change."""
+        found = []
+        if self.target["fingerprint"] != now.target["fingerprint"]:
+            label = "{name} (weights {fingerprint})".format_map
+            found.append(f"target: was {label(self.target)}, now {label(now.target)}")
+        elif changes(self.target, now.target, "tokenizer"):
+            found.append("target: its tokenizer or its chat template has changed")
+        else:
+            found += changes(self.drafter, now.drafter, *self.drafter)
+        if self.data["fingerprint"] != now.data["fingerprint"]:
+            label = "{path} ({rows} rows, content {fingerprint})".format_map
+            found.append(f"data: was {label(self.data)}, now {label(now.data)}")
+        else:
+            found += changes(self.data, now.data, "held_out_rows")
+        return found + changes(self.settings, now.settings, "seed", "thinking")
+
+    def adjustments(self, now: "Record") -> list[str]:
+        """The allowed changes, after which a run no longer follows the unbroken one."""
+        shaping = ("batch_tokens", "anchors", "batches_per_step", "loss_weights", "loss_gamma")
+        return [
+            *changes(self.schedule, now.schedule, *self.schedule),
+            *changes(self.settings, now.settings, *shaping, "dtype"),
+        ]
+
+
+def changes(was: Mapping[str, Any], now: Mapping[str, Any], *keys: str) -> list[str]:
+    names = {"num_hidden_layers": "drafter_layers", "intermediate_size": "drafter_mlp_width"}
+
+    def show(value: Any) -> str:
+        return "the default" if value is None else str(value)
+
+    return [
+        f"{names.get(key, key)}: was {show(was[key])}, now {show(now[key])}"
+        for key in keys
+        if key in was and key in now and was[key] != now[key]
+    ]

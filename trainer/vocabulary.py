@@ -1,0 +1,61 @@
+"""The target's embedding and head, and cross-entropy through that head a few rows at a time.
+
+H is the width, V the vocabulary.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Enough rows for a matrix product at full speed. A whole batch over Qwen3's vocabulary has 1.2
+# billion logits.
+_ROWS_AT_ONCE = {"cpu": 256, "cuda": 1024}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The target's frozen matrices, each [V, H]. A tied target has one tensor in both places."""
+
+    embedding: Tensor
+    head: Tensor
+
+    @staticmethod
+    def of(model: Any) -> "Vocabulary":
+        return Vocabulary(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+
+    def to(self, device: torch.device) -> "Vocabulary":
+        moved = self.embedding.to(device)
+        return Vocabulary(moved, moved if self.head is self.embedding else self.head.to(device))
+
+    @torch.no_grad()
+    def score(
+        self, hidden: Tensor, labels: Tensor, gradient: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Hidden states [..., H] -> each one's cross-entropy, and whether its argmax is its label.
+
+        `gradient`, contiguous and shaped like `hidden`, receives each cross-entropy's gradient.
+        The head is frozen, so that is (softmax - one-hot) @ head, and no logit need be kept.
+        """
+        head = self.head
+        states, wanted = hidden.flatten(0, -2).to(head.dtype), labels.reshape(-1, 1)
+        losses = states.new_empty(wanted.shape, dtype=torch.float32)
+        guesses = torch.empty_like(wanted)
+        at_once = min(len(states), _ROWS_AT_ONCE.get(head.device.type, 1024))
+        # In fp32 these are one tensor, and every step below works in place.
+        narrow = head.new_empty(at_once, len(head))
+        wide = narrow.float()
+        for start in range(0, len(states), at_once):
+            rows = slice(start, start + at_once)
+            label, count = wanted[rows], len(wanted[rows])
+            logits = wide[:count].copy_(torch.mm(states[rows], head.T, out=narrow[:count]))
+            top, guesses[rows] = logits.max(1, keepdim=True)
+            gap = top - logits.gather(1, label)
+            chances = torch.softmax(logits, 1, out=logits)
+            # By way of the likeliest token, whose chance cannot underflow as the label's can.
+            losses[rows] = gap - chances.gather(1, guesses[rows]).log()
+            if gradient is not None:
+                chances.scatter_(1, label, chances.gather(1, label) - 1)
+                gradient.flatten(0, -2)[rows] = narrow[:count].copy_(chances) @ head
+        return losses.view(labels.shape), guesses.view(labels.shape) == labels
