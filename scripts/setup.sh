@@ -39,3 +39,10 @@ need_venv() {
         cp pyproject.toml "$installed"
     fi
 }
+
+# need_references: the paper's code and SpecForge, which the tests and a benchmark compare us with.
+# They pin versions of their own, so they come without their dependencies.
+need_references() {
+    pip show -q dflash 2>/dev/null && pip show -q specforge 2>/dev/null && return
+    pip install -q --no-deps dflash==0.1.0 specforge==0.2.0
+}

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -18,3 +20,29 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def job(llama, tmp_path):
     return tiny.Job(llama, tiny.write_rows(tmp_path / "rows.jsonl", tiny.PAIRS), tmp_path / "out")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """family -> a target, and a drafter that has half learnt its continuations of some prompts.
+
+    Half, so that decoding meets rejected drafts, accepted ones, and all between.
+    """
+    made = {}
+
+    def make(family):
+        if family not in made:
+            folder = tmp_path_factory.mktemp(f"trained-{family}")
+            # Untied, or a random target repeats one token.
+            target = tiny.make_target(folder / "target", family, tie_word_embeddings=False)
+            tiny.answer_in_ascii(target)
+            data = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": p} for p in tiny.PROMPTS])
+            job = tiny.Job(target, data, folder / "run")
+            settings = {"steps": 45, "anchors": 48, "batches_per_step": 1, "lr": 1e-2}
+            assert job.run(**settings, max_new_tokens=24, held_out_data=data) == 0
+            made[family] = SimpleNamespace(
+                target=target, data=data, job=job, drafter=job.output / "drafter"
+            )
+        return made[family]
+
+    return make

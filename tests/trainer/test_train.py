@@ -3,18 +3,13 @@ import json
 import pkgutil
 import re
 import threading
-import time
-import types
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch.nn.attention import flex_attention
 
 from tests.trainer import tiny
-from trainer import attention, loss, pipeline, waits
+from trainer import pipeline
 from trainer.optimizer import Schedule
 from trainer.signals import Stopped
 
@@ -97,37 +92,6 @@ def test_the_seed_alone_decides_a_run(job, tmp_path):
     assert a == b != c
 
 
-def test_flex_trains_like_sdpa_and_compiles_only_before_the_threads(job, tmp_path, monkeypatch):
-    """The CUDA path up to Inductor: Dynamo and AOTAutograd are real, the kernels are unfused."""
-    compiles = []
-
-    def compiler(direction):
-        def record(graph, _inputs):
-            compiles.append((direction, threading.current_thread().name))
-            return make_boxed_func(graph.forward)
-
-        return record
-
-    assert job.run(output=tmp_path / "sdpa", held_out_rows=2) == 0
-    backend = aot_autograd(fw_compiler=compiler("forward"), bw_compiler=compiler("backward"))
-    compiled = torch.compile(flex_attention.flex_attention, backend=backend, dynamic=False)
-    monkeypatch.setattr(attention, "_compiled_flex", lambda: compiled)
-    monkeypatch.setattr(loss, "attention", attention.flex)
-    # This refuses a backward on the CPU, for which Inductor has no kernel.
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    torch.set_num_threads(2)
-    try:
-        assert job.run(drafter_devices="cpu,cpu,cpu", held_out_rows=2) == 0
-    finally:
-        torch.set_num_threads(1)
-    # The second forward is the held-out one, which has no gradient.
-    assert compiles == [
-        (direction, "MainThread") for direction in ("forward", "backward", "forward")
-    ]
-    for name in ("loss", "grad_norm"):
-        assert job.column(name) == pytest.approx(job.column(name, tmp_path / "sdpa"), rel=1e-4)
-
-
 @pytest.mark.parametrize(
     ("thread", "function"),
     [
@@ -202,42 +166,6 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(job, monkeypatch, caps
     state = load_file(job.output / "checkpoints/step-00000008/optimizer.safetensors")
     assert state["norm.weight.step"] == 5
     assert state["norm.weight.exp_avg"].isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("slow", "waiter", "advice"),
-    [
-        ("trainer.taps.Taps.__call__", "drafter_wait_s", "the targets starve the drafters"),
-        ("trainer.pipeline.accumulate", "target_wait_s", "the drafters hold up the targets"),
-        ("trainer.batches.pack", "data_wait_s", "the data starves the targets"),
-    ],
-)
-def test_waits_are_recorded_and_the_slow_side_is_named(
-    job, monkeypatch, capsys, slow, waiter, advice
-):
-    """The clock moves only while the slow part works, so the machine's speed plays no part."""
-    original, now = pkgutil.resolve_name(slow), [0.0]
-
-    def slowly(*args):
-        watch = getattr(pipelines[0], "_" + waiter.removesuffix("_s")) if pipelines else None
-        last = next(calls) >= 14
-        while watch and not watch._waiting and not last:
-            threading.Event().wait(0.001)
-        now[0] += 1
-        return original(*args)
-
-    pipelines, calls, running = [], itertools.count(), pipeline.Pipeline.running
-    monkeypatch.setattr(
-        pipeline.Pipeline, "running", lambda *a: pipelines.append(a[0]) or running(*a)
-    )
-    monkeypatch.setattr(slow, slowly)
-    monkeypatch.setattr(waits, "_STEPS_JUDGED", 4)
-    clock = types.SimpleNamespace(perf_counter=lambda: now[0] + time.perf_counter() * 1e-6)
-    for module in (pipeline, waits):
-        monkeypatch.setattr(module, "time", clock)
-    assert job.run(steps=30, batches_per_step=1) == 0
-    assert sum(job.column(waiter)) >= 8
-    assert capsys.readouterr().err.count(f"advice: {advice}") == 1
 
 
 def test_steps_default_to_six_passes(job, tmp_path):

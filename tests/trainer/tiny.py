@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+import string
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from trainer.architecture import drafter_config
@@ -27,6 +29,7 @@ PAIRS = [
     {"prompt": f"Count from {n}.", "response": " ".join(map(str, range(n, 2 * n + 4)))}
     for n in range(9)
 ]
+PROMPTS = ["Why?", "Count to ten.", "Name a fish"]
 SMALL_RUN = {
     "steps": 6,
     "block_size": 4,
@@ -87,13 +90,19 @@ def make_target(folder, family="llama", seed=0, special=SPECIAL, **changes):
         "bos_token_id": None,
         "eos_token_id": 2,
     }
+    if family.startswith("qwen3_5"):
+        # Their tokenizer class adds a token of its own.
+        shape["vocab_size"] += 4
     shape |= FAMILIES[family] | changes
     torch.manual_seed(seed)
     if family == "qwen3_5":
         # As it is published: the text model beside a vision tower.
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
         config = transformers.AutoConfig.for_model(
-            family, text_config=shape, vision_config=vision, tie_word_embeddings=True
+            family,
+            text_config=shape,
+            vision_config=vision,
+            tie_word_embeddings=shape["tie_word_embeddings"],
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
@@ -106,6 +115,15 @@ def make_target(folder, family="llama", seed=0, special=SPECIAL, **changes):
     model.save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
+
+
+def answer_in_ascii(folder):
+    """Have an untied target write only letters, whose text tokenizes back to the same ids."""
+    path = folder / "model.safetensors"
+    weights = load_file(path)
+    head, letters = weights["lm_head.weight"], tokenizer().encode(string.ascii_letters)
+    head[[row for row in range(len(head)) if row not in letters]] = 0
+    save_file(weights, path, metadata={"format": "pt"})
 
 
 def target_and_drafter(folder, dtype=torch.float32, **settings):

@@ -1,0 +1,225 @@
+"""Eleven faults that DFlash trainers have shipped.
+
+Each test runs a check on the trainer as it is, puts the fault in, and requires the check to fail.
+"""
+
+import json
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from tests.trainer import plain, tiny
+from tests.trainer.test_data import turns
+from tests.trainer.test_documents import marked
+from tests.trainer.test_eval import check_lossless
+from trainer import architecture, attention, batches, chat, optimizer, served, taps, vocabulary
+from trainer.attention import Layout
+from trainer.target import Target
+
+
+@pytest.fixture
+def caught(monkeypatch):
+    """`with caught(check) as patch:` puts a fault in, which `check` must notice."""
+
+    @contextmanager
+    def guarded_by(check):
+        check()
+        with monkeypatch.context() as patch:
+            yield patch
+            with pytest.raises(AssertionError):
+                check()
+
+    return guarded_by
+
+
+def after(patch, owner, name, change):
+    """Pass what a function returns through `change`."""
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **kwargs: change(original(*args, **kwargs)))
+
+
+def test_a_mask_by_block_index_shows_the_future(caught, llama):
+    rule = Layout.rule
+    with caught(lambda: plain.check_loss(llama)) as patch:
+
+        def by_block(layout):
+            ends = (layout.anchors // layout.block_size + 1) * layout.block_size
+            return rule(replace(layout, anchors=ends))
+
+        patch.setattr(Layout, "rule", by_block)
+
+
+@pytest.mark.parametrize("shifted", ["features", "labels", "loss mask", "taps"])
+def test_a_shift_by_one(caught, llama, shifted):
+    with caught(lambda: plain.check_loss(llama)) as patch:
+        if shifted == "features":
+            after(patch, taps.Taps, "__call__", lambda features: features.roll(-1, 0))
+        elif shifted == "taps":
+            recorder = taps.Recorder
+            patch.setattr(taps, "Recorder", lambda x, ids: recorder(x, [i - 1 for i in ids]))
+        elif shifted == "labels":
+            after(
+                patch, batches._Packed, "batch", lambda b: replace(b, labels=b.labels.roll(-1, 1))
+            )
+        else:
+            after(patch, batches._Packed, "batch", lambda b: replace(b, scored=b.scored.roll(1, 1)))
+
+
+def test_tied_embeddings_leave_the_head_random(caught, llama):
+    assert "lm_head.weight" not in load_file(llama / "model.safetensors")
+    with caught(lambda: plain.check_loss(llama)) as patch:
+        after(
+            patch, vocabulary.Vocabulary, "of", lambda v: replace(v, head=torch.randn_like(v.head))
+        )
+
+
+def test_the_mask_token_falls_back_to_pad_which_is_eos(caught, tmp_path):
+    folder = tiny.make_target(tmp_path, special=["<|reserved|>", *tiny.SPECIAL[:3]], eos_token_id=3)
+    words = tiny.tokenizer(template="plain", special=["<|reserved|>", *tiny.SPECIAL[:3]])
+    words.pad_token = words.eos_token
+    words.save_pretrained(folder)
+
+    def check():
+        target, drafter = tiny.target_and_drafter(folder)
+        assert drafter.config.mask_token_id not in (target.tokenizer.pad_token_id, *target.stop_ids)
+
+    with caught(check) as patch:
+        patch.setattr(architecture, "_mask_token", lambda target, _: target.tokenizer.pad_token_id)
+
+
+def test_a_padding_row_is_fully_masked(caught):
+    def check():
+        batch = tiny.batch_of(tiny.documents())
+        assert not batch.scored[-1].any()
+        layout = Layout(batch.anchors - batch.positions[batch.anchors], batch.anchors, 40, 8)
+        # A plain softmax: some kernels forgive an empty row, and others give NaN.
+        assert torch.where(layout.dense_mask(), 0, -torch.inf).softmax(1).isfinite().all()
+
+    rule = Layout.rule
+    with caught(check) as patch:
+
+        def without_padding(layout):
+            return lambda b, h, q, k: rule(layout)(b, h, q, k) & (layout.anchors[q // 8] > 0)
+
+        patch.setattr(Layout, "rule", without_padding)
+
+
+@pytest.mark.parametrize("fault", ["nested base ignored", "partial factor copied"])
+def test_rope_is_not_served_as_it_was_trained(caught, tmp_path, fault):
+    folder = tiny.make_target(tmp_path, "qwen3_next")
+    stored = json.loads((folder / "config.json").read_text())
+    assert "rope_theta" not in stored
+    assert stored["rope_parameters"]["partial_rotary_factor"] == 0.25
+
+    def check():
+        config = served.served_config(tiny.target_and_drafter(folder)[1].config)
+        assert config["rope_theta"] == 500
+        rope = transformers.Qwen3Config.from_dict(config).rope_parameters
+        assert rope == {"rope_type": "default", "rope_theta": 500}
+
+    with caught(check) as patch:
+        if fault == "nested base ignored":
+            after(patch, tiny, "drafter_config", lambda config: replace(config, rope_theta=10000.0))
+        else:
+            copied = {"rope_parameters": stored["rope_parameters"]}
+            after(patch, served, "served_config", lambda config: config | copied)
+
+
+def test_a_template_rewrites_earlier_turns(caught):
+    template = tiny.CHATML.replace("m.content", "m.content if loop.last else m.content[3:]")
+    row = {"messages": turns("...q1", "hm a1", "q2", "so a2")}
+
+    def check():
+        supervised = [text[text.index("[") :] for text in marked(row, template=template)]
+        assert supervised == ["[hm a1>]", "[so a2>]"]
+
+    with caught(check) as patch:
+        # Spans found turn by turn, laid over the text of the whole conversation.
+        after(
+            patch,
+            chat.Chat,
+            "passages",
+            lambda found: [chat.Passage(found[-1].text, sum((p.spans for p in found), ()))],
+        )
+
+
+def check_isolation(folder):
+    model, documents = Target(str(folder), torch.float32).model, tiny.documents()
+    packed = taps.Taps(model, [1, 4], tiny.CPU)(tiny.batch_of(documents))
+    alone = [model(d.ids[None], output_hidden_states=True).hidden_states for d in documents]
+    expected = torch.cat([torch.cat([states[2], states[5]], dim=-1)[0] for states in alone])
+    torch.testing.assert_close(packed[: len(expected)], expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("argument", [{"use_cache": True}, {"attention_mask": torch.ones(1, 32)}])
+def test_a_cache_or_a_mask_lets_packed_documents_leak(caught, llama, argument):
+    forward = transformers.LlamaModel.forward
+    with caught(lambda: check_isolation(llama)) as patch:
+
+        def leaky(model, **inputs):
+            packed = inputs.get("position_ids") is not None
+            return forward(model, **inputs | (argument if packed else {}))
+
+        patch.setattr(transformers.LlamaModel, "forward", leaky)
+
+
+@pytest.mark.parametrize("family", tiny.HYBRIDS)
+def test_recurrent_state_crosses_packed_documents(caught, tmp_path, family):
+    folder = tiny.make_target(tmp_path, family)
+    with caught(lambda: check_isolation(folder)) as patch:
+        patch.setattr(taps, "_EachDocument", lambda recurrent, _: recurrent)
+
+
+def test_recurrent_state_keeps_rejected_drafts(caught, trained):
+    made, layer = trained("qwen3_next"), transformers.cache_utils.LinearAttentionLayer
+    crop = layer.crop
+    with caught(lambda: check_lossless(made)) as patch:
+        patch.setattr(layer, "crop", lambda self, _: crop(self, 0))
+
+
+def test_one_optimizer_file_does_not_hold_every_workers_state(caught, job, tmp_path):
+    """As when each rank writes its own share under one name, and the last writer wins."""
+    job.settings |= {"checkpoint_every": 3, "drafter_devices": "cpu,cpu"}
+
+    def check():
+        shutil.rmtree(job.output, ignore_errors=True)
+        assert job.run() == 0
+        unbroken = job.column("loss")
+        shutil.rmtree(job.output / "checkpoints/step-00000006")
+        assert job.run(drafter_devices="cpu,cpu,cpu") == 0
+        assert job.column("loss") == pytest.approx(unbroken, rel=1e-4)
+
+    with caught(check) as patch:
+
+        def last_share(state):
+            return {name: x.clone() * name.startswith("layers.1") for name, x in state.items()}
+
+        after(patch, optimizer.Optimizer, "tensors", last_share)
+
+
+@pytest.mark.parametrize("dropped", ["num_stages", "FORCE_USE_FLEX_ATTENTION"])
+def test_flex_finds_no_kernel_that_fits(caught, monkeypatch, dropped):
+    """What reaches Inductor on a workstation card, for few queries. gpu-check runs the kernels."""
+    from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
+
+    workstation = SimpleNamespace(shared_memory_per_block_optin=99 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: workstation)
+    options_on = attention._kernel_options
+    monkeypatch.setattr(attention, "_kernel_options", lambda _: options_on(torch.device("cuda:0")))
+    monkeypatch.setattr(attention, "_compiled_flex", lambda: lambda *_, **kwargs: kwargs)
+
+    def check():
+        layout, x = Layout(torch.tensor([0]), torch.tensor([5]), 9, 4), torch.zeros(1)
+        options = attention.flex(layout)(x, x, x)["kernel_options"]
+        assert options.get("num_stages") == 2
+        assert options.get("FORCE_USE_FLEX_ATTENTION")
+        assert "FORCE_USE_FLEX_ATTENTION" in _use_flex_decoding.__code__.co_consts
+
+    with caught(check) as patch:
+        after(patch, attention, "_kernel_options", lambda options: options | {dropped: None})
