@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries [1, heads, A*B, d], keys and values [1, kv_heads, S + A*B, d] -> the queries' shape."""
 
 # Datacentre cards offer a block 163 KiB or more; workstation cards offer 99.
 _ROOMY_SHARED_MEMORY = 160 * 1024
+_TILE = 128
 _STRIP = 256
 
 
@@ -59,7 +60,27 @@ class Layout:
         return self.rule()(None, None, query[queries, None], key[None, :])
 
     def block_mask(self) -> BlockMask:
-        return create_block_mask(self.rule(), None, None, *self.shape, device=self.anchors.device)
+        """What torch's `create_block_mask` returns, which two threads cannot safely call at once.
+
+        That one enters `torch.fx.traceback.annotate`, which edits a dict that all threads and any
+        compile share, and so now and then dies with `KeyError: 'custom'`.
+        """
+        queries, keys = self.shape
+        mask = pad(self.dense_mask(), (0, -keys % _TILE, 0, -queries % _TILE))
+        tiles = mask.view(1, 1, len(mask) // _TILE, _TILE, -1, _TILE)
+        full = tiles.all(5).all(3)
+        partial = tiles.any(5).any(3) & ~full
+        lists: dict[str, Any] = {}
+        for name, chosen in {
+            "kv": partial,
+            "q": partial.mT,
+            "full_kv": full,
+            "full_q": full.mT,
+        }.items():
+            marks = chosen.int().contiguous()
+            lists[f"{name}_num_blocks"] = marks.sum(-1, dtype=torch.int32)
+            lists[f"{name}_indices"] = marks.argsort(dim=-1, descending=True, stable=True).int()
+        return BlockMask(self.shape, **lists, BLOCK_SIZE=(_TILE, _TILE), mask_mod=self.rule())
 
 
 def attention(layout: Layout) -> Attend:

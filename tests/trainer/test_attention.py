@@ -1,4 +1,6 @@
+import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 from trainer.attention import Layout, flex, sdpa
@@ -28,6 +30,19 @@ def test_the_block_mask_covers_exactly_the_tiles_of_the_dense_mask():
     assert sparse.to_dense()[0, 0].tolist() == torch.tensor(tiles).int().tolist()
     assert sparse.full_kv_num_blocks.sum() > 0
     assert sparse.sparsity() > 0
+
+
+@pytest.mark.parametrize(
+    "layout", [two_documents(1), Layout(torch.tensor([0]), torch.tensor([5]), 9, block_size=4)]
+)
+def test_the_block_mask_is_torchs_and_leaves_shared_state_alone(layout, monkeypatch):
+    theirs = create_block_mask(layout.rule(), None, None, *layout.shape, device="cpu")
+    monkeypatch.setattr("torch.fx.traceback.current_meta", None)
+    for ours, expected in zip(layout.block_mask().as_tuple(), theirs.as_tuple(), strict=True):
+        if torch.is_tensor(expected):
+            torch.testing.assert_close(ours, expected, check_stride=expected.shape[-1] > 1)
+        elif not callable(expected):
+            assert ours == expected
 
 
 def test_strips_equal_one_dense_call_in_outputs_and_gradients():
