@@ -1,0 +1,24 @@
+# The drafter of qwen3-8b.yaml, on eight cards of 80 GB. It has not run: see docs/trainer.md.
+#
+# By calculation a batch costs a drafter about 1.7 times what it costs a target, hence three cards
+# and five. `python -m trainer bench --config examples/qwen3-8b-8gpu.yaml` says which side waits.
+
+target: Qwen/Qwen3-8B
+data: data/responses.jsonl
+output: out/qwen3-8b
+thinking: false
+max_new_tokens: 2048
+
+drafter_layers: 5
+block_size: 16
+mask_token_id: 151669
+
+batch_tokens: 3072
+anchors: 512
+# Six for each drafter, which spreads the cost of summing gradients on the first.
+batches_per_step: 30
+epochs: 6
+lr: 6e-4
+
+target_devices: [cuda:0, cuda:1, cuda:2]
+drafter_devices: [cuda:3, cuda:4, cuda:5, cuda:6, cuda:7]

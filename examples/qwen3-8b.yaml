@@ -1,0 +1,28 @@
+# The paper's drafter for Qwen3-8B, on one card of 80 GB. It has not run: see docs/trainer.md.
+#
+#   python -m trainer prepare --config examples/qwen3-8b.yaml \
+#     --data prompts.jsonl --output data/responses.jsonl
+#   python -m trainer bench --config examples/qwen3-8b.yaml
+#   python -m trainer train --config examples/qwen3-8b.yaml
+#
+# By calculation, 30 GiB go to weights, gradients and Adam's state, and about 15 to activations.
+# On a smaller card, lower `anchors` first.
+
+target: Qwen/Qwen3-8B
+data: data/responses.jsonl
+output: out/qwen3-8b
+thinking: false
+max_new_tokens: 2048
+
+drafter_layers: 5
+block_size: 16
+mask_token_id: 151669
+
+batch_tokens: 3072
+anchors: 512
+batches_per_step: 8
+epochs: 6
+lr: 6e-4
+
+target_devices: [cuda:0]
+drafter_devices: [cuda:0]
