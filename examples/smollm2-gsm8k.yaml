@@ -14,7 +14,7 @@ block_size: 4
 batch_tokens: 320
 anchors: 112
 batches_per_step: 2
-epochs: 1
+steps: 750
 lr: 1e-3
 
 held_out_rows: 24
