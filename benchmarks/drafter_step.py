@@ -43,11 +43,10 @@ def _drafter(width: int, mlp: int, heads: int, kv_heads: int, d: int, words: int
     )
 
 
-_SMOLLM2 = _drafter(576, 1536, 9, 3, 64, 49152)
+# Attention weighs most in the first, and the head in the second.
 CASES = {
-    "smollm2": Case(_SMOLLM2, Shape(1024, 256, 16)),
-    "smollm2-paper": Case(_SMOLLM2, Shape(3072, 512, 16)),
-    "qwen3-0.6b": Case(_drafter(1024, 3072, 16, 8, 128, 151936), Shape(1024, 128, 16)),
+    "smollm2": Case(_drafter(576, 1536, 9, 3, 64, 49152), Shape(1024, 256, 16)),
+    "qwen3-0.6b": Case(_drafter(1024, 3072, 16, 8, 128, 151936), Shape(512, 64, 16)),
 }
 # SpecForge's `objective_chunk_blocks`: 0 holds all logits, 128 is its default, 16 is leaner still.
 CONTENDERS = {"ours": None, "SpecForge 0": 0, "SpecForge 128": 128, "SpecForge 16": 16}

@@ -17,14 +17,18 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from trainer import attention, fx_patch
 from trainer.attention import Layout
-from trainer.batches import Shape, batches
+from trainer.batches import Shape, batches, pack
 from trainer.bench import random_documents, time_steps
+from trainer.devices import choose_devices
+from trainer.documents import Document
+from trainer.generation import generate
 from trainer.loss import Weighting
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer
 from trainer.pipeline import Pipeline
 from trainer.plan import Plan
 from trainer.seeds import generator
+from trainer.speculation import speculate
 
 # Width, layers, heads, key-value heads, head size and vocabulary.
 _SMALL = 128, 4, 4, 2, 64, 512
@@ -71,13 +75,15 @@ def _flex_gap(device: torch.device, dtype: torch.dtype, shape: Shape, head_dim: 
 
 
 def flex_equals_sdpa(device: torch.device) -> str:
-    # The second has fewer than 128 queries, and heads that strain a card's shared memory.
+    # The second has fewer than 128 queries, and Qwen3.5's heads, which strain shared memory.
     wide = _flex_gap(device, torch.float32, Shape(410, 35, 8), head_dim=64)
-    few = _flex_gap(device, torch.bfloat16, Shape(200, 5, 16), head_dim=128)
+    few = _flex_gap(device, torch.bfloat16, Shape(200, 5, 16), head_dim=256)
     return f"outputs and gradients within {wide:.1e} in fp32, and {few:.1e} in bf16 on 80 queries"
 
 
-def _random_pair(size: Sequence[int], drafter_layers: int, plan: Plan) -> tuple[Any, Drafter]:
+def _random_pair(
+    size: Sequence[int], drafter_layers: int, plan: Plan, family: str = "qwen3"
+) -> tuple[Any, Drafter]:
     width, depth, heads, kv_heads, head_dim, words = size
     shared: dict[str, Any] = {
         "hidden_size": width,
@@ -90,8 +96,8 @@ def _random_pair(size: Sequence[int], drafter_layers: int, plan: Plan) -> tuple[
         "max_position_embeddings": 4096,
     }
     torch.manual_seed(0)
-    config = transformers.Qwen3Config(num_hidden_layers=depth, **shared)
-    model: Any = transformers.Qwen3ForCausalLM(config)
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=depth, **shared)
+    model: Any = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     own = DrafterConfig(
         num_hidden_layers=drafter_layers,
         rope_theta=1e6,
@@ -186,11 +192,52 @@ def hidden_states_cross_devices(device: torch.device) -> str:
     return f"{between}: losses within {gap:.1e} of one device's"
 
 
+def bfloat16_follows_the_cpu(device: torch.device) -> str:
+    """One batch of uneven documents with padding, as real runs have."""
+    results = []
+    for where, dtype in ((device, torch.bfloat16), (_CPU, torch.float32)):
+        plan = Plan([where], [where], dtype, _SMALL_BATCH, 1, Weighting())
+        model, drafter = _random_pair(_SMALL, 2, plan)
+        uneven = [
+            Document(d.ids[: len(d.ids) // n], d.supervised[: len(d.ids) // n])
+            for n, d in zip((2, 4, 7), random_documents(drafter, plan), strict=False)
+        ]
+        batch, pipeline = (
+            pack(uneven, plan.shape, generator(0, "anchors"), 3),
+            Pipeline(model, drafter, plan),
+        )
+        pipeline.warm_up(batch)
+        with pipeline.running(iter([batch]), steps=1):
+            loss = torch.tensor(pipeline.step().loss)
+        gradients = [w.grad.flatten().cpu() for w in drafter.parameters() if w.grad is not None]
+        results.append((loss, torch.cat(gradients)))
+    (loss, gradient), (exact_loss, exact_gradient) = results
+    gaps = (
+        _gap(loss, exact_loss, 1e-2, "the loss"),
+        _gap(gradient, exact_gradient, 0.1, "the gradient"),
+    )
+    return "the loss within {:.1e} of fp32 on the CPU, the gradient within {:.1e}".format(*gaps)
+
+
+def decoding_is_lossless(device: torch.device) -> str:
+    plan = Plan([device], [device], torch.float32, _SMALL_BATCH, 1, Weighting())
+    prompts = [list(range(1, length)) for length in (4, 11, 30)]
+    for family in ("qwen3", "qwen3_5_text"):
+        model, drafter = _random_pair(_SMALL, 2, plan, family)
+        batched = generate(model.to(device), prompts, [], 12)
+        if batched != [speculate(model, drafter, prompt, [], 12).tokens for prompt in prompts]:
+            raise CheckFailed(f"on {family}, padded greedy decoding and speculation differ")
+    return "padded batches and speculation agree, on a plain target and on a hybrid"
+
+
 def time_and_memory(device: torch.device) -> str:
     plan = Plan([device], [device], torch.bfloat16, _PAPER_BATCH, 1, Weighting())
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    result = time_steps(*_random_pair(_QWEN3_0_6B, 5, plan), plan)
+    model, drafter = _random_pair(_QWEN3_0_6B, 5, plan)
+    result = time_steps(model, drafter, plan)
+    if not all(weight.isfinite().all() for weight in drafter.parameters()):
+        raise CheckFailed("the steps left weights that are not finite")
     return (
         f"a target of Qwen3-0.6B's shape and the paper's batch: {result.step_s:.3f} s a step, "
         f"{result.peak_memory_mib[str(device)]} MiB at the peak"
@@ -202,6 +249,8 @@ CHECKS = (
     nothing_recompiles,
     a_late_compile_harms_nothing,
     hidden_states_cross_devices,
+    bfloat16_follows_the_cpu,
+    decoding_is_lossless,
     time_and_memory,
 )
 
@@ -229,7 +278,7 @@ def main() -> int:
         )
         return 3
     print(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}", flush=True)
-    return run_checks(torch.device("cuda:0"))
+    return run_checks(choose_devices(["cuda:0"])[0])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 #
 # By calculation a batch costs a drafter about 1.7 times what it costs a target, hence three cards
 # and five. `python -m trainer bench --config examples/qwen3-8b-8gpu.yaml` says which side waits.
+#
+# A checkpoint takes 12.6 GB. On a disk under 300 MB/s, raise `stop_timeout` in hosts.yaml.
 
 target: Qwen/Qwen3-8B
 data: data/responses.jsonl

@@ -7,6 +7,8 @@
 #
 # By calculation, 30 GiB go to weights, gradients and Adam's state, and about 15 to activations.
 # On a smaller card, lower `anchors` first.
+#
+# A checkpoint takes 12.6 GB. On a disk under 300 MB/s, raise `stop_timeout` in hosts.yaml.
 
 target: Qwen/Qwen3-8B
 data: data/responses.jsonl

@@ -1,12 +1,17 @@
 import os
 import sys
+import traceback
 
 from trainer import signals
 from trainer.cli import main
 
 if __name__ == "__main__":
     signals.install()
-    code = main(sys.argv[1:])
+    try:
+        code = main(sys.argv[1:])
+    except Exception:  # noqa: BLE001 - only to leave as below
+        traceback.print_exc()
+        code = 1
     if code:
         # After a failure or a stop, a thread may still be inside a kernel. An orderly shutdown
         # of the interpreter could then hang or abort, and all that must last is on disk.

@@ -115,9 +115,9 @@ def sdpa(layout: Layout) -> Attend:
 
 def flex(layout: Layout) -> Attend:
     compiled, mask = _compiled_flex(), layout.block_mask()
-    options = _kernel_options(layout.anchors.device)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        options = _kernel_options(query.device, query.dtype, query.shape[-1])
         # Autocast has done its work on the inputs, and is one guard fewer when off.
         with torch.autocast(query.device.type, enabled=False):
             return compiled(
@@ -133,11 +133,19 @@ def _compiled_flex() -> Callable[..., Tensor]:
     return torch.compile(flex_attention, dynamic=False)
 
 
-def _kernel_options(device: torch.device) -> dict[str, Any]:
+def _kernel_options(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, Any]:
     # Below 128 queries Inductor would pick its decoding kernel, which fits few shapes.
     options: dict[str, Any] = {"FORCE_USE_FLEX_ATTENTION": True}
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        if getattr(card, "shared_memory_per_block_optin", 0) < _ROOMY_SHARED_MEMORY:
-            options["num_stages"] = 2
+    if device.type != "cuda":
+        return options
+    card = torch.cuda.get_device_properties(device)
+    if getattr(card, "shared_memory_per_block_optin", 0) >= _ROOMY_SHARED_MEMORY:
+        return options
+    # Inductor gives Ampere and Ada workstation cards an A100's settings. In fp32 its backward
+    # is as small as can be already.
+    options["fwd_num_stages"] = 2
+    if dtype != torch.float32 and head_dim > 128:
+        options |= {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
+    elif dtype != torch.float32 and head_dim > 64:
+        options["bwd_num_stages"] = 1
     return options

@@ -5,12 +5,14 @@ template adds to the prompt that serving would build for it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from trainer.errors import InputError
+from trainer.errors import BadRow, InputError
 from trainer.rows import Row
+
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,7 @@ class Chat:
 
     def prompt(self, row: Row) -> str:
         """The text that serving gives the target for the row's last response."""
-        turns = len(row.messages) - (not row.needs_response)
-        return self._render(row, turns, as_prompt=True)
+        return self._render(row, len(row.as_request().messages), as_prompt=True)
 
     def passages(self, row: Row) -> list[Passage]:
         """One passage for the row, or several if the template rewrites earlier turns.
@@ -44,17 +45,29 @@ class Chat:
             if message["role"] != "assistant":
                 continue
             prompt = self._render(row, index, as_prompt=True)
-            closing, trailer = self._ending
-            text = self._render(row, index + 1).removesuffix(trailer)
-            if row.unfinished and index == len(row.messages) - 1:
-                text = prompt + message["content"]
-            elif not text.startswith(prompt):
-                # The prompt opens something, such as <think>, that a stored turn does not show.
-                text = prompt + message["content"] + closing
+            text = prompt + self._response(row, index, prompt)
             continues = passages and prompt.startswith(passages[-1].text)
             earlier = passages.pop().spans if continues else ()
             passages.append(Passage(text, (*earlier, (len(prompt), len(text)))))
         return passages
+
+    def _response(self, row: Row, index: int, prompt: str) -> str:
+        """What the target writes after `prompt`, to give turn `index`."""
+        message, (closing, trailer) = row.messages[index], self._ending
+        text = self._render(row, index + 1).removesuffix(trailer)
+        unfinished = row.unfinished and index == len(row.messages) - 1
+        if not any(message.get(key) for key in ("tool_calls", *_REASONING)):
+            # The prompt may open something, such as <think>, that a stored turn does not show.
+            if unfinished or not text.startswith(prompt):
+                return str(message["content"]) + ("" if unfinished else closing)
+        elif not text.startswith(prompt):
+            # With thinking off, the prompt has closed the reasoning before it began.
+            bare = {key: value for key, value in message.items() if key not in _REASONING}
+            row = replace(row, messages=(*row.messages[:index], bare))
+            text = self._render(row, index + 1).removesuffix(trailer)
+        parting = (n for n, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b)
+        response = text[next(parting, len(prompt)) :]
+        return response.removesuffix(closing) if unfinished else response
 
     @cached_property
     def _ending(self) -> tuple[str, str]:
@@ -81,8 +94,7 @@ class Chat:
                 **self.options,
             )
         except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(
-                f"{row.where}: the target's chat template refuses this: {error}",
-                "correct or remove the row",
+            raise BadRow(
+                f"{row.where}: the target's chat template refuses this: {error}"
             ) from error
         return text

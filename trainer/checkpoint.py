@@ -28,8 +28,10 @@ _TENSOR_FILES = ("model.safetensors", "optimizer.safetensors")
 
 class Damaged(InputError):
     def __init__(self, folder: Path, reason: str) -> None:
-        self.cause = f"checkpoint {folder} is damaged: {reason}"
-        super().__init__(self.cause, "use another checkpoint, or restore this one from a copy")
+        super().__init__(
+            f"checkpoint {folder} is damaged: {reason}",
+            "use another checkpoint, or restore this one from a copy",
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.data import Data
-from trainer.documents import Document, Documents, Tally, tokenize
+from trainer.documents import Document, Documents, Tally, Tokenizer
 from trainer.errors import InputError
 from trainer.prepare import completed
 from trainer.settings import Settings
@@ -56,14 +56,12 @@ class Corpus:
 
         def make(tally: Tally) -> Iterator[Document]:
             rows = completed(data, target, settings, settings.output / answers)
-            return tokenize(
-                (row for index, row in enumerate(rows) if (index in chosen) == take_chosen),
-                target.tokenizer,
-                target.chat,
-                tally,
-                limit=self.limit,
-                mask_token_id=self.mask_token_id,
+            wanted = (row for index, row in enumerate(rows) if (index in chosen) == take_chosen)
+            skip_bad = settings.bad_rows == "skip"
+            tokenizer = Tokenizer(
+                target.tokenizer, target.chat, self.limit, self.mask_token_id, skip_bad
             )
+            return tokenizer.documents(wanted, tally)
 
         key = [data.fingerprint, len(chosen), take_chosen]
         key += [target.tokenization, self.limit, self.mask_token_id]

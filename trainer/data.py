@@ -8,7 +8,7 @@ from pathlib import Path
 from trainer import log
 from trainer.errors import InputError
 from trainer.files import ListDigest, digest
-from trainer.records import Unreadable, read_records
+from trainer.records import Unreadable, read_records, shards
 from trainer.rows import SHAPES, Row, parse_row
 
 _FAULTS_SHOWN = 10
@@ -37,6 +37,10 @@ class Data:
 
 
 def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -> Data:
+    if path.is_dir():
+        names = [shard.name for shard in shards(path)]
+        shown = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
+        log.notice(f"data: reading {log.count(len(names), 'file')} of {path}: {', '.join(shown)}")
     count = unanswered = bad = 0
     faults: list[str] = []
     seen = ListDigest()

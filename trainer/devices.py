@@ -23,6 +23,9 @@ def choose_devices(names: Sequence[str] | None) -> list[torch.device]:
                 "check nvidia-smi and CUDA_VISIBLE_DEVICES (visible cards count from cuda:0), "
                 "or list other devices",
             )
+    # cuDNN's attention plans anew for each length, and lengths here change with each batch and
+    # each decoded token. The switch is one for all threads, so it is set before any starts.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return devices
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from trainer import log
 from trainer.chat import Chat, Passage
-from trainer.errors import InputError
+from trainer.errors import BadRow
 from trainer.rows import Row
 
 # The tokenizer spreads a list of texts over the cores.
@@ -43,8 +44,13 @@ class Tally:
     first_cut: str = ""
     dropped: int = 0
     first_dropped: str = ""
+    bad: int = 0
+    first_bad: str = ""
 
     def announce(self, label: str, limit: int) -> None:
+        if self.bad:
+            rows = log.count(self.bad, "bad row")
+            log.notice(f"{label}: dropped {rows}, first {self.first_bad}")
         if self.cut:
             rows = log.count(self.cut, "row")
             log.notice(f"{label}: cut {rows} to {limit} tokens, first {self.first_cut}")
@@ -57,50 +63,75 @@ class Tally:
         log.notice(f"{label}: {rows}, {self.tokens} tokens, {self.supervised} supervised")
 
 
-def tokenize(
-    rows: Iterable[Row], tokenizer: Any, chat: Chat, tally: Tally, *, limit: int, mask_token_id: int
-) -> Iterator[Document]:
-    """The documents that can hold an anchor, each cut to `limit` tokens."""
-    rows, pace = iter(rows), log.Pace()
-    while part := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        for row, whole in zip(part, _encode(part, tokenizer, chat), strict=True):
-            short = [Document(d.ids[:limit], d.supervised[:limit]) for d in whole]
-            kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
-            if any((d.ids == mask_token_id).any() for d in kept):
-                raise InputError(
-                    f"{row.where}: this row holds the mask token, "
-                    f"{tokenizer.decode([mask_token_id])!r} (id {mask_token_id})",
-                    "remove the row, or set --mask-token-id to a token that the data never uses",
-                )
-            if not kept:
-                tally.dropped += 1
-                tally.first_dropped = tally.first_dropped or row.where
-                continue
-            if any(len(d.ids) > limit for d in whole):
-                tally.cut += 1
-                tally.first_cut = tally.first_cut or row.where
-            tally.kept += 1
-            tally.tokens += sum(len(d.ids) for d in kept)
-            tally.supervised += sum(int(d.supervised.sum()) for d in kept)
-            yield from kept
-        pace.notice(f"data: tokenized {tally.kept + tally.dropped} rows")
+@dataclass(frozen=True)
+class Tokenizer:
+    words: Any
+    """The target's own tokenizer."""
+    chat: Chat
+    limit: int
+    """The most tokens in a document."""
+    mask_token_id: int
+    skip_bad: bool = False
 
+    def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
+        """Those that can hold an anchor, each cut to the limit."""
+        rendered, pace = self._rendered(rows, tally), log.Pace()
+        while part := list(itertools.islice(rendered, _ROWS_AT_ONCE)):
+            for (row, _), whole in zip(part, self._encode(part), strict=True):
+                with self._refusable(tally):
+                    yield from self._usable(row, whole, tally)
+            pace.notice(f"data: tokenized {tally.kept + tally.dropped + tally.bad} rows")
 
-def _encode(rows: Sequence[Row], tokenizer: Any, chat: Chat) -> Iterator[list[Document]]:
-    def encodings(texts: list[str], *, special: bool) -> Iterator[Any]:
-        if texts:
-            yield from tokenizer(texts, add_special_tokens=special, verbose=False).encodings
+    @contextmanager
+    def _refusable(self, tally: Tally) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as refusal:
+            if not self.skip_bad:
+                raise
+            tally.bad += 1
+            tally.first_bad = tally.first_bad or refusal.cause
 
-    passages = [chat.passages(row) for row in rows]
-    # The template has written any BOS token already.
-    chats = encodings([p.text for of_row in passages for p in of_row], special=False)
-    texts = encodings([row.text for row in rows if not row.messages], special=True)
-    for row, of_row in zip(rows, passages, strict=True):
-        if row.messages:
-            yield [_marked(next(chats), passage) for passage in of_row]
-        else:
-            ids = torch.tensor(next(texts).ids, dtype=torch.int32)
-            yield [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
+    def _rendered(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, list[Passage]]]:
+        for row in rows:
+            with self._refusable(tally):
+                yield row, self.chat.passages(row)
+
+    def _encode(self, part: Sequence[tuple[Row, list[Passage]]]) -> Iterator[list[Document]]:
+        def encodings(texts: list[str], *, special: bool) -> Iterator[Any]:
+            if texts:
+                yield from self.words(texts, add_special_tokens=special, verbose=False).encodings
+
+        # The template has written any BOS token already.
+        chats = encodings([p.text for _, passages in part for p in passages], special=False)
+        texts = encodings([row.text for row, _ in part if not row.messages], special=True)
+        for row, passages in part:
+            if row.messages:
+                yield [_marked(next(chats), passage) for passage in passages]
+            else:
+                ids = torch.tensor(next(texts).ids, dtype=torch.int32)
+                yield [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
+
+    def _usable(self, row: Row, whole: list[Document], tally: Tally) -> list[Document]:
+        short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in whole]
+        kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
+        if any((d.ids == self.mask_token_id).any() for d in kept):
+            raise BadRow(
+                f"{row.where}: this row holds the mask token, "
+                f"{self.words.decode([self.mask_token_id])!r} (id {self.mask_token_id})",
+                "set --mask-token-id to a token that the data never uses",
+            )
+        if not kept:
+            tally.dropped += 1
+            tally.first_dropped = tally.first_dropped or row.where
+            return []
+        if any(len(d.ids) > self.limit for d in whole):
+            tally.cut += 1
+            tally.first_cut = tally.first_cut or row.where
+        tally.kept += 1
+        tally.tokens += sum(len(d.ids) for d in kept)
+        tally.supervised += sum(int(d.supervised.sum()) for d in kept)
+        return kept
 
 
 def _marked(encoding: Any, passage: Passage) -> Document:

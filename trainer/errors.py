@@ -14,12 +14,20 @@ class TrainerError(Exception):
 
     def __init__(self, cause: str, advice: str) -> None:
         super().__init__(f"{cause}\n  {advice}")
+        self.cause = cause
 
 
 class InputError(TrainerError):
     """The settings, the data, the target or the output folder cannot be used as they are."""
 
     exit_code = 2
+
+
+class BadRow(InputError):
+    """A row that is well formed, but of no use with this target."""
+
+    def __init__(self, cause: str, advice: str = "correct the row") -> None:
+        super().__init__(cause, f"{advice}, or pass --bad-rows skip")
 
 
 def install_command(packages: Sequence[str]) -> str:

@@ -1,7 +1,6 @@
 """The `eval` command: decode each prompt with the drafter and without, and compare."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,7 +9,7 @@ import torch
 from trainer import log
 from trainer.data import Data
 from trainer.devices import choose_devices, choose_dtype, current
-from trainer.errors import InputError
+from trainer.errors import BadRow, InputError
 from trainer.generation import generate
 from trainer.model import DrafterConfig
 from trainer.served import load_drafter
@@ -74,7 +73,7 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
     trials: list[_Trial] = []
     pace = log.Pace()
     with current(device):
-        for where, prompt in _prompts(data, target):
+        for where, prompt in _prompts(data, target, skip_bad=settings.bad_rows == "skip"):
             limit = min(settings.max_new_tokens, target.context - len(prompt))
             if not trials:
                 trial("warm-up", prompt, min(limit, 4))
@@ -101,12 +100,21 @@ def _require_fit(config: DrafterConfig, target: Target, settings: Settings) -> N
         )
 
 
-def _prompts(data: Data, target: Target) -> Iterator[tuple[str, list[int]]]:
+def _prompts(data: Data, target: Target, *, skip_bad: bool) -> list[tuple[str, list[int]]]:
+    prompts = []
     for row in data:
-        if 0 < len(prompt := target.prompt_ids(row)) < target.context:
-            yield row.where, prompt
+        try:
+            prompt = target.prompt_ids(row)
+        except BadRow as refusal:
+            if not skip_bad:
+                raise
+            log.notice(f"eval: left out {refusal.cause}")
+            continue
+        if 0 < len(prompt) < target.context:
+            prompts.append((row.where, prompt))
         else:
             log.notice(f"eval: left out {row.where}, which is empty or fills the target's context")
+    return prompts
 
 
 def _summed(trials: list[_Trial], block_size: int) -> Evaluation:

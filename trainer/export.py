@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from trainer import checkpoint, log
 from trainer.card import model_card
@@ -39,7 +39,7 @@ def export_checkpoint(settings: Settings) -> None:
 
 
 def export(drafter: Drafter, record: Record, folder: Path) -> None:
-    weights = {name: w.to("cpu", torch.bfloat16) for name, w in drafter.state_dict().items()}
+    weights = _served_weights(drafter)
     with writing(folder, "the same command writes it from the checkpoint", SafetensorError):
         folder.mkdir(parents=True, exist_ok=True)
         # The weights take their place last, since they mark the export as done.
@@ -55,10 +55,16 @@ def export(drafter: Drafter, record: Record, folder: Path) -> None:
             shutil.copymode(config, tensors)
 
 
-def is_exported(folder: Path, step: int) -> bool:
+def is_exported(drafter: Drafter, folder: Path) -> bool:
+    """By content: a run that fell back and went on can reach the same step with other weights."""
     try:
-        with safe_open(folder / "model.safetensors", "pt") as file:
-            metadata = file.metadata() or {}
+        stored = load_file(folder / "model.safetensors")
     except (OSError, SafetensorError):
         return False
-    return metadata.get("step") == str(step) and (folder / "config.json").exists()
+    weights = _served_weights(drafter)
+    same = stored.keys() == weights.keys() and all(stored[n].equal(w) for n, w in weights.items())
+    return same and (folder / "config.json").exists()
+
+
+def _served_weights(drafter: Drafter) -> dict[str, torch.Tensor]:
+    return {name: w.to("cpu", torch.bfloat16) for name, w in drafter.state_dict().items()}

@@ -41,31 +41,38 @@ class Loop:
                     while run.record.step < steps:
                         self._step()
                 except signals.Stopped:
-                    run.save()
+                    self._save_if_sound()
                     raise
             finished = True
         finally:
             self._trackers.close(finished=finished)
 
     def _step(self) -> None:
-        record = self._update()
+        record, settings = self._update(), self._settings
+        last = record["step"] == self._schedule.steps
+        limit = min(settings.max_skipped_steps, self._schedule.steps // 2 + 1)
+        diverged = self._skipped_in_a_row >= limit
         try:
-            if self._held_out and self._is_due(self._settings.held_out_every):
+            if self._held_out and self._is_due(settings.held_out_every):
                 record |= self._measure()
         finally:
+            # The step is whole, whatever became of measuring it.
             self._metrics.append(record)
             self._trackers.write(finite(record))
-        # In a row of skipped steps the weights may be ruined, and must not push out sound ones.
-        if self._skipped_in_a_row >= min(
-            self._settings.max_skipped_steps, self._schedule.steps // 2 + 1
-        ):
+            if last and not diverged:
+                self._run.save()
+            elif self._is_due(settings.checkpoint_every):
+                self._save_if_sound()
+        if diverged:
             raise TrainerError(
                 f"training diverged: {log.count(self._skipped_in_a_row, 'step')} in a row "
                 f"had a loss or a gradient that is not finite, up to step {record['step']}",
                 "lower --lr; the same command resumes from the last checkpoint",
             )
-        last = record["step"] == self._schedule.steps
-        if last or (self._is_due(self._settings.checkpoint_every) and not self._skipped_in_a_row):
+
+    def _save_if_sound(self) -> None:
+        """In a row of skipped steps the weights may be ruined, and must not push out sound ones."""
+        if not self._skipped_in_a_row:
             self._run.save()
 
     def _update(self) -> dict[str, Any]:

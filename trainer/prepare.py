@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -37,8 +36,9 @@ def prepare(settings: Settings, data: Data) -> None:
     target.warn_of_slow_paths(devices)
     if answered := sum(bool(row.messages) and not row.needs_response for row in data):
         log.notice(f"prepare: the target rewrites {log.count(answered, 'last response')}")
+    _check_prompts(data, target, settings)
     with exclusive(output, output):
-        _answer(map(_as_request, data), data.count, target, settings, output)
+        _answer(map(Row.as_request, data), data.count, target, settings, output)
     log.notice(f"prepare: the responses are in {output}")
 
 
@@ -54,10 +54,12 @@ def _check_output(output: Path, data: Path) -> None:
         )
 
 
-def _as_request(row: Row) -> Row:
-    if not row.messages or row.needs_response:
-        return row
-    return replace(row, messages=row.messages[:-1], unfinished=False)
+def _check_prompts(data: Data, target: Target, settings: Settings) -> None:
+    """Meet a prompt that the template refuses now, and not days into the answering."""
+    if settings.bad_rows == "stop":
+        for row in data:
+            if row.messages:
+                target.chat.prompt(row)
 
 
 def completed(data: Data, target: Target, settings: Settings, path: Path) -> Iterator[Row]:
@@ -65,6 +67,7 @@ def completed(data: Data, target: Target, settings: Settings, path: Path) -> Ite
     if not data.unanswered:
         yield from data
         return
+    _check_prompts(data, target, settings)
     _answer((row for row in data if row.needs_response), data.unanswered, target, settings, path)
     with path.open("rb") as answers:
         for row in data:

@@ -34,7 +34,7 @@ class Unreadable:
 
 def read_records(path: Path) -> Iterator[Record]:
     """`path` is a file, or a folder of shards."""
-    for shard in _shards(path):
+    for shard in shards(path):
         with text.open_bytes(shard) as file:
             if text.peek(file) == b"PAR1":
                 yield from _parquet(file, shard)
@@ -42,7 +42,7 @@ def read_records(path: Path) -> Iterator[Record]:
                 yield from _json(text.as_text(file, shard), shard)
 
 
-def _shards(path: Path) -> list[Path]:
+def shards(path: Path) -> list[Path]:
     if path.is_dir():
         if found := sorted(p for p in path.iterdir() if _DATA_NAME.fullmatch(p.name)):
             return found

@@ -11,13 +11,18 @@ import torch
 from trainer import log
 from trainer.crew import Crew
 from trainer.devices import copy_to, current, sharing_cores
+from trainer.errors import BadRow
 from trainer.generation import generate
+from trainer.recurrent import InTurns, wrap_recurrent
 from trainer.rows import Row
 from trainer.settings import Settings
 from trainer.target import Target
 
 Tokens = dict[int, list[int]]
 """Token ids, by the index of their row."""
+
+# A batch is padded to its longest prompt, so longer ones than this go in smaller batches.
+_USUAL_PROMPT = 1024
 
 
 @contextmanager
@@ -26,6 +31,8 @@ def responders(
 ) -> Iterator[Callable[[Sequence[Row]], list[Row]]]:
     """Yields a function that returns its rows, with a response at the end of each conversation."""
     models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
+    for model in models.values():
+        wrap_recurrent(model.model.layers, InTurns)
     crew = Crew()
     # `respond` waits for all that it hands out, so these hold no more than one call's rows.
     asked: Queue[Tokens] = Queue()
@@ -39,13 +46,13 @@ def responders(
                 crew.put(answered, dict(zip(batch, ids, strict=True)))
 
     def respond(rows: Sequence[Row]) -> list[Row]:
-        prompts = {index: target.prompt_ids(row) for index, row in enumerate(rows) if row.messages}
-        batches = _batches(prompts, target.context, settings.prepare_batch_size)
+        prompts = _prompts(rows, target)
+        batches = _batches(prompts, settings.prepare_batch_size)
         for batch in batches:
             crew.put(asked, batch)
         continuations = {index: ids for _ in batches for index, ids in crew.get(answered).items()}
         return [
-            _with_response(row, prompts[i], continuations.get(i, []), target)
+            _with_response(row, prompts.get(i, []), continuations.get(i, []), target)
             if row.messages
             else row
             for i, row in enumerate(rows)
@@ -60,16 +67,31 @@ def responders(
             crew.dismiss()
 
 
-def _batches(prompts: Tokens, context: int, size: int) -> list[Tokens]:
+def _prompts(rows: Sequence[Row], target: Target) -> Tokens:
+    """Those of the conversations that can be answered."""
+    prompts = {}
+    for index, row in enumerate(rows):
+        try:
+            if row.messages and len(ids := target.prompt_ids(row)) < target.context:
+                prompts[index] = ids
+            elif row.messages:
+                log.notice(f"prepare: {row.where} fills the target's context; left unanswered")
+        except BadRow as refusal:
+            log.notice(f"prepare: {refusal.cause}; left unanswered")
+    return prompts
+
+
+def _batches(prompts: Tokens, size: int) -> list[Tokens]:
     """Longest first, so that a batch too large for the device fails early."""
-    fitting = [(index, ids) for index, ids in prompts.items() if len(ids) < context]
-    fitting.sort(key=lambda item: -len(item[1]))
-    return [dict(fitting[start : start + size]) for start in range(0, len(fitting), size)]
+    left, batches = sorted(prompts.items(), key=lambda item: -len(item[1])), []
+    while left:
+        count = max(1, min(size, size * _USUAL_PROMPT // len(left[0][1])))
+        batches.append(dict(left[:count]))
+        left = left[count:]
+    return batches
 
 
 def _with_response(row: Row, prompt: list[int], continuation: list[int], target: Target) -> Row:
-    if not continuation:
-        log.notice(f"prepare: {row.where} fills the target's context; left unanswered")
     ids = continuation[: target.context - len(prompt)]
     ended = bool(ids) and ids[-1] in target.stop_ids
     text = target.tokenizer.decode(ids[:-1] if ended else ids, clean_up_tokenization_spaces=False)

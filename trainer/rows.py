@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Message = dict[str, Any]
@@ -37,6 +37,13 @@ class Row:
     @property
     def needs_response(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] != "assistant"
+
+    def as_request(self) -> "Row":
+        """The row without the responses at its end."""
+        turns = list(self.messages)
+        while turns and turns[-1]["role"] == "assistant":
+            turns.pop()
+        return replace(self, messages=tuple(turns), unfinished=False)
 
     def to_json(self) -> dict[str, Any]:
         """Checkpoints and answer files store hashes of this, so it cannot change."""

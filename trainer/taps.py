@@ -15,9 +15,7 @@ from torch.nn.functional import pad
 
 from trainer.batches import Batch
 from trainer.devices import copy_to
-
-# cuDNN plans its attention anew for each length, so on CUDA lengths are rounded up to this.
-_CUDA_LENGTH_STEP = 128
+from trainer.recurrent import EachDocument, wrap_recurrent
 
 
 class _Pass(threading.local):
@@ -48,18 +46,6 @@ class Recorder:
             hook.remove()
 
 
-class _EachDocument(nn.Module):
-    """Runs a recurrent layer on one document at a time: its state ignores masks and positions."""
-
-    def __init__(self, recurrent: nn.Module, current: _Pass) -> None:
-        super().__init__()
-        self.recurrent, self._pass = recurrent, current
-
-    def forward(self, hidden_states: Tensor, **_: Any) -> Tensor:
-        documents = torch.split(hidden_states, self._pass.lengths, dim=1)
-        return torch.cat([self.recurrent(document) for document in documents], dim=1)
-
-
 class Taps:
     """The target's layers up to the last tap, on one device. Threads may share one."""
 
@@ -70,15 +56,13 @@ class Taps:
         self._trunk = copy_to(trunk, device, share=True)
         self._device, self._pass = device, _Pass()
         self._recorder = Recorder(self._trunk.layers, layer_ids)
-        for layer in self._trunk.layers:
-            if hasattr(layer, "linear_attn"):
-                layer.linear_attn = _EachDocument(layer.linear_attn, self._pass)
+        this_pass = self._pass
+        wrap_recurrent(self._trunk.layers, lambda x: EachDocument(x, lambda: this_pass.lengths))
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
         """A batch on the CPU -> the tapped layers' outputs, [S, K*H]. Padding is left out."""
-        step = _CUDA_LENGTH_STEP if self._device.type == "cuda" else 1
-        length = min(len(batch.ids), -(-batch.tokens // step) * step)
+        length = batch.tokens
         ids, positions = batch.ids[:length], batch.positions[:length]
         starts = (positions == 0).nonzero()[:, 0]
         self._pass.lengths = starts.diff(append=torch.tensor([length])).tolist()

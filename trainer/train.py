@@ -25,7 +25,7 @@ def train(settings: Settings, data: Data, held_out: Data | None = None) -> None:
         run = _advance(settings, data, held_out)
         if skipped := run.record.skipped_steps:
             log.notice(f"this run skipped {log.count(skipped, 'step')} as not finite")
-        if not is_exported(run.served, run.record.step):
+        if not is_exported(run.drafter, run.served):
             export(run.drafter, run.record, run.served)
         log.notice(f"the drafter is in {run.served}")
 

@@ -139,13 +139,14 @@ def test_every_format_gives_the_same_rows(tmp_path, monkeypatch, form, pack):
     assert data.fingerprint == digest([digest(row) for row in MIXED])
 
 
-def test_a_folder_is_read_shard_by_shard(tmp_path):
+def test_a_folder_is_read_shard_by_shard(tmp_path, capsys):
     (tmp_path / "b.parquet").write_bytes(as_parquet(MIXED[10:]))
     (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(FORMATS["jsonl"](MIXED[:10])))
     (tmp_path / "README.md").write_text("not data")
     rows = list(read_data(tmp_path))
     assert [row.to_json() for row in rows] == MIXED
     assert rows[11].where == f"{tmp_path}/b.parquet (row 2)"
+    assert f"2 files of {tmp_path}: a.JSONL.gz, b.parquet" in capsys.readouterr().err
 
 
 def test_bad_rows_are_skipped_only_on_request_and_aloud(job, tmp_path, capsys):

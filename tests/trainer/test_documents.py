@@ -5,7 +5,7 @@ import pytest
 from tests.trainer import tiny
 from tests.trainer.test_data import turns
 from trainer.chat import Chat
-from trainer.documents import Tally, tokenize
+from trainer.documents import Tally, Tokenizer
 from trainer.errors import InputError
 from trainer.rows import parse_row
 
@@ -15,7 +15,7 @@ def marked(*records, template=tiny.CHATML, limit=200, thinking=None):
     words = tiny.tokenizer(template)
     rows = [parse_row(record, f"d:{n}") for n, record in enumerate(records, 1)]
     texts, tally, chat = [], Tally(), Chat(words, [2], thinking)
-    for document in tokenize(rows, words, chat, tally, limit=limit, mask_token_id=3):
+    for document in Tokenizer(words, chat, limit, mask_token_id=3).documents(rows, tally):
         pairs = zip(document.ids.tolist(), document.supervised.tolist(), strict=True)
         text = ""
         for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
@@ -64,6 +64,35 @@ def test_tools_and_the_thinking_switch_reach_the_template():
     row = {"messages": turns("q", "a"), "tools": '[{"name": "add"}]'}
     assert marked(row, template=template, thinking=False) == ["add!<user|q>|<assistant|[a>]"]
     assert marked({"messages": turns("q", "a")}, template=template) == ["<user|q>|<assistant|[a>]"]
+
+
+def test_reasoning_and_tool_calls_are_supervised_as_they_are_served():
+    template = tiny.CHATML.replace(
+        "{{ m.content }}",
+        "{% if m.role == 'assistant' %}({{ m.reasoning_content }}){% endif %}"
+        "{{ m.content }}{{ m.tool_calls | join }}",
+    ).replace("assistant\n", "assistant\n{{ '()' if enable_thinking is false }}")
+    row = {"messages": turns("q", "a")}
+    row["messages"][1] |= {"reasoning_content": "hm", "tool_calls": ["+call"]}
+    assert marked(row, row | {"finish_reason": "length"}, template=template) == [
+        "<user|q>|<assistant|[(hm)a+call>]",
+        "<user|q>|<assistant|[(hm)a+call]",
+    ]
+    assert marked(row, template=template, thinking=False) == ["<user|q>|<assistant|()[a+call>]"]
+
+
+def test_rows_that_this_target_cannot_use_are_skipped_on_request(job, tmp_path, capsys):
+    target = tiny.make_target(tmp_path / "t")
+    refusing = "{{ raise_exception('rude') if messages[0].content == 'No!' }}"
+    (target / "chat_template.jinja").write_text(refusing + tiny.CHATML)
+    rows = [{"prompt": "Yes?"}, {"prompt": "No!"}, {"text": "a<|reserved|>"}, *tiny.PAIRS]
+    job.settings |= {"target": target, "data": tiny.write_rows(tmp_path / "d.jsonl", rows)}
+    assert job.run(steps=1, max_new_tokens=4) == 2
+    err = capsys.readouterr().err
+    assert "d.jsonl:2: the target's chat template refuses this: rude" in err
+    assert "the target answers" not in err
+    assert job.run(steps=1, max_new_tokens=4, bad_rows="skip") == 0
+    assert f"data: dropped 2 bad rows, first {tmp_path}/d.jsonl:2: " in capsys.readouterr().err
 
 
 def test_cut_and_dropped_rows_are_counted_aloud(capsys):

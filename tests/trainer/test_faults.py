@@ -13,6 +13,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
+from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
 
 from tests.trainer import plain, tiny
 from tests.trainer.test_data import turns
@@ -173,7 +175,7 @@ def test_a_cache_or_a_mask_lets_packed_documents_leak(caught, llama, argument):
 def test_recurrent_state_crosses_packed_documents(caught, tmp_path, family):
     folder = tiny.make_target(tmp_path, family)
     with caught(lambda: check_isolation(folder)) as patch:
-        patch.setattr(taps, "_EachDocument", lambda recurrent, _: recurrent)
+        patch.setattr(taps, "EachDocument", lambda recurrent, _: recurrent)
 
 
 def test_recurrent_state_keeps_rejected_drafts(caught, trained):
@@ -203,23 +205,57 @@ def test_one_optimizer_file_does_not_hold_every_workers_state(caught, job, tmp_p
         after(patch, optimizer.Optimizer, "tensors", last_share)
 
 
-@pytest.mark.parametrize("dropped", ["num_stages", "FORCE_USE_FLEX_ATTENTION"])
-def test_flex_finds_no_kernel_that_fits(caught, monkeypatch, dropped):
-    """What reaches Inductor on a workstation card, for few queries. gpu-check runs the kernels."""
-    from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
-
-    workstation = SimpleNamespace(shared_memory_per_block_optin=99 * 1024)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: workstation)
-    options_on = attention._kernel_options
-    monkeypatch.setattr(attention, "_kernel_options", lambda _: options_on(torch.device("cuda:0")))
+def flex_options(monkeypatch, capability, head_dim):
+    """What our attention hands to Inductor on a card with 99 KiB of shared memory."""
+    card = SimpleNamespace(shared_memory_per_block_optin=99 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
     monkeypatch.setattr(attention, "_compiled_flex", lambda: lambda *_, **kwargs: kwargs)
+    query = SimpleNamespace(device=torch.device("cuda:0"), dtype=torch.bfloat16, shape=[head_dim])
+    attend = attention.flex(Layout(torch.tensor([0]), torch.tensor([5]), 9, 4))
+    return attend(query, query, query)["kernel_options"]
+
+
+@pytest.mark.parametrize(("capability", "head_dim"), [((8, 6), 128), ((8, 9), 64), ((12, 0), 256)])
+def test_flex_runs_out_of_shared_memory(caught, monkeypatch, capability, head_dim):
+    """The kernels need a GPU. Here, Inductor's choice under our options must be no larger than its
+    own for Blackwell workstation cards, less the one of those that is known not to fit."""
+
+    def sizes(card, *, ours):
+        options = flex_options(monkeypatch, card, head_dim) if ours else {}
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card)
+        (forward,) = CUDAConfigHeuristic().get_flex_attn_fwd_configs(head_dim, torch.bfloat16)
+        (backward,) = CUDAConfigHeuristic().get_flex_attn_bwd_configs(head_dim, torch.bfloat16)
+        tile = options.get("bwd_BLOCK_N1", backward.block_n1)
+        stages = options.get("bwd_num_stages", backward.num_stages)
+        return (
+            forward.block_n * options.get("fwd_num_stages", forward.num_stages),
+            tile * stages,
+            tile,
+        )
 
     def check():
-        layout, x = Layout(torch.tensor([0]), torch.tensor([5]), 9, 4), torch.zeros(1)
-        options = attention.flex(layout)(x, x, x)["kernel_options"]
-        assert options.get("num_stages") == 2
-        assert options.get("FORCE_USE_FLEX_ATTENTION")
-        assert "FORCE_USE_FLEX_ATTENTION" in _use_flex_decoding.__code__.co_consts
+        forward, backward, tile = sizes(capability, ours=True)
+        most_forward, most_backward, _ = sizes((12, 0), ours=False)
+        assert forward <= most_forward
+        assert backward <= most_backward
+        # 64 rows of 256 need 112 KiB at one stage.
+        assert tile * head_dim < 64 * 256
 
     with caught(check) as patch:
-        after(patch, attention, "_kernel_options", lambda options: options | {dropped: None})
+        patch.setattr(attention, "_ROOMY_SHARED_MEMORY", 0)
+
+
+def test_flex_finds_no_kernel_for_few_queries(caught, monkeypatch):
+    """The switch is one that this torch reads. gpu-check runs the kernel."""
+
+    def check():
+        options = flex_options(monkeypatch, (9, 0), 128)
+        assert any(
+            options.get(name)
+            for name in _use_flex_decoding.__code__.co_consts
+            if isinstance(name, str)
+        )
+
+    with caught(check) as patch:
+        patch.setattr(attention, "_kernel_options", lambda *_: {})

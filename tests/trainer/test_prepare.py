@@ -69,7 +69,8 @@ def test_responses_are_greedy_and_end_at_any_stop_token(run, tmp_path, monkeypat
 
 
 def test_responses_are_rewritten_and_texts_copied(run, tmp_path, capsys):
-    rows = [PROMPTS[0], PROMPTS[0] | {"response": "old"}, {"text": "plain"}, {"prompt": "x" * 300}]
+    twice = {"response": [{"role": "assistant", "content": text} for text in ("old", "older")]}
+    rows = [PROMPTS[0], PROMPTS[0] | twice, {"text": "plain"}, {"prompt": "x" * 300}]
     assert run(rows) == 0
     new, rewritten, text, too_long = tiny.read_jsonl(tmp_path / "out.jsonl")
     assert rewritten == new
@@ -77,6 +78,12 @@ def test_responses_are_rewritten_and_texts_copied(run, tmp_path, capsys):
     err = capsys.readouterr().err
     assert "rewrites 1 last response" in err
     assert "in.jsonl:4 fills the target's context" in err
+
+
+def test_long_prompts_go_in_smaller_batches(run, asked, monkeypatch):
+    monkeypatch.setattr(responders, "_USUAL_PROMPT", 40)
+    assert run([*PROMPTS, {"prompt": "x" * 200}, {"prompt": "x" * 55}], prepare_batch_size=4) == 0
+    assert asked == [1, 2, 4]
 
 
 @pytest.mark.parametrize("torn", [0, 5, 60])

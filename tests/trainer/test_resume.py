@@ -116,6 +116,24 @@ def test_a_damaged_checkpoint_falls_back_aloud_and_is_kept(job, capsys, name, da
     assert kept(job) == ["damaged-1-step-00000003", "step-00000002", "step-00000003"]
 
 
+def test_a_last_step_that_is_trained_again_is_exported_again(job):
+    assert job.run(checkpoint_every=3) == 0
+    first = (job.output / "drafter/model.safetensors").read_bytes()
+    shutil.rmtree(job.output / "checkpoints/step-00000006")
+    assert job.run(lr=0.1) == 0
+    assert (job.output / "drafter/model.safetensors").read_bytes() != first
+
+
+def test_a_failure_while_measuring_keeps_the_checkpoint_that_was_due(job, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("trainer.loop.measure", out_of_memory)
+    with pytest.raises(MemoryError):
+        job.run(held_out_rows=1, held_out_every=2, checkpoint_every=2)
+    assert (kept(job), job.column("step")) == (["step-00000002"], [1, 2])
+
+
 def test_a_run_with_no_whole_checkpoint_does_not_start_over(job, capsys):
     assert job.run(steps=1) == 0
     cut_short(job.output / "checkpoints/step-00000001/model.safetensors")

@@ -1,14 +1,14 @@
 import pytest
 
 from tests.trainer import tiny
-from trainer import corpus
+from trainer.documents import Tokenizer
 
 
 @pytest.fixture
 def tokenized(monkeypatch):
     """One item for each time that rows are tokenized."""
-    calls, tokenize = [], corpus.tokenize
-    monkeypatch.setattr(corpus, "tokenize", lambda *a, **k: calls.append(1) or tokenize(*a, **k))
+    calls, tokenize = [], Tokenizer.documents
+    monkeypatch.setattr(Tokenizer, "documents", lambda *args: calls.append(1) or tokenize(*args))
     return calls
 
 
