@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from trainer.log import count
 from trainer.record import Record
 
 
@@ -17,9 +18,10 @@ def model_card(record: Record, folder: Path) -> str:
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", target) and not Path(target).exists():
         header["base_model"] = target
     facts = [
-        f"It has {shape['num_hidden_layers']} layer(s), reads the target's layers "
-        f"{shape['target_layer_ids']}, and drafts {shape['block_size'] - 1} token(s) at a time.",
-        f"It was trained for {record.step} step(s) on {record.data['rows']} row(s).",
+        f"It has {count(shape['num_hidden_layers'], 'layer')}, reads the target's layers "
+        f"{shape['target_layer_ids']}, and drafts {count(shape['block_size'] - 1, 'token')} "
+        "at a time.",
+        f"It was trained for {count(record.step, 'step')} on {count(record.data['rows'], 'row')}.",
     ]
     if record.held_out:
         facts.append(
