@@ -11,5 +11,6 @@ hosts:
   #   ssh: root@pve.example.com  # [user@]host[:port], or an alias from your ssh config
   #   container: 200
   #   python: /opt/venv/bin/python
+  #   restarts: 3                # after a stall, or a failure that a restart can cure
   #   env:
   #     HF_TOKEN: ${HF_TOKEN:-}  # from your environment, at launch

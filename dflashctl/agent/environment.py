@@ -38,8 +38,9 @@ def base_environment(place: Place) -> dict[str, str]:
     return env
 
 
-def find_program(name: str, place: Place) -> str | None:
-    return shutil.which(name, path=base_environment(place)["PATH"])
+def find_program(name: str, place: Place, first: Path | None = None) -> str | None:
+    path = base_environment(place)["PATH"]
+    return shutil.which(name, path=f"{first}:{path}" if first else path)
 
 
 def job_environment(request: LaunchRequest, python: Path, place: Place) -> dict[str, str]:

@@ -35,3 +35,8 @@ class HostError(DflashctlError):
 
 
 BY_NAME = {kind.__name__: kind for kind in (CheckFailed, NeedsConfirmation, UsageError, HostError)}
+
+
+def kind_of(error: DflashctlError) -> str:
+    """The name under which an error travels: that of its nearest class in `BY_NAME`."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in BY_NAME)

@@ -1,109 +1,121 @@
-"""Turn what a log and an exit code show into findings, each with its next step."""
+"""The findings that come from a run's exit code, its machine and its supervisor."""
 
 from __future__ import annotations
 
 import re
 import shlex
 import signal
+from contextlib import suppress
 
-from .logs.health import Crash, Snapshot
+from .logs.diagnosis import as_warning, finding
+from .logs.failures import FAILURES
 from .messages import Finding
+from .runs import SCRATCH_DISKS
+from .supervision import Supervision
+from .text import count
 
-_MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
-# Module: the package that has it. No other name is guessed: a guess could be a stranger's package.
-_PACKAGES = {name: name for name in ("numpy", "safetensors", "torch", "transformers")} | {
-    "yaml": "pyyaml"
-}
-# A traceback further than this from the log's end is one that the program carried on from.
-_LINES_AFTER_A_FATAL_EXCEPTION = 50
-_LINES_AFTER_A_HIDDEN_EXCEPTION = 3
-
-
-def dead_threads(seen: Snapshot, python: str) -> list[Finding]:
-    return [_crash("thread-died", crash, python) for crash in seen["dead_threads"]]
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+_COMPLAINT = re.compile(r"\b(?:error|fatal|failed|cannot|can't|not found|denied|no such)\b", re.I)
+_LAST_LINES = 5
+_UNKNOWN = ("exception", "thread-died")
 
 
-def failure(seen: Snapshot, exit_code: int, python: str) -> list[Finding]:
-    """Why a command exited with this code, unless a dead thread already says so."""
-    crash = seen["last_exception"]
-    if exit_code == 128 + signal.SIGKILL:
-        advice = "if nobody killed it, it ran out of RAM: see `dmesg` on the host"
-        return [_error("killed", "the job was ended by SIGKILL", advice)]
-    if seen["dead_threads"]:
-        return []
-    if crash and seen["lines"] - crash["line"] < _LINES_AFTER_A_FATAL_EXCEPTION:
-        return [_crash("exception", crash, python)]
-    advice = "read the end of the log: dflashctl watch --once"
-    if exit_code == 127:
-        advice = (
-            "a command was not found; Debian has no `python`, so write `python3`, "
-            "or point `python` in hosts.yaml at a virtual environment"
-        )
-    return [_error("exit-code", f"the command exited with code {exit_code}", advice)]
+def of_a_failure(
+    found: list[Finding], exit_code: int, supervision: Supervision, ending: str = ""
+) -> list[Finding]:
+    """What the log says of a command that failed, with what its exit code and the machine add."""
+    name, kills = _signal_name(exit_code), supervision["oom_kills"]
+    errors = [f for f in found if f["severity"] == "error"]
+    warnings = [f for f in found if f["severity"] != "error"]
+    explained = any(FAILURES[f["id"]].role != "follows" for f in errors)
+    if name == "SIGKILL" and not _has(errors, "killed"):
+        killed = finding("killed", "the job was ended by SIGKILL")
+        # A signal gives no traceback, so an unknown exception before it is not what ended the job.
+        errors = [f for f in errors if f["id"] != "exception"] + [killed]
+    elif name in _CRASHES and not _has(errors, "crashed"):
+        errors.append(finding("crashed", f"the job was ended by {name}"))
+    elif kills and not explained and not _has(errors, "killed"):
+        errors.insert(0, finding("killed", "a process of the job is gone"))
+    for killed in (f for f in errors if f["id"] == "killed" and kills):
+        killed["message"] += f"; the cgroup counted {count(kills, 'OOM kill')}"
+        killed["advice"] = "it ran out of RAM: " + FAILURES["memory-pressure"].advice
+    # A traceback cannot be written to a disk that is full.
+    if all(f["id"] in _UNKNOWN and ": " not in f["message"] for f in errors):
+        of_the_log = [f for f in supervision["full_disks"] if f not in SCRATCH_DISKS]
+        errors = [*map(_full_disk, of_the_log[:1]), *errors]
+    return (errors or [_exit_code(exit_code, name, ending)]) + warnings
 
 
-def lost() -> Finding:
-    return _error(
-        "lost",
-        "the run's processes are gone, and no outcome was recorded",
-        "the host restarted or the supervisor was killed: read the log, and launch again",
-    )
+def of_the_machine(found: list[Finding], supervision: Supervision) -> list[Finding]:
+    """Warnings, of what the errors do not already say."""
+    notes = []
+    if supervision["oom_kills"] and not _has(found, "killed"):
+        message = f"the job's cgroup counted {count(supervision['oom_kills'], 'OOM kill')}"
+        notes.append(finding("memory-pressure", message))
+    elif supervision["starved"]:
+        notes.append(finding("memory-pressure", "the job's cgroup spends its time short of RAM"))
+    for full in map(_full_disk, supervision["full_disks"]):
+        if not any(f["message"] == full["message"] for f in found):
+            notes.append(as_warning(full))
+    return notes
 
 
-def hidden_crash(seen: Snapshot, python: str) -> list[Finding]:
-    """A traceback at the end of a run that did not fail: in a checkpoint, or behind a script."""
-    crash = seen["last_exception"]
-    if not crash or seen["lines"] - crash["line"] > _LINES_AFTER_A_HIDDEN_EXCEPTION:
-        return []
-    if crash["exception"] == "KeyboardInterrupt":
-        return []
-    return [_warning(_crash("exception", crash, python))]
+def of_restarts(supervision: Supervision) -> list[Finding]:
+    notes = []
+    if causes := supervision["restarts"]:
+        message = f"restarted {count(len(causes), 'time')}, the last after {causes[-1]}"
+        notes.append(finding("restarted", message))
+    if supervision["gave_up"]:
+        notes.append(finding("not-restarted", supervision["gave_up"]))
+    return notes
+
+
+def lost(rebooted: bool) -> Finding:
+    if rebooted:
+        advice = "launch it again; a job that saves checkpoints resumes from its tag's folder"
+        return finding("lost", "the host has restarted since the run began", advice)
+    return finding("lost", "the run's processes are gone, and no outcome was recorded")
 
 
 def interrupted(name: str) -> Finding:
     message = f"the run was stopped by {name} to its tmux pane, and not by dflashctl"
-    advice = "if the start script restarts tmux itself, remove its tmux lines: `launch` does that"
-    return _warning(_error("interrupted", message, advice))
+    return finding("interrupted", message)
 
 
 def output_elsewhere(label: str, path: str, tag: str) -> Finding:
     message = f"{label} writes to {path}, so its progress and dead threads go unseen"
     watch = shlex.join(["dflashctl", "watch", "--tag", tag, "--log", path])
-    return _warning(_error("output-elsewhere", message, f"remove the redirection, or run: {watch}"))
+    return finding("output-elsewhere", message, f"remove the redirection, or run: {watch}")
 
 
 def unsupervised() -> Finding:
     message = "the supervisor is gone, so the job's exit code will not be recorded"
-    advice = "the job goes on, and `watch` and `stop` still work"
-    return _warning(_error("unsupervised", message, advice))
+    return finding("unsupervised", message)
 
 
-def _warning(finding: Finding) -> Finding:
-    return {**finding, "severity": "warning"}
+def _has(findings: list[Finding], kind: str) -> bool:
+    return any(found["id"] == kind for found in findings)
 
 
-def _crash(kind: str, crash: Crash, python: str) -> Finding:
-    message = crash["exception"] or "an exception ended the thread"
-    advice = "read its traceback: dflashctl watch --once --grep Traceback"
-    if missing := _MISSING_MODULE.search(message):
-        package = _PACKAGES.get(missing[1])
-        install = f"{shlex.quote(python)} -m pip install"
+def _full_disk(folder: str) -> Finding:
+    kind = "shm-full" if folder == "/dev/shm" else "disk-full"
+    return finding(kind, f"the disk at {folder} has no space left")
+
+
+def _signal_name(exit_code: int) -> str | None:
+    with suppress(ValueError):
+        return signal.Signals(exit_code - 128).name
+    return None
+
+
+def _exit_code(exit_code: int, signal_name: str | None, ending: str) -> Finding:
+    advice = None
+    if exit_code == 127:
         advice = (
-            f"install it on the host with: {install} {package}"
-            if package
-            else f"add it to `files` if it is yours; else, on the host: {install} PACKAGE"
+            "a command was not found; Debian has no `python`, so write `python3`, "
+            "or point `python` in hosts.yaml at a virtual environment"
         )
-    finding = _error(kind, message, advice)
-    finding["line"], finding["thread"] = crash["line"], crash["thread"]
-    return finding
-
-
-def _error(kind: str, message: str, advice: str) -> Finding:
-    return {
-        "id": kind,
-        "severity": "error",
-        "line": None,
-        "thread": None,
-        "message": message,
-        "advice": advice,
-    }
+    after = f", as after {signal_name}" if signal_name else ""
+    if complaints := list(filter(_COMPLAINT.search, ending.splitlines()[-_LAST_LINES:])):
+        after += f", saying: {complaints[-1].strip()}"
+    return finding("exit-code", f"the command exited with code {exit_code}{after}", advice)

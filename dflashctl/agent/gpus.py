@@ -18,7 +18,7 @@ _IDLE_PERCENT = 5
 def gpus(context: Context, _: object) -> GpuReport:
     cards = read_cards(context.place)
     if cards:
-        _add_holders(cards)
+        add_holders(cards)
     warnings = card_warnings(cards)
     if not find_program("nvidia-smi", context.place) and glob.glob("/dev/nvidia[0-9]*"):
         warnings.append("/dev/nvidia* exists but nvidia-smi does not: install the driver's tools")
@@ -50,7 +50,7 @@ def card_warnings(cards: list[Gpu]) -> list[str]:
     return warnings
 
 
-def _add_holders(cards: list[Gpu]) -> None:
+def add_holders(cards: list[Gpu]) -> None:
     by_device = {device_number(card): card for card in cards}
     for process in all_processes():
         if process.name == "nvidia-smi":

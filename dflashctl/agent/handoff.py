@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypedDict
 
+from .messages import Place, Policy
 from .protocol import Channel
 
 _PATIENCE = 30
@@ -25,6 +26,9 @@ class Job(TypedDict):
     env: dict[str, str]
     secrets: list[str]
     stop_timeout: float
+    policy: Policy
+    place: Place
+    hook: str | None  # the folder that holds hook.py as `sitecustomize`
 
 
 @contextmanager

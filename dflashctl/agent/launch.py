@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pkgutil
 import shutil
 import sys
 import time
@@ -51,7 +52,7 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
         run = _start(context, tmux, archive, request, plan)
     status = _confirm(context, run, request["wait"])
     kinds = {finding["id"] for finding in status["findings"]}
-    failed = status["state"] in BAD_STATES or "interrupted" in kinds
+    failed = status["state"] in BAD_STATES or bool(kinds & {"interrupted", "restarted"})
     tail = Search(run.log).history(_TAIL_LINES, True) if failed or "exception" in kinds else []
     return {"status": status, "failed": failed, "tail": tail}
 
@@ -78,13 +79,15 @@ def _exclusive(context: Context, tmux: Tmux) -> Iterator[None]:
 
 
 def _store_agent(workspace: Workspace) -> Path:
-    """Keep the archive that this agent runs from, under its hash, for the supervisor."""
+    """Keep the archive that this agent runs from, under its hash, and beside it the job's hook."""
     data = Path(sys.path[0]).read_bytes()
     archive = workspace.agents / f"{hashlib.sha256(data).hexdigest()[:16]}.pyz"
-    if not archive.is_file() or archive.read_bytes() != data:
-        workspace.agents.mkdir(exist_ok=True)
-        with replacing(archive) as file:
-            file.write(data)
+    hook = pkgutil.get_data(__package__, "hook.py") or b""
+    for path, content in ((archive, data), (archive.with_suffix("") / "sitecustomize.py", hook)):
+        if not path.is_file() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(content)
     return archive
 
 
@@ -127,11 +130,16 @@ def _keep_old_log(context: Context, tag: str) -> None:
 def _start(context: Context, tmux: Tmux, archive: Path, request: LaunchRequest, plan: Plan) -> Run:
     run_id = new_run_id(context.workspace)
     argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", str(archive), "supervise", run_id]
+    hook = str(archive.with_suffix(""))
     job: handoff.Job = {
         "argv": plan.argv,
         "env": plan.env,
         "secrets": request["secrets"],
         "stop_timeout": request["stop_timeout"],
+        "policy": request["policy"],
+        "place": context.place,
+        # PYTHONPATH cannot name a folder with a colon in it.
+        "hook": hook if request["policy"]["python_hook"] and ":" not in hook else None,
     }
     failure = HostError(
         "the supervisor did not start in tmux",
@@ -169,6 +177,8 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         "started": time.time(),
         "supervisor": {"pid": supervisor.pid, "started": supervisor.started, "boot": boot_id()},
         "old_log": None,
+        "stall_after": request["policy"]["stall_after"],
+        "progress_pattern": request["policy"]["progress_pattern"],
     }
 
 
@@ -177,7 +187,7 @@ def _confirm(context: Context, run: Run, wait: bool) -> RunStatus:
     deadline = time.monotonic() + _CONFIRM_SECONDS
     while True:
         status = settled(context, judge)
-        progressed = judge.health.seen["first_progress"] is not None
+        progressed = judge.health.pace.first_progress is not None
         if status["state"] != "running" or (
             time.monotonic() > deadline and (progressed or not wait)
         ):

@@ -1,7 +1,8 @@
 """What the CLI and the agent say to each other.
 
 Both ends always come from one installation, so none of this is versioned. `RunStatus`, `Progress`,
-`Finding` and `GpuReport` are also the JSON that commands print: keys may be added, never changed.
+`Finding`, `GpuReport`, `ProcessStacks`, `Curves` and `Overview` are also the JSON that commands
+print: keys may be added, never changed.
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ class Progress(TypedDict):
     total_steps: int | None
     loss: float | None
     tokens_per_s: float | None
+    steps_per_s: float | None
+    eta_seconds: float | None
 
 
 class Finding(TypedDict):
@@ -44,6 +47,28 @@ class Finding(TypedDict):
     thread: str | None
     message: str
     advice: str
+    ranks: list[int]
+    count: int
+
+
+class Frame(TypedDict):
+    function: str
+    file: str
+    line: int | None
+    code: str
+
+
+class ThreadStack(TypedDict):
+    name: str
+    state: str | None  # the kernel's: running, sleeping, waiting for a device, or stopped
+    frames: list[Frame]  # the innermost first
+
+
+class ProcessStacks(TypedDict):
+    pid: int
+    command: str
+    source: Literal["hook", "py-spy", "faulthandler", "kernel"]
+    threads: list[ThreadStack]
 
 
 class RunStatus(TypedDict):
@@ -61,6 +86,8 @@ class RunStatus(TypedDict):
     seconds: float | None
     progress: Progress
     findings: list[Finding]
+    restarts: int
+    stacks: list[ProcessStacks]  # those of a stall
 
 
 def verdict_of(status: RunStatus) -> object:
@@ -70,6 +97,41 @@ def verdict_of(status: RunStatus) -> object:
 
 class RunQuery(TypedDict):
     tag: str | None
+
+
+class RunsQuery(TypedDict):
+    tag: str | None
+    limit: int
+
+
+class StacksQuery(TypedDict):
+    tag: str | None
+    saved: bool
+
+
+class StacksReport(TypedDict):
+    run: str
+    tag: str
+    taken: float
+    saved: bool
+    processes: list[ProcessStacks]
+
+
+Point = tuple[int, float]  # a step and a value
+
+
+class Curves(TypedDict):
+    loss: list[Point]
+    tokens_per_s: list[Point]
+
+
+class CurvesQuery(TypedDict):
+    tags: list[str]
+    points: int
+
+
+class TagCurves(Curves):
+    tag: str
 
 
 class DeployRequest(TypedDict):
@@ -112,6 +174,18 @@ class CurrentRelease(TypedDict):
     files: Manifest | None  # left out when the release is the `known` one
 
 
+class Policy(TypedDict):
+    """How the supervisor judges the run, and what it does about it."""
+
+    host: str
+    stall_after: float | None
+    progress_pattern: str | None
+    restarts: int
+    on_unhealthy: Literal["keep", "stop", "restart"]
+    notify: str | None
+    python_hook: bool
+
+
 class LaunchRequest(TypedDict):
     release: str
     tag: str
@@ -126,6 +200,7 @@ class LaunchRequest(TypedDict):
     copy_to: str | None
     clear: list[str] | None
     stop_timeout: float
+    policy: Policy
     now: bool
     keep_cache: bool
     fresh: bool
@@ -157,6 +232,20 @@ class StopResult(TypedDict):
     stopped: bool
 
 
+class Bookmark(TypedDict):
+    offset: int
+    mark: int | None
+    unread: int  # the characters before `offset` that come after the match of `until`
+    matched: str | None
+
+
+class Cursor(TypedDict):
+    """All that a `watch` on a new connection needs, to go on after the last line it printed."""
+
+    run: str | None
+    bookmark: Bookmark
+
+
 class WatchRequest(TypedDict):
     tag: str | None
     log: str | None
@@ -166,6 +255,8 @@ class WatchRequest(TypedDict):
     timeout: float | None
     once: bool
     forever: bool
+    progress_pattern: str | None  # for `log`; a run has its own
+    resume: Cursor | None
 
 
 class WatchResult(TypedDict):
@@ -207,3 +298,14 @@ class Gpu(TypedDict):
 class GpuReport(TypedDict):
     gpus: list[Gpu]
     warnings: list[str]
+
+
+class RunOverview(RunStatus):
+    curves: Curves
+    tail: list[str]
+
+
+class Overview(GpuReport):
+    """One host in `top`: its live runs, or else its latest."""
+
+    runs: list[RunOverview]

@@ -12,8 +12,9 @@ from .caches import check_clearable, inductor_cache
 from .context import Context
 from .environment import find_interpreter, find_program, job_environment
 from .errors import CheckFailed, HostError, UsageError
+from .logs.patterns import compile_pattern
 from .manifest import Manifest, parents
-from .messages import LaunchRequest
+from .messages import LaunchRequest, Policy
 from .nvidia import read_cards
 from .releases import Releases
 from .runs import Run
@@ -55,6 +56,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         caches=caches,
     )
     _check_runs([str(python), "-I", "-S", "-c", ""], f"the job's interpreter {python} does not run")
+    _check_policy(plan.argv[0], request["policy"])
     _check_links(plan)
     _check_gpus(context, request["gpus"])
     if plan.copy_to:
@@ -81,12 +83,23 @@ def _bash_command(context: Context, request: LaunchRequest) -> list[str]:
                 'write "$@" there, such as: python train.py "$@" | tee train.log',
             )
         command += ' "$@"'
-    try:
-        _check_runs([bash, "-n", "-c", command], "bash cannot read `command`")
-    except HostError as error:
-        raise UsageError(error.message, "correct `command` in hosts.yaml") from None
+    _check_syntax(bash, command, "command")
     # Without pipefail, `train | tee` succeeds though the training crashes.
     return [bash, "-o", "pipefail", "-c", command, "bash", *request["args"]]
+
+
+def _check_syntax(bash: str, command: str, setting: str) -> None:
+    try:
+        _check_runs([bash, "-n", "-c", command], f"bash cannot read `{setting}`")
+    except HostError as error:
+        raise UsageError(error.message, f"correct `{setting}` in hosts.yaml") from None
+
+
+def _check_policy(bash: str, policy: Policy) -> None:
+    if policy["notify"]:
+        _check_syntax(bash, policy["notify"], "notify")
+    if policy["progress_pattern"]:
+        compile_pattern(policy["progress_pattern"])
 
 
 def _takes_arguments_at_its_end(command: str) -> bool:

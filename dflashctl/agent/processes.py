@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -80,6 +81,16 @@ class Process:
             return {self.descriptor(name) for name in os.listdir(f"/proc/{self.pid}/fd")}
         except OSError:
             return set()
+
+    def effort(self) -> tuple[float, int]:
+        """The CPU seconds and the bytes read and written so far, with its dead children's."""
+        ticks = moved = 0
+        with suppress(OSError):
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2].split()
+            ticks = sum(map(int, fields[11:15]))
+            counters = Path(f"/proc/{self.pid}/io").read_text()
+            moved = sum(map(int, re.findall(r"^(?:[rw]char|read_bytes): (\d+)", counters, re.M)))
+        return ticks / os.sysconf("SC_CLK_TCK"), moved
 
     def label(self) -> str:
         """Such as `python3 train.py`. Other arguments stay out, since one may be a secret."""

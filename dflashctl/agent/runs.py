@@ -1,7 +1,7 @@
 """A run's records, and which processes are its own.
 
-`launch` writes run.json, and the supervisor health.json and outcome.json. `stop` writes the outcome
-only once the supervisor is gone, so no file has two writers at a time.
+`launch` writes run.json, the notifier notify.json, and the supervisor the rest. `stop` writes the
+outcome only once the supervisor is gone, so no file has two writers at a time.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ from .storage import read_record, write_record
 from .text import some
 from .workspace import Workspace
 
-_SPARE_BYTES = 1 << 16
+SCRATCH_DISKS = ("/tmp", "/dev/shm")
+
+_SPARE_BYTES = 1 << 18
 
 
 class SupervisorId(TypedDict):
@@ -27,7 +29,14 @@ class SupervisorId(TypedDict):
     boot: str
 
 
-class RunRecord(TypedDict):
+class _Judging(TypedDict, total=False):
+    """Older records lack these."""
+
+    stall_after: float | None
+    progress_pattern: str | None
+
+
+class RunRecord(_Judging):
     id: str
     tag: str
     session: str
@@ -58,6 +67,9 @@ class Run:
         self.number = _number(self.id)
         self.folder = workspace.records / self.id
         self.health_path = self.folder / "health.json"
+        self.supervision_path = self.folder / "supervision.json"
+        self.stacks_path = self.folder / "stacks.json"
+        self.notify_path = self.folder / "notify.json"
 
     @classmethod
     def load(cls, workspace: Workspace, run_id: str) -> Run | None:
@@ -75,14 +87,32 @@ class Run:
         """Hold back some space, since a full disk is one of the ways that a run ends."""
         (self.folder / "spare").write_bytes(os.urandom(_SPARE_BYTES))
 
-    def save_outcome(self, outcome: Outcome) -> None:
+    def release_reserve(self) -> None:
         (self.folder / "spare").unlink(missing_ok=True)
+
+    def save_outcome(self, outcome: Outcome) -> None:
+        self.release_reserve()
         write_record(self.folder / "outcome.json", outcome)
 
     def log(self) -> Path:
         """Where the log is now. A relaunch of its tag moves it under logs/."""
         old_log = (Run.load(self.workspace, self.id) or self).record["old_log"]
         return self.workspace.old_logs / old_log if old_log else self.workspace.log(self.tag)
+
+    def append_to_log(self, line: str) -> None:
+        with self.log().open("a+b") as log:
+            log.seek(max(0, log.tell() - 1))
+            log.write(b"\n" * (log.read(1) not in b"\n") + line.encode(errors="replace") + b"\n")
+
+    def disks(self) -> list[Path]:
+        """The folders that a job most likely writes to."""
+        workspace = self.workspace
+        return [workspace.root, workspace.tag_folder(self.tag), *map(Path, SCRATCH_DISKS)]
+
+    def rebooted(self) -> bool:
+        """A container's restart leaves the kernel's boot id as it was, and starts a new init."""
+        known, init = self.record["supervisor"], Process.find(1)
+        return boot_id() != known["boot"] or bool(init and init.started > known["started"])
 
     def supervisor(self) -> Process | None:
         known = self.record["supervisor"]

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from .context import Context
-from .errors import DflashctlError, HostError
+from .errors import DflashctlError, HostError, kind_of
 from .protocol import GREETING, Channel
 from .text import redact
 
@@ -24,7 +24,12 @@ _HANDLERS = {
     "launch": "launch",
     "stop": "stop",
     "status": "status",
+    "runs": "status",
+    "diagnose": "diagnose",
+    "stacks": "stacks",
     "watch": "watch",
+    "overview": "overview",
+    "curves": "overview",
     "gpus": "gpus",
 }
 
@@ -55,7 +60,7 @@ def _answer(context: Context, request: dict[str, Any]) -> None:
     except (DflashctlError, OSError) as raised:
         error = raised if isinstance(raised, DflashctlError) else _explain(raised, context)
         message, hint = (redact(text, context.secrets) for text in (error.message, error.hint))
-        context.send(error=type(error).__name__, message=message, hint=hint)
+        context.send(error=kind_of(error), message=message, hint=hint)
 
 
 def _explain(error: OSError, context: Context) -> HostError:

@@ -134,5 +134,5 @@ def _is_valuable(run: Run) -> bool:
     judge = Judge(run)
     if judge.status()["state"] != "running":
         return False
-    first, last = judge.health.seen["first_progress"], judge.health.seen["last_progress"]
+    first, last = judge.health.pace.first_progress, judge.health.pace.last_progress
     return first is not None and last is not None and last - first > _VALUABLE_AFTER

@@ -1,18 +1,22 @@
-"""The verdict on a run, from its records, its processes and its log."""
+"""The verdict on a run as a command sees it: from its records, its processes and its log."""
 
 from __future__ import annotations
 
 import os
 import time
+from itertools import islice
 from pathlib import Path
 
 from . import findings
 from .context import Context
-from .logs.health import Health
-from .messages import Finding, RunQuery, RunStatus, State
+from .logs.health import LogHealth
+from .messages import Finding, RunQuery, RunsQuery, RunStatus
 from .processes import all_processes
-from .runs import Run, latest_run
+from .resources import full_disks
+from .runs import Run, history, latest_run
 from .storage import read_record
+from .supervision import Supervision, unsupervised
+from .verdict import judge_log, judge_run
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -21,14 +25,24 @@ def status(context: Context, query: RunQuery) -> RunStatus:
     return Judge(latest_run(context.workspace, query["tag"])).status()
 
 
+def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
+    if query["tag"]:
+        latest_run(context.workspace, query["tag"])
+    listed = islice(history(context.workspace, query["tag"]), query["limit"])
+    return [{**Judge(run).status(), "stacks": []} for run in listed]
+
+
 class Judge:
     """Reads on from the supervisor's last snapshot, so a verdict is never behind the log."""
 
-    def __init__(self, run: Run | None, log: Path | None = None) -> None:
+    def __init__(
+        self, run: Run | None, log: Path | None = None, pattern: str | None = None
+    ) -> None:
         self.run = run
         self._log = log
-        snapshot = read_record(run.health_path) if run and not log else None
-        self.health = Health(self.log, snapshot)
+        self._pattern = run.record.get("progress_pattern") if run else pattern
+        self._supervision: Supervision | None = None
+        self.health = self._from_snapshot()
         self._elsewhere: list[Finding] = []
         self._next_look = 0.0
 
@@ -39,46 +53,40 @@ class Judge:
 
     def status(self) -> RunStatus:
         run = self.run
+        if not run:
+            self.health.catch_up()
+            return judge_log(self.log(), self.health)
         # In this order: a supervisor records the outcome before it exits, and after the last line.
-        alive = not run or run.alive()
-        outcome = run.outcome() if run else None
+        outcome = run.outcome()
+        alive = not outcome and run.alive()
+        outcome = outcome or run.outcome()
+        supervision = self._read_supervision(run)
+        if alive:  # the supervisor cannot record this of its own disk
+            supervision["full_disks"] = full_disks(run.disks())
         self.health.catch_up(final=bool(outcome) or not alive)
 
-        seen = self.health.seen
-        python = run.record["python"] if run else "python3"
-        found: list[Finding] = findings.dead_threads(seen, python)
-        state: State | None = "degraded" if found else "running" if run else None
-        if outcome:
-            state = "failed" if found and outcome["state"] == "succeeded" else outcome["state"]
-            if state == "failed" and outcome["exit_code"]:
-                found += findings.failure(seen, outcome["exit_code"], python)
-            elif state != "failed":
-                found += findings.hidden_crash(seen, python)
-            if outcome["interrupted_by"]:
-                found.append(findings.interrupted(outcome["interrupted_by"]))
-        elif not alive:
-            state = "lost"
-            found.append(findings.lost())
-        elif run and not run.supervisor() and not run.outcome():
-            found.append(findings.unsupervised())
-        if run and state == "running" and not self._log and seen["first_progress"] is None:
-            found += self._output_elsewhere(run)
+        status = judge_run(run, self.health, supervision, outcome, alive)
+        status["log"] = str(self.log())
+        if alive and not run.supervisor() and not run.outcome():
+            status["findings"].append(findings.unsupervised())
+        if alive and not self._log and self.health.pace.first_progress is None:
+            status["findings"] += self._output_elsewhere(run)
+        return status
 
-        ended = outcome["ended"] if outcome else time.time()
-        return {
-            "run": run.id if run else None,
-            "tag": run.tag if run else None,
-            "state": state,
-            "exit_code": outcome["exit_code"] if outcome else None,
-            "release": run.record["release"] if run else None,
-            "session": run.session if run else None,
-            "log": str(self.log()),
-            "dir": str(run.workspace.tag_folder(run.tag)) if run else None,
-            "started": run.record["started"] if run else None,
-            "seconds": ended - run.record["started"] if run and state != "lost" else None,
-            "progress": seen["progress"],
-            "findings": found,
-        }
+    def _from_snapshot(self) -> LogHealth:
+        snapshot = read_record(self.run.health_path) if self.run and not self._log else None
+        return LogHealth(self.log, snapshot, self._pattern)
+
+    def _read_supervision(self, run: Run) -> Supervision:
+        supervision: Supervision = read_record(run.supervision_path) or unsupervised(
+            run.record["started"]
+        )
+        # A stall is about the times at which the supervisor saw the lines, so take those over.
+        stall, known = supervision["stall"], self._supervision
+        if stall and not self._log and not (known and known["stall"] == stall):
+            self.health = self._from_snapshot()
+        self._supervision = supervision
+        return supervision
 
     def _output_elsewhere(self, run: Run) -> list[Finding]:
         """For a job with no progress yet, whose Python has its stderr in another file."""

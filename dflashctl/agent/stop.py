@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from .context import Context
 from .errors import HostError, UsageError
-from .messages import HELD_MIB, StopRequest, StopResult
+from .messages import HELD_MIB, Gpu, Place, StopRequest, StopResult
 from .nvidia import device_number, open_devices, read_cards
 from .processes import Process, all_processes
 from .runs import Run, history, latest_run, live_runs
@@ -78,29 +78,42 @@ def _see_off(supervisor: Process, run: Run, context: Context) -> None:
 
 @contextmanager
 def gpu_memory_released(context: Context, leaving: set[Process]) -> Iterator[None]:
-    """Afterwards, wait until the cards that these processes held are empty, or stop emptying.
+    """Afterwards, wait for the memory of the cards that these processes held."""
+    devices = {device for process in leaving for device in open_devices(process)}
+    yield
+    if devices:
+        wait_for_gpu_memory(
+            context.place, lambda card: device_number(card) in devices, context.notice
+        )
+
+
+def wait_for_gpu_memory(
+    place: Place,
+    ours: Callable[[Gpu], bool],
+    notice: Callable[[str], None],
+    cancelled: Callable[[], bool] = lambda: False,
+) -> None:
+    """Until the cards are empty, or stop emptying.
 
     In a container nvidia-smi cannot say whose the memory is, so what stays is taken as another's.
     """
-    devices = {device for process in leaving for device in open_devices(process)}
-    yield
     began = last_fall = time.monotonic()
     lowest = None
-    while devices:
+    while not cancelled():
         try:
-            cards = [card for card in read_cards(context.place) if device_number(card) in devices]
+            cards = list(filter(ours, read_cards(place)))
         except HostError as error:
-            context.notice(f"cannot tell whether the GPU memory is free: {error.message}")
+            notice(f"cannot tell whether the GPU memory is free: {error.message}")
             return
         held = {c["index"]: used for c in cards if (used := c["memory_used_mib"] or 0) >= HELD_MIB}
         if not held:
             return
         now, amounts = time.monotonic(), ", ".join(f"{m} MiB on GPU {i}" for i, m in held.items())
         if lowest is None:
-            context.notice(f"waiting for GPU memory to be released: {amounts}")
+            notice(f"waiting for GPU memory to be released: {amounts}")
         if lowest is None or sum(held.values()) < lowest:
             lowest, last_fall = sum(held.values()), now
         if now - last_fall > _DRAIN_PATIENCE or now - began > _LONGEST_DRAIN:
-            context.notice(f"something else holds {amounts}: see `dflashctl gpus`")
+            notice(f"something else holds {amounts}: see `dflashctl gpus`")
             return
         time.sleep(0.2)

@@ -12,7 +12,8 @@ from typing import IO, Any
 
 from .errors import HostError
 
-FORMAT = 1
+# The highest that is read. A record is written in the lowest format that describes it.
+FORMAT = 2
 CHUNK = 1 << 20
 
 
@@ -28,10 +29,10 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def write_record(path: Path, record: Mapping[str, object]) -> None:
+def write_record(path: Path, record: Mapping[str, object], version: int = 1) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
-        file.write(json.dumps({**record, "format": FORMAT}).encode())
+        file.write(json.dumps({**record, "format": version}).encode())
         file.flush()
         os.fsync(file.fileno())
 

@@ -8,17 +8,29 @@ from collections.abc import Iterable, Sequence
 # Masking a value such as "1" or "0,1" would garble a log and hide nothing.
 _SHORTEST_SECRET = 6
 
-_CONTROLS = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
-    r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links and the clipboard
-    r"|\x1b[ -/]*[0-~]"
-    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+_ESCAPE = (
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
+    r"|\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links and the clipboard
+    r"|[ -/]*[0-~])"
 )
+_CONTROLS = re.compile(_ESCAPE + r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_ESCAPE_BYTES = re.compile(_ESCAPE.encode())
+_CONTROL_BYTES = bytes(code for code in range(128) if _CONTROLS.match(chr(code)))
 
 
 def strip_controls(text: str) -> str:
     """Remove what a terminal would act on, but for tabs and line ends."""
     return _CONTROLS.sub("", text)
+
+
+def clean_bytes(data: bytes) -> str:
+    """Decode and `strip_controls`, many times faster than the two in turn."""
+    if b"\x1b" in data:
+        data = _ESCAPE_BYTES.sub(b"", data)
+    data = data.translate(None, _CONTROL_BYTES)
+    text = data.decode(errors="replace")
+    # In UTF-8, each of the controls above 127 begins with this byte.
+    return strip_controls(text) if b"\xc2" in data else text
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

@@ -8,7 +8,15 @@ import time
 from .context import Context
 from .errors import UsageError
 from .logs.search import Search
-from .messages import BAD_STATES, ENDED_STATES, RunStatus, WatchRequest, WatchResult, verdict_of
+from .messages import (
+    BAD_STATES,
+    ENDED_STATES,
+    Cursor,
+    RunStatus,
+    WatchRequest,
+    WatchResult,
+    verdict_of,
+)
 from .runs import Run, history, latest_run
 from .status import Judge
 from .workspace import host_path
@@ -43,7 +51,7 @@ def settled(context: Context, judge: Judge) -> RunStatus:
     deadline = time.monotonic() + _TRACEBACK_PATIENCE
     status, offset = judge.status(), -1
     while status["state"] == "degraded" and time.monotonic() < deadline:
-        now = judge.health.seen["offset"]
+        now = judge.health.reader.offset
         if judge.health.tracebacks.idle or (
             now == offset and not judge.health.tracebacks.unfinished
         ):
@@ -84,7 +92,7 @@ class _Watch:
 
     def _follow(self) -> WatchResult:
         request = self._request
-        search, status = self._show_history()
+        search, status = self._resume(request["resume"]) if request["resume"] else self._begin()
         while True:
             healthy = status["state"] not in BAD_STATES
             if search.matched is not None and healthy:
@@ -102,31 +110,41 @@ class _Watch:
                 self._reporter.report(self._judge.status())
             self._context.pause(POLL)
             for lines in search.follow():
-                self._send(lines)
+                self._send(lines, search)
             status = self._judge_shown(search)
 
     def _first_judge(self) -> Judge:
         tag, log = self._request["tag"], self._request["log"]
         workspace = self._context.workspace
+        cursor = self._request["resume"]
+        run = Run.load(workspace, cursor["run"]) if cursor and cursor["run"] else None
         if log is None:
-            return Judge(latest_run(workspace, tag))
+            return Judge(run or latest_run(workspace, tag))
         folder = workspace.tag_folder(tag) if tag else workspace.root
         path = host_path(log, self._context.place, folder)
-        if not path.is_file():
+        if not path.is_file() and not cursor:
             raise UsageError(f"there is no file {path} on the host", "check the path after --log")
-        return Judge(latest_run(workspace, tag) if tag else None, path)
+        run = run or (latest_run(workspace, tag) if tag else None)
+        return Judge(run, path, self._request["progress_pattern"])
 
     def _search(self, until: str | None) -> Search:
         return Search(self._judge.log, self._request["grep"], until, self._check_time)
 
-    def _show_history(self) -> tuple[Search, RunStatus]:
+    def _resume(self, cursor: Cursor) -> tuple[Search, RunStatus]:
+        search = self._search(self._request["until"])
+        search.resume(cursor["bookmark"])
+        for lines in search.follow():
+            self._send(lines, search)
+        return search, self._judge_shown(search)
+
+    def _begin(self) -> tuple[Search, RunStatus]:
         request = self._request
         status = settled(self._context, self._judge)
         # After a bad verdict the log's end matters, and not where `until` matched.
         until = None if status["state"] in BAD_STATES else request["until"]
         search = self._search(until)
         final = request["once"] or status["state"] in ENDED_STATES
-        self._send(search.history(request["lines"], final))
+        self._send(search.history(request["lines"], final), search)
         return search, status if search.matched is None else self._judge_shown(search)
 
     def _judge_shown(self, search: Search) -> RunStatus:
@@ -137,7 +155,7 @@ class _Watch:
             search.give_up_until()
         if search.matched is None and status["state"] in BAD_STATES | ENDED_STATES:
             for lines in search.follow(final=status["state"] in ENDED_STATES):
-                self._send(lines)
+                self._send(lines, search)
         return status
 
     def _next_run(self) -> Run | None:
@@ -148,6 +166,8 @@ class _Watch:
             following = run
         return following
 
-    def _send(self, lines: list[str]) -> None:
-        if lines:
-            self._context.send(event="lines", data=lines)
+    def _send(self, lines: list[str], search: Search) -> None:
+        """Lines and their cursor travel in one frame, so the CLI gets both or neither."""
+        run = self._judge.run
+        cursor: Cursor = {"run": run.id if run else None, "bookmark": search.bookmark()}
+        self._context.send(event="lines", data={"lines": lines, "cursor": cursor})

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from dflashctl import __version__
-from dflashctl.cli import deploy, gpus, launch, status, watch
+from dflashctl.cli import deploy, diagnose, gpus, launch, pictures, status, watch
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -26,6 +26,11 @@ for command in (
     status.status,
     status.stop,
     deploy.check,
+    diagnose.diagnose,
+    diagnose.stacks,
+    pictures.top,
+    pictures.plot,
+    status.runs,
 ):
     app.command()(command)
 

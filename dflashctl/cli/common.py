@@ -36,8 +36,8 @@ _INTERRUPTED = 130
 def opened(
     host: str | None, config: Path | None, as_json: bool, after_ctrl_c: str = ""
 ) -> Iterator["Host"]:
-    """The chosen host. An error inside is printed, and becomes the exit code."""
-    try:
+    """The chosen host, inside `reporting`."""
+    with reporting(as_json, after_ctrl_c):
         from dflashctl.config.load import load_host
         from dflashctl.host.connection import Host
         from dflashctl.views.console import notice
@@ -46,6 +46,13 @@ def opened(
         notice(f"host {chosen.name}: {chosen.place}")
         with Host(chosen, notice) as connection:
             yield connection
+
+
+@contextmanager
+def reporting(as_json: bool, after_ctrl_c: str = "") -> Iterator[None]:
+    """An error inside is printed, and becomes the exit code."""
+    try:
+        yield
     except DflashctlError as error:
         _fail(error, as_json)
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""`status` and `stop`."""
+"""`status`, `stop` and `runs`."""
 
 from typing import Annotated
 
@@ -25,11 +25,11 @@ def status(
 ) -> None:
     """Show a run's state, its progress, and what went wrong."""
     with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs
+        from dflashctl.operations import runs as operation
         from dflashctl.views import console
         from dflashctl.views.status import details
 
-        result = runs.status(connection, parsed("--tag", parse_tag, tag))
+        result = operation.status(connection, parsed("--tag", parse_tag, tag))
         if as_json:
             console.show_json({"host": connection.config.name, **result})
         else:
@@ -51,12 +51,12 @@ def stop(
 ) -> None:
     """Stop a run and all of its processes, and no others."""
     with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs
+        from dflashctl.operations import runs as operation
         from dflashctl.views import console
         from dflashctl.views.status import verdict
 
         tag, session = parsed("--tag", parse_tag, tag), parsed("--session", parse_session, session)
-        result = runs.stop(connection, tag, session, now)
+        result = operation.stop(connection, tag, session, now)
         if not result["stopped"]:
             console.notice("no live run to stop")
         if as_json:
@@ -66,3 +66,27 @@ def stop(
             )
         elif result["status"]:
             console.show(verdict(result["status"]))
+
+
+def runs(
+    tag: Annotated[
+        str | None, typer.Option("--tag", "-t", metavar="TAG", help="Else those of every tag.")
+    ] = None,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", metavar="N", min=1, max=100_000, help="The newest N.")
+    ] = 20,
+    host: HostOption = None,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the runs, the newest first, with release, duration, last loss and verdict."""
+    with opened(host, config, as_json) as connection:
+        from dflashctl.operations import runs as operation
+        from dflashctl.views import console
+        from dflashctl.views.runs import run_table
+
+        listed = operation.history(connection, parsed("--tag", parse_tag, tag), limit)
+        if as_json:
+            console.show_json({"host": connection.config.name, "runs": listed})
+        else:
+            console.show(run_table(listed))

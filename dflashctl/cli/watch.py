@@ -53,7 +53,7 @@ def watch(
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the log's last lines, then follow it until the run ends or a thread dies."""
+    """Show the log's last lines, then follow it until the run ends or goes wrong."""
     with opened(host, config, as_json) as connection:
         from dflashctl.views.console import notice
 
@@ -68,6 +68,8 @@ def watch(
             timeout=parsed("--timeout", parse_duration, timeout),
             once=once,
             forever=forever,
+            progress_pattern=connection.config.settings.progress_pattern,
+            resume=None,
         )
         result = (_look_once if once else _follow)(connection, request, as_json)
         if result["reason"] == "timeout":
@@ -81,13 +83,13 @@ def watch(
 
 
 def _follow(host: "Host", request: WatchRequest, as_json: bool) -> WatchResult:
-    from dflashctl.operations import runs
+    from dflashctl.operations import watch as operation
     from dflashctl.views.console import show_json
     from dflashctl.views.follow import Follower, JsonFollower, StatusLine
 
     with StatusLine() as status_line:
         view = JsonFollower(host.config.name) if as_json else Follower(status_line, request["grep"])
-        result = runs.watch(host, request, view.lines, view.status)
+        result = operation.watch(host, request, view.lines, view.status)
     if as_json:
         ending = {"reason": result["reason"], "matched": result["matched"]}
         show_json({"event": "end", "host": host.config.name, **result["status"], **ending})
@@ -95,7 +97,8 @@ def _follow(host: "Host", request: WatchRequest, as_json: bool) -> WatchResult:
 
 
 def _look_once(host: "Host", request: WatchRequest, as_json: bool) -> WatchResult:
-    from dflashctl.operations import gpus, runs
+    from dflashctl.operations import gpus
+    from dflashctl.operations import watch as operation
     from dflashctl.views.console import show, show_json
     from dflashctl.views.follow import Follower, StatusLine
     from dflashctl.views.gpus import gpu_report
@@ -103,7 +106,7 @@ def _look_once(host: "Host", request: WatchRequest, as_json: bool) -> WatchResul
 
     lines: list[str] = []
     on_lines = lines.extend if as_json else Follower(StatusLine(), request["grep"]).lines
-    result = runs.watch(host, request, on_lines, lambda _: None)
+    result = operation.watch(host, request, on_lines, lambda _: None)
     if as_json:
         found = {"lines": lines, "matched": result["matched"]}
         show_json(

@@ -3,7 +3,7 @@
 import difflib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,8 +52,47 @@ class HostConfig:
         return f"container {container} on {machine}" if container else machine
 
 
+class _NoConfig(UsageError):
+    """No hosts.yaml was named, and none was found."""
+
+
+class _NoDefault(UsageError):
+    """There are several hosts, and none was picked."""
+
+
 def load_host(config: Path | None = None, host: str | None = None) -> HostConfig:
     file = YamlFile(_find(config))
+    hosts, default = _read(file)
+    name = host or os.environ.get("DFLASHCTL_HOST") or default
+    if not name and len(hosts) > 1:
+        raise _NoDefault(
+            f"{file.path} has several hosts: {', '.join(hosts)}",
+            "pick one with -H, DFLASHCTL_HOST, or `default` in the file",
+        )
+    return _choose(file, hosts, name or next(iter(hosts)))
+
+
+def load_host_if_any(config: Path | None = None, host: str | None = None) -> HostConfig | None:
+    """For a command that works without one. Of several hosts, the first will do."""
+    try:
+        return load_host(config, host)
+    except _NoDefault:
+        return load_hosts(config)[0]
+    except _NoConfig:
+        if host:
+            raise
+        return None
+
+
+def load_hosts(config: Path | None = None, names: Sequence[str] = ()) -> list[HostConfig]:
+    """Those that are named, else all."""
+    file = YamlFile(_find(config))
+    hosts, _ = _read(file)
+    return [_choose(file, hosts, name) for name in dict.fromkeys(names or hosts)]
+
+
+def _read(file: YamlFile) -> tuple[dict[str, Settings], str | None]:
+    """Every host's settings, and the default host."""
     top = _mapping(file, (), file.data)
     default, listed = top.pop("default", None), _mapping(file, ("hosts",), top.pop("hosts", None))
     _validate(file, (), top)
@@ -63,14 +102,10 @@ def load_host(config: Path | None = None, host: str | None = None) -> HostConfig
     if default is not None and str(default) not in hosts:
         where = file.where(("default",))
         raise UsageError(f"{where}: there is no host {default!r}", _suggest(str(default), hosts))
+    return hosts, None if default is None else str(default)
 
-    name = host or os.environ.get("DFLASHCTL_HOST") or (default and str(default))
-    if not name and len(hosts) > 1:
-        raise UsageError(
-            f"{file.path} has several hosts: {', '.join(hosts)}",
-            "pick one with -H, DFLASHCTL_HOST, or `default` in the file",
-        )
-    name = str(name or next(iter(hosts)))
+
+def _choose(file: YamlFile, hosts: dict[str, Settings], name: str) -> HostConfig:
     if name not in hosts:
         raise UsageError(f"{file.path} has no host {name!r}", _suggest(name, hosts))
     chosen = HostConfig(name, file.path.parent.resolve(), hosts[name])
@@ -93,7 +128,7 @@ def _find(config: Path | None) -> Path:
     for folder in (here, *here.parents):
         if (folder / "hosts.yaml").is_file():
             return folder / "hosts.yaml"
-    raise UsageError(
+    raise _NoConfig(
         f"there is no hosts.yaml in {here} or above it",
         f"name one with --config, or write one; {_EXAMPLE}",
     )

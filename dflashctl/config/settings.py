@@ -7,7 +7,12 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from dflashctl.agent.manifest import parents
-from dflashctl.config.values import Destination, parse_duration, parse_session
+from dflashctl.config.values import (
+    Destination,
+    parse_duration,
+    parse_progress_pattern,
+    parse_session,
+)
 from dflashctl.config.variables import check_references
 
 
@@ -92,3 +97,9 @@ class Settings(BaseModel):
     session: Annotated[str, AfterValidator(parse_session)] = "train"
     clear: Annotated[_Texts, AfterValidator(_literal_folders)] | None = None
     stop_timeout: _Duration = 60
+    stall_after: Annotated[_Duration, Field(gt=0)] | None = None
+    progress_pattern: Annotated[_Text, AfterValidator(parse_progress_pattern)] | None = None
+    restarts: Annotated[int, Field(ge=0, le=10_000)] = 0
+    on_unhealthy: Annotated[Literal["keep", "stop", "restart"], _AnyCase] | None = None
+    notify: _Text | None = None
+    python_hook: bool = True

@@ -21,6 +21,10 @@ _GREETING_PATIENCE = 60
 _INSTALL = "install it with: "
 
 
+class ConnectionLost(HostError):
+    """The agent was at work, and the line to it broke."""
+
+
 class Host:
     """It connects at the first request, so local checks come before any connection."""
 
@@ -37,10 +41,15 @@ class Host:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._agent:
-            self._agent.command.finish(timeout=0.5)
-        if "machine" in vars(self):
-            self.machine.transport.close()
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        """The next request connects anew."""
+        agent, self._agent = self._agent, None
+        if agent:
+            agent.command.finish(timeout=0.5)
+        if machine := vars(self).pop("machine", None):
+            machine.transport.close()
 
     def request(
         self,
@@ -93,7 +102,8 @@ class Host:
         except (EOFError, OSError):
             _, said = agent.command.finish(timeout=5)
             last_words = "".join(f"\n{line}" for line in said.strip().splitlines()[-20:])
-            raise HostError(
+            # An agent that crashed would do so again.
+            raise (HostError if "Traceback (most" in said else ConnectionLost)(
                 f"lost the connection to {self.config.place}{last_words}",
                 "a run goes on without it, and so does a launch that has begun: "
                 "see `dflashctl status`",

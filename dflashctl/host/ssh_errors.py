@@ -7,6 +7,10 @@ from dflashctl.agent.errors import HostError
 from dflashctl.host.ssh_config import SshTarget
 
 
+class Untrusted(HostError):
+    """One end refused the other. Trying again cannot help, and may get the laptop banned."""
+
+
 def unknown_host_key(target: SshTarget, key_line: str | None = None) -> HostError:
     files = [path for path in target.known_hosts_files()[:1] if str(path) != os.devnull]
     connect = target.command_line("-o", "StrictHostKeyChecking=ask")
@@ -15,12 +19,12 @@ def unknown_host_key(target: SshTarget, key_line: str | None = None) -> HostErro
         hint = f"give it a UserKnownHostsFile that keeps keys, in your ssh config; then {hint}"
     elif key_line:
         hint += f"\nwith no ssh client, check this key and add the line to {files[0]}:\n{key_line}"
-    return HostError(f"the host key of {target.key_name} is not known", hint)
+    return Untrusted(f"the host key of {target.key_name} is not known", hint)
 
 
 def changed_host_key(target: SshTarget, file: str) -> HostError:
     remove = shlex.join(["ssh-keygen", "-f", file, "-R", target.key_name])
-    return HostError(
+    return Untrusted(
         f"the host key of {target.key_name} has changed: the machine was reinstalled, "
         "or another one is answering",
         f"if you know why, remove the old key: {remove}\n"
@@ -29,14 +33,14 @@ def changed_host_key(target: SshTarget, file: str) -> HostError:
 
 
 def revoked_host_key(target: SshTarget) -> HostError:
-    return HostError(
+    return Untrusted(
         f"the host key of {target.key_name} is marked as revoked in known_hosts",
         "ask whoever runs that machine to give it a new key",
     )
 
 
 def login_refused(target: SshTarget) -> HostError:
-    return HostError(
+    return Untrusted(
         f"{target.hostname} refused the login of {target.user}",
         f"make `{target.command_line()}` work (ssh-copy-id installs a key, ssh-add unlocks one), "
         "or check `password` in hosts.yaml",

@@ -6,12 +6,15 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
 from dflashctl.agent.errors import HostError
 
 _KEPT_ERRORS = 1 << 14
+# False in a thread that works behind a screen, where a prompt would go unseen.
+MAY_PROMPT = ContextVar("may_prompt", default=True)
 
 
 class UploadFailed(HostError):
@@ -47,7 +50,7 @@ def can_ask() -> bool:
     """Whether there is a terminal to ask for a password. Like ssh, this looks past stdin."""
     try:
         with open("CON" if sys.platform == "win32" else "/dev/tty", "rb"):
-            return True
+            return MAY_PROMPT.get()
     except OSError:
         return False
 

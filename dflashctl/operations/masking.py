@@ -1,9 +1,13 @@
 """Hide the laptop's secrets in whatever comes out of a job's log."""
 
+from typing import TypeVar
+
 from dflashctl.agent.messages import RunStatus
 from dflashctl.agent.text import redact
 from dflashctl.config.load import HostConfig
 from dflashctl.config.variables import secrets_in
+
+Status = TypeVar("Status", bound=RunStatus)
 
 
 class Mask:
@@ -15,7 +19,10 @@ class Mask:
             return lines
         return redact("\n".join(lines), self._secrets).split("\n")
 
-    def status(self, status: RunStatus) -> RunStatus:
+    def status(self, status: Status) -> Status:
         for finding in status["findings"]:
-            finding["message"] = redact(finding["message"], self._secrets)
+            finding["message"] = self.text(finding["message"])
         return status
+
+    def text(self, text: str) -> str:
+        return redact(text, self._secrets)

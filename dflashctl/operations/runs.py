@@ -1,22 +1,27 @@
-"""`status`, `stop` and `watch`: the commands about one run."""
+"""`status`, `stop`, `runs`, `stacks` and `plot`: one question each about a host's runs."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 from dflashctl.agent.messages import (
+    CurvesQuery,
     RunQuery,
+    RunsQuery,
     RunStatus,
+    StacksQuery,
+    StacksReport,
     StopRequest,
     StopResult,
-    WatchRequest,
-    WatchResult,
+    TagCurves,
 )
 from dflashctl.host.connection import Host
 from dflashctl.operations.masking import Mask
 
+_PLOTTED_POINTS = 2000
+
 
 def status(host: Host, tag: str | None = None) -> RunStatus:
-    return Mask(host.config).status(host.request("status", RunQuery(tag=tag)))
+    result: RunStatus = host.request("status", RunQuery(tag=tag))
+    return Mask(host.config).status(result)
 
 
 def stop(
@@ -31,22 +36,17 @@ def stop(
     return result
 
 
-def watch(
-    host: Host,
-    request: WatchRequest,
-    on_lines: Callable[[list[str]], None],
-    on_status: Callable[[RunStatus], None],
-) -> WatchResult:
-    mask = Mask(host.config)
+def history(host: Host, tag: str | None, limit: int) -> list[RunStatus]:
+    listed: list[RunStatus] = host.request("runs", RunsQuery(tag=tag, limit=limit))
+    return list(map(Mask(host.config).status, listed))
 
-    def on_event(kind: str, data: Any) -> None:
-        if kind == "lines":
-            on_lines(mask.lines(data))
-        else:
-            on_status(mask.status(data))
 
-    result: WatchResult = host.request("watch", request, on_event)
-    mask.status(result["status"])
-    if result["matched"]:
-        [result["matched"]] = mask.lines([result["matched"]])
-    return result
+def stacks(host: Host, tag: str | None = None, saved: bool = False) -> StacksReport:
+    report: StacksReport = host.request("stacks", StacksQuery(tag=tag, saved=saved))
+    return report
+
+
+def curves(host: Host, tags: Sequence[str] = ()) -> list[TagCurves]:
+    query = CurvesQuery(tags=list(dict.fromkeys(tags)), points=_PLOTTED_POINTS)
+    found: list[TagCurves] = host.request("curves", query)
+    return found

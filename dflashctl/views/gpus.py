@@ -14,7 +14,7 @@ _WIDE = 140
 
 
 def gpu_report(report: GpuReport) -> RenderableType:
-    warnings = [Text.assemble(("warning: ", "yellow"), plain(text)) for text in report["warnings"]]
+    warnings = _warnings(report)
     if not report["gpus"]:
         return Group(*warnings) if warnings else Text("no NVIDIA GPU")
     wide = out.width >= _WIDE
@@ -32,6 +32,20 @@ def gpu_report(report: GpuReport) -> RenderableType:
         if processes and not wide:
             below.append(Text.assemble((f"GPU {card['index']}: ", "dim"), processes))
     return Group(table, *below, *warnings)
+
+
+def gpu_lines(report: GpuReport) -> list[Text]:
+    """One line for each card and each warning, for where lines are scarce."""
+    cards = [_cells(card, bar=10 if out.width >= 100 else 6) for card in report["gpus"]]
+    return [
+        Text.assemble("GPU ", index, " ", name, "  mem ", memory, "  load ", load, "  ", heat)
+        + Text.assemble("  ", power, " W")
+        for index, name, memory, load, heat, power in cards
+    ] + _warnings(report)
+
+
+def _warnings(report: GpuReport) -> list[Text]:
+    return [Text.assemble(("warning: ", "yellow"), plain(text)) for text in report["warnings"]]
 
 
 def _cells(card: Gpu, bar: int) -> list[Text]:

@@ -1,26 +1,34 @@
 """A run's verdict, in one line or in full."""
 
+from typing import TYPE_CHECKING
+
 from rich.text import Text
 
-from dflashctl.agent.messages import BAD_STATES, Finding, Progress, RunStatus
-from dflashctl.agent.text import duration
+from dflashctl.agent.messages import BAD_STATES, Finding, RunStatus, State
+from dflashctl.agent.summary import after_state, paragraphs, progress_parts
+from dflashctl.agent.text import count
 from dflashctl.views.console import plain
+from dflashctl.views.stacks import brief_stacks
+
+if TYPE_CHECKING:
+    from dflashctl.operations.diagnose import FileDiagnosis
+
+_STYLES = {"stopped": "bold", "queued": "bold yellow"} | dict.fromkeys(BAD_STATES, "bold red")
+
+
+def state_text(state: State) -> Text:
+    return Text(state, _STYLES.get(state, "bold green"))
 
 
 def headline(status: RunStatus, later: float = 0) -> Text:
     """Such as `tl: running for 2m 5s, step 12/400, loss 5.1234`, `later` seconds on."""
-    state, seconds = status["state"], status["seconds"]
-    style = "bold red" if state in BAD_STATES else "bold" if state == "stopped" else "bold green"
-    text = plain(f"{status['tag'] or status['log']}: ") + Text(state or "no dead thread", style)
-    if state == "failed" and status["exit_code"] is not None:
-        text += f" with exit code {status['exit_code']}"
-    if seconds is not None:
-        text += f" {'for' if state == 'running' else 'after'} {duration(seconds + later)}"
-    return text + "".join(f", {part}" for part in _progress(status["progress"]))
+    state = state_text(status["state"]) if status["state"] else Text("no dead thread", "bold green")
+    name = plain(f"{status['tag'] or status['log']}: ")
+    return Text.assemble(name, state, after_state(status, later))
 
 
 def verdict(status: RunStatus) -> Text:
-    return Text("\n").join([headline(status), *_findings(status["findings"])])
+    return Text("\n").join([headline(status), *_explanation(status)])
 
 
 def details(status: RunStatus) -> Text:
@@ -31,28 +39,26 @@ def details(status: RunStatus) -> Text:
         "log": status["log"],
     }
     rows = [Text(f"  {name:8} ", "dim") + plain(str(v), "not dim") for name, v in facts.items()]
-    return Text("\n").join([headline(status), *rows, *_findings(status["findings"])])
+    return Text("\n").join([headline(status), *rows, *_explanation(status)])
 
 
-def _progress(progress: Progress) -> list[str]:
-    step, total = progress["step"], progress["total_steps"]
-    parts = []
-    if step is not None:
-        parts.append(f"step {step}/{total}" if total else f"step {step}")
-    if progress["loss"] is not None:
-        parts.append(f"loss {progress['loss']:g}")
-    if progress["tokens_per_s"] is not None:
-        parts.append(f"{progress['tokens_per_s']:,.0f} tok/s")
-    return parts
+def file_verdict(result: "FileDiagnosis") -> Text:
+    parts = [count(result["lines"], "line"), *progress_parts(result["progress"])]
+    calm = Text("no failure found", "green") if result["lines"] else Text("it is empty", "yellow")
+    rows = finding_lines(result["findings"]) or [calm]
+    return Text("\n").join([plain(f"{result['file']}: {', '.join(parts)}"), *rows])
 
 
-def _findings(findings: list[Finding]) -> list[Text]:
+def finding_lines(findings: list[Finding]) -> list[Text]:
     rows = []
-    for number, finding in enumerate(findings, 1):
-        thread = f"thread {finding['thread']} died: " if finding["thread"] else ""
-        line = f" (log line {finding['line']})" if finding["line"] else ""
-        label = (f"{finding['severity']}: ", "red" if finding["severity"] == "error" else "yellow")
-        rows.append(Text.assemble(label, plain(thread + finding["message"] + line)))
-        if number == len(findings) or findings[number]["advice"] != finding["advice"]:
-            rows.append(plain(f"  {finding['advice']}"))
+    folded = paragraphs(findings)
+    for number, (severity, title, message, advice) in enumerate(folded, 1):
+        label = (f"{severity}: ", "red" if severity == "error" else "yellow")
+        rows.append(Text.assemble(label, plain(title, "bold"), plain(message)))
+        if number == len(folded) or folded[number].advice != advice:
+            rows.append(plain(f"  {advice}", "cyan"))
     return rows
+
+
+def _explanation(status: RunStatus) -> list[Text]:
+    return [*finding_lines(status["findings"]), *brief_stacks(status["stacks"])]

@@ -138,7 +138,8 @@ def test_a_full_disk_refuses_a_launch_and_still_lets_a_run_stop(lab):
     lab.launch("hold")
     lab.sh("cat /dev/zero > /workspace/filler", check=False)
     assert "the disk at /workspace/runs/tl has 0 B free" in lab.run("launch", code=3).err
-    assert lab.status()["state"] == "running"
+    status = lab.status()
+    assert (status["state"], status["findings"][0]["id"]) == ("running", "disk-full")
     assert lab.run("stop", "--json").json["state"] == "stopped"
 
 

@@ -2,7 +2,10 @@ import json
 import re
 import signal
 
-from tests.rig.kinds import in_container
+import yaml
+
+from tests.rig.kinds import in_container, on_both_transports
+from tests.rig.proxmox import PORT
 from tests.rig.waiting import wait_for
 
 SAYINGS = [f"say:{word} {number}" for number in range(20) for word in ("apple", "berry", "cherry")]
@@ -116,7 +119,7 @@ def test_log_follows_a_file_that_dflashctl_did_not_start(lab):
 
 
 @in_container
-def test_the_agent_leaves_when_its_connection_drops(lab):
+def test_the_agent_leaves_when_its_connection_drops_and_a_refused_watch_gives_up(lab):
     def agents():
         return lab.sh("grep -l 'sys.stdi[n]' /proc/[0-9]*/cmdline", check=False)
 
@@ -124,10 +127,61 @@ def test_the_agent_leaves_when_its_connection_drops(lab):
     watch = lab.start("watch")
     wait_for(lambda: "running" in watch.err)
     assert agents()
+    (lab.folder / "etc/authorized_keys").rename(lab.folder / "keys")
     lab.pve.cut_connections()
-    assert "lost the connection" in watch.finish(code=3).err
+    assert "refused the login" in watch.finish(code=3).err
     wait_for(lambda: not agents())
+    (lab.folder / "keys").rename(lab.folder / "etc/authorized_keys")
     assert lab.status()["state"] == "running"
+
+
+FAST_LOG = """
+import os, time
+number = 0
+while not os.path.exists("go"):
+    for number in range(number + 1, number + 101):
+        print("line", number, "é" * (number % 50))
+    time.sleep(0.01)
+"""
+
+
+@on_both_transports
+def test_ten_cuts_of_the_connection_lose_and_double_no_line(lab):
+    lab.write("fast.py", FAST_LOG)
+    lab.configure(command="python3 job.py hold exit:0 >/dev/null; python3 fast.py")
+    lab.launch()
+    watch = lab.start("watch")
+    wait_for(lambda: "running" in watch.err)
+    lab.release_job()
+    for cuts in range(10):
+        wait_for(lambda cuts=cuts: watch.err.count("connected again") == cuts)
+        printed = watch.printed()
+        wait_for(lambda printed=printed: watch.printed() > printed)
+        lab.pve.cut_connections()
+    lab.release_job()
+
+    result = watch.finish()
+
+    assert result.err.count("lost the connection") == 10
+    assert result.out.splitlines() == lab.log().splitlines()
+    assert "tl: succeeded" in result.err
+
+
+@in_container
+def test_watch_stays_with_its_run_through_an_outage_in_which_it_was_replaced(lab):
+    lab.launch("checkpoint", "say:first", "hold")
+    route = (lab.pve.ssh / "config").read_text()
+    lab.write("route", route)
+    lab.write(
+        "own.yaml", yaml.safe_dump({"hosts": {"lab": lab.settings | {"ssh_config": "route"}}})
+    )
+    watch = lab.start("watch", "--config", "own.yaml", "--grep", "first|saving|second")
+    wait_for(lambda: "first" in watch.out)
+    lab.write("route", route.replace(str(PORT), str(PORT + 1)))
+    lab.pve.cut_connections()
+    lab.launch("say:second")
+    lab.write("route", route)
+    assert watch.finish().out == "first\nsaving\nstill saving\n"
 
 
 def test_a_terminal_keeps_a_status_line_and_no_control_code_of_the_log(lab):

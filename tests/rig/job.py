@@ -55,6 +55,57 @@ def kill_thread(name):
     thread.join()
 
 
+def steps(count):
+    for _ in range(int(count)):
+        step = next(counter)
+        say(f"step={step}/9999 loss={5 / step:.4f} tok/s=1234")
+        time.sleep(0.1)
+
+
+def train(_):
+    """Like `hold`, but with progress."""
+    while not Path("go").exists():
+        steps(1)
+    hold()
+
+
+def deadlock(_):
+    """Two threads, each of which holds the lock that the other wants."""
+    weights, optimizer, both_hold = threading.Lock(), threading.Lock(), threading.Barrier(2)
+
+    def update():
+        with weights:
+            both_hold.wait()
+            optimizer.acquire()
+
+    def save():
+        with optimizer:
+            both_hold.wait()
+            weights.acquire()
+
+    threads = [threading.Thread(target=work, name=f"{work.__name__}-0") for work in (update, save)]
+    for thread in threads:
+        thread.start()
+    threads[0].join()
+
+
+def first(action):
+    """Only in the first attempt of a run that is restarted."""
+    if not Path("attempted").exists():
+        Path("attempted").touch()
+        act(action)
+
+
+def fail(message):
+    raise RuntimeError(message)
+
+
+def act(argument):
+    action, _, value = argument.partition(":")
+    ACTIONS[action](value)
+
+
+counter = itertools.count(1)
 held_open = []
 ACTIONS = {
     "say": say,
@@ -62,6 +113,14 @@ ACTIONS = {
     "checkpoint": checkpoint,
     "strays": strays,
     "thread": kill_thread,
+    "steps": steps,
+    "train": train,
+    "deadlock": deadlock,
+    "linger": lambda _: threading.Thread(target=hold).start(),
+    "first": first,
+    "raise": fail,
+    "sleep": lambda seconds: time.sleep(float(seconds)),
+    "signal": lambda name: os.kill(os.getpid(), signal.Signals[name]),
     "stubborn": lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
     "exit": lambda code: sys.exit(int(code)),
     "import": __import__,
@@ -73,8 +132,5 @@ ACTIONS = {
 
 say(f"pid {os.getpid()}")
 for argument in sys.argv[1:]:
-    action, _, value = argument.partition(":")
-    ACTIONS[action](value)
-for step in itertools.count(1):
-    say(f"step={step}/9999 loss={5 / step:.4f} tok/s=1234")
-    time.sleep(0.1)
+    act(argument)
+steps(10**9)

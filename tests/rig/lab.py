@@ -59,6 +59,10 @@ class Background:
     def err(self):
         return self._err.read_text()
 
+    def printed(self):
+        """How many bytes."""
+        return self._out.stat().st_size
+
     def signal(self, number):
         """To its whole process group, as a terminal sends Ctrl-C."""
         os.killpg(self.process.pid, number)
@@ -145,6 +149,9 @@ class Lab:
 
     def status(self, *arguments):
         return self.run("status", "--json", *arguments, code=None).json
+
+    def wait_for_state(self, state, tag="tl", seconds=60):
+        return wait_for(lambda: (s := self.status("--tag", tag))["state"] == state and s, seconds)
 
     def sh(self, script, check=True):
         """Run a script where the jobs run, as a person would by hand."""

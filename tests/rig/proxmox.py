@@ -105,6 +105,11 @@ class Proxmox:
         script = "p=$(cat /run/sshd.pid); kill -9 $(cat /proc/$p/task/$p/children)"
         subprocess.run([*self.on_host(), "sh", "-c", script], check=True)
 
+    def reboot_container(self):
+        for program, *flags in (("lxc-stop", "--kill"), ("lxc-start",)):
+            command = [*self.on_host(), program, "-P", self.lxc, "-n", str(CONTAINER), *flags]
+            subprocess.run(command, check=True, env={"PATH": SYSTEM_PATH})
+
     def reload_sshd(self, *lines):
         config, log = self.folder / "etc/sshd_config", self.folder / "sshd.log"
         starts = log.read_text().count("Server listening")

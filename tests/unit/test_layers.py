@@ -39,9 +39,10 @@ def test_the_trainer_stands_alone():
 
 
 def test_the_laptops_side_loads_nothing_that_windows_lacks_and_no_paramiko():
-    modules = ["cli", "operations.launch", "operations.runs", "operations.gpus", "views.follow"]
+    operations = ("launch", "runs", "gpus", "watch", "diagnose", "top")
+    modules = ["cli", "views.follow", "views.screen", *(f"operations.{m}" for m in operations)]
     program = f"import sys, {', '.join(f'dflashctl.{m}' for m in modules)}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    shared = {"errors", "manifest", "messages", "protocol", "storage", "text"}
+    shared = {"errors", "logs", "manifest", "messages", "protocol", "storage", "summary", "text"}
     assert {name.split(".")[2] for name in loaded if name.startswith("dflashctl.agent.")} == shared
     assert "paramiko" not in loaded

@@ -1,14 +1,16 @@
+import json
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflashctl.agent.logs.health import Health
-from dflashctl.agent.logs.progress import parse_progress
+from dflashctl.agent.logs.health import LogHealth
 from dflashctl.agent.logs.reader import LogReader
 from dflashctl.agent.logs.search import Search
+from dflashctl.agent.text import clean_bytes
 
 CHAINED = """
 import threading
@@ -56,9 +58,13 @@ def grep(log, text, pattern, count=15):
 
 def deaths(log, text):
     log.write_bytes(text.encode())
-    health = Health(lambda: log)
+    health = LogHealth(lambda: log)
     health.catch_up(final=True)
-    return [(c["line"], c["thread"], c["exception"]) for c in health.seen["dead_threads"]]
+    return deaths_in(health)
+
+
+def deaths_in(health):
+    return [(t["line"], t["thread"], t["message"]) for t in health.troubles.found if t["thread"]]
 
 
 @pytest.mark.parametrize(
@@ -160,47 +166,40 @@ def test_how_the_log_arrives_changes_nothing(tmp_path_factory, cuts):
     data = INTERLEAVED.replace("first", "é☃\x1b[1m").replace("\n", "\r\n").encode()
     whole = grep(log, data.decode(), "Error|step=3"), deaths(log, data.decode())
     log.write_bytes(b"")
-    search, health, lines = Search(lambda: log, ["Error|step=3"]), Health(lambda: log), []
+    search, health, lines = Search(lambda: log, ["Error|step=3"]), LogHealth(lambda: log), []
     for cut in [*sorted(cuts), len(data)]:
         log.write_bytes(data[:cut])
         lines += [line for batch in search.follow() for line in batch]
         health.catch_up()
-        health = Health(lambda: log, snapshot) if (snapshot := health.snapshot()) else health
-    assert (lines, [tuple(crash.values()) for crash in health.seen["dead_threads"]]) == whole
+        # At each cut, other readers take over, as after a snapshot or a dropped connection.
+        health = LogHealth(lambda: log, json.loads(json.dumps(health.snapshot())))
+        search, bookmark = Search(lambda: log, ["Error|step=3"]), search.bookmark()
+        search.resume(bookmark)
+    assert (lines, deaths_in(health)) == whole
 
 
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("step=12/400 loss=5.1234 acc=0.123 lr=6.0e-04 tok/s=1234", (12, 400, 5.1234, 1234)),
-        ("[rank0]: step=7 val_loss=9 1.2K tok/s", (7, None, None, 1200)),
-        ("step: 10  loss:  8.5  grad_norm: 1.0  tps: 1,234", (10, None, 8.5, 1234)),
-        ("iter 10: loss 3.25, time 120.00ms", (10, None, 3.25, None)),
-        (" iteration   42/  200 | lm loss: 4.5E+00 |", (42, 200, 4.5, None)),
-        ("{'loss': '0.15', 'epoch': '0.08'}", (None, None, 0.15, None)),
-        ("step=3 loss=nan", (3, None, None, None)),
-        ("Step 1: downloading the model", None),
-        ("Namespace(warmup_step=100, max_steps=400)", None),
-        ("    loss = 0.0", None),
-        ("loss information is logged every step", None),
-        ("Loading checkpoint shards: 50%|#####| 1/2", None),
-    ],
-)
-def test_progress(line, expected):
-    progress = parse_progress(line)
-    keys = ("step", "total_steps", "loss", "tokens_per_s")
-    assert (tuple(map(progress.get, keys)) if progress else None) == expected
+def test_a_log_that_is_emptied_and_outgrows_its_old_size_is_read_from_its_start(log):
+    log.write_text("one\n")
+    reader = LogReader(lambda: log)
+    assert list(reader.read()) == ["one\n"]
+    log.write_text("a longer two\n")
+    assert list(reader.read()) == ["a longer two\n"]
 
 
-def test_a_line_that_says_less_erases_nothing_but_a_nan_does(log):
-    log.write_text("step=4/9 loss=2.5 tok/s=10\nsaved step=5\n")
-    health = Health(lambda: log)
-    health.catch_up()
-    assert health.seen["progress"] == {"step": 5, "total_steps": 9, "loss": 2.5, "tokens_per_s": 10}
-    with log.open("a") as file:
-        file.write("step=6/9 loss=nan\n")
-    health.catch_up()
-    assert health.seen["progress"]["loss"] is None
+def test_a_search_resumes_in_the_piece_where_until_matched(log):
+    log.write_text("one\nready\nthree\n")
+    first, second = Search(lambda: log, until="ready"), Search(lambda: log, until="ready")
+    assert first.history(5) == ["one", "ready"]
+    second.resume(first.bookmark())
+    assert (second.matched, list(second.follow())) == ("ready", [])
+    second.give_up_until()
+    assert list(second.follow()) == [["three"]]
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.sampled_from([b"\x1b", b"[", b"]", b"2J", b"\xc2", b"\x9b", b"\0", b"\x07"])))
+def test_no_mix_of_bytes_leaves_a_control_code(parts):
+    assert not [c for c in clean_bytes(b"".join(parts)) if unicodedata.category(c) == "Cc"]
 
 
 def test_a_message_goes_on_in_sentences_but_not_in_log_lines(log):

@@ -4,32 +4,56 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
-from ..text import strip_controls
+from ..text import clean_bytes
 
-_CHUNK = 1 << 18
+CHUNK = 1 << 18
 # A longer line is handed on in pieces.
 _LONGEST_LINE = 1 << 16
-_LINE = re.compile(r"([^\r\n]*)([\r\n])")
+_MARKED_BYTES = 256
+LINE = re.compile(r"([^\r\n]*)([\r\n])")
 
 
 def split_lines(text: str) -> Iterator[tuple[str, bool]]:
     """Each line, and whether it is a frame of a bar: one that ends in a bare carriage return."""
-    for line, end in _LINE.findall(text):
+    for line, end in LINE.findall(text):
         if line or end == "\n":
             yield line, end == "\r"
 
 
-class LogReader:
-    """Follows the file that `locate` names, from the start again if it is truncated or replaced."""
+def pieces_of(chunks: Iterable[bytes]) -> Iterator[str]:
+    """The whole of a stream, cut as a `LogReader` would cut it."""
+    data = b""
+    for chunk in chunks:
+        data += chunk
+        used, text = _cut(data, final=False)
+        data = data[used:]
+        yield text
+    while data:
+        used, text = _cut(data, final=True)
+        data = data[used:]
+        yield text
 
-    def __init__(self, locate: Callable[[], Path], offset: int = 0) -> None:
+
+class LogReader:
+    """Follows the file that `locate` names, from the start again if it is truncated or replaced.
+
+    `mark` is a checksum of the bytes before `offset`. A size or an inode would miss a log that was
+    emptied and has grown back.
+    """
+
+    def __init__(
+        self, locate: Callable[[], Path], offset: int = 0, mark: int | None = None
+    ) -> None:
         self._locate = locate
-        self._inode: int | None = None
         self.offset = offset  # of the first byte that was not handed on
+        self.mark = mark
         self.restarts = 0
+        self.modified = 0.0
         self._unfinished = b""
 
     def size(self) -> int:
@@ -42,38 +66,56 @@ class LogReader:
         """The last line, which has no end yet."""
         return _decode(self._unfinished).strip("\r")
 
-    def read(self, final: bool = False) -> Iterator[str]:
-        """Whole lines, up to the file's present end. `final` ends an unfinished one too."""
+    def read(self, final: bool = False, end: int | None = None) -> Iterator[str]:
+        """Whole lines, up to `end` or the file's present end. `final` ends an unfinished one."""
         path = self._locate()
         try:
-            file = path.open("rb")
+            file = path.open("rb", buffering=0)
         except FileNotFoundError:
             return
         with file:
             stat = os.fstat(file.fileno())
-            replaced = self._inode not in (None, stat.st_ino)
-            if replaced and path != self._locate():
+            if (self.mark is None or not self.offset) and path != self._locate():
                 return  # a relaunch has just moved our log, and this one is the next run's
-            if replaced or stat.st_size < self.offset:
-                self.offset = 0
+            if stat.st_size < self.offset or self.mark not in (None, self._mark(file)):
+                if path != self._locate():
+                    return
+                self.offset, self.mark = 0, None
                 self.restarts += 1
-            self._inode = stat.st_ino
-            self._unfinished = b""
-            while data := os.pread(
-                file.fileno(), min(_CHUNK, stat.st_size - self.offset), self.offset
-            ):
-                # A carriage return at the very end may be the first half of CRLF.
-                whole = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-                if whole:
-                    self.offset += whole
-                    yield _decode(data[:whole])
-                elif final or len(data) > _LONGEST_LINE:
-                    self.offset += len(data)
-                    yield _decode(data).rstrip("\r") + ("\n" if final else "\r")
-                else:
+            self.modified, self._unfinished = stat.st_mtime, b""
+            size = stat.st_size if end is None else min(end, stat.st_size)
+            while self.offset < size:
+                file.seek(self.offset)
+                data = file.read(min(CHUNK, size - self.offset))
+                used, text = _cut(data, final and self.offset + len(data) == size)
+                if not used:
                     self._unfinished = data
                     return
+                self.offset += used
+                self.mark = self._mark(file)
+                yield text
+
+    def _mark(self, file: IO[bytes]) -> int:
+        start = file.seek(max(0, self.offset - _MARKED_BYTES))
+        return zlib.crc32(file.read(self.offset - start))
+
+
+def _cut(data: bytes, final: bool) -> tuple[int, str]:
+    """How many of these bytes can be handed on, and their text."""
+    # A carriage return at the very end may be the first half of CRLF.
+    whole = data.rfind(b"\n") + 1
+    whole = max(whole, data.rfind(b"\r", whole, -1) + 1)
+    if whole:
+        return whole, _decode(data[:whole])
+    if final and data:
+        return len(data), _decode(data).rstrip("\r") + "\n"
+    if len(data) > _LONGEST_LINE:
+        # The end waits for the next piece, in case an error is glued to it.
+        used = len(data) - _LONGEST_LINE // 2
+        return used, _decode(data[:used]) + "\r"
+    return 0, ""
 
 
 def _decode(data: bytes) -> str:
-    return strip_controls(data.decode(errors="replace")).replace("\r\n", "\n").lstrip("\ufeff")
+    text = clean_bytes(data).lstrip("\ufeff")
+    return text.replace("\r\n", "\n") if "\r" in text else text

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import re
-import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
-from ..errors import UsageError
+from ..messages import Bookmark
 from .matching import Filter, Shown, Tail
-from .reader import LogReader, split_lines
+from .patterns import compile_pattern, time_limit
+from .reader import CHUNK, LINE, LogReader, split_lines
 from .tracebacks import may_hold_traceback
 
-_FIRST_WINDOW = 1 << 18
+_FIRST_WINDOW = 1 << 17
 # A window may begin inside a traceback, so what its first bytes show is not trusted.
 _MARGIN = 1 << 16
-_PATTERN_SECONDS = 10
 _SECONDS_BETWEEN_FRAMES = 5.0
 _UNFINISHED_AFTER = 1.0
+# Such a pattern cannot match across a line's end, so a piece can be searched in one go.
+_PLAIN = re.compile(r"[\w =:,/|'-]+")
 
 
 class Search:
@@ -34,8 +34,8 @@ class Search:
         """`between_pieces` may raise, to end a long search."""
         self._locate = locate
         self._between_pieces = between_pieces
-        self._patterns = [_compile(pattern) for pattern in grep]
-        self._until = _compile(until) if until is not None else None
+        self._patterns = [compile_pattern(pattern) for pattern in grep]
+        self._until = compile_pattern(until) if until is not None else None
         self._reader = LogReader(locate)
         self._filter = Filter(self._patterns)
         self._last_frame = 0.0
@@ -47,6 +47,31 @@ class Search:
         """Go on past the match, as if there were no `until`."""
         self._until = self.matched = None
 
+    def bookmark(self) -> Bookmark:
+        """Where the lines that were handed out so far end."""
+        return {
+            "offset": self._reader.offset,
+            "mark": self._reader.mark,
+            "unread": len(self._after_match),
+            "matched": self.matched,
+        }
+
+    def resume(self, bookmark: Bookmark) -> None:
+        """Go on where another search stopped, which may be in the middle of a traceback."""
+        offset, self.matched = bookmark["offset"], bookmark["matched"]
+        self._reader = LogReader(self._locate, offset, bookmark["mark"])
+        list(self._reader.read(end=0))
+        if self._reader.restarts:
+            return
+        before = LogReader(self._locate, max(0, offset - 2 * CHUNK))
+        text = "".join(before.read(final=True, end=offset))
+        seen = len(text) - bookmark["unread"]
+        self._after_match = text[seen:]
+        if may_hold_traceback(text):
+            with time_limit():
+                for line, is_frame in split_lines(text[:seen]):
+                    self._filter.feed(line, is_frame, force=line == self.matched)
+
     def history(self, count: int, final: bool = False) -> list[str]:
         """The last `count` matches. With `until` they end at its first match in the whole log."""
         size = self._reader.size()
@@ -55,50 +80,52 @@ class Search:
             start = max(0, size - window)
             self._reader, self._filter = LogReader(self._locate, start), Filter(self._patterns)
             tail, doubtful = Tail(count), 0
-            for shown, position in self._scan(final, start):
+            for shown, position in chain.from_iterable(self._scan(final, start)):
                 tail.add(shown)
                 if start and position < start + _MARGIN:
                     doubtful = tail.total
             if not start or tail.total - doubtful >= count:
                 return tail.lines()
-            window *= 8
+            window = size if 32 * window > size else 8 * window
 
     def follow(self, final: bool = False) -> Iterator[list[str]]:
-        """New lines to show, in batches."""
-        batch: list[str] = []
-        for shown, _ in self._scan(final, self._reader.offset):
-            if shown.is_frame and self.matched is None:
-                if time.monotonic() - self._last_frame < _SECONDS_BETWEEN_FRAMES:
-                    continue
-                self._last_frame = time.monotonic()
-            batch += shown.lines
-            if len(batch) >= 1000:
+        """New lines to show, a piece of the log at a time, so each batch has its bookmark."""
+        for found in self._scan(final, self._reader.offset):
+            if batch := [line for shown, _ in found if self._due(shown) for line in shown.lines]:
                 yield batch
-                batch = []
-        if batch := batch + self._match_unfinished():
+        if batch := self._match_unfinished():
             yield batch
 
-    def _scan(self, final: bool, position: int) -> Iterator[tuple[Shown, int]]:
+    def _due(self, shown: Shown) -> bool:
+        if shown.is_frame and self.matched is None:
+            if time.monotonic() - self._last_frame < _SECONDS_BETWEEN_FRAMES:
+                return False
+            self._last_frame = time.monotonic()
+        return True
+
+    def _scan(self, final: bool, position: int) -> Iterator[list[tuple[Shown, int]]]:
         """What to show, each with a lower bound on its offset. It ends where `until` matches."""
+        if self._finished():
+            return
         for number, text in enumerate(chain([self._after_match], self._reader.read(final))):
             if number > 1:
                 self._between_pieces()
-            found, lines = [], split_lines(text)
-            with _time_limit():
-                if self._holds_nothing(text):
-                    self._after_match, position = "", position + len(text)
-                    continue
-                for line, is_frame in lines:
+            found, self._after_match = [], ""
+            with time_limit():
+                for match in () if self._holds_nothing(text) else LINE.finditer(text):
+                    line, is_frame = match[1], match[2] == "\r"
+                    if is_frame and not line:
+                        continue
                     hit = bool(self._until and self.matched is None and self._until.search(line))
                     if hit:
                         self.matched = line
                     if shown := self._filter.feed(line, is_frame, force=hit):
-                        found.append((shown, position))
-                    position += len(line) + 1
+                        found.append((shown, position + match.start()))
                     if self._finished():
+                        self._after_match = text[match.end() :]
                         break
-            self._after_match = "".join(line + "\n\r"[is_frame] for line, is_frame in lines)
-            yield from found
+            position += len(text)
+            yield found
             if self._finished():
                 return
 
@@ -106,8 +133,9 @@ class Search:
         """A quick test, which most of a long and healthy log passes."""
         if not self._patterns or not self._filter.tracebacks.idle or may_hold_traceback(text):
             return False
-        lines = text.replace("\r", "\n").split("\n")
-        patterns = filter(None, [*self._patterns, self._until])
+        patterns = list(filter(None, [*self._patterns, self._until]))
+        plain = all(_PLAIN.fullmatch(pattern.pattern) for pattern in patterns)
+        lines = [text] if plain else text.replace("\r", "\n").split("\n")
         return not any(any(map(pattern.search, lines)) for pattern in patterns)
 
     def _finished(self) -> bool:
@@ -119,35 +147,8 @@ class Search:
         if line != self._unfinished:
             self._unfinished, self._unfinished_since = line, time.monotonic()
         stood = time.monotonic() - self._unfinished_since > _UNFINISHED_AFTER
-        with _time_limit():
+        with time_limit():
             if line and stood and self._until and self.matched is None and self._until.search(line):
                 self.matched = line
                 return [line]
         return []
-
-
-def _compile(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise UsageError(
-            f"the host's Python cannot read the pattern {pattern!r}: {error}", "use a simpler one"
-        ) from None
-
-
-@contextmanager
-def _time_limit() -> Iterator[None]:
-    """Keep a pattern that backtracks without end from spinning on the host."""
-
-    def refuse(*_: object) -> None:
-        raise UsageError(
-            f"a pattern took over {_PATTERN_SECONDS} s on one piece of the log",
-            "remove nested repeats such as (a+)+ from it",
-        )
-
-    signal.signal(signal.SIGVTALRM, refuse)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _PATTERN_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -1,27 +1,37 @@
 """Tell, line by line, which lines of a log belong to a Python traceback.
 
-Threads that die together interleave their lines, and nothing says which frame is whose. So
-overlapping tracebacks form one block, and their exceptions go to the threads in order.
+Threads that die together interleave their writes, even within a line, and nothing says which frame
+is whose. So overlapping tracebacks form one block, and which thread gets an exception is a guess.
 """
 
 from __future__ import annotations
 
 import re
-from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypedDict
 
 from .progress import parse_progress
 
-_PREFIX = re.compile(r"^(?:\[(?:rank|default)\d+\]: ?)?(?:\s+[|+] )?")
+_PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*(?:\s+[|+] )?")
+_RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
 # Not anchored: these get glued to a progress bar, or to each other. Quoted, they are only text.
-_THREAD = re.compile(
-    r"""(?<!["'`])Exception in thread (.{1,200}?):(?=\s*$|Exception in thread |Traceback \()"""
-)
-_START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\):""")
+_HEADER = r"""(?<!["'`])Exception in thread """
+_ANOTHERS = r"Exception in thread |Traceback \(|  "
+_NAME = rf"((?!\s|:)(?:(?!{_ANOTHERS}).){{1,200}}?)(?::\s*$|:?(?={_ANOTHERS}))"
+_THREAD = re.compile(_HEADER + _NAME)
+# Python writes a header, its name and its colon apart, so another thread may get in between.
+_TORN_HEADER = re.compile(rf"{_HEADER}(?=[:\s]|$|{_ANOTHERS})")
+_TORN_NAME = re.compile(rf"(?![^:]*: |During handling|The above){_NAME}")
+_START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\)(?::(?!\\n)| ─)""")
+# An exception whose message is the traceback of a worker, and ends in the real one.
+_RELAYED = re.compile(r"[\w.]*(?:Error|Exception): Traceback \(")
 # A script that does not compile gets no "Traceback" line.
 _SYNTAX_START = re.compile(r'  File ".*", line \d+$')
 _EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_*[A-Z]\w*(?:: |:?$)|(?:\w+\.)+\w*(?:error|timeout)\b")
-_LOG_LEVEL = re.compile(r"(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|Epoch|Step|Loss)\b")
+_GLUED_EXCEPTION = re.compile(
+    r"(?<=[.)\]^])(?<!torch\.)(?<!cuda\.)(?=(?:torch\.)?[A-Z][A-Za-z]{2,40}Error: )"
+)
+_LOG_LEVEL = re.compile(r"(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|Epoch|Step|Loss|Train\w*)\b")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 # How torch's messages go on after their first line.
 _MESSAGE_GOES_ON = (
@@ -31,12 +41,24 @@ _MESSAGE_GOES_ON = (
 _SENTENCE = re.compile(r"[A-Z][a-z']*(?: \S+){3}")
 _MOST_SENTENCES = 6
 _MOST_STRAYS = 100
+_MOST_OPEN = 256
 _LONGEST_GAP = 30
-_MARKS = ("Traceback (most", "Exception in thread", '  File "')
+_LONGEST_PREFIX = 200
+MARKS = ("Traceback (most", "Exception in thread", '  File "')
 
 
 def may_hold_traceback(text: str) -> bool:
-    return any(mark in text for mark in _MARKS)
+    return any(mark in text for mark in MARKS)
+
+
+def rank_of(line: str) -> int | None:
+    found = _RANK.search(line, 0, _LONGEST_PREFIX)
+    return int(found[1]) if found else None
+
+
+def is_source(body: str) -> bool:
+    """Whether a line inside a traceback is a frame or its code. rich draws them in a box."""
+    return body[:1].isspace() or body.startswith(("│", "╰"))
 
 
 def _is_sentence(line: str) -> bool:
@@ -44,96 +66,162 @@ def _is_sentence(line: str) -> bool:
     return bool(_SENTENCE.match(line)) and not _LOG_LEVEL.match(line) and not parse_progress(line)
 
 
+class Origin(TypedDict):
+    """One traceback, with those that are chained to it."""
+
+    serial: int
+    thread: str | None
+    rank: int | None
+    overlaps: bool  # another thread's was being written at the same time
+    cut_in: bool  # it began in the middle of another
+
+
 class Placement(NamedTuple):
     """What a line means for the tracebacks around it."""
 
+    body: str  # the line without its prefix
     inside: bool = False
     new_block: bool = False
     rejoins: bool = False  # a chained exception: the lines since the block's last belong to it too
-    threads: tuple[str, ...] = ()  # those that this line reports dead
-    exception: str | None = None
-    exception_of: str | None = None  # its thread
+    opens: tuple[Origin, ...] = ()
+    exceptions: tuple[tuple[Origin, str], ...] = ()
 
 
-_OUTSIDE = Placement()
-
-
+@dataclass
 class Tracebacks:
-    def __init__(self) -> None:
-        self._open: deque[str | None] = deque()  # the thread of each that lacks its exception
-        self._announced = 0  # how many of those still lack their "Traceback" line
-        self._last_thread: str | None = None
-        self._gap: int | None = None  # lines since the block's last; None once it cannot go on
-        self._after_colon = False
-        self._sentences = 0
+    """All of its fields are JSON, so that another reader can take over at any line."""
+
+    open: list[Origin] = field(default_factory=list)  # those that lack their exception
+    closed: list[Origin] = field(default_factory=list)  # the latest of each rank, newest last
+    announced: int = 0  # how many open ones still lack their "Traceback" line
+    unnamed: int = 0  # headers whose thread's name is still to come
+    serial: int = 0
+    gap: int | None = None  # lines since the block's last; None once it cannot go on
+    after_colon: bool = False
+    sentences: int = 0
+    prefix: str = ""  # a pattern for what a logger or launcher puts before each line
 
     @property
     def unfinished(self) -> bool:
-        return bool(self._open)
+        return bool(self.open)
 
     @property
     def idle(self) -> bool:
         """Whether only a new traceback could make the next line part of one."""
-        return self._gap is None
+        return self.gap is None
+
+    def latest(self, rank: int | None) -> Origin | None:
+        """The traceback that a line of this rank would most likely go on with."""
+        return next((o for o in reversed(self.closed) if o["rank"] == rank), None)
 
     def place(self, line: str) -> Placement:
         if self.idle and not may_hold_traceback(line):
-            return _OUTSIDE
-        body = _PREFIX.sub("", line)
-        placement = self._opening(line, body) or (
-            self._within(body) if self._open else self._after(body)
-        )
+            return Placement(self._body(line))
+        rank = rank_of(line)
+        placement = self._opening(line, rank)
+        if not placement:
+            body = self._body(line)
+            placement = self._within(body, rank) if self.open else self._after(body, rank)
         if placement.inside:
-            self._gap = 0
-            self._after_colon = body.endswith(":")
-        elif self._gap is not None:
-            self._gap += 1
-            if self._gap > (_MOST_STRAYS if self._open else _LONGEST_GAP):
-                self._gap, self._announced = None, 0
-                self._open.clear()
+            self.gap = 0
+            self.after_colon = placement.body.endswith(":")
+        elif self.gap is not None:
+            self.gap += 1
+            if self.gap > (_MOST_STRAYS if self.open else _LONGEST_GAP):
+                self.gap, self.announced, self.unnamed, self.prefix = None, 0, 0, ""
+                self.open, self.closed = [], []
         return placement
 
-    def _opening(self, line: str, body: str) -> Placement | None:
-        threads = tuple(_THREAD.findall(line))
-        starts = len(_START.findall(line))
-        if not (threads or starts or (not self._open and _SYNTAX_START.match(body))):
+    def _body(self, line: str) -> str:
+        if self.prefix and (learned := re.match(self.prefix, line)):
+            line = line[learned.end() :]
+        usual = _PREFIX.match(line)
+        return line[usual.end() :] if usual else line
+
+    def _opening(self, line: str, rank: int | None) -> Placement | None:
+        threads, starts = _THREAD.findall(line), list(_START.finditer(line))
+        body = self._body(line)
+        if self.open and _RELAYED.match(body):
+            return Placement(body, inside=True)
+        if self.unnamed and (late := _TORN_NAME.match(body)):
+            threads.insert(0, late[1])
+            self.unnamed -= 1
+        torn = len(_TORN_HEADER.findall(line))
+        self.unnamed += torn
+        if not (threads or torn or starts or (not self.open and _SYNTAX_START.match(body))):
             return None
-        # An indented traceback right after an exception is part of its message, or of its group.
-        nested = self._gap == 0 and not threads and line.startswith((" ", "\t"))
-        new_block = not self._open and not nested
-        self._open.extend(threads)
-        self._announced += len(threads)
-        for _ in range(starts if threads or starts else 1):
-            if self._announced:
-                self._announced -= 1
+        # A traceback that is indented or labelled right after an exception is part of its message.
+        within = line.startswith((" ", "\t")) or body.startswith("Original Traceback")
+        outer = self.latest(rank) if self.gap == 0 and within and not threads else None
+        new_block = not (self.open or outer or self.unnamed > torn)
+        if starts and not threads and not outer:
+            self._learn_prefix(line[: starts[0].start()])
+        opens = [self._origin(thread, rank) for thread in threads]
+        if opens and self.open and not self.announced:
+            opens[-1]["cut_in"] = True
+        self.announced += len(threads)
+        for _ in range(len(starts) if threads or torn or starts else 1):
+            if self.announced:
+                self.announced -= 1
+            elif outer:
+                self.open.append(outer)
             else:
-                self._open.append(self._last_thread if nested else None)
-        return Placement(inside=True, new_block=new_block, threads=threads)
+                opens.append(self._origin(None, rank))
+        self.open = (self.open + opens)[-_MOST_OPEN:]
+        rivals = [o for o in self.open if o["thread"] and o["rank"] == rank]
+        for origin in rivals if len(rivals) > 1 else ():
+            origin["overlaps"] = True
+        return Placement(body, inside=True, new_block=new_block, opens=tuple(opens))
 
-    def _within(self, body: str) -> Placement:
-        if not body or body[0].isspace():
-            return Placement(inside=True)
+    def _learn_prefix(self, text: str) -> None:
+        if text.strip() and len(text) <= _LONGEST_PREFIX and not _PREFIX.fullmatch(text):
+            self.prefix = re.sub(r"\d+", r"\\d+", re.escape(text.rstrip())) + " ?"
+
+    def _origin(self, thread: str | None, rank: int | None) -> Origin:
+        self.serial += 1
+        return {
+            "serial": self.serial,
+            "thread": thread,
+            "rank": rank,
+            "overlaps": False,
+            "cut_in": False,
+        }
+
+    def _within(self, body: str, rank: int | None) -> Placement:
         if body.startswith(_CHAINS):
-            return self._chain()
-        if not _EXCEPTION.match(body) or _LOG_LEVEL.match(body):
-            return _OUTSIDE  # another thread's line, in the middle of the traceback
-        self._last_thread, self._sentences = self._open.popleft(), 0
-        self._announced = min(self._announced, len(self._open))
-        return Placement(inside=True, exception=body, exception_of=self._last_thread)
+            return self._chain(body, rank)
+        parts = _GLUED_EXCEPTION.split(body, len(self.open)) if len(self.open) > 1 else [body]
+        found = [part for part in parts if _EXCEPTION.match(part) and not _LOG_LEVEL.match(part)]
+        if not found:
+            # What is neither is another thread's line, in the middle of the traceback.
+            return Placement(body, inside=not body or is_source(body))
+        exceptions = tuple((self._close(rank), text) for text in found[: len(self.open)])
+        return Placement(body, inside=True, exceptions=exceptions)
 
-    def _after(self, body: str) -> Placement:
-        if self._gap is not None and body.startswith(_CHAINS):
-            return self._chain()
-        goes_on = self._after_colon or body[:1].isspace() or not body
-        if self._gap == 0 and (goes_on or body.startswith(_MESSAGE_GOES_ON)):
-            return Placement(inside=True)
-        if self._gap == 0 and self._sentences < _MOST_SENTENCES and _is_sentence(body):
-            self._sentences += 1
-            return Placement(inside=True)
-        return _OUTSIDE
+    def _close(self, rank: int | None) -> Origin:
+        own = [o for o in self.open if o["rank"] == rank] or self.open
+        # A thread that took the GIL from another tends to keep it to the end of its traceback.
+        origin = next((o for o in reversed(own) if o["cut_in"]), own[0])
+        self.open.remove(origin)
+        others = [o for o in self.closed if o["rank"] != origin["rank"]]
+        self.closed = [*others, origin][-_MOST_OPEN:]
+        self.sentences, self.announced = 0, min(self.announced, len(self.open))
+        return origin
 
-    def _chain(self) -> Placement:
-        rejoins = not self._open
-        self._open.append(self._last_thread)
-        self._announced += 1
-        return Placement(inside=True, rejoins=rejoins)
+    def _after(self, body: str, rank: int | None) -> Placement:
+        if self.gap is not None and body.startswith(_CHAINS):
+            return self._chain(body, rank)
+        goes_on = self.after_colon or body[:1].isspace() or not body
+        if self.gap == 0 and (goes_on or body.startswith(_MESSAGE_GOES_ON)):
+            return Placement(body, inside=not parse_progress(body))
+        if self.gap == 0 and self.sentences < _MOST_SENTENCES and _is_sentence(body):
+            self.sentences += 1
+            return Placement(body, inside=True)
+        return Placement(body)
+
+    def _chain(self, body: str, rank: int | None) -> Placement:
+        rejoins = not self.open
+        if earlier := self.latest(rank):
+            self.open = [*self.open, earlier][-_MOST_OPEN:]
+            self.announced += 1
+        return Placement(body, inside=True, rejoins=rejoins)

@@ -1,0 +1,118 @@
+"""Loss and throughput against the step, from a log of any size, in a bounded number of points."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from ..messages import Curves, Point
+from .health import RESTART_LINE
+from .pace import Pace
+from .patterns import compile_pattern, time_limit
+from .progress import custom_parser, parse_progress
+from .reader import LogReader, split_lines
+
+# A longer stretch of log is sampled, at this many evenly spaced places.
+_READ_WHOLE = 4 << 20
+_SAMPLES = 1000
+_SAMPLE_BYTES = 2048
+_HINTS = ("oss", "tok", "tps", RESTART_LINE)
+
+
+class CurveReader:
+    def __init__(self, locate: Callable[[], Path], pattern: str | None, points: int) -> None:
+        self._locate, self._points = locate, points
+        self._reader = LogReader(locate)
+        self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
+        self._pace = Pace()
+        self._loss, self._rate = _Series(points), _Series(points)
+        self._readings = 0
+        self._first_epoch: int | None = None
+        self._earlier_laps = 0  # the steps of the epochs before this one
+        self._restarted = False
+
+    def curves(self, final: bool = False) -> Curves:
+        """Read on to the log's end."""
+        start, size = self._reader.offset, self._reader.size()
+        if size - start > _READ_WHOLE:
+            stride = (size - start) // _SAMPLES
+            for place in range(start, start + stride * _SAMPLES, stride):
+                self._sample(place, place + stride, cut=place > start)
+            self._reader = LogReader(self._locate, max(place, size - 8 * _SAMPLE_BYTES))
+            self._take(self._reader.read(final), cut=True)
+        else:
+            self._take(self._reader.read(final), cut=False)
+        return {"loss": self._loss.points(), "tokens_per_s": self._rate.points()}
+
+    def _sample(self, start: int, end: int, cut: bool) -> None:
+        """The first readings of a stretch, however far into it they are."""
+        reader, before, length = LogReader(self._locate, start), self._readings, _SAMPLE_BYTES
+        while self._readings == before and start + length // 4 < end:
+            self._take(reader.read(end=min(end, start + length)), cut and reader.offset == start)
+            length *= 4
+
+    def _take(self, pieces: Iterable[str], cut: bool) -> None:
+        """`cut` says that the first line may lack its beginning."""
+        for text in pieces:
+            lines = split_lines(text)
+            if cut:
+                cut = not next(lines, None)
+            if self._custom or any(hint in text for hint in _HINTS):
+                with time_limit():
+                    for line, _ in lines:
+                        self._note(line)
+
+    def _note(self, line: str) -> None:
+        if line.startswith(RESTART_LINE):
+            self._pace, self._restarted = self._pace.after_restart(), True
+        reading, pace = (self._custom or parse_progress)(line), self._pace
+        if not reading:
+            return
+        laps, last = pace.laps, pace.progress["total_steps"] or pace.step or 0
+        pace.note(reading, None)
+        if "epoch" in reading and not pace.counts_in_lines:
+            if self._first_epoch is None:
+                self._first_epoch = reading["epoch"]
+            done = reading["epoch"] - self._first_epoch
+            self._earlier_laps = done * reading.get("total_steps", last)
+        elif pace.laps > laps and self._readings:
+            self._earlier_laps += last
+        loss, rate = reading.get("loss"), reading.get("tokens_per_s")
+        # At 0, an epoch's bar still shows the loss of the one before.
+        if (loss is None and rate is None) or (reading.get("bar") and not reading["step"]):
+            return
+        self._readings += 1
+        step = self._readings if pace.step is None else self._earlier_laps + pace.step
+        for series, value in ((self._loss, loss), (self._rate, rate)):
+            if self._restarted:
+                series.rewind(step)
+            if value is not None:
+                series.add(step, value)
+        self._restarted = False
+
+
+class _Series:
+    """Neighbouring readings are averaged, more of them as the run gets longer."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._width = most, 1
+        self._buckets: list[tuple[int, float, int]] = []  # last step, sum, count
+
+    def add(self, step: int, value: float) -> None:
+        last, total, count = self._buckets[-1] if self._buckets else (None, 0.0, self._width)
+        if count < self._width or step == last:
+            self._buckets[-1] = (step, total + value, count + 1)
+            return
+        if len(self._buckets) >= self._most:
+            pairs = zip(self._buckets[::2], self._buckets[1::2])
+            odd = self._buckets[-1:] if len(self._buckets) % 2 else []
+            self._buckets = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs] + odd
+            self._width *= 2
+        self._buckets.append((step, value, 1))
+
+    def rewind(self, step: int) -> None:
+        """Drop the steps that a job does again from its checkpoint."""
+        self._buckets = [bucket for bucket in self._buckets if bucket[0] < step]
+
+    def points(self) -> list[Point]:
+        return [(step, total / count) for step, total, count in self._buckets]

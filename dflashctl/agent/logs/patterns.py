@@ -1,0 +1,47 @@
+"""Regular expressions that users wrote, which the host's Python may not read or never finish."""
+
+from __future__ import annotations
+
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import UsageError
+
+_SECONDS = 10
+
+
+class TooSlow(UsageError):
+    pass
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise UsageError(
+            f"the host's Python cannot read the pattern {pattern!r}: {error}", "use a simpler one"
+        ) from None
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """Keep a pattern that backtracks without end from spinning on the host."""
+
+    def refuse(*_: object) -> None:
+        raise TooSlow(
+            f"a pattern took over {_SECONDS} s on one piece of the log",
+            "remove nested repeats such as (a+)+ from it",
+        )
+
+    if not hasattr(signal, "setitimer") or threading.current_thread() != threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGVTALRM, refuse)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -1,0 +1,48 @@
+"""Pick out, quickly, the few lines of a log that deserve a close reading.
+
+A healthy log repeats a handful of lines with other numbers in them. Without its numbers a line is
+a shape, and a shape that was found harmless once is never searched again.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from itertools import compress, count
+
+_FOLDED = bytes(range(256)).lower().replace(b"\r", b"\n")
+_DROPPED = b"0123456789 .#" + bytes(range(128, 256))
+_REMEMBERED_BYTES = 1 << 17
+
+
+def shape(text: str) -> bytes:
+    return text.encode(errors="replace").translate(_FOLDED, _DROPPED)
+
+
+class Sieve:
+    def __init__(self, texts: Iterable[str], pattern: bytes) -> None:
+        """It catches each line that holds one of `texts`, or whose shape matches `pattern`."""
+        hints = set(map(shape, texts))
+        self._hints = [h for h in hints if not any(h != other and other in h for other in hints)]
+        self._pattern = re.compile(pattern)
+        self._harmless: set[bytes] = set()
+        self._remembered = 0
+
+    def suspects(self, text: str) -> set[int]:
+        """The indexes of the lines that are caught. Both \\n and \\r end a line."""
+        shapes = shape(text).split(b"\n")
+        new = set(shapes) - self._harmless
+        if not new:
+            return set()
+        together = b"\n".join(new)
+        caught: set[bytes] = set()
+        for hint in filter(together.__contains__, self._hints):
+            caught.update(one for one in new if hint in one)
+        if self._pattern.search(together):
+            caught.update(filter(self._pattern.search, new))
+        self._remembered += len(together)
+        if self._remembered > _REMEMBERED_BYTES:
+            self._harmless, self._remembered = set(), 0
+        else:
+            self._harmless |= new - caught
+        return set(compress(count(), map(caught.__contains__, shapes))) if caught else set()

@@ -1,0 +1,79 @@
+"""What a log cannot show of the machine: its memory cgroup, its disks and its ports."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# Of the last ten seconds, the share in which every process waited for memory.
+_STARVED_PERCENT = 10
+_FULL_BELOW = 4_000_000
+_LISTENING = "0A"
+
+
+class Memory(NamedTuple):
+    oom_kills: int = 0
+    throttled: int = 0  # how often the cgroup went over `memory.high`
+    waiting_percent: float = 0.0
+
+    def starved_since(self, earlier: Memory) -> bool:
+        """Reading files also reaches `memory.high`, so it counts only with time lost to it."""
+        throttled = self.throttled > earlier.throttled and self.waiting_percent >= 1
+        return throttled or self.waiting_percent >= _STARVED_PERCENT
+
+
+def memory_cgroup(membership: str | None = None, root: Path = _CGROUPS) -> list[Path]:
+    """This process's cgroup and those above it, on cgroup v1 or v2."""
+    lines = membership or _text(Path("/proc/self/cgroup"))
+    old, new = re.search(r"^\d+:memory:/(.*)", lines, re.M), re.search(r"^0::/(.*)", lines, re.M)
+    base, path = (root / "memory", old[1]) if old else (root, new[1] if new else "")
+    return [
+        folder for folder in (base / path, *(base / path).parents) if base in (folder / "_").parents
+    ]
+
+
+def read_memory(cgroup: list[Path]) -> Memory:
+    events = [_text(f / "memory.events") or _text(f / "memory.oom_control") for f in cgroup]
+    kills = [n for text in events for n in re.findall(r"^oom_kill (\d+)", text, re.MULTILINE)]
+    highs = [n for text in events for n in re.findall(r"^high (\d+)", text, re.MULTILINE)]
+    pressure = next(filter(None, (_text(folder / "memory.pressure") for folder in cgroup)), "")
+    waiting = re.search(r"^full avg10=(\d+\.\d+)", pressure, re.MULTILINE)
+    return Memory(
+        int(kills[0]) if kills else 0, sum(map(int, highs)), float(waiting[1]) if waiting else 0.0
+    )
+
+
+def free_bytes(folder: Path) -> int | None:
+    """None where the file system does not say. No inode left is no space left."""
+    with suppress(OSError):
+        disk = os.statvfs(folder)
+        if disk.f_blocks and not disk.f_flag & os.ST_RDONLY:
+            return 0 if disk.f_files and not disk.f_favail else disk.f_bavail * disk.f_frsize
+    return None
+
+
+def full_disks(folders: Iterable[Path], below: int = _FULL_BELOW) -> list[str]:
+    """The first of these folders on each file system that is full."""
+    full: dict[int, str] = {}
+    for folder in folders:
+        with suppress(OSError):
+            if (free := free_bytes(folder)) is not None and free < below:
+                full.setdefault(folder.stat().st_dev, str(folder))
+    return list(full.values())
+
+
+def is_listening(port: int) -> bool:
+    tables = _text(Path("/proc/net/tcp")) + _text(Path("/proc/net/tcp6"))
+    return bool(re.search(rf"^\s*\d+: \w+:{port:04X} \S+ {_LISTENING} ", tables, re.MULTILINE))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

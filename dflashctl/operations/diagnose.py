@@ -1,0 +1,111 @@
+"""`diagnose`: of a run on its host, or of a file on this machine by the same reader."""
+
+import codecs
+import gzip
+import io
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TypedDict
+
+from dflashctl.agent.errors import UsageError
+from dflashctl.agent.logs import diagnosis
+from dflashctl.agent.logs.health import Health
+from dflashctl.agent.logs.reader import CHUNK, pieces_of
+from dflashctl.agent.messages import Finding, Progress, RunQuery, RunStatus
+from dflashctl.config.variables import secrets_in
+
+if TYPE_CHECKING:
+    from dflashctl.config.load import HostConfig
+    from dflashctl.host.connection import Host
+
+_GZIP = b"\x1f\x8b"
+_PACKED = {
+    b"PK\x03\x04": "a zip archive, as a torch checkpoint is",
+    b"BZh9": "packed with bzip2",
+    b"\xfd7zXZ": "packed with xz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    b"\x89PNG": "a picture",
+    b"\xff\xd8\xff": "a picture",
+    b"%PDF": "a PDF",
+    b"\x7fELF": "a program",
+    b"{\\rtf": "rich text",
+}
+_MARKED = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class FileDiagnosis(TypedDict):
+    file: str
+    lines: int
+    progress: Progress
+    findings: list[Finding]
+
+
+class _Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+def of_run(host: "Host", tag: str | None = None) -> RunStatus:
+    from dflashctl.operations.masking import Mask
+
+    result: RunStatus = host.request("diagnose", RunQuery(tag=tag))
+    return Mask(host.config).status(result)
+
+
+def of_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
+    """`-` is stdin. A host's settings, if there are any, give the pattern and the secrets."""
+    health = Health()
+    if config:
+        health = Health(config.settings.progress_pattern, secrets_in(config.settings.env.values()))
+    try:
+        for text in pieces_of(_as_utf8(path)):
+            health.feed(text.replace("\xa0", " "))  # as pasted from a web page or a chat
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"cannot read {path}: {reason}",
+            "name a log on this machine; for a run on the host, use --tag",
+        ) from None
+    return {
+        "file": str(path),
+        "lines": health.lines,
+        "progress": health.pace.progress,
+        "findings": diagnosis.diagnose(health),
+    }
+
+
+def _as_utf8(path: Path) -> Iterator[bytes]:
+    with ExitStack() as stack:
+        raw = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+        assert isinstance(raw, io.BufferedReader)
+        file: _Readable = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+        head = file.read(CHUNK)
+        chunks: Iterator[bytes] = chain([head], iter(lambda: file.read(CHUNK), b""))
+        if encoding := _wide_encoding(head):
+            chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+        elif kind := next(
+            (kind for start, kind in _PACKED.items() if head.startswith(start)), None
+        ):
+            raise UsageError(
+                f"{path} is {kind}, and not a log", "name a plain or gzipped text file"
+            )
+        yield from chunks
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """PowerShell's `>` writes UTF-16."""
+    if marked := next((name for mark, name in _MARKED.items() if head.startswith(mark)), None):
+        return marked
+    even, odd = head[0:400:2], head[1:400:2]
+    for name, letters, zeros in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
+        if zeros.count(0) > 0.8 * len(zeros) and letters.count(0) < 0.1 * len(letters):
+            return name
+    return None

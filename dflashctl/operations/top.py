@@ -1,0 +1,72 @@
+"""`top`: every host at once, each on a thread of its own, so that none waits for another."""
+
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dflashctl.agent.errors import DflashctlError, HostError
+from dflashctl.agent.messages import Overview
+from dflashctl.config.load import HostConfig
+from dflashctl.host.connection import Host
+from dflashctl.host.transport import MAY_PROMPT
+from dflashctl.operations.masking import Mask
+from dflashctl.operations.reconnect import Backoff
+
+
+class HostReport(Overview):
+    host: str
+    place: str
+    error: str | None
+    hint: str | None
+
+
+def blank_report(config: HostConfig) -> HostReport:
+    return {
+        "host": config.name,
+        "place": config.place,
+        "error": None,
+        "hint": None,
+        "runs": [],
+        "gpus": [],
+        "warnings": [],
+    }
+
+
+def survey(configs: Sequence[HostConfig], follow: bool) -> "queue.Queue[HostReport]":
+    """The reports as they come: one of each host, or with `follow`, one a second for ever."""
+    reports: queue.Queue[HostReport] = queue.Queue(maxsize=2 * len(configs))
+    for config in configs:
+        threading.Thread(target=_survey, args=(config, follow, reports), daemon=True).start()
+    return reports
+
+
+def _survey(config: HostConfig, follow: bool, reports: "queue.Queue[HostReport]") -> None:
+    MAY_PROMPT.set(False)
+    mask = Mask(config)
+    outage: Backoff | None = None
+
+    def on_overview(_: str, overview: Any) -> None:
+        nonlocal outage
+        outage = None
+        for run in overview["runs"]:
+            mask.status(run)["tail"] = mask.lines(run["tail"])
+        reports.put(blank_report(config) | overview)
+
+    while True:
+        try:
+            with Host(config, lambda _: None) as host:
+                on_overview("overview", host.request("overview", follow, on_overview))
+            return
+        except DflashctlError as error:
+            reports.put({**blank_report(config), "error": error.message, "hint": error.hint})
+            outage = outage or Backoff()
+            delay = outage.delay(error) if follow and isinstance(error, HostError) else None
+            if delay is None:
+                return
+            time.sleep(delay)
+        except Exception as error:  # noqa: BLE001 - or `top` would wait for this host for ever
+            hint = f"run `dflashctl status -H {config.name}` to see more"
+            reports.put({**blank_report(config), "error": repr(error), "hint": hint})
+            return

@@ -1,0 +1,48 @@
+"""The table of runs."""
+
+import time
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dflashctl.agent.messages import RunStatus
+from dflashctl.agent.text import count, duration
+from dflashctl.views.console import plain
+from dflashctl.views.status import state_text
+
+
+def run_table(runs: list[RunStatus]) -> RenderableType:
+    if not runs:
+        return Text("no runs yet")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in ("run", "tag", "release", "started", "took", "step", "loss", "verdict"):
+        figures = heading in ("run", "took", "step", "loss")
+        table.add_column(
+            heading,
+            justify="right" if figures else "left",
+            no_wrap=heading not in ("tag", "verdict"),
+            overflow="fold",
+        )
+    for run in runs:
+        step, loss, seconds = run["progress"]["step"], run["progress"]["loss"], run["seconds"]
+        table.add_row(
+            plain(str(run["run"]).partition("-")[0]),
+            plain(str(run["tag"])),
+            plain(str(run["release"])),
+            time.strftime("%m-%d %H:%M", time.localtime(run["started"])),
+            "" if seconds is None else duration(seconds),
+            "" if step is None else str(step),
+            "" if loss is None else f"{loss:.4g}",
+            _verdict(run),
+        )
+    return table
+
+
+def _verdict(run: RunStatus) -> Text:
+    assert run["state"]
+    errors = [found["id"] for found in run["findings"] if found["severity"] == "error"]
+    cause = f": {errors[0]}" if errors and errors[0] != run["state"] else ""
+    restarts = f", {count(run['restarts'], 'restart')}" if run["restarts"] else ""
+    return Text.assemble(state_text(run["state"]), cause + restarts)
