@@ -22,6 +22,7 @@ class Attempt:
         self.exit_code: int | None = None
         self.command_failed = False
         self._exited = 0.0
+        self._output: os.stat_result | None = None
         self._command: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -33,6 +34,7 @@ class Attempt:
             env["PYTHONPATH"] = ":".join(filter(None, [job["hook"], env.get("PYTHONPATH")]))
         try:
             with run.log().open("ab") as output:
+                self._output = os.fstat(output.fileno())
                 self._command = subprocess.Popen(
                     job["argv"],
                     stdin=subprocess.DEVNULL,
@@ -46,6 +48,12 @@ class Attempt:
             self.exit_code = 126
             with suppress(OSError):
                 run.append_to_log(f"dflashctl: cannot start the command: {error}")
+
+    def writes_to_the_log(self) -> bool:
+        """Not once the log is removed or replaced: the job keeps the file that it was given."""
+        with suppress(OSError):
+            return bool(self._output and os.path.samestat(self._output, self._run.log().stat()))
+        return False
 
     def reap(self) -> bool:
         """Collect the children that have exited. Returns whether any is left."""

@@ -22,6 +22,7 @@ _MOST_FRAMES = 100
 _MILLISECONDS_BETWEEN_LOOKS = 3000
 
 _descriptors = {}  # type: dict[int, int]
+_pythons_own = getattr(threading, "excepthook", None)
 
 
 def _install() -> None:
@@ -34,7 +35,10 @@ def _install() -> None:
 def _print_death(death: "threading.ExceptHookArgs") -> None:
     if not issubclass(death.exc_type, SystemExit):
         name = death.thread.name if death.thread else str(threading.get_ident())
-        _print_traceback(name, death.exc_value or death.exc_type())
+        try:
+            _print_traceback(name, death.exc_value or death.exc_type())
+        except Exception:  # noqa: BLE001 - such as an import, with no descriptor left
+            _pythons_own(death)  # type: ignore[misc]
 
 
 def _print_traceback(thread: str, error: BaseException) -> None:
@@ -103,14 +107,14 @@ def _answer(questions: int, report: int) -> None:
 
 
 def _main_thread_died() -> bool:
-    """Of an exception, while the interpreter waits for other threads before it exits."""
+    """Of an exception, while the interpreter waits for threads or processes before it exits."""
     if getattr(sys, "last_value", None) is None:
         return False
     main = threading.main_thread()
     frame = sys._current_frames().get(main.ident or 0)
     while frame and frame.f_back:
         frame = frame.f_back
-    return bool(frame and frame.f_code.co_name == "_shutdown")
+    return bool(frame and frame.f_code.co_name in ("_shutdown", "_exit_function"))
 
 
 def _stacks() -> "list[object]":

@@ -59,9 +59,13 @@ class Monitor:
     def check_for_a_stall(self) -> None:
         supervision = self.supervision
         allowed = allowance_of(self._run, self.health, supervision)
-        if supervision["stall"] and allowed.since < supervision["stall"]["at"]:
+        known = supervision["stall"]
+        lasting = known if known and allowed.since < known["at"] else None
+        if lasting and lasting["certain"]:
             return
         stall = self._stalls.check(self.health.pace, allowed, time.time())
+        if lasting and not (stall and stall["certain"]):
+            return
         if stall:
             self.save_stacks()  # first, so that whoever reads `stalled` finds them
         if stall != supervision["stall"]:

@@ -92,6 +92,13 @@ class Process:
             moved = sum(map(int, re.findall(r"^(?:[rw]char|read_bytes): (\d+)", counters, re.M)))
         return ticks / os.sysconf("SC_CLK_TCK"), moved
 
+    def waits_for_a_device(self) -> bool:
+        """As while a checkpoint is flushed, which takes no CPU and moves no counter."""
+        with suppress(OSError):
+            stats = (path.read_bytes() for path in Path(f"/proc/{self.pid}/task").glob("*/stat"))
+            return any(stat.rpartition(b") ")[2].startswith(b"D") for stat in stats)
+        return False
+
     def label(self) -> str:
         """Such as `python3 train.py`. Other arguments stay out, since one may be a secret."""
         words = self.arguments()

@@ -39,7 +39,9 @@ class Allowance(NamedTuple):
 def allowance(pace: Pace, started: float, stall_after: float | None, troubled: bool) -> Allowance:
     """`troubled` says that the last thing in the log is an error."""
     stepping = pace.arrivals > 0 and not pace.finished
-    since = max(started, pace.moved or 0, 0 if stepping else pace.last_output or 0)
+    # A lone progress line may be a start-up message of a job whose steps have an unknown shape.
+    by_progress = stepping and (pace.arrivals > 1 or bool(stall_after))
+    since = max(started, pace.moved or 0, 0 if by_progress else pace.last_output or 0)
     if stall_after:
         return Allowance(since, stall_after, max(stall_after, 0 if stepping else _COLD_AT_WORK))
     warm = stepping and pace.arrivals >= _WARM_AFTER
@@ -86,16 +88,19 @@ class StallWatch:
         if quiet < (allowed.asleep if self._asleep else allowed.at_work):
             return None
         message = describe(pace, quiet, self._asleep)
-        return {"at": now, "message": message, "certain": self._asleep or pace.arrivals > 0}
+        return {"at": now, "message": message, "certain": self._asleep or pace.arrivals > 1}
 
     def _look(self, now: float, window: float) -> None:
         if self._sample and now - self._sample[0] < window:
             return
-        efforts = [process.effort() for process in self._job()]
+        processes = list(self._job())
+        efforts = [process.effort() for process in processes]
         seconds, moved = sum(e[0] for e in efforts), sum(e[1] for e in efforts)
         if self._sample:
             then, seconds_before, moved_before = self._sample
-            self._asleep = abs(seconds - seconds_before) < _WORKING_CORES * (now - then) and abs(
-                moved - moved_before
-            ) < _WORKING_BYTES_PER_S * (now - then)
+            self._asleep = (
+                abs(seconds - seconds_before) < _WORKING_CORES * (now - then)
+                and abs(moved - moved_before) < _WORKING_BYTES_PER_S * (now - then)
+                and not any(process.waits_for_a_device() for process in processes)
+            )
         self._sample = (now, seconds, moved)

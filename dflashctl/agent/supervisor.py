@@ -126,18 +126,17 @@ class Supervisor:
         if self._degraded_since and time.monotonic() - self._degraded_since < _SETTLING_SECONDS:
             return False
         state: State = "degraded" if degraded else "stalled" if stall else "running"
-        if state == self._told:
-            return False
-        if degraded:
-            monitor.save_stacks()
-        self._told, status = state, monitor.verdict()
-        self._notifier.send(status)
-        certain = degraded or (stall and stall["certain"])
+        if state != self._told:
+            if degraded:
+                monitor.save_stacks()
+            self._told = state
+            self._notifier.send(monitor.verdict())
+        certain = degraded or (stall and stall["certain"] and self._attempt.writes_to_the_log())
         if not certain or self._policy["on_unhealthy"] == "keep":
             return False
         monitor.supervision["intervention"] = {
             "state": "degraded" if degraded else "stalled",
-            "findings": _of_the_attempt(status),
+            "findings": _of_the_attempt(monitor.verdict()),
         }
         monitor.save()
         return True

@@ -153,3 +153,14 @@ def test_the_webhook_of_the_docs(lab, need):
 def test_a_notify_that_bash_cannot_read_refuses_the_launch(lab):
     lab.configure(notify="echo 'open")
     assert "bash cannot read `notify`" in lab.launch(code=2).err
+
+
+def test_a_job_whose_log_was_replaced_is_not_stopped_for_its_silence(lab):
+    lab.configure(stall_after="3s", on_unhealthy="stop")
+    lab.configure(command="for n in $(seq 60); do echo step=$n loss=1; sleep 0.2; done")
+    lab.launch(flags=["--wait"])
+    log = lab.file("train_tl.log")
+    log.with_name("edited").write_bytes(log.read_bytes())
+    log.with_name("edited").replace(log)
+    lab.wait_for_state("stalled")
+    lab.wait_for_state("succeeded")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from dflashctl.agent.findings import of_a_failure, of_the_machine
-from dflashctl.agent.logs.diagnosis import finding
+from dflashctl.agent.logs.diagnosis import finding, is_degraded
 from dflashctl.agent.logs.health import Health
 from dflashctl.agent.logs.pace import Pace
 from dflashctl.agent.resources import Memory, memory_cgroup, read_memory
@@ -22,8 +22,10 @@ class Job:
     def __init__(self, stall_after=None):
         self.now, self.cpu, self.step = 1000.0, 0.0, 0
         self.health, self.stall_after, self.stalls = Health(), stall_after, []
-        self.stall = None
-        process = SimpleNamespace(effort=lambda: (self.cpu, 0))
+        self.stall, self.flushing = None, False
+        process = SimpleNamespace(
+            effort=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing
+        )
         self.watch = StallWatch(lambda: [process], self.now)
 
     def wait(self, seconds, busy, says=None):
@@ -97,6 +99,55 @@ def test_a_machine_that_was_frozen_has_not_stalled():
     job = Job().train(10)
     job.now += 60 * MINUTE
     assert job.wait(30, busy=False).stalls == []
+
+
+def test_a_checkpoint_that_waits_for_the_disk_is_at_work():
+    job = Job().train(10)
+    job.flushing = True
+    assert job.wait(11 * MINUTE, busy=False).stalls == [10 * MINUTE]
+
+
+def test_a_batch_number_that_repeats_beside_a_new_loss_is_progress():
+    assert Job().wait(40 * MINUTE, busy=True, says="Batch 0, Loss: 4.{}1\n").stalls == []
+
+
+def test_one_line_at_the_start_does_not_make_unknown_steps_a_stall():
+    job = Job().wait(1, busy=True, says="Resuming at step=1000\n")
+    assert job.wait(40 * MINUTE, busy=True, says="update {} nll 2.1\n").stalls == []
+
+
+def test_the_pause_between_a_bar_and_the_first_step_is_not_learned():
+    job = Job().wait(20, busy=True, says="\r 5%|#| {}/20 [00:01<00:19, 1.00it/s]\r")
+    job.wait(8 * MINUTE, busy=True).train(20)
+    assert job.wait(5 * MINUTE, busy=False).stalls == [MINUTE]
+
+
+@pytest.mark.parametrize(
+    "line", ["\rEpoch 0: 1%|#| {}/5001 [00:01<09:00, 1.0it/s, loss=nan]\r", "[rank{}] loss=nan\n"]
+)
+def test_a_nan_with_no_step_of_its_own_must_last_a_minute(line):
+    job = Job().wait(50, busy=True, says=line)
+    assert not is_degraded(job.health)
+    assert is_degraded(job.wait(20, busy=True, says=line).health)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'Exception in thread "main" java.lang.NullPointerException    at Main.main(Main.java:4)',
+        "generated: how to catch an Exception in thread pools:",
+    ],
+)
+def test_sample_text_kills_no_thread(line):
+    assert not is_degraded(Job().train(3).wait(1, busy=True, says=line + "\n").train(3).health)
+
+
+def test_no_secret_stays_in_what_is_recorded():
+    health = Health(secrets=["hunter2hunter2"])
+    health.feed("eval loss=1.2 pushed with hunter2hunter2\n", 1)
+    health.feed("upload with hunter2hunter2 failed: Traceback (most recent call last):\n", 2)
+    health.feed("Exception in thread hunter2hunter2:\n", 3)
+    assert "hunter2" not in repr([health.pace, health.tracebacks, health.troubles])
 
 
 def refusals(most, *attempts, oom_kills=0):

@@ -79,7 +79,7 @@ class Health:
             self.pace, self.troubles = self.pace.after_restart(), Troubles()
             self.tracebacks = Tracebacks()
             return
-        placement = self.tracebacks.place(line)
+        placement = self.tracebacks.place(line := self._mask(line))
         # A traceback's first line may be glued to a bar.
         if not placement.inside or placement.opens:
             reading = self._limited(lambda parse: parse(line))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, field
 
 from ..messages import Progress
@@ -13,6 +14,10 @@ _UNTYPICAL_GAPS = 2
 _SECONDS_BETWEEN_MARKS = 10.0
 _KEPT_MARKS = 30
 _SHORTEST_SPAN = 1.0
+# A bar redraws one NaN many times, and each rank may print it. Past the first few, a NaN that
+# comes with no step of its own counts only this long after the last.
+_BAD_LOSSES_AT_ONCE = 2
+_SECONDS_BETWEEN_BAD_LOSSES = 20.0
 
 
 def no_progress() -> Progress:
@@ -47,6 +52,7 @@ class Pace:
     aside: str = ""
     bad_losses: int = 0  # in a row
     first_bad_line: int | None = None
+    last_bad_loss: float | None = None
 
     @property
     def finished(self) -> bool:
@@ -65,14 +71,20 @@ class Pace:
         if self._is_side_bar(reading):
             reading = {"aside": f"{reading['step']}/{reading.get('total_steps')}"}
         if "aside" in reading:
-            if reading["aside"] != self.aside:
-                self.aside = reading["aside"]
+            # Records are kept of this, and the line may hold a secret.
+            if (
+                aside := f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
+            ) != self.aside:
+                self.aside = aside
                 self._move(now)
             return
         step, bar = reading.get("step"), reading.get("bar", False)
         advanced = step is None or (step != self.step and not (bar and step == 0))
         if "loss" in reading:
-            self._note_loss(reading["loss"], advanced, line)
+            # Short epochs may print the same batch number each time.
+            advanced |= not bar and reading["loss"] not in (None, self.progress["loss"])
+            new = advanced and not ((bar or step is None) and self._repeats_a_bad_loss(now))
+            self._note_loss(reading["loss"], new, line, now)
         if step is not None and not (bar and self.counts_in_lines):
             self._note_step(step, reading, now)
         elif step is not None:
@@ -94,18 +106,27 @@ class Pace:
             return total < known and not self.finished
         return total < known or (0 < known < total and not self.finished)
 
-    def _note_loss(self, loss: float | None, advanced: bool, line: int | None) -> None:
+    def _repeats_a_bad_loss(self, now: float | None) -> bool:
+        if now is None or self.last_bad_loss is None or self.bad_losses < _BAD_LOSSES_AT_ONCE:
+            return False
+        return now - self.last_bad_loss < _SECONDS_BETWEEN_BAD_LOSSES
+
+    def _note_loss(
+        self, loss: float | None, new: bool, line: int | None, now: float | None
+    ) -> None:
         self.progress["loss"] = loss
         if loss is not None:
             self.bad_losses, self.first_bad_line = 0, None
-        elif advanced:
-            self.bad_losses += 1
+        elif new:
+            self.bad_losses, self.last_bad_loss = self.bad_losses + 1, now
             self.first_bad_line = self.first_bad_line or line
 
     def _note_step(self, step: int, reading: Reading, now: float | None) -> None:
         progress = self.progress
         if not reading.get("bar") and not self.counts_in_lines and "loss" in reading:
             self.counts_in_lines, self.marks = True, []
+            if self.step is not None:  # it was a bar's, and perhaps no training at all
+                self.arrivals, self.gaps, self.longest_pause = 0, [], 0.0
         elif self.step is not None and step < self.step / 2:
             self.laps += 1
             self.marks = []

@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
 from .progress import parse_progress
+from .wordings import is_quoted
 
 _PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*(?:\s+[|+] )?")
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
-# Not anchored: these get glued to a progress bar, or to each other. Quoted, they are only text.
-_HEADER = r"""(?<!["'`])Exception in thread """
+# Not anchored: these get glued to a progress bar, or to each other. Quoted, they are only text,
+# and it is Java that quotes a thread's name.
+_HEADER = r"""(?<!["'`])Exception in thread (?!")"""
 _ANOTHERS = r"Exception in thread |Traceback \(|  "
 _NAME = rf"((?!\s|:)(?:(?!{_ANOTHERS}).){{1,200}}?)(?::\s*$|:?(?={_ANOTHERS}))"
 _THREAD = re.compile(_HEADER + _NAME)
@@ -49,6 +51,11 @@ MARKS = ("Traceback (most", "Exception in thread", '  File "')
 
 def may_hold_traceback(text: str) -> bool:
     return any(mark in text for mark in MARKS)
+
+
+def _quotes_a_header(line: str) -> bool:
+    start = line.find("Exception in thread")
+    return start > 0 and is_quoted(line, start)
 
 
 def rank_of(line: str) -> int | None:
@@ -115,7 +122,7 @@ class Tracebacks:
         return next((o for o in reversed(self.closed) if o["rank"] == rank), None)
 
     def place(self, line: str) -> Placement:
-        if self.idle and not may_hold_traceback(line):
+        if self.idle and (not may_hold_traceback(line) or _quotes_a_header(line)):
             return Placement(self._body(line))
         rank = rank_of(line)
         placement = self._opening(line, rank)
