@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import findings
 from .context import Context
-from .logs.health import LogHealth
+from .logs.health import SNAPSHOT_FORMAT, LogHealth
 from .messages import Finding, RunQuery, RunsQuery, RunStatus
 from .processes import all_processes
 from .resources import full_disks
@@ -74,7 +74,9 @@ class Judge:
         return status
 
     def _from_snapshot(self) -> LogHealth:
-        snapshot = read_record(self.run.health_path) if self.run and not self._log else None
+        snapshot = None
+        if self.run and not self._log:
+            snapshot = read_record(self.run.health_path, SNAPSHOT_FORMAT)
         return LogHealth(self.log, snapshot, self._pattern)
 
     def _read_supervision(self, run: Run) -> Supervision:

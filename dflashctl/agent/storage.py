@@ -12,8 +12,6 @@ from typing import IO, Any
 
 from .errors import HostError
 
-# The highest that is read. A record is written in the lowest format that describes it.
-FORMAT = 2
 CHUNK = 1 << 20
 
 
@@ -37,8 +35,8 @@ def write_record(path: Path, record: Mapping[str, object], version: int = 1) -> 
         os.fsync(file.fileno())
 
 
-def read_record(path: Path) -> Any:
-    """The record, or None if there is none."""
+def read_record(path: Path, newest: int = 1) -> Any:
+    """The record, or None if there is none. `newest` is the highest format known of its kind."""
     try:
         record = json.loads(path.read_bytes())
         version = int(record["format"])
@@ -46,9 +44,9 @@ def read_record(path: Path) -> Any:
         return None
     except (ValueError, KeyError, TypeError):
         raise HostError(f"the record {path} is damaged", "move it away, and try again") from None
-    if version > FORMAT:
+    if version > newest:
         raise HostError(
-            f"the record {path} has format {version}, and this dflashctl reads up to {FORMAT}",
+            f"the record {path} has format {version}, and this dflashctl reads up to {newest}",
             "upgrade dflashctl",
         )
     return record
