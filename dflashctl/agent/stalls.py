@@ -46,7 +46,7 @@ def allowance(pace: Pace, started: float, stall_after: float | None, troubled: b
         return Allowance(since, stall_after, max(stall_after, 0 if stepping else _COLD_AT_WORK))
     warm = stepping and pace.arrivals >= _WARM_AFTER
     if warm:
-        usual = sorted(pace.gaps)[len(pace.gaps) // 2]
+        usual = pace.usual_gap
     else:
         usual = max([*pace.gaps, (pace.moved or started) - started]) if stepping else 0
     learned = max(_TIMES_THE_USUAL_GAP * usual, _TIMES_THE_LONGEST_PAUSE * pace.longest_pause)
@@ -62,7 +62,7 @@ def describe(pace: Pace, quiet: float, asleep: bool) -> str:
         text = f"no progress for {duration(quiet)}"
         text += "" if pace.step is None else f" after step {pace.step}"
         if pace.gaps:
-            usual = sorted(pace.gaps)[len(pace.gaps) // 2]
+            usual = pace.usual_gap
             text += f"; it had come every {duration(usual) if usual >= 10 else f'{usual:.2g}s'}"
     return text + ("; the job uses no CPU" if asleep else "")
 

@@ -42,20 +42,21 @@ def judge_run(
 
     stacks = saved_stacks(run) if any(f["id"] == "stalled" for f in found) else None
     ended = outcome["ended"] if outcome else time.time()
-    status = judge_log(run.log(), health)
+    progress = health.pace.progress.copy()
     if state != "running":
-        status["progress"]["eta_seconds"] = None
+        progress["eta_seconds"] = None
     return {
-        **status,
         "run": run.id,
         "tag": run.tag,
         "state": state,
         "exit_code": outcome["exit_code"] if outcome else None,
         "release": run.record["release"],
         "session": run.session,
+        "log": str(run.log()),
         "dir": str(run.workspace.tag_folder(run.tag)),
         "started": run.record["started"],
         "seconds": None if state == "lost" else ended - run.record["started"],
+        "progress": progress,
         "findings": found,
         "restarts": len(supervision["restarts"]),
         "stacks": stacks["processes"] if stacks else [],

@@ -79,7 +79,8 @@ class Health:
             self.pace, self.troubles = self.pace.after_restart(), Troubles()
             self.tracebacks = Tracebacks()
             return
-        placement = self.tracebacks.place(line := self._mask(line))
+        line = self._mask(line)
+        placement = self.tracebacks.place(line)
         # A traceback's first line may be glued to a bar.
         if not placement.inside or placement.opens:
             reading = self._limited(lambda parse: parse(line))
@@ -88,7 +89,7 @@ class Health:
                 self.pace.note(reading, now, self.lines + 1)
         if suspect or placement.inside:
             at = Moment(self.lines + 1, self.pace.headway, now)
-            self.troubles.note(line, placement, self.tracebacks, at, self._mask)
+            self.troubles.note(line, placement, self.tracebacks, at)
 
     def _skim(self, text: str, now: float | None) -> None:
         self.lines += text.count("\n")

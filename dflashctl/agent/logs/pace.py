@@ -59,6 +59,10 @@ class Pace:
         total = self.progress["total_steps"]
         return bool(total and self.step is not None and self.step >= total)
 
+    @property
+    def usual_gap(self) -> float:
+        return sorted(self.gaps)[len(self.gaps) // 2]
+
     def after_restart(self) -> Pace:
         return Pace(
             progress={**self.progress, "steps_per_s": None, "eta_seconds": None},

@@ -6,7 +6,6 @@ Whether one of them is an error depends on what came after it, which `diagnosis`
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
@@ -59,21 +58,14 @@ class Troubles:
     def has_dead_thread(self) -> bool:
         return any(trouble["thread"] for trouble in self.found)
 
-    def note(
-        self,
-        line: str,
-        placement: Placement,
-        tracebacks: Tracebacks,
-        at: Moment,
-        mask: Callable[[str], str],
-    ) -> None:
+    def note(self, line: str, placement: Placement, tracebacks: Tracebacks, at: Moment) -> None:
         shaped, rank = shape(line), rank_of(line)
         for origin in placement.opens:
             self._open(origin, line, at)
         for origin, text in placement.exceptions:
             if trouble := self._of(origin):
                 trouble["guessed"] = origin["overlaps"]
-                self._explain(trouble, mask(text), at)
+                self._explain(trouble, text, at)
         if placement.opens or placement.exceptions:
             return
         body = placement.body
@@ -90,7 +82,7 @@ class Troubles:
         if not (known := identify(body)):
             return
         failure, start = known
-        quoted, message = is_quoted(body, start), _excerpt(mask(body), start)
+        quoted, message = is_quoted(body, start), _excerpt(body, start)
         if failure.role in ("cause", "follows") and _WARNED.search(body, 0, start):
             return
         if failure.role == "warning":
