@@ -44,7 +44,7 @@ class Command:
 
 
 def _data(chosen: Settings) -> Data:
-    return read_data(chosen.data, chosen.max_rows, skip_bad=chosen.bad_rows == "skip")
+    return read_data(chosen.data, chosen.max_rows, skip_bad=chosen.skip_bad)
 
 
 def _prepare(chosen: Settings) -> None:
@@ -55,7 +55,7 @@ def _prepare(chosen: Settings) -> None:
 
 
 def _train(chosen: Settings) -> None:
-    data, skip_bad = _data(chosen), chosen.bad_rows == "skip"
+    data, skip_bad = _data(chosen), chosen.skip_bad
     held_out = read_data(chosen.held_out_data, skip_bad=skip_bad) if chosen.held_out_data else None
     from trainer.train import train
 

@@ -57,9 +57,8 @@ class Corpus:
         def make(tally: Tally) -> Iterator[Document]:
             rows = completed(data, target, settings, settings.output / answers)
             wanted = (row for index, row in enumerate(rows) if (index in chosen) == take_chosen)
-            skip_bad = settings.bad_rows == "skip"
             tokenizer = Tokenizer(
-                target.tokenizer, target.chat, self.limit, self.mask_token_id, skip_bad
+                target.tokenizer, target.chat, self.limit, self.mask_token_id, settings.skip_bad
             )
             return tokenizer.documents(wanted, tally)
 

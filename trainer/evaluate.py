@@ -73,7 +73,7 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
     trials: list[_Trial] = []
     pace = log.Pace()
     with current(device):
-        for where, prompt in _prompts(data, target, skip_bad=settings.bad_rows == "skip"):
+        for where, prompt in _prompts(data, target, skip_bad=settings.skip_bad):
             limit = min(settings.max_new_tokens, target.context - len(prompt))
             if not trials:
                 trial("warm-up", prompt, min(limit, 4))

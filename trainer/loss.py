@@ -3,7 +3,7 @@
 S is the token budget, A the count of anchors, B the block size, H the width.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -27,8 +27,14 @@ class Sums:
     """The furthest `Batch.cursor` among the batches summed."""
 
     def __add__(self, other: "Sums") -> "Sums":
-        *added, _ = (a + b for a, b in zip(astuple(self), astuple(other), strict=True))
-        return Sums(*added, cursor=max(self.cursor, other.cursor))  # type: ignore[misc]
+        return Sums(
+            self.loss + other.loss,
+            self.weight + other.weight,
+            self.correct + other.correct,
+            self.slots + other.slots,
+            self.tokens + other.tokens,
+            max(self.cursor, other.cursor),
+        )
 
 
 @dataclass(frozen=True)

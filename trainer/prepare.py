@@ -56,7 +56,7 @@ def _check_output(output: Path, data: Path) -> None:
 
 def _check_prompts(data: Data, target: Target, settings: Settings) -> None:
     """Meet a prompt that the template refuses now, and not days into the answering."""
-    if settings.bad_rows == "stop":
+    if not settings.skip_bad:
         for row in data:
             if row.messages:
                 target.chat.prompt(row)

@@ -178,6 +178,10 @@ class Settings:
         None,
     )
 
+    @property
+    def skip_bad(self) -> bool:
+        return self.bad_rows == "skip"
+
 
 FIELDS = {spec.name: spec for spec in fields(Settings)}
 LISTS = ("target_layer_ids", "target_devices", "drafter_devices", "trackers")
