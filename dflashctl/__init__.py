@@ -1,3 +1,23 @@
-"""Deploy, launch and watch training jobs on GPU hosts and in Proxmox containers."""
+"""Deploy, launch and watch training jobs on GPU hosts and in Proxmox containers.
 
+`connect` is the way in: see docs/api.md.
+"""
+
+from typing import TYPE_CHECKING
+
+from dflashctl.agent.errors import CheckFailed, DflashctlError, HostError, UsageError
+
+if TYPE_CHECKING:
+    from dflashctl.api import Client, connect
+
+__all__ = ["CheckFailed", "Client", "DflashctlError", "HostError", "UsageError", "connect"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    """Loaded on first use, which keeps `--help` quick."""
+    if name in ("Client", "connect"):
+        from dflashctl import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

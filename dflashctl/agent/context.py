@@ -6,6 +6,7 @@ import select
 import sys
 from contextlib import ExitStack, suppress
 from functools import cached_property
+from typing import Any
 
 from .messages import Place
 from .protocol import Channel
@@ -19,6 +20,7 @@ class Context:
         self.place = place
         self.cleanup = cleanup  # unwound when the agent exits
         self.secrets: list[str] = []
+        self.kept: dict[str, Any] = {}  # what one request leaves for the next
 
     @cached_property
     def workspace(self) -> Workspace:

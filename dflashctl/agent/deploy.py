@@ -2,82 +2,144 @@
 
 from __future__ import annotations
 
-import gzip
+import io
 import os
 import shutil
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, cast
 
 from .context import Context
-from .errors import CheckFailed, HostError, UsageError
-from .locks import locked
+from .errors import CheckFailed, HostError
+from .locks import locked, shared
 from .manifest import Manifest, changed_paths, parents, release_id
-from .messages import (
-    Bundle,
-    CommitRequest,
-    CurrentRelease,
-    DeployPlan,
-    DeployRequest,
-    ReleaseQuery,
-)
+from .messages import Bundle, CommitRequest, DeployPlan, DeployRequest, Retention
 from .processes import Process
+from .protocol import Channel
 from .releases import Releases
-from .storage import hash_file
-from .text import some
-from .workspace import Workspace, require_space
+from .text import count, some
+from .workspace import require_space
 
 
 def plan_deploy(context: Context, request: DeployRequest) -> DeployPlan:
-    plan, files = _plan(Releases(context.workspace), request["files"], request["overlay"])
-    if not request["dry_run"]:
-        context.workspace.create(context.place)
-        if plan["missing"]:
-            plan["inbox"] = str(_open_inbox(context))
-            # The bundle and its unpacked files lie side by side for a moment.
-            require_space(
-                context.workspace.root, 2 * sum(files[p]["size"] for p in plan["missing"])
-            )
-    return plan
+    if earlier := context.kept.pop("deploy", None):
+        earlier.close()
+    if request["dry_run"]:
+        return _plan(Releases(context.workspace), request)[0]
+    deploy = context.kept["deploy"] = _Deploy(context, request)
+    return deploy.plan
 
 
 def commit_deploy(context: Context, request: CommitRequest) -> DeployPlan:
-    releases = Releases(context.workspace)
-    if bundle := request["bundle"]:
-        path = _bundle_path(context.workspace)
-        if bundle["streamed"]:
-            with path.open("wb") as file:
-                file.writelines(context.channel.receive_file())
-        _verify(path, bundle)
-        with gzip.open(path) as contents:
-            for name in bundle["paths"]:
-                releases.store(name, request["files"][name], cast("IO[bytes]", contents))
-        shutil.rmtree(path.parent)
-    with locked(context.workspace.releases, lambda: context.notice("waiting for another deploy")):
-        # Planned again, since another deploy may have moved the release that an overlay lies on.
-        plan, files = _plan(releases, request["files"], request["overlay"])
-        if plan["missing"]:
-            raise HostError(f"the host has lost {some(plan['missing'])}", "deploy again")
-        releases.activate(files)
-    return plan
+    deploy: _Deploy = context.kept["deploy"]
+    try:
+        if request["bundle"]:
+            deploy.store(request["bundle"])
+        if request["activate"]:
+            deploy.activate(request)
+    except BaseException:
+        deploy.close()
+        raise
+    return deploy.plan
 
 
-def current_release(context: Context, query: ReleaseQuery) -> CurrentRelease:
-    releases = Releases(context.workspace)
-    current = releases.current()
-    if not current:
-        raise UsageError(
-            f"nothing is deployed in {context.workspace.root} yet",
-            "run `dflashctl deploy` first, or add --deploy",
-        )
-    files = None if current.release == query["known"] else releases.manifest(current.release)
-    return {"release": current.release, "age": time.time() - current.activated, "files": files}
+class _Deploy:
+    """One deploy, from its plan on. Nothing is pruned meanwhile."""
+
+    def __init__(self, context: Context, request: DeployRequest) -> None:
+        self._context, self._request = context, request
+        workspace = context.workspace
+        workspace.create(context.place)
+        self._releases = Releases(workspace)
+        self._bundle = workspace.inbox / str(os.getpid()) / "bundle"
+        self._held = context.cleanup.enter_context(ExitStack())
+        self.close = self._held.close
+        self._alone = self._held.enter_context(shared(workspace.objects))
+        self.plan, self._files = _plan(self._releases, request)
+        if missing := self.plan["missing"]:
+            self._open_inbox()
+            # A pushed bundle and its unpacked files lie side by side for a moment.
+            require_space(workspace.root, 2 * sum(self._files[path]["size"] for path in missing))
+
+    def store(self, bundle: Bundle) -> None:
+        with ExitStack() as stack:
+            channel = self._context.channel
+            if bundle["pushed"] is not None:
+                _check_arrival(self._bundle, bundle["pushed"], bundle["push_output"])
+                channel = Channel(stack.enter_context(self._bundle.open("rb")).read, len)
+            chunks = channel.receive_stream()
+            source = _Joined(chunks)
+            try:
+                try:
+                    for path in bundle["paths"]:
+                        self._releases.store(path, self._files[path], source.read)
+                finally:
+                    for _ in chunks:  # the CLI reads no answer before it has sent the rest
+                        pass
+            except EOFError:
+                if bundle["pushed"] is None:
+                    raise
+                raise HostError("the bundle arrived damaged", "deploy again") from None
+
+    def activate(self, request: CommitRequest) -> None:
+        context, releases = self._context, self._releases
+        with locked(context.workspace.releases, lambda: context.notice("waiting for a deploy")):
+            current = releases.current()
+            if (current and current.release) != self.plan["previous"]:
+                # Another deploy has moved the release that an overlay lies on.
+                self.plan, self._files = _plan(releases, self._request)
+            if lost := releases.missing({p: self._files[p] for p in self.plan["missing"]}):
+                raise HostError(f"the host has lost {some(lost)}", "deploy again")
+            releases.save(self.plan["release"], self._files, request["git"])
+            releases.activate(self.plan["release"])
+            self._prune(request["keep"])
+        self.close()
+        if request["python"]:
+            self._warn_of_syntax(request["python"], request)
+
+    def _prune(self, keep: Retention) -> None:
+        crowded = len(self._releases.names()) > keep["releases"] or keep["runs"] is not None
+        if crowded and self._alone():
+            from .pruning import prune
+
+            with suppress(OSError, HostError):  # the deploy has succeeded, whatever happens here
+                if pruned := prune(self._context.workspace, keep):
+                    self._context.notice(f"pruned {count(len(pruned), 'old release')}")
+
+    def _warn_of_syntax(self, python: str, request: CommitRequest) -> None:
+        changed = set(self.plan["changed"]) - set(request["unchecked"])
+        if sources := {path: self._files[path] for path in changed if path.endswith(".py")}:
+            from .lookahead import warn_of_syntax
+
+            warn_of_syntax(self._context, python, sources, request["checked_by"])
+
+    def _open_inbox(self) -> None:
+        """A folder that goes with this agent, so a push that outlives it has nowhere to land."""
+        for leftover in self._context.workspace.inbox.iterdir():
+            if leftover.name.isdigit() and not Process.find(int(leftover.name)):
+                shutil.rmtree(leftover, ignore_errors=True)
+        self._bundle.parent.mkdir(exist_ok=True)
+        self._held.callback(shutil.rmtree, self._bundle.parent, ignore_errors=True)
+        self.plan["inbox"] = str(self._bundle)
 
 
-def _plan(releases: Releases, sent: Manifest, overlay: bool) -> tuple[DeployPlan, Manifest]:
-    current = releases.current()
+class _Joined:
+    """Reads from chunks as from one file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._chunk = chunks, io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        if data := self._chunk.read(size):
+            return data
+        self._chunk = io.BytesIO(next(self._chunks, b""))
+        return self._chunk.read(size)
+
+
+def _plan(releases: Releases, request: DeployRequest) -> tuple[DeployPlan, Manifest]:
+    current, sent = releases.current(), request["files"]
     old = releases.manifest(current.release) if current else {}
-    files = _lay_over(old, sent, releases) if overlay else sent
+    files = _lay_over(old, sent, releases) if request["overlay"] else sent
     plan: DeployPlan = {
         "release": release_id(files),
         "previous": current.release if current else None,
@@ -100,33 +162,15 @@ def _lay_over(old: Manifest, sent: Manifest, releases: Releases) -> Manifest:
     return files
 
 
-def _bundle_path(workspace: Workspace) -> Path:
-    return workspace.inbox / str(os.getpid()) / "bundle"
-
-
-def _open_inbox(context: Context) -> Path:
-    """A folder that goes with this agent, so a push that outlives it has nowhere to land."""
-    for leftover in context.workspace.inbox.iterdir():
-        if leftover.name.isdigit() and not Process.find(int(leftover.name)):
-            shutil.rmtree(leftover, ignore_errors=True)
-    path = _bundle_path(context.workspace)
-    path.parent.mkdir(exist_ok=True)
-    context.cleanup.callback(shutil.rmtree, path.parent, ignore_errors=True)
-    return path
-
-
-def _verify(path: Path, bundle: Bundle) -> None:
-    """`pct push` exits 0 when its copy fails, so only this check proves one."""
+def _check_arrival(path: Path, size: int, push_output: str) -> None:
+    """`pct push` exits 0 when its copy fails. The hash of each file is checked as it is stored."""
     if not path.is_file():
         problem = "the bundle never arrived"
-    elif (arrived := path.stat().st_size) != bundle["size"]:
-        problem = f"the bundle arrived with {arrived:,} of its {bundle['size']:,} bytes"
-    elif hash_file(path) != bundle["sha256"]:
-        problem = "the bundle arrived with the wrong hash"
+    elif (arrived := path.stat().st_size) != size:
+        problem = f"the bundle arrived with {arrived:,} of its {size:,} bytes"
     else:
         return
-    said = f" (pct push: {bundle['push_output']})" if bundle["push_output"] else ""
     raise HostError(
-        problem + said,
+        problem + (f" (pct push: {push_output})" if push_output else ""),
         "the current release is unchanged; check the free space on both sides, and deploy again",
     )

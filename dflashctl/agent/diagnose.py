@@ -10,14 +10,17 @@ from .logs.wordings import identify
 from .messages import ENDED_STATES, HELD_MIB, Finding, Gpu, RunQuery, RunStatus
 from .nvidia import read_cards
 from .processes import all_processes
-from .runs import Run, latest_run
-from .status import Judge
+from .queued import meant
+from .runs import Run
+from .status import Judge, status_of
 from .text import some
 from .watch import settled
 
 
 def diagnose(context: Context, query: RunQuery) -> RunStatus:
-    run = latest_run(context.workspace, query["tag"])
+    run = meant(context.workspace, query["tag"], context.place["group"])
+    if not isinstance(run, Run):
+        return status_of(run)
     status = settled(context, Judge(run))
     if status["state"] not in ("succeeded", "stopped"):
         known = {found["id"] for found in status["findings"]}

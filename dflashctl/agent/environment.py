@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .errors import HostError
-from .messages import LaunchRequest, Place
+from .messages import Member, Place, Setting
 from .workspace import home, host_path
 
 # Every process of a run carries the run's id in this variable.
@@ -43,15 +43,32 @@ def find_program(name: str, place: Place, first: Path | None = None) -> str | No
     return shutil.which(name, path=f"{first}:{path}" if first else path)
 
 
-def job_environment(request: LaunchRequest, python: Path, place: Place) -> dict[str, str]:
-    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **request["env"]}
+def job_environment(
+    setting: Setting, python: Path, place: Place, tag: str | None, gpus: list[int] | None
+) -> dict[str, str]:
+    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **setting["env"]}
     env["PATH"] = f"{python.parent}:{env['PATH']}"
-    env[TAG_VARIABLE] = request["tag"]
-    if request["gpus"] is not None:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, request["gpus"]))
+    if tag:
+        env[TAG_VARIABLE] = tag
+    if gpus is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         # By default CUDA numbers the fastest card first, unlike nvidia-smi and `gpus`.
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     return env
+
+
+def with_rendezvous(env: dict[str, str], member: Member) -> dict[str, str]:
+    """torchrun reads each of its options from a variable that starts with PET_."""
+    values = {
+        "NNODES": str(member["nodes"]),
+        "NODE_RANK": str(member["node_rank"]),
+        "MASTER_ADDR": member["address"],
+        "MASTER_PORT": str(member["port"]),
+    }
+    # Gloo goes by the hostname, which in a container usually resolves to the loopback.
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    interfaces = dict.fromkeys(names, member["interface"]) if member["interface"] else {}
+    return {**interfaces, **env, **values, **{f"PET_{name}": v for name, v in values.items()}}
 
 
 def find_interpreter(name: str, place: Place) -> Path:

@@ -6,9 +6,11 @@ import re
 import shlex
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 from .logs.diagnosis import as_warning, finding
 from .logs.failures import FAILURES
+from .logs.health import RESTART_LINE
 from .messages import Finding
 from .runs import SCRATCH_DISKS
 from .supervision import Supervision
@@ -17,6 +19,8 @@ from .text import count
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
 _COMPLAINT = re.compile(r"\b(?:error|fatal|failed|cannot|can't|not found|denied|no such)\b", re.I)
 _LAST_LINES = 5
+_ROOT_CAUSE = re.compile(rb"Root Cause \(first observed failure\):.{0,400}?rank +: (\d+) ", re.S)
+_REPORT_BYTES = 1 << 16
 _UNKNOWN = ("exception", "thread-died")
 
 
@@ -68,6 +72,15 @@ def of_restarts(supervision: Supervision) -> list[Finding]:
     if supervision["gave_up"]:
         notes.append(finding("not-restarted", supervision["gave_up"]))
     return notes
+
+
+def add_rank(found: list[Finding], log: Path) -> None:
+    """A worker that a signal ends prints nothing. torchrun's closing report says which it was."""
+    if found and not found[0]["ranks"]:
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _REPORT_BYTES))
+            attempt = file.read(_REPORT_BYTES).rpartition(RESTART_LINE.encode())[2]
+            found[0]["ranks"] = [int(rank) for rank in _ROOT_CAUSE.findall(attempt)[-1:]]
 
 
 def lost(rebooted: bool) -> Finding:

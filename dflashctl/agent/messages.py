@@ -29,6 +29,7 @@ class Place(TypedDict):
     project: str
     in_container: bool
     project_root: str | None  # set when the project's own files are on this host
+    group: str | None  # that the command was given, which narrows what "the latest run" means
 
 
 class Progress(TypedDict):
@@ -71,6 +72,18 @@ class ProcessStacks(TypedDict):
     threads: list[ThreadStack]
 
 
+class Member(TypedDict):
+    """One host's part in the run of a group."""
+
+    group: str
+    launch: str  # the same on all members
+    node_rank: int
+    nodes: int
+    address: str
+    port: int
+    interface: str | None  # the one that leads to the others
+
+
 class RunStatus(TypedDict):
     """Keys that describe a run are null for a log that `watch --log` names alone."""
 
@@ -88,11 +101,19 @@ class RunStatus(TypedDict):
     findings: list[Finding]
     restarts: int
     stacks: list[ProcessStacks]  # those of a stall
+    member: Member | None
+    clock: float  # the host's time now, which lets a reader compare `failed_at` across hosts
+    failed_at: float | None
 
 
 def verdict_of(status: RunStatus) -> object:
     """The part of a status whose change is news. Progress and time are not."""
     return status["run"], status["state"], status["findings"]
+
+
+def failed_to_start(status: RunStatus) -> bool:
+    kinds = {finding["id"] for finding in status["findings"]}
+    return status["state"] in BAD_STATES or bool(kinds & {"interrupted", "restarted"})
 
 
 class RunQuery(TypedDict):
@@ -134,6 +155,12 @@ class TagCurves(Curves):
     tag: str
 
 
+class GitState(TypedDict):
+    commit: str
+    branch: str | None
+    dirty: bool
+
+
 class DeployRequest(TypedDict):
     files: Manifest
     overlay: bool
@@ -147,21 +174,58 @@ class DeployPlan(TypedDict):
     changed: list[str]
     removed: list[str]
     missing: list[str]  # one path for each content that the host lacks
-    inbox: str | None  # where the bundle is to be put
+    inbox: str | None  # where a pushed bundle is to be put
 
 
 class Bundle(TypedDict):
     paths: list[str]
-    sha256: str
-    size: int
-    streamed: bool
+    pushed: int | None  # its size, if `pct push` has put it in the inbox; else it follows
     push_output: str
 
 
+class Retention(TypedDict):
+    releases: int
+    runs: int | None
+
+
 class CommitRequest(TypedDict):
-    files: Manifest
-    overlay: bool
+    """It completes the plan that the same agent has made."""
+
     bundle: Bundle | None
+    activate: bool
+    git: GitState | None
+    keep: Retention
+    python: str | None  # the job's, to check the syntax with
+    checked_by: list[int]  # the version of the Python that has checked it already
+    unchecked: list[str]
+
+
+class ReleaseInfo(TypedDict):
+    release: str
+    current: bool
+    created: float
+    files: int
+    bytes: int
+    git: GitState | None
+    tags: list[str]  # those that have run it, or wait to
+
+
+class RollbackRequest(TypedDict):
+    release: str | None
+    dry_run: bool
+
+
+class RolledBack(TypedDict):
+    release: str
+    previous: str
+    changed: list[str]
+    removed: list[str]
+    git: GitState | None
+
+
+class NamedManifest(TypedDict):
+    release: str
+    files: Manifest
 
 
 class ReleaseQuery(TypedDict):
@@ -186,15 +250,20 @@ class Policy(TypedDict):
     python_hook: bool
 
 
-class LaunchRequest(TypedDict):
+class Setting(TypedDict):
+    """What the job's environment is made from."""
+
+    python: str
+    env: dict[str, str]
+    secrets: list[str]
+
+
+class LaunchRequest(Setting):
     release: str
     tag: str
     session: str
     command: str
     args: list[str]
-    python: str
-    env: dict[str, str]
-    secrets: list[str]
     gpus: list[int] | None
     links: dict[str, str]
     copy_to: str | None
@@ -207,6 +276,9 @@ class LaunchRequest(TypedDict):
     force: bool
     confirmed: list[str]
     wait: bool
+    after: bool
+    check_only: bool
+    member: Member | None
 
 
 class LaunchResult(TypedDict):
@@ -221,15 +293,81 @@ class LaunchDefaults(TypedDict):
     gpus: list[int] | None
 
 
+class PastRun(LaunchDefaults):
+    run: str
+    release: str
+    command: str
+    args: list[str]
+
+
+class Offer(TypedDict):
+    """Where the first member of a group listens, until the others have reached it."""
+
+    addresses: list[str]  # the likeliest first
+    port: int
+    token: str
+
+
 class StopRequest(TypedDict):
     tag: str | None
     session: str | None
     timeout: float
+    queued: bool  # only those that wait their turn
 
 
 class StopResult(TypedDict):
     status: RunStatus | None
     stopped: bool
+    cancelled: list[str]  # the tags of the queued launches
+
+
+class OutputsQuery(TypedDict):
+    tag: str | None
+    paths: list[str]
+    log: bool
+
+
+class Output(TypedDict):
+    path: str
+    size: int
+    modified: int  # in nanoseconds
+    executable: bool
+
+
+class Outputs(TypedDict):
+    tag: str
+    files: list[Output]
+    unmatched: list[str]
+
+
+class Wanted(TypedDict):
+    """A file, and the hashes of what the laptop has of it."""
+
+    path: str
+    whole: str | None
+    offset: int
+    start: str | None  # of the first `offset` bytes
+
+
+class TerminalSize(TypedDict):
+    rows: int
+    columns: int
+
+
+class Terminal(TerminalSize):
+    term: str
+    utf8: bool
+
+
+ExecuteKind = Literal["exec", "shell", "attach"]
+
+
+class ExecuteRequest(Setting):
+    kind: ExecuteKind
+    tag: str | None
+    argv: list[str]
+    terminal: Terminal | None
+    read_only: bool
 
 
 class Bookmark(TypedDict):

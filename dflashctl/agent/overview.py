@@ -41,7 +41,7 @@ def overview(context: Context, follow: bool) -> Overview:
 def curves(context: Context, query: CurvesQuery) -> list[TagCurves]:
     workspace = context.workspace
     tags = [latest_run(workspace, tag).tag for tag in query["tags"]]
-    tags = tags or [latest_run(workspace, None).tag]
+    tags = tags or [latest_run(workspace, None, context.place["group"]).tag]
     return [_of_a_tag(context, tag, query["points"]) for tag in tags]
 
 

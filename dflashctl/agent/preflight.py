@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .caches import check_clearable, inductor_cache
 from .context import Context
-from .environment import find_interpreter, find_program, job_environment
+from .environment import find_interpreter, find_program, job_environment, with_rendezvous
 from .errors import CheckFailed, HostError, UsageError
 from .logs.patterns import compile_pattern
 from .manifest import Manifest, parents
@@ -40,7 +40,9 @@ class Plan(NamedTuple):
 def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run]) -> Plan:
     place = context.place
     python = find_interpreter(request["python"], place)
-    env = job_environment(request, python, place)
+    env = job_environment(request, python, place, request["tag"], request["gpus"])
+    if request["member"]:
+        env = with_rendezvous(env, request["member"])
     folder = context.workspace.tag_folder(request["tag"])
     caches = [folder / inductor_cache(env)]
     if request["clear"] is not None:

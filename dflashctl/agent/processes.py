@@ -8,10 +8,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypedDict
 
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class ProcessId(TypedDict):
+    """How a record names a process."""
+
+    pid: int
+    started: int
+    boot: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,14 @@ class Process:
             ignored_signals=int(fields[30]),
             caught_signals=int(fields[31]),
         )
+
+    @classmethod
+    def recall(cls, known: ProcessId) -> Process | None:
+        process = cls.find(known["pid"])
+        return process if process and process.identity() == known else None
+
+    def identity(self) -> ProcessId:
+        return {"pid": self.pid, "started": self.started, "boot": boot_id()}
 
     def alive(self) -> bool:
         return Process.find(self.pid) == self

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import json
 import struct
+import threading
 import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 # What the agent prints first. Everything before it came from a login shell.
 GREETING = b"\x00dflashctl-agent\x00"
 
 _HEADER = struct.Struct(">cI")
-_MESSAGE, _DATA = b"M", b"D"
-_CHUNK = 1 << 20
+_MESSAGE, _DATA, _PACKED_DATA = b"M", b"D", b"Z"
+_SAMPLE = 4096
 
 
 class Channel:
-    """Messages and byte streams over a pair of blocking functions.
+    """Messages and bytes over a pair of blocking functions. Any thread may send.
 
     `read(n)` returns at most n bytes, and none at the end. `write` takes all that it is given.
     """
@@ -25,37 +26,57 @@ class Channel:
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
         self._read = read
         self._write = write
+        self._writing = threading.Lock()
 
     def send(self, message: object) -> None:
-        self._send_frame(_MESSAGE, zlib.compress(json.dumps(message).encode(), 1))
+        """Bytes arrive as bytes, and anything else by way of JSON."""
+        if isinstance(message, bytes):
+            frame = data_frame(message)
+        else:
+            frame = _frame(_MESSAGE, zlib.compress(json.dumps(message).encode(), 1))
+        self.send_frames([frame])
+
+    def send_frames(self, frames: Iterable[bytes]) -> None:
+        for frame in frames:
+            with self._writing:
+                self._write(frame)
 
     def receive(self) -> Any:
-        """The next message. Raises EOFError once the other side has gone."""
-        return json.loads(zlib.decompress(self._receive_frame(_MESSAGE)))
+        """What was sent next. Raises EOFError once the other side has gone."""
+        kind, size = _HEADER.unpack(self._read_exactly(_HEADER.size))
+        if kind == _DATA:
+            return self._read_exactly(size)
+        try:
+            if kind in (_MESSAGE, _PACKED_DATA):
+                payload = zlib.decompress(self._read_exactly(size))
+                return json.loads(payload) if kind == _MESSAGE else payload
+        except (zlib.error, ValueError):
+            pass
+        raise EOFError("another program wrote into the stream")
 
-    def send_file(self, file: IO[bytes]) -> None:
-        while chunk := file.read(_CHUNK):
-            self._send_frame(_DATA, chunk)
-        self._send_frame(_DATA, b"")
-
-    def receive_file(self) -> Iterator[bytes]:
-        while chunk := self._receive_frame(_DATA):
+    def receive_stream(self) -> Iterator[bytes]:
+        """Bytes, up to the empty frame that ends them."""
+        while chunk := self.receive():
             yield chunk
 
-    def _send_frame(self, kind: bytes, payload: bytes) -> None:
-        self._write(_HEADER.pack(kind, len(payload)) + payload)
-
-    def _receive_frame(self, expected: bytes) -> bytes:
-        kind, size = _HEADER.unpack(self._read_exactly(_HEADER.size))
-        if kind != expected:
-            raise EOFError("another program wrote into the stream")
-        return self._read_exactly(size)
-
     def _read_exactly(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            chunk = self._read(size - len(data))
-            if not chunk:
+        chunks = []
+        while size:
+            if not (chunk := self._read(size)):
                 raise EOFError("the stream ended")
-            data += chunk
-        return bytes(data)
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)
+
+
+def data_frame(data: bytes) -> bytes:
+    """Compressed only if a sample shrinks by half: zlib is slower than a network on weights."""
+    middle = max(0, len(data) - _SAMPLE) // 2
+    sample = data[middle : middle + _SAMPLE]
+    if len(zlib.compress(sample, 1)) < len(sample) / 2:
+        return _frame(_PACKED_DATA, zlib.compress(data, 1))
+    return _frame(_DATA, data)
+
+
+def _frame(kind: bytes, payload: bytes) -> bytes:
+    return _HEADER.pack(kind, len(payload)) + payload

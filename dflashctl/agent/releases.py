@@ -3,36 +3,69 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from .errors import HostError
-from .manifest import FileEntry, Manifest, release_id
+from .manifest import FileEntry, Manifest
+from .messages import GitState
 from .storage import CHUNK, hash_file, read_record, replacing, write_record
 from .text import some
 from .workspace import Workspace
+
+_DEEPEST_ROLLBACK = 100
 
 
 class Current(NamedTuple):
     release: str
     activated: float
+    earlier: list[str] | None  # where rollbacks lead, the next first. Older records lack it.
+
+
+class Release(TypedDict):
+    created: float
+    files: Manifest
+    git: GitState | None
 
 
 class Releases:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._pointer = workspace.private / "current.json"
+        self._objects = f"{workspace.objects}/"
 
     def current(self) -> Current | None:
         record = read_record(self._pointer)
-        return Current(record["release"], record["activated"]) if record else None
+        if not record:
+            return None
+        return Current(record["release"], record["activated"], record.get("earlier"))
+
+    def names(self) -> list[str]:
+        """The one that was last made current comes first."""
+        paths = self._workspace.releases.glob("*.json")
+        return [p.stem for p in sorted(paths, key=lambda p: p.stat().st_mtime_ns, reverse=True)]
+
+    def earlier(self) -> list[str]:
+        """The releases that rollbacks would make current, in turn."""
+        current, names = self.current(), self.names()
+        if not current:
+            return []
+        stack = names if current.earlier is None else current.earlier
+        return [name for name in stack if name in names and name != current.release]
+
+    def record(self, release: str) -> Release | None:
+        record: Release | None = read_record(self.manifest_path(release))
+        if record:
+            record.setdefault("git", None)
+        return record
 
     def manifest(self, release: str) -> Manifest:
         """The release's files. A release whose manifest was removed has none."""
-        record = read_record(self._manifest_path(release))
-        files: Manifest = record["files"] if record else {}
-        return files
+        record = self.record(release)
+        return record["files"] if record else {}
 
     def content(self, entry: FileEntry) -> Path:
         return self._workspace.objects / entry["sha256"]
@@ -42,25 +75,39 @@ class Releases:
         lacking = {e["sha256"]: path for path, e in files.items() if not self._has(e)}
         return sorted(lacking.values())
 
-    def store(self, path: str, entry: FileEntry, source: IO[bytes]) -> None:
-        """Take the next file from `source`, and keep it only if its hash is right."""
+    def store(self, path: str, entry: FileEntry, read: Callable[[int], bytes]) -> None:
+        """Take the next file from `read`, and keep it only if its hash is right."""
         digest, left = hashlib.sha256(), entry["size"]
         with replacing(self.content(entry), 0o400) as file:
-            while chunk := source.read(min(CHUNK, left)):
+            while left and (chunk := read(min(CHUNK, left))):
                 digest.update(chunk)
                 file.write(chunk)
                 left -= len(chunk)
             if digest.hexdigest() != entry["sha256"]:
                 raise HostError(f"{path} arrived with the wrong hash", "deploy again")
 
-    def activate(self, files: Manifest) -> None:
-        """Make these files the current release. The rename of the pointer is the switch."""
-        release = release_id(files)
-        if not self._manifest_path(release).exists():
-            write_record(self._manifest_path(release), {"created": time.time(), "files": files})
-        current = self.current()
-        if not current or current.release != release:
-            write_record(self._pointer, {"release": release, "activated": time.time()})
+    def save(self, release: str, files: Manifest, git: GitState | None) -> None:
+        """The same files may come from several commits. The first clean one names them."""
+        known = self.record(release)
+        unnamed = known and (not known["git"] or known["git"]["dirty"])
+        if not known or (unnamed and git and not git["dirty"]):
+            created = known["created"] if known else time.time()
+            record: Release = {"created": created, "files": files, "git": git}
+            write_record(self.manifest_path(release), record)
+
+    def activate(self, release: str, rolling_back: bool = False) -> None:
+        """The rename of the pointer is the switch."""
+        current, earlier = self.current(), self.earlier()
+        if current and current.release == release:
+            return
+        if rolling_back and release in earlier:
+            earlier = earlier[earlier.index(release) + 1 :]
+        elif current:
+            earlier = [current.release, *(name for name in earlier if name != release)]
+        now = time.time()
+        os.utime(self.manifest_path(release), (now, now))
+        pointer = {"release": release, "activated": now, "earlier": earlier[:_DEEPEST_ROLLBACK]}
+        write_record(self._pointer, pointer)
 
     def verified(self, release: str) -> Manifest:
         """The manifest, once every file has its hash. Bad ones go, so a deploy sends them again."""
@@ -81,9 +128,9 @@ class Releases:
 
     def _has(self, entry: FileEntry) -> bool:
         try:
-            return self.content(entry).stat().st_size == entry["size"]
+            return os.stat(self._objects + entry["sha256"]).st_size == entry["size"]
         except FileNotFoundError:
             return False
 
-    def _manifest_path(self, release: str) -> Path:
+    def manifest_path(self, release: str) -> Path:
         return self._workspace.releases / f"{release}.json"

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from .environment import RUN_VARIABLE
-from .errors import UsageError
-from .processes import Process, all_processes, boot_id, with_descendants
+from .errors import NotFound
+from .messages import Member
+from .processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from .storage import read_record, write_record
 from .text import some
 from .workspace import Workspace
@@ -23,20 +24,15 @@ SCRATCH_DISKS = ("/tmp", "/dev/shm")
 _SPARE_BYTES = 1 << 18
 
 
-class SupervisorId(TypedDict):
-    pid: int
-    started: int
-    boot: str
-
-
-class _Judging(TypedDict, total=False):
+class _Later(TypedDict, total=False):
     """Older records lack these."""
 
     stall_after: float | None
     progress_pattern: str | None
+    member: Member | None
 
 
-class RunRecord(_Judging):
+class RunRecord(_Later):
     id: str
     tag: str
     session: str
@@ -48,7 +44,7 @@ class RunRecord(_Judging):
     copy_to: str | None
     clear: list[str]
     started: float
-    supervisor: SupervisorId
+    supervisor: ProcessId
     old_log: str | None  # the log's name under logs/, once the tag was launched again
 
 
@@ -64,7 +60,7 @@ class Run:
         self.workspace = workspace
         self.record = record
         self.id, self.tag, self.session = record["id"], record["tag"], record["session"]
-        self.number = _number(self.id)
+        self.number = number_of(self.id)
         self.folder = workspace.records / self.id
         self.health_path = self.folder / "health.json"
         self.supervision_path = self.folder / "supervision.json"
@@ -115,11 +111,7 @@ class Run:
         return boot_id() != known["boot"] or bool(init and init.started > known["started"])
 
     def supervisor(self) -> Process | None:
-        known = self.record["supervisor"]
-        process = Process.find(known["pid"])
-        if process and process.started == known["started"] and boot_id() == known["boot"]:
-            return process
-        return None
+        return Process.recall(self.record["supervisor"])
 
     def job(self, processes: list[Process]) -> set[Process]:
         """The supervisor's descendants, and whatever carries the run's id, with its own."""
@@ -129,15 +121,28 @@ class Run:
         ]
         return {p for p in with_descendants(roots, processes) if p != supervisor}
 
+    def belongs(self, tag: str | None, group: str | None) -> bool:
+        return is_meant(self.tag, self.record.get("member"), tag, group)
+
     def alive(self) -> bool:
         return bool(self.supervisor() or self.job(all_processes()))
 
 
-def history(workspace: Workspace, tag: str | None = None) -> Iterator[Run]:
-    """Runs, the newest first."""
-    for run_id in sorted(_ids(workspace), key=_number, reverse=True):
+def is_meant(own_tag: str, member: Member | None, tag: str | None, group: str | None) -> bool:
+    """A tag says it all. Without one, a command for a group means only that group's runs."""
+    if tag:
+        return own_tag == tag
+    return not group or bool(member and member["group"] == group)
+
+
+def history(
+    workspace: Workspace, tag: str | None = None, group: str | None = None
+) -> Iterator[Run]:
+    """Runs, the last to start first."""
+    turns = _turns(workspace)
+    for run_id in sorted(turns, key=turns.__getitem__, reverse=True):
         run = Run.load(workspace, run_id)
-        if run and tag in (None, run.tag):
+        if run and run.belongs(tag, group):
             yield run
 
 
@@ -146,12 +151,13 @@ def live_runs(workspace: Workspace) -> list[Run]:
     return [run for run in history(workspace) if run.id in marked or run.supervisor()]
 
 
-def latest_run(workspace: Workspace, tag: str | None) -> Run:
-    if run := next(history(workspace, tag), None):
+def latest_run(workspace: Workspace, tag: str | None, group: str | None = None) -> Run:
+    if run := next(history(workspace, tag, group), None):
         return run
     if tags := sorted({run.tag for run in history(workspace)}):
-        raise UsageError(f"the tag {tag} has no run here", f"these have one: {some(tags, 10)}")
-    raise UsageError(
+        asked = f"tag {tag}" if tag else f"group {group}"
+        raise NotFound(f"the {asked} has no run here", f"these have one: {some(tags, 10)}")
+    raise NotFound(
         f"nothing was launched in {workspace.root} yet",
         f"start a run with: dflashctl launch --tag {tag or 'NAME'}",
     )
@@ -159,13 +165,35 @@ def latest_run(workspace: Workspace, tag: str | None) -> Run:
 
 def new_run_id(workspace: Workspace) -> str:
     """A count, which orders runs whatever the clock does, and a random part."""
-    return f"{max(map(_number, _ids(workspace)), default=0) + 1}-{os.urandom(8).hex()}"
+    taken = [*ids_in(workspace.records), *ids_in(workspace.queue)]
+    return f"{max(map(number_of, taken), default=0) + 1}-{os.urandom(8).hex()}"
 
 
-def _ids(workspace: Workspace) -> list[str]:
-    names = os.listdir(workspace.records) if workspace.records.is_dir() else []
-    return [name for name in names if name.partition("-")[0].isdigit()]
+def note_turn(workspace: Workspace, run_id: str) -> None:
+    """A queued run keeps its number, and may start after runs with higher ones."""
+    number, later = max(_turns(workspace).values(), default=(0, 0))
+    if number > number_of(run_id):
+        turns = {**_noted_turns(workspace), run_id: [number, later + 1]}
+        write_record(workspace.private / "turns.json", {"turns": turns})
 
 
-def _number(run_id: str) -> int:
+def ids_in(folder: Path) -> list[str]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return [name.removesuffix(".json") for name in names if name.partition("-")[0].isdigit()]
+
+
+def number_of(run_id: str) -> int:
     return int(run_id.partition("-")[0])
+
+
+def _turns(workspace: Workspace) -> dict[str, tuple[int, ...]]:
+    noted = _noted_turns(workspace)
+    return {
+        run_id: tuple(noted.get(run_id) or (number_of(run_id), 0))
+        for run_id in ids_in(workspace.records)
+    }
+
+
+def _noted_turns(workspace: Workspace) -> dict[str, list[int]]:
+    record = read_record(workspace.private / "turns.json")
+    return dict(record["turns"]) if record else {}

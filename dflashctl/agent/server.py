@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import importlib
 import os
 import signal
@@ -11,26 +10,25 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from .context import Context
-from .errors import DflashctlError, HostError, kind_of
+from .errors import DflashctlError, explained, kind_of
 from .protocol import GREETING, Channel
 from .text import redact
 
-# Request name: the module that has a function of that name. Each loads only when asked for.
+# Each module's functions that answer the request of their name. A module loads when it is asked.
 _HANDLERS = {
-    "plan_deploy": "deploy",
-    "commit_deploy": "deploy",
-    "current_release": "deploy",
-    "launch_defaults": "launch",
-    "launch": "launch",
-    "stop": "stop",
-    "status": "status",
-    "runs": "status",
-    "diagnose": "diagnose",
-    "stacks": "stacks",
-    "watch": "watch",
-    "overview": "overview",
-    "curves": "overview",
-    "gpus": "gpus",
+    "deploy": ("plan_deploy", "commit_deploy"),
+    "history": ("current_release", "releases", "rollback", "manifest", "contents"),
+    "launch": ("launch_defaults", "past_run", "launch"),
+    "stop": ("stop",),
+    "status": ("status", "runs"),
+    "diagnose": ("diagnose",),
+    "stacks": ("stacks",),
+    "watch": ("watch",),
+    "overview": ("overview", "curves"),
+    "gpus": ("gpus",),
+    "outputs": ("list_outputs", "send_outputs"),
+    "execute": ("execute",),
+    "rendezvous": ("offer_rendezvous", "reach_rendezvous", "close_rendezvous"),
 }
 
 
@@ -42,9 +40,24 @@ def serve() -> None:
     channel = Channel(sys.stdin.buffer.read, _write)
     with ExitStack() as cleanup, suppress(EOFError, BrokenPipeError):
         _write(GREETING)
+        request = channel.receive()
+        context = Context(channel, request["place"], cleanup)
+        if request["verbose"]:
+            _trace_programs(context)
         while True:
-            request = channel.receive()
-            _answer(Context(channel, request["place"], cleanup), request)
+            _answer(context, request)
+            # The input of an `exec` may still be on its way when the command has ended.
+            while not isinstance(request := channel.receive(), dict) or "name" not in request:
+                pass
+
+
+def _trace_programs(context: Context) -> None:
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "subprocess.Popen":
+            words = [redact(os.fsdecode(word), context.secrets) for word in arguments[1]]
+            context.send(event="trace", data=words)
+
+    sys.addaudithook(hook)
 
 
 def _write(data: bytes) -> None:
@@ -54,20 +67,11 @@ def _write(data: bytes) -> None:
 
 
 def _answer(context: Context, request: dict[str, Any]) -> None:
-    module = importlib.import_module("." + _HANDLERS[request["name"]], __package__)
+    [home] = (module for module, names in _HANDLERS.items() if request["name"] in names)
+    module = importlib.import_module("." + home, __package__)
     try:
         context.send(result=getattr(module, request["name"])(context, request["arguments"]))
     except (DflashctlError, OSError) as raised:
-        error = raised if isinstance(raised, DflashctlError) else _explain(raised, context)
+        error = explained(raised, context.place["workspace"])
         message, hint = (redact(text, context.secrets) for text in (error.message, error.hint))
         context.send(error=kind_of(error), message=message, hint=hint)
-
-
-def _explain(error: OSError, context: Context) -> HostError:
-    path = error.filename or context.place["workspace"]
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return HostError(f"the disk is full at {path}", "free some space there, and try again")
-    return HostError(
-        f"cannot use {path} on the host: {error.strerror or error}",
-        "check that path and its permissions, or change the setting that names it in hosts.yaml",
-    )

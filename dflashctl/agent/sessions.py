@@ -24,7 +24,7 @@ class Takeover:
     """Everything that has to stop before a tag can run in a session, and the runs that stay."""
 
     def __init__(self, context: Context, tmux: Tmux, request: LaunchRequest) -> None:
-        self._context, self._tmux, self._request = context, tmux, request
+        self._context, self._tmux, self.request = context, tmux, request
         session, workspace = request["session"], context.workspace
         panes = tmux.panes()
         own = live_runs(workspace)
@@ -56,8 +56,16 @@ class Takeover:
             p for p in panes if p.session == session and p.pid not in supervisors
         ]
 
+    def occupants(self) -> list[tuple[str, Process | None]]:
+        """What would be stopped, each in words and with a process that lasts as long as it."""
+        runs = self._own + self._foreign_runs
+        found = [(f"the run of {run.tag}", run.supervisor()) for run in runs]
+        if any(not pane.dead for pane in self._foreign_panes):
+            found.append((f"the end of the tmux session {self.request['session']}", None))
+        return found
+
     def check(self) -> None:
-        request, processes = self._request, all_processes()
+        request, processes = self.request, all_processes()
         foreign = self._pane_processes(processes)
         doomed = foreign.union(*(run.job(processes) for run in self._own + self._foreign_runs))
         if any(process.pid == os.getpid() for process in doomed):
@@ -75,17 +83,17 @@ class Takeover:
 
     def stop(self) -> None:
         context = self._context
-        timeout = 0 if self._request["now"] else self._request["stop_timeout"]
+        timeout = 0 if self.request["now"] else self.request["stop_timeout"]
         for run in self._own + self._foreign_runs:
             stop_run(context, run, timeout)
         if self._foreign_panes:
-            context.notice(f"stopping everything in session {self._request['session']}")
+            context.notice(f"stopping everything in session {self.request['session']}")
             with gpu_memory_released(context, self._pane_processes(all_processes())):
                 terminate(self._pane_processes, timeout, context.notice)
-        self._tmux.kill_session(self._request["session"])
+        self._tmux.kill_session(self.request["session"])
 
     def _reasons(self, foreign: set[Process]) -> list[str]:
-        session = f"the tmux session {self._request['session']}"
+        session = f"the tmux session {self.request['session']}"
         reasons = [
             f"{session} runs {run.tag} of another workspace, {run.workspace.root}"
             for run in self._foreign_runs
@@ -98,7 +106,7 @@ class Takeover:
                 f"{session} holds what dflashctl did not start: {some(labels) or 'a dead pane'}"
             )
         for run in self._own:
-            if run.tag != self._request["tag"] and _is_valuable(run):
+            if run.tag != self.request["tag"] and _is_valuable(run):
                 reasons.append(
                     f"{session} runs {run.tag}, which is healthy and has made progress for over "
                     f"{_VALUABLE_AFTER // 60} minutes"

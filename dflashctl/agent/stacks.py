@@ -35,7 +35,7 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 def stacks(context: Context, query: StacksQuery) -> StacksReport:
-    run = latest_run(context.workspace, query["tag"])
+    run = latest_run(context.workspace, query["tag"], context.place["group"])
     if not query["saved"] and (report := take_stacks(run, context.place))["processes"]:
         return report
     if saved := saved_stacks(run):

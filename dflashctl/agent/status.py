@@ -12,8 +12,9 @@ from .context import Context
 from .logs.health import SNAPSHOT_FORMAT, LogHealth
 from .messages import Finding, RunQuery, RunsQuery, RunStatus
 from .processes import all_processes
+from .queued import Entry, entries, meant
 from .resources import full_disks
-from .runs import Run, history, latest_run
+from .runs import Run, history
 from .storage import read_record
 from .supervision import Supervision, unsupervised
 from .verdict import judge_log, judge_run
@@ -22,14 +23,23 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 
 def status(context: Context, query: RunQuery) -> RunStatus:
-    return Judge(latest_run(context.workspace, query["tag"])).status()
+    return status_of(meant(context.workspace, query["tag"], context.place["group"]))
 
 
 def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
-    if query["tag"]:
-        latest_run(context.workspace, query["tag"])
-    listed = islice(history(context.workspace, query["tag"]), query["limit"])
-    return [{**Judge(run).status(), "stacks": []} for run in listed]
+    workspace, tag, limit = context.workspace, query["tag"], query["limit"]
+    if tag:
+        meant(workspace, tag, None)
+    unstarted = [entry for entry in entries(workspace) if entry.belongs(tag, None)]
+    listed: list[Run | Entry] = [*unstarted, *islice(history(workspace, tag), limit)]
+    listed.sort(key=lambda one: one.number, reverse=True)
+    return [{**status_of(one), "stacks": []} for one in listed[:limit]]
+
+
+def status_of(one: Run | Entry) -> RunStatus:
+    if isinstance(one, Entry) and not one.waiting():
+        one = one.refreshed()  # it may have started a moment ago
+    return Judge(one).status() if isinstance(one, Run) else one.status()
 
 
 class Judge:
@@ -67,6 +77,8 @@ class Judge:
 
         status = judge_run(run, self.health, supervision, outcome, alive)
         status["log"] = str(self.log())
+        if status["member"] and status["failed_at"]:
+            findings.add_rank(status["findings"], self.log())
         if alive and not run.supervisor() and not run.outcome():
             status["findings"].append(findings.unsupervised())
         if alive and not self._log and self.health.pace.first_progress is None:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from .context import Context
-from .errors import HostError, UsageError
+from .errors import HostError, NotFound, UsageError
 from .messages import HELD_MIB, Gpu, Place, StopRequest, StopResult
 from .nvidia import device_number, open_devices, read_cards
 from .processes import Process, all_processes
-from .runs import Run, history, latest_run, live_runs
-from .status import Judge
+from .queued import Entry, entries, meant
+from .runs import Run, history, live_runs
+from .status import status_of
 from .termination import terminate
 from .text import some
+from .workspace import Workspace
 
-# Tells a supervisor that its job is about to be stopped by someone else.
+# Tells a supervisor that its job is about to be stopped by someone else, and a queued launch that
+# it is cancelled.
 STOP_NOTICE = signal.SIGUSR1
 
 _SUPERVISOR_PATIENCE = 10.0
@@ -26,24 +29,67 @@ _LONGEST_DRAIN = 50.0
 
 
 def stop(context: Context, request: StopRequest) -> StopResult:
-    tag, session = request["tag"], request["session"]
+    workspace, tag, session = context.workspace, request["tag"], request["session"]
+    _check_names(workspace, tag, session)
+
+    def named(one: Run | Entry) -> bool:
+        return one.belongs(tag, context.place["group"]) and session in (None, one.session)
+
+    def live() -> list[Run]:
+        return [] if request["queued"] else list(filter(named, live_runs(workspace)))
+
+    waiting = [entry for entry in entries(workspace) if named(entry) and entry.waiting()]
+    if not (tag or session or request["queued"]):
+        _require_one([*live(), *waiting])
+    # The queue first, or its next launch would take the place of the run that is stopped.
+    _cancel(context, waiting)
+    if runs := live():
+        _require_one(runs)
+        stop_run(context, runs[0], request["timeout"])
+    unstarted = [entry for entry in waiting if isinstance(entry.refreshed(), Entry)]
+    latest = next(filter(named, history(workspace)), None)
+    shown = runs[0] if runs else unstarted[0] if unstarted else latest
+    return {
+        "status": status_of(shown) if shown else None,
+        "stopped": bool(runs or unstarted),
+        "cancelled": [entry.tag for entry in unstarted],
+    }
+
+
+def _check_names(workspace: Workspace, tag: str | None, session: str | None) -> None:
+    """A mistyped name must not read as "already stopped"."""
     if tag:
-        latest_run(context.workspace, tag)  # a mistyped tag must not read as "already stopped"
-    sessions = sorted({run.session for run in history(context.workspace)}) if session else []
-    if sessions and session not in sessions:
-        raise UsageError(f"no run has used the session {session}", f"these have: {some(sessions)}")
+        meant(workspace, tag, None)
+    if session:
+        sessions = {run.session for run in history(workspace)}
+        sessions |= {entry.session for entry in entries(workspace)}
+        if sessions and session not in sessions:
+            raise NotFound(
+                f"no run has used the session {session}", f"these have: {some(sorted(sessions))}"
+            )
 
-    def named(run: Run) -> bool:
-        return tag in (None, run.tag) and session in (None, run.session)
 
-    live = list(filter(named, live_runs(context.workspace)))
+def _require_one(live: Sequence[Run | Entry]) -> None:
     if len(live) > 1:
-        runs = some([f"{run.tag} (session {run.session})" for run in live], 10)
-        raise UsageError(f"several runs are live: {runs}", "pick one with --tag or --session")
-    if live:
-        stop_run(context, live[0], request["timeout"])
-    run = live[0] if live else next(filter(named, history(context.workspace)), None)
-    return {"status": Judge(run).status() if run else None, "stopped": bool(live)}
+        queued = [one for one in live if isinstance(one, Entry)]
+        names = [
+            f"{one.tag} ({'queued in ' * (one in queued)}session {one.session})" for one in live
+        ]
+        hint = "pick one with --tag or --session"
+        if queued:
+            hint = "--tag stops one, --session a run and its queue, and --queued just the queue"
+        raise UsageError(f"several runs are live: {some(names, 10)}", hint)
+
+
+def _cancel(context: Context, waiting: list[Entry]) -> None:
+    """The last first, so that none takes the turn of one that has just gone."""
+    for entry in reversed(waiting):
+        if waiter := entry.waiting():
+            context.notice(f"cancelling the queued launch of {entry.tag}")
+            waiter.signal(STOP_NOTICE)
+            waiter.signal(signal.SIGCONT)
+            while waiter.alive():  # at once, unless it has begun to launch
+                time.sleep(0.02)
 
 
 def stop_run(context: Context, run: Run, timeout: float) -> None:

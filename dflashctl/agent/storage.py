@@ -60,6 +60,21 @@ def hash_file(path: Path) -> str:
     return digest.hexdigest()
 
 
+def hash_start(file: IO[bytes], size: int) -> hashlib._Hash:
+    """The hash of a file's first bytes, after which it is left."""
+    digest = hashlib.sha256()
+    file.seek(0)
+    for chunk in chunks_of(file, size):
+        digest.update(chunk)
+    return digest
+
+
+def chunks_of(file: IO[bytes], size: int) -> Iterator[bytes]:
+    while size and (chunk := file.read(min(CHUNK, size))):
+        size -= len(chunk)
+        yield chunk
+
+
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
     path, number = folder / f"{stem}{suffix}", 1
     while os.path.lexists(path):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from .logs.health import RESTART_LINE
 from .messages import Finding, RunStatus, State
 from .monitor import Monitor
 from .notify import Notifier
+from .rendezvous import Tie
 from .restarts import Restarts, obstacle
 from .runs import Outcome, Run
 from .stop import STOP_NOTICE, wait_for_gpu_memory
@@ -34,12 +34,11 @@ _LONGEST_WAIT = 30 * 60.0
 _OF_THE_RUN = ("memory-pressure", "restarted", "not-restarted", "notify-failed")
 
 
-def main() -> None:
-    archive, _, run_id = sys.argv
+def main(archive: Path, run_id: str) -> None:
     signals = _Signals()
     with handoff.connect(run_id) as channel:
         job: handoff.Job = channel.receive()
-        run = Run.load(Workspace.of_agent(Path(archive)), run_id)
+        run = Run.load(Workspace.of_agent(archive), run_id)
         assert run, "launch saves the record before it hands over the job"
         notifier = Notifier(run, job)
         # Whatever loses its parent becomes our child, and so stays in sight.
@@ -97,6 +96,7 @@ class Supervisor:
 
     def _start(self) -> Attempt:
         self._told, self._degraded_since = "running", None
+        self._tie = Tie(self._run.record.get("member") if self._restarts.most else None)
         attempt = Attempt(self._run, self._job)
         if not self._signals.stopping:
             attempt.start()
@@ -109,6 +109,7 @@ class Supervisor:
             if signals.must_terminate:
                 self._terminate()
             self._monitor.look()
+            self._tie.keep()
             if not signals.stopping and self._must_intervene():
                 self._terminate()
                 attempt.reap()
@@ -196,7 +197,7 @@ class Supervisor:
         )
         while not self._stopping():
             if time.monotonic() >= due:
-                if not (lacking := obstacle(self._run, place, errors)):
+                if not (lacking := obstacle(self._run, place, errors) or self._tie.held()):
                     return True
                 if time.monotonic() > due + _LONGEST_WAIT:
                     reason = f"it waited {duration(_LONGEST_WAIT)} in vain for {lacking}"

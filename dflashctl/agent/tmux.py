@@ -35,7 +35,7 @@ class Tmux:
         if not program:
             raise HostError("tmux is not installed", "install it with: apt-get install -y tmux")
         self._program = program
-        self._env = {
+        self.env = {
             name: value
             for name, value in base_environment(place).items()
             if name in _PASSED_ON or (name.startswith(_PASSED_PREFIXES) and value not in secrets)
@@ -43,7 +43,7 @@ class Tmux:
 
     def socket_folder(self) -> Path:
         """The folder of this user's server, which every workspace on the host shares."""
-        base = self._env.get("TMUX_TMPDIR", "")
+        base = self.env.get("TMUX_TMPDIR", "")
         folder = Path(base if os.path.isdir(base) else "/tmp", f"tmux-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
         return folder
@@ -76,6 +76,15 @@ class Tmux:
             time.sleep(0.05)
         raise HostError("the tmux server keeps exiting", "run `tmux new` on the host to see why")
 
+    def set_variable(self, session: str, name: str, value: str) -> None:
+        arguments = ("set-environment", "-t", f"={session}:", name, _literal(value))
+        self._run(*arguments, harmless=("too long",))
+
+    def attach_command(self, session: str, folder: Path, utf8: bool, read_only: bool) -> list[str]:
+        start = _literal(str(folder).replace("#", "##"))
+        attach = ["attach-session", "-t", f"={session}:", "-c", start, *["-r"] * read_only]
+        return [self._program, *["-u"] * utf8, *attach]
+
     def _run(self, *arguments: str, harmless: tuple[str, ...]) -> str:
         hint = "run `tmux ls` on the host to see what is wrong with its server"
         try:
@@ -85,8 +94,8 @@ class Tmux:
                 capture_output=True,
                 text=True,
                 errors="replace",
-                env=self._env,
-                cwd=self._env["HOME"] if os.path.isdir(self._env["HOME"]) else "/",
+                env=self.env,
+                cwd=self.env["HOME"] if os.path.isdir(self.env["HOME"]) else "/",
                 timeout=_PATIENCE,
             )
         except subprocess.TimeoutExpired:
@@ -96,3 +105,8 @@ class Tmux:
         if any(text in done.stderr for text in harmless):
             return ""
         raise HostError(f"tmux {arguments[0]} failed: {done.stderr.strip()}", hint)
+
+
+def _literal(argument: str) -> str:
+    """tmux takes a `;` at an argument's end for the end of the command."""
+    return argument[:-1] + "\\;" if argument.endswith(";") else argument

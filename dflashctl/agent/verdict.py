@@ -60,6 +60,9 @@ def judge_run(
         "findings": found,
         "restarts": len(supervision["restarts"]),
         "stacks": stacks["processes"] if stacks else [],
+        "member": run.record.get("member"),
+        "clock": time.time(),
+        "failed_at": _failed_at(found, health, supervision, outcome),
     }
 
 
@@ -81,6 +84,9 @@ def judge_log(log: Path, health: Health) -> RunStatus:
         "findings": _while_running(health, "python3", degraded),
         "restarts": 0,
         "stacks": [],
+        "member": None,
+        "clock": time.time(),
+        "failed_at": None,
     }
 
 
@@ -88,6 +94,18 @@ def allowance_of(run: Run, health: Health, supervision: Supervision) -> Allowanc
     troubled = bool(health.troubles.found and open_troubles(health))
     stall_after = run.record.get("stall_after")
     return allowance(health.pace, supervision["attempt_started"], stall_after, troubled)
+
+
+def _failed_at(
+    found: list[Finding], health: Health, supervision: Supervision, outcome: Outcome | None
+) -> float | None:
+    """When the first sign of an error was seen."""
+    if not any(one["severity"] == "error" for one in found):
+        return None
+    times = [trouble["time"] for trouble in open_troubles(health, failed=True)]
+    times += [outcome["ended"] if outcome else None]
+    times += [health.pace.moved if supervision["stall"] else None]
+    return min(filter(None, times), default=None)
 
 
 def _live(run: Run, health: Health, supervision: Supervision) -> tuple[State, list[Finding]]:

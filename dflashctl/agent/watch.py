@@ -17,6 +17,7 @@ from .messages import (
     WatchResult,
     verdict_of,
 )
+from .queued import Entry, meant
 from .runs import Run, history, latest_run
 from .status import Judge
 from .workspace import host_path
@@ -26,6 +27,8 @@ _SECONDS_BETWEEN_STATUSES = 0.5
 # A chained exception follows its cause at once, so a short silence ends a traceback.
 _SILENCE = 0.25
 _TRACEBACK_PATIENCE = 1.5
+# Whoever waited for a run to start wants it from its first line.
+_LINES_OF_A_START = 1000
 
 
 class Reporter:
@@ -63,7 +66,35 @@ def settled(context: Context, judge: Judge) -> RunStatus:
 
 
 def watch(context: Context, request: WatchRequest) -> WatchResult:
-    return _Watch(context, request).run()
+    if request["resume"] or request["log"]:
+        return _Watch(context, request, None).run()
+    began = time.monotonic()
+    one = meant(context.workspace, request["tag"], context.place["group"])
+    if isinstance(one, Entry) and not request["once"]:
+        one = await_turn(context, one, request["timeout"])
+        request["lines"] = max(request["lines"], _LINES_OF_A_START)
+        if request["timeout"] is not None:
+            request["timeout"] -= time.monotonic() - began
+    if isinstance(one, Run):
+        return _Watch(context, request, one).run()
+    status = one.status()
+    if request["once"]:
+        return {"status": status, "reason": "once", "matched": None}
+    Reporter(context).report(status)
+    return {"status": status, "reason": "timeout" if one.waiting() else "verdict", "matched": None}
+
+
+def await_turn(context: Context, entry: Entry, timeout: float | None) -> Run | Entry:
+    """Until a queued launch starts, or never will."""
+    reporter = Reporter(context)
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        waiting, now = entry.waiting(), entry.refreshed()
+        if isinstance(now, Run) or not waiting or time.monotonic() > deadline:
+            return now
+        if (status := now.status())["state"] == "queued":
+            reporter.report(status)
+        context.pause(POLL)
 
 
 class _TimedOut(Exception):
@@ -71,13 +102,13 @@ class _TimedOut(Exception):
 
 
 class _Watch:
-    def __init__(self, context: Context, request: WatchRequest) -> None:
+    def __init__(self, context: Context, request: WatchRequest, run: Run | None) -> None:
         self._context = context
         self._request = request
         self._reporter = Reporter(context)
         timeout = request["timeout"]
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self._judge = self._first_judge()
+        self._judge = Judge(run) if run else self._first_judge()
 
     def run(self) -> WatchResult:
         try:
@@ -160,8 +191,9 @@ class _Watch:
 
     def _next_run(self) -> Run | None:
         after, following = self._judge.run, None
-        for run in history(self._context.workspace, self._request["tag"]):
-            if not after or run.number <= after.number:
+        context = self._context
+        for run in history(context.workspace, self._request["tag"], context.place["group"]):
+            if not after or run.id == after.id:
                 break
             following = run
         return following

@@ -50,6 +50,7 @@ class Workspace:
         self.objects = self.private / "objects"
         self.releases = self.private / "releases"
         self.records = self.private / "records"
+        self.queue = self.private / "queue"
         self.checkouts = self.private / "checkouts"
         self.agents = self.private / "agents"
         self.inbox = self.private / "inbox"

@@ -1,38 +1,67 @@
 """The command line: arguments in, exit codes out.
 
-Each command imports what it needs when it runs, which keeps `--help` quick.
+A command's module is loaded only if that command runs, and imports the rest when it does.
 """
 
+import importlib
+import inspect
 import io
 import sys
+from collections.abc import Callable, Iterable
+from functools import wraps
 from typing import Annotated
 
 import typer
 
 from dflashctl import __version__
-from dflashctl.cli import deploy, diagnose, gpus, launch, pictures, status, watch
+from dflashctl.cli.options import VerboseOption
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they would print local variables, secrets among them
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    deploy.deploy,
-    launch.launch,
-    watch.watch,
-    gpus.gpus,
-    status.status,
-    status.stop,
-    deploy.check,
-    diagnose.diagnose,
-    diagnose.stacks,
-    pictures.top,
-    pictures.plot,
-    status.runs,
-):
-    app.command()(command)
+# Under each heading of --help: its commands, each with its module.
+COMMANDS = {
+    "Run": {
+        "deploy": "deploy",
+        "launch": "launch",
+        "watch": "watch",
+        "gpus": "gpus",
+        "status": "status",
+        "stop": "status",
+        "pull": "pull",
+    },
+    "Look closer": {
+        "diagnose": "diagnose",
+        "stacks": "diagnose",
+        "top": "pictures",
+        "plot": "pictures",
+        "exec": "execute",
+        "shell": "execute",
+        "attach": "execute",
+    },
+    "History": {"runs": "status", "releases": "history", "diff": "history", "rollback": "history"},
+    "Set up": {"check": "deploy"},
+}
+
+
+def build_app(only: Iterable[str] = ()) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,  # they would print local variables, secrets among them
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for heading, commands in COMMANDS.items():
+        for name in commands.keys() & only if only else commands:
+            module = importlib.import_module(f"{__name__}.{commands[name]}")
+            command = getattr(module, "exec_" if name == "exec" else name)
+            app.command(name, rich_help_panel=heading)(_with_verbose(command))
+    return app
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    named = [name for name in sys.argv[1:2] if any(name in group for group in COMMANDS.values())]
+    build_app(named)(prog_name="dflashctl")
 
 
 def _print_version(asked: bool) -> None:
@@ -41,17 +70,35 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    verbose: VerboseOption = False,
 ) -> None:
     """Deploy, launch and watch training jobs on GPU hosts and in Proxmox containers."""
+    _trace(verbose)
 
 
-def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    app(prog_name="dflashctl")
+def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
+    """Every command takes -v, and none needs to know."""
+
+    @wraps(command)
+    def run(verbose: bool, **arguments: object) -> None:
+        _trace(verbose)
+        command(**arguments)
+
+    signature = inspect.signature(command)
+    extra = inspect.Parameter(
+        "verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=VerboseOption
+    )
+    run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])  # type: ignore[attr-defined]
+    run.__annotations__ = {**command.__annotations__, "verbose": VerboseOption}
+    return run
+
+
+def _trace(verbose: bool) -> None:
+    if verbose:
+        from dflashctl.views.trace import show_remote_commands
+
+        show_remote_commands()

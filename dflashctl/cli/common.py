@@ -1,33 +1,22 @@
-"""What every command shares: its options, its host, and how it ends."""
+"""What every command shares: its client, how it reports, and how it ends."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import typer
 
-from dflashctl.agent.errors import DflashctlError, UsageError
-from dflashctl.agent.messages import BAD_STATES, RunStatus
+from dflashctl.agent.errors import DflashctlError, HostError
 
 if TYPE_CHECKING:
-    from dflashctl.host.connection import Host
+    from rich.console import RenderableType
+
+    from dflashctl.agent.messages import RunStatus
+    from dflashctl.api import Client
 
 T = TypeVar("T")
-
-HostOption = Annotated[
-    str | None,
-    typer.Option("--host", "-H", metavar="NAME", help="Else DFLASHCTL_HOST, else `default`."),
-]
-ConfigOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Else DFLASHCTL_CONFIG, else the nearest hosts.yaml."),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]
-TagOption = Annotated[
-    str | None, typer.Option("--tag", "-t", metavar="TAG", help="Else that of the latest run.")
-]
-NowOption = Annotated[bool, typer.Option("--now", help="Kill it, with no wait for a checkpoint.")]
+Keys = Callable[[Any], Mapping[str, object]]
 
 _INTERRUPTED = 130
 
@@ -35,17 +24,18 @@ _INTERRUPTED = 130
 @contextmanager
 def opened(
     host: str | None, config: Path | None, as_json: bool, after_ctrl_c: str = ""
-) -> Iterator["Host"]:
-    """The chosen host, inside `reporting`."""
+) -> Iterator["Client"]:
+    """The chosen host or group, inside `reporting`."""
     with reporting(as_json, after_ctrl_c):
-        from dflashctl.config.load import load_host
-        from dflashctl.host.connection import Host
+        from dflashctl.api import connect
         from dflashctl.views.console import notice
 
-        chosen = load_host(config, host)
-        notice(f"host {chosen.name}: {chosen.place}")
-        with Host(chosen, notice) as connection:
-            yield connection
+        with connect(host, config, notice) as client:
+            if client.is_group:
+                notice(f"group {client.name}: {', '.join(one.name for one in client.members)}")
+            else:
+                notice(f"host {client.name}: {client.config.place}")
+            yield client
 
 
 @contextmanager
@@ -61,27 +51,66 @@ def reporting(as_json: bool, after_ctrl_c: str = "") -> Iterator[None]:
         raise typer.Exit(_INTERRUPTED) from None
 
 
-def parsed(flag: str, parse: Callable[[str], T], text: str | None) -> T | None:
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
+def report(
+    client: "Client",
+    as_json: bool,
+    result: T,
+    view: Callable[[T], "RenderableType"],
+    keys: Keys = dict,
+) -> None:
+    from dflashctl.views import console
+
+    if as_json:
+        console.show_json({"host": client.name, **keys(result)})
+    else:
+        console.show(view(result))
 
 
-def exit_by_verdict(status: RunStatus) -> NoReturn:
-    raise typer.Exit(1 if status["state"] in BAD_STATES else 0)
+def report_each(
+    client: "Client",
+    as_json: bool,
+    ask: Callable[["Client"], T],
+    view: Callable[[T], "RenderableType"],
+    keys: Keys = dict,
+) -> list[T]:
+    """For a question to one host. A group's members are asked at once, and shown in turn."""
+    from dflashctl.views import console
+
+    if not client.is_group:
+        report(client, as_json, result := ask(client), view, keys)
+        return [result]
+    answers = client.each(ask)
+    if as_json:
+        console.show_json({"host": client.name, "members": [one.report(keys) for one in answers]})
+    for one in answers:
+        if one.error:
+            console.show_error(one.error, one.host)
+        elif not as_json and one.result is not None:
+            console.show(console.plain(f"{one.host}:", "bold"))
+            console.show(view(one.result))
+    if codes := [one.error.exit_code for one in answers if one.error]:
+        raise typer.Exit(max(codes))
+    return [one.result for one in answers if one.result is not None]
+
+
+def exit_by_verdict(status: "RunStatus", bad: bool = False) -> NoReturn:
+    from dflashctl.agent.messages import BAD_STATES
+
+    if any(found["id"] == "unreachable" for found in status["findings"]):
+        raise typer.Exit(HostError.exit_code)
+    raise typer.Exit(int(bad or status["state"] in BAD_STATES))
 
 
 def _fail(error: DflashctlError, as_json: bool) -> NoReturn:
-    from dflashctl.project.checks import FaultsFound
+    from dflashctl.project.checks.faults import FaultsFound
     from dflashctl.views import console, deploy
 
-    report: dict[str, object] = {"error": error.message, "hint": error.hint}
+    keys: dict[str, object] = {"error": error.message, "hint": error.hint}
     if isinstance(error, FaultsFound):
-        report["faults"] = error.faults
+        keys["faults"] = error.faults
         for fault in error.faults:
             console.show(deploy.fault(fault), console.err)
     console.show_error(error)
     if as_json:
-        console.show_json(report)
+        console.show_json(keys)
     raise typer.Exit(error.exit_code)

@@ -1,11 +1,17 @@
 """`deploy` and `check`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflashctl.cli.common import ConfigOption, HostOption, JsonOption, opened
+from dflashctl.cli.common import opened, report
+from dflashctl.cli.options import ConfigOption, DryRunOption, HostOption, JsonOption
+
+if TYPE_CHECKING:
+    from dflashctl.project.checks.faults import Fault
+
+_StrictOption = Annotated[bool, typer.Option("--strict", help="Let a warning refuse it too.")]
 
 
 def deploy(
@@ -13,45 +19,43 @@ def deploy(
         list[Path] | None,
         typer.Argument(metavar="[FILE]...", help="Lay just these over the current release."),
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only list what would change.")
-    ] = False,
-    no_check: Annotated[bool, typer.Option("--no-check", help="Skip the syntax check.")] = False,
+    dry_run: DryRunOption = False,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Skip the checks.")] = False,
+    strict: _StrictOption = False,
     host: HostOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check the project, send what changed, verify it, and make it the current release."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations import deploy as operation
-        from dflashctl.views import console
+    with opened(host, config, as_json) as client:
         from dflashctl.views.deploy import deployed
 
-        result = operation.deploy(connection, files or (), dry_run, syntax=not no_check)
-        if as_json:
-            console.show_json({"host": connection.config.name, **result})
-        else:
-            console.show(deployed(result))
+        result = client.deploy(files or (), dry_run=dry_run, check=not no_check, strict=strict)
+        show_warnings(result["warnings"])
+        report(client, as_json, result, deployed)
 
 
 def check(
     files: Annotated[
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="Check just these.")
     ] = None,
+    strict: _StrictOption = False,
     host: HostOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run the checks of deploy, with no connection."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.agent.text import count
-        from dflashctl.operations import check as operation
-        from dflashctl.views import console
+    with opened(host, config, as_json) as client:
+        from dflashctl.views.deploy import checked
 
-        scan = operation.check(connection.config, files or (), console.notice)
-        if as_json:
-            counts = {"files": len(scan.files), "python_files": scan.python_files}
-            console.show_json({"host": connection.config.name, **counts, "faults": scan.faults})
-        else:
-            text = f"no faults in {count(scan.python_files, 'Python file')}"
-            console.show(console.plain(f"{text}, of {count(len(scan.files), 'file')}", "green"))
+        result = client.check(files or (), strict=strict)
+        show_warnings(result["warnings"], every=True)
+        report(client, as_json, result, checked)
+
+
+def show_warnings(found: list["Fault"], every: bool = False) -> None:
+    from dflashctl.views import console
+    from dflashctl.views.deploy import warnings
+
+    for row in warnings(found, every):
+        console.show(row, console.err)

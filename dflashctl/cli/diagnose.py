@@ -1,22 +1,16 @@
 """`diagnose` and `stacks`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dflashctl.agent.errors import UsageError
-from dflashctl.agent.messages import Finding
-from dflashctl.cli.common import (
-    ConfigOption,
-    HostOption,
-    JsonOption,
-    TagOption,
-    opened,
-    parsed,
-    reporting,
-)
-from dflashctl.config.values import parse_tag
+from dflashctl.cli.common import exit_by_verdict, opened, report, report_each, reporting
+from dflashctl.cli.options import ConfigOption, HostOption, JsonOption, TagOption
+
+if TYPE_CHECKING:
+    from dflashctl.agent.messages import Finding
 
 
 def diagnose(
@@ -35,27 +29,22 @@ def diagnose(
     with reporting(as_json):
         if file and tag:
             raise UsageError("FILE and --tag exclude each other", "drop one of them")
-    findings = (
-        _of_file(file, host, config, as_json) if file else _of_run(tag, host, config, as_json)
-    )
-    raise typer.Exit(int(any(found["severity"] == "error" for found in findings)))
-
-
-def _of_run(tag: str | None, host: str | None, config: Path | None, as_json: bool) -> list[Finding]:
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations.diagnose import of_run
-        from dflashctl.views import console
+    if file:
+        raise typer.Exit(int(_has_error(_of_file(file, host, config, as_json))))
+    with opened(host, config, as_json) as client:
         from dflashctl.views.status import verdict
 
-        status = of_run(connection, parsed("--tag", parse_tag, tag))
-        if as_json:
-            console.show_json({"host": connection.config.name, **status})
-        else:
-            console.show(verdict(status) + ("" if status["findings"] else "\nnothing is wrong"))
-    return status["findings"]
+        status = client.diagnose(tag)
+        calm = "" if status["findings"] else "\nnothing is wrong"
+        report(client, as_json, status, lambda found: verdict(found) + calm)
+    exit_by_verdict(status, _has_error(status["findings"]))
 
 
-def _of_file(file: Path, host: str | None, config: Path | None, as_json: bool) -> list[Finding]:
+def _has_error(findings: list["Finding"]) -> bool:
+    return any(found["severity"] == "error" for found in findings)
+
+
+def _of_file(file: Path, host: str | None, config: Path | None, as_json: bool) -> list["Finding"]:
     with reporting(as_json):
         from dflashctl.config.load import load_host_if_any
         from dflashctl.operations.diagnose import of_file
@@ -80,13 +69,7 @@ def stacks(
     as_json: JsonOption = False,
 ) -> None:
     """Show what each thread of the job is doing now. It never harms the job."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs
-        from dflashctl.views import console
+    with opened(host, config, as_json) as client:
         from dflashctl.views.stacks import full_stacks
 
-        report = runs.stacks(connection, parsed("--tag", parse_tag, tag), saved)
-        if as_json:
-            console.show_json({"host": connection.config.name, **report})
-        else:
-            console.show(full_stacks(report))
+        report_each(client, as_json, lambda one: one.stacks(tag, saved=saved), full_stacks)

@@ -1,21 +1,24 @@
 """`launch`."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dflashctl.agent.errors import UsageError
-from dflashctl.cli.common import (
+from dflashctl.cli.common import opened, report
+from dflashctl.cli.deploy import show_warnings
+from dflashctl.cli.options import (
     ConfigOption,
     HostOption,
     JsonOption,
     NowOption,
     TagOption,
-    opened,
-    parsed,
+    complete_tag,
 )
-from dflashctl.config.values import parse_gpus, parse_session, parse_tag
+
+if TYPE_CHECKING:
+    from dflashctl.operations.deploy import Deployed
 
 _AFTER_CTRL_C = "a launch that has begun to stop the old run goes on: see `dflashctl status`"
 
@@ -26,6 +29,18 @@ def launch(
     ] = None,
     tag: TagOption = None,
     deploy: Annotated[bool, typer.Option("--deploy", help="Deploy first.")] = False,
+    from_run: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="RUN",
+            help="Reuse the release, command and arguments of a run: its number, or a tag.",
+            autocompletion=complete_tag,
+        ),
+    ] = None,
+    after: Annotated[
+        bool, typer.Option("--after", help="Queue it, to start when the session's run ends.")
+    ] = False,
     wait: Annotated[
         bool, typer.Option("--wait", help="Return at the first progress line, or the run's end.")
     ] = False,
@@ -46,10 +61,9 @@ def launch(
     as_json: JsonOption = False,
 ) -> None:
     """Stop the old run, clear the cache, start the job in tmux, and confirm that it started."""
-    with opened(host, config, as_json, _AFTER_CTRL_C) as connection:
-        from dflashctl.operations import launch as operation
+    with opened(host, config, as_json, _AFTER_CTRL_C) as client:
+        from dflashctl.project.tags import remember_tags
         from dflashctl.views import console
-        from dflashctl.views.deploy import deployed
         from dflashctl.views.follow import StatusLine
         from dflashctl.views.status import details
 
@@ -59,34 +73,37 @@ def launch(
                 f"unexpected argument {args[0]!r}",
                 "a tag follows --tag, and the job's arguments follow --",
             )
-        options = operation.LaunchOptions(
-            tag=parsed("--tag", parse_tag, tag),
-            args=args or (),
-            session=parsed("--session", parse_session, session),
-            gpus=parsed("--gpus", parse_gpus, gpus),
-            deploy=deploy,
-            wait=wait,
-            fresh=fresh,
-            now=now,
-            keep_cache=keep_cache,
-            force=force,
-        )
         with StatusLine() as status_line:
-            result = operation.launch(
-                connection,
-                options,
+            result = client.launch(
+                tag,
+                args or (),
+                deploy=deploy,
+                from_run=from_run,
+                after=after,
+                wait=wait,
+                fresh=fresh,
+                now=now,
+                keep_cache=keep_cache,
+                gpus=gpus,
+                session=session,
+                force=force,
                 confirm=console.confirm,
-                on_deploy=lambda done: console.show(deployed(done), console.err),
+                on_deploy=_show_deploy,
                 on_status=status_line.update,
             )
+        remember_tags(client.config.root, [result["status"]["tag"]])
         if result["tail"]:
             console.notice("the log ends with:")
             console.show(
                 console.plain("\n".join(f"  {line}" for line in result["tail"])), console.err
             )
-        if as_json:
-            report = {"host": connection.config.name, **result["status"], "tail": result["tail"]}
-            console.show_json(report)
-        else:
-            console.show(details(result["status"]))
+        report(client, as_json, result["status"], details, lambda s: {**s, "tail": result["tail"]})
     raise typer.Exit(int(result["failed"]))
+
+
+def _show_deploy(result: "Deployed") -> None:
+    from dflashctl.views import console
+    from dflashctl.views.deploy import deployed
+
+    show_warnings(result["warnings"])
+    console.show(deployed(result), console.err)

@@ -2,15 +2,25 @@
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dflashctl.agent.errors import CheckFailed, HostError, UsageError
-from dflashctl.agent.messages import BAD_STATES
 from dflashctl.agent.text import some
-from dflashctl.cli.common import ConfigOption, HostOption, JsonOption, opened, parsed, reporting
-from dflashctl.config.values import parse_tag
+from dflashctl.cli.common import opened, reporting
+from dflashctl.cli.options import (
+    ConfigOption,
+    HostOption,
+    JsonOption,
+    complete_host,
+    complete_tag,
+    tag_option,
+)
+
+if TYPE_CHECKING:
+    from dflashctl.agent.messages import TagCurves
+    from dflashctl.api import Client
 
 _PICTURES = (".png", ".svg")
 _MOST_TAGS = 10
@@ -24,7 +34,13 @@ class Metric(str, Enum):
 def top(
     hosts: Annotated[
         list[str] | None,
-        typer.Option("--host", "-H", metavar="NAME", help="Else every host. Repeatable."),
+        typer.Option(
+            "--host",
+            "-H",
+            metavar="NAME",
+            help="Else every host. Repeatable.",
+            autocompletion=complete_host,
+        ),
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Print one picture, and return.")] = False,
     config: ConfigOption = None,
@@ -32,6 +48,7 @@ def top(
 ) -> None:
     """A live screen of every host: state, curves, GPUs, findings and the log's tail. q quits."""
     with reporting(as_json):
+        from dflashctl.agent.messages import BAD_STATES
         from dflashctl.config.load import load_hosts
         from dflashctl.operations.top import blank_report, survey
         from dflashctl.views import console
@@ -62,12 +79,12 @@ def top(
 
 def plot(
     named: Annotated[
-        list[str] | None, typer.Argument(metavar="[TAG]...", help="Else that of the latest run.")
-    ] = None,
-    tags: Annotated[
         list[str] | None,
-        typer.Option("--tag", "-t", metavar="TAG", help="The same as a TAG. Repeatable."),
+        typer.Argument(
+            metavar="[TAG]...", help="Else that of the latest run.", autocompletion=complete_tag
+        ),
     ] = None,
+    tags: Annotated[list[str] | None, tag_option("The same as a TAG. Repeatable.")] = None,
     metric: Annotated[
         Metric, typer.Option(case_sensitive=False, help="What to draw against the step.")
     ] = Metric.loss,
@@ -80,17 +97,16 @@ def plot(
     as_json: JsonOption = False,
 ) -> None:
     """Draw the loss or throughput of one or several tags, in the terminal or into a file."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs
+    with opened(host, config, as_json) as client:
         from dflashctl.views import console
         from dflashctl.views.chart import LABELS, Chart
 
-        wanted = [parsed("--tag", parse_tag, tag) or "" for tag in [*(named or ()), *(tags or ())]]
+        wanted = [*(named or ()), *(tags or ())]
         if len(set(wanted)) > _MOST_TAGS:
             raise UsageError(f"a plot holds at most {_MOST_TAGS} tags", "name fewer")
         if output and output.suffix.lower() not in _PICTURES:
             raise UsageError(f"--output: {output} is neither .png nor .svg", "name it loss.png")
-        curves = runs.curves(connection, wanted)
+        curves = _curves(client, wanted)
         name, label = metric.value, LABELS[metric.value]
         series = {c["tag"]: c["loss" if metric is Metric.loss else "tokens_per_s"] for c in curves}
         if log_y:
@@ -110,7 +126,18 @@ def plot(
             console.notice(f"wrote {output}")
         if as_json:
             file = output and str(output)
-            console.show_json({"host": connection.config.name, "curves": curves, "output": file})
+            console.show_json({"host": client.name, "curves": curves, "output": file})
         elif not output:
             height = max(8, min(24, console.out.height - 4))
             console.show(Chart(series, label, height, log_y, legend=True))
+
+
+def _curves(client: "Client", tags: list[str]) -> list["TagCurves"]:
+    """Ranks report the same loss, if any. So of a group, those of the member that shows most."""
+    if not client.is_group:
+        return client.curves(tags)
+    from dflashctl.operations.group.members import results
+
+    answers = client.each(lambda member: member.curves(tags))
+    found = [one.result for one in answers if one.result] or results(answers)
+    return max(found, key=lambda curves: sum(len(one["loss"]) for one in curves))

@@ -4,17 +4,16 @@ from typing import Annotated
 
 import typer
 
-from dflashctl.cli.common import (
+from dflashctl.cli.common import exit_by_verdict, opened, report, report_each
+from dflashctl.cli.options import (
     ConfigOption,
     HostOption,
     JsonOption,
+    LimitOption,
     NowOption,
     TagOption,
-    exit_by_verdict,
-    opened,
-    parsed,
+    tag_option,
 )
-from dflashctl.config.values import parse_session, parse_tag
 
 
 def status(
@@ -24,69 +23,61 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show a run's state, its progress, and what went wrong."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs as operation
-        from dflashctl.views import console
+    with opened(host, config, as_json) as client:
+        from dflashctl.project.tags import remember_tags
         from dflashctl.views.status import details
 
-        result = operation.status(connection, parsed("--tag", parse_tag, tag))
-        if as_json:
-            console.show_json({"host": connection.config.name, **result})
-        else:
-            console.show(details(result))
+        result = client.status(tag)
+        report(client, as_json, result, details)
+        remember_tags(client.config.root, [result["tag"]])
     exit_by_verdict(result)
 
 
 def stop(
-    tag: Annotated[
-        str | None, typer.Option("--tag", "-t", metavar="TAG", help="Else the one live run.")
-    ] = None,
+    tag: Annotated[str | None, tag_option("Its run and its queued launches.")] = None,
     session: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The run in this tmux session.")
+        str | None,
+        typer.Option(metavar="NAME", help="The run in this tmux session, and its queue."),
     ] = None,
+    queued: Annotated[bool, typer.Option("--queued", help="Only cancel queued launches.")] = False,
     now: NowOption = False,
     host: HostOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Stop a run and all of its processes, and no others."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs as operation
+    with opened(host, config, as_json) as client:
         from dflashctl.views import console
         from dflashctl.views.status import verdict
 
-        tag, session = parsed("--tag", parse_tag, tag), parsed("--session", parse_session, session)
-        result = operation.stop(connection, tag, session, now)
+        result = client.stop(tag, session=session, now=now, queued=queued)
         if not result["stopped"]:
-            console.notice("no live run to stop")
+            console.notice("nothing is queued" if queued else "no live run to stop")
         if as_json:
-            report = result["status"] or {"tag": None, "state": None}
-            console.show_json(
-                {"host": connection.config.name, **report, "stopped": result["stopped"]}
-            )
+            keys = result["status"] or {"tag": None, "state": None}
+            done = {"stopped": result["stopped"], "cancelled": result["cancelled"]}
+            console.show_json({"host": client.name, **keys, **done})
         elif result["status"]:
             console.show(verdict(result["status"]))
 
 
 def runs(
-    tag: Annotated[
-        str | None, typer.Option("--tag", "-t", metavar="TAG", help="Else those of every tag.")
-    ] = None,
-    limit: Annotated[
-        int, typer.Option("--limit", "-n", metavar="N", min=1, max=100_000, help="The newest N.")
-    ] = 20,
+    tag: Annotated[str | None, tag_option("Else those of every tag.")] = None,
+    limit: LimitOption = 20,
     host: HostOption = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the runs, the newest first, with release, duration, last loss and verdict."""
-    with opened(host, config, as_json) as connection:
-        from dflashctl.operations import runs as operation
-        from dflashctl.views import console
+    """List the runs and the queue, the newest first, with release, last loss and verdict."""
+    with opened(host, config, as_json) as client:
+        from dflashctl.project.tags import remember_tags
         from dflashctl.views.runs import run_table
 
-        listed = operation.history(connection, parsed("--tag", parse_tag, tag), limit)
-        if as_json:
-            console.show_json({"host": connection.config.name, "runs": listed})
-        else:
-            console.show(run_table(listed))
+        listed = report_each(
+            client,
+            as_json,
+            lambda one: one.runs(tag, limit=limit),
+            run_table,
+            lambda found: {"runs": found},
+        )
+        remember_tags(client.config.root, (run["tag"] for found in listed for run in found))

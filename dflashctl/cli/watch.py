@@ -1,24 +1,19 @@
 """`watch`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dflashctl.agent.errors import UsageError
-from dflashctl.agent.messages import BAD_STATES, WatchRequest, WatchResult
-from dflashctl.cli.common import (
-    ConfigOption,
-    HostOption,
-    JsonOption,
-    TagOption,
-    exit_by_verdict,
-    opened,
-    parsed,
-)
-from dflashctl.config.values import parse_duration, parse_pattern, parse_tag
+from dflashctl.cli.common import exit_by_verdict, opened
+from dflashctl.cli.gpus import beside_a_verdict
+from dflashctl.cli.options import ConfigOption, HostOption, JsonOption, TagOption
+from dflashctl.config.values import parse_pattern, parsed
 
 if TYPE_CHECKING:
-    from dflashctl.host.connection import Host
+    from dflashctl.agent.messages import WatchResult
+    from dflashctl.api import Client
 
 _MOST_LINES = 100_000
 _TIMED_OUT = 4
@@ -54,65 +49,73 @@ def watch(
     as_json: JsonOption = False,
 ) -> None:
     """Show the log's last lines, then follow it until the run ends or goes wrong."""
-    with opened(host, config, as_json) as connection:
+    with opened(host, config, as_json) as client:
+        from dflashctl.agent.messages import BAD_STATES
         from dflashctl.views.console import notice
 
-        if once and forever:
-            raise UsageError("--once and --forever exclude each other", "drop one of them")
-        request = WatchRequest(
-            tag=parsed("--tag", parse_tag, tag),
-            log=log,
-            grep=[parsed("--grep", parse_pattern, pattern) or "" for pattern in grep or ()],
+        patterns = [parsed("--grep", parse_pattern, pattern) or "" for pattern in grep or ()]
+        start = partial(
+            client.watch,
+            tag,
+            grep=patterns,
             lines=lines,
-            until=parsed("--until", parse_pattern, until),
-            timeout=parsed("--timeout", parse_duration, timeout),
+            until=until,
+            timeout=timeout,
             once=once,
             forever=forever,
-            progress_pattern=connection.config.settings.progress_pattern,
-            resume=None,
+            log=log,
         )
-        result = (_look_once if once else _follow)(connection, request, as_json)
+        result = (_look_once if once else _follow)(client, start, patterns, as_json)
         if result["reason"] == "timeout":
             notice(f"--timeout {timeout} has passed")
             raise typer.Exit(_TIMED_OUT)
-        if until is not None and result["reason"] != "matched":
-            if result["status"]["state"] not in BAD_STATES:
-                notice(f"no line matches {until}")
-            raise typer.Exit(1)
-    exit_by_verdict(result["status"])
+        unmatched = until is not None and result["reason"] != "matched"
+        if unmatched and result["status"]["state"] not in BAD_STATES:
+            notice(f"no line matches {until}")
+    exit_by_verdict(result["status"], unmatched)
 
 
-def _follow(host: "Host", request: WatchRequest, as_json: bool) -> WatchResult:
-    from dflashctl.operations import watch as operation
+def _follow(
+    client: "Client", start: Callable[..., "WatchResult"], patterns: list[str], as_json: bool
+) -> "WatchResult":
     from dflashctl.views.console import show_json
     from dflashctl.views.follow import Follower, JsonFollower, StatusLine
 
-    with StatusLine() as status_line:
-        view = JsonFollower(host.config.name) if as_json else Follower(status_line, request["grep"])
-        result = operation.watch(host, request, view.lines, view.status)
+    with StatusLine() as line:
+        view = JsonFollower(client.name) if as_json else Follower(line, patterns, _labels(client))
+        result = start(on_lines=view.lines, on_status=view.status)
     if as_json:
         ending = {"reason": result["reason"], "matched": result["matched"]}
-        show_json({"event": "end", "host": host.config.name, **result["status"], **ending})
+        show_json({"event": "end", "host": client.name, **result["status"], **ending})
     return result
 
 
-def _look_once(host: "Host", request: WatchRequest, as_json: bool) -> WatchResult:
-    from dflashctl.operations import gpus
-    from dflashctl.operations import watch as operation
+def _look_once(
+    client: "Client", start: Callable[..., "WatchResult"], patterns: list[str], as_json: bool
+) -> "WatchResult":
     from dflashctl.views.console import show, show_json
     from dflashctl.views.follow import Follower, StatusLine
-    from dflashctl.views.gpus import gpu_report
+    from dflashctl.views.gpus import gpu_report, gpu_reports
     from dflashctl.views.status import verdict
 
-    lines: list[str] = []
-    on_lines = lines.extend if as_json else Follower(StatusLine(), request["grep"]).lines
-    result = operation.watch(host, request, on_lines, lambda _: None)
-    if as_json:
-        found = {"lines": lines, "matched": result["matched"]}
-        show_json(
-            {"host": host.config.name, **result["status"], **found, **gpus.gpus_or_warning(host)}
-        )
-    else:
+    labels = _labels(client)
+    if not as_json:
+        result = start(on_lines=Follower(StatusLine(), patterns, labels).lines)
         show(verdict(result["status"]))
-        show(gpu_report(gpus.gpus_or_warning(host)))
+        cards = beside_a_verdict(client)
+        show(gpu_reports(cards) if client.is_group else gpu_report(cards[client.name]))
+        return result
+    lines: list[str] = []
+    result = start(on_lines=lambda host, new: lines.extend(labels.get(host, "") + n for n in new))
+    cards = beside_a_verdict(client)
+    keys: dict[str, Any] = {**result["status"], **cards.get(client.name, {})}
+    for member in keys.get("members", ()):
+        member.update(cards[member["host"]])
+    show_json({"host": client.name, **keys, "lines": lines, "matched": result["matched"]})
     return result
+
+
+def _labels(client: "Client") -> dict[str, str]:
+    from dflashctl.views.console import labels
+
+    return labels([one.name for one in client.members]) if client.is_group else {}

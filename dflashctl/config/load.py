@@ -1,4 +1,4 @@
-"""Find hosts.yaml, check all of it, and pick one host."""
+"""Find hosts.yaml, check all of it, and pick one host or group."""
 
 import difflib
 import os
@@ -13,6 +13,8 @@ from dflashctl.agent.errors import UsageError
 from dflashctl.config.settings import Settings
 from dflashctl.config.yaml_file import Location, YamlFile
 
+MOST_MEMBERS = 128
+
 _EXAMPLE = "a small one is:\n  command: python train.py\n  hosts:\n    local: {}"
 
 
@@ -23,6 +25,7 @@ class HostConfig:
     name: str
     root: Path
     settings: Settings
+    group: str | None = None  # the one that it was picked through
 
     @property
     def is_local(self) -> bool:
@@ -60,16 +63,82 @@ class _NoDefault(UsageError):
     """There are several hosts, and none was picked."""
 
 
+class Inventory:
+    """All of one hosts.yaml, checked."""
+
+    def __init__(self, config: Path | None = None) -> None:
+        file = self._file = YamlFile(find_config(config))
+        top = _mapping(file, (), file.data)
+        default, groups = top.pop("default", None), top.pop("groups", None)
+        listed = _mapping(file, ("hosts",), top.pop("hosts", None))
+        _validate(file, (), top)
+        if not listed:
+            raise UsageError(f"{file.where(('hosts',))}: `hosts` names no host", _EXAMPLE)
+        self.root = file.path.parent.resolve()
+        self.hosts = {name: _host_settings(file, name, top, own) for name, own in listed.items()}
+        self.groups = {
+            name: self._members(name, members)
+            for name, members in _mapping(file, ("groups",), groups).items()
+        }
+        self.names = [*self.hosts, *self.groups]
+        self.default = None if default is None else str(default)
+        if self.default is not None and self.default not in self.names:
+            raise UsageError(
+                f"{file.where(('default',))}: there is no host {default!r}",
+                _suggest(self.default, self.names),
+            )
+
+    def pick(self, name: str | None = None) -> list[HostConfig]:
+        """The host that a command means, or the members of the group."""
+        name = name or os.environ.get("DFLASHCTL_HOST") or self.default
+        if not name and len(self.hosts) > 1:
+            raise _NoDefault(
+                f"{self._file.path} has several hosts: {', '.join(self.names)}",
+                "pick one with -H, DFLASHCTL_HOST, or `default` in the file",
+            )
+        if name in self.groups:
+            return [self._host(member, name) for member in self.groups[name]]
+        return [self._host(name or self.names[0], None)]
+
+    def _host(self, name: str, group: str | None) -> HostConfig:
+        if name not in self.hosts:
+            raise UsageError(f"{self._file.path} has no host {name!r}", _suggest(name, self.names))
+        host = HostConfig(name, self.root, self.hosts[name], group)
+        workspace = self.root / os.path.expanduser(host.workspace)
+        if host.is_local and workspace.resolve() == self.root:
+            raise UsageError(
+                f"{self._file.where(('hosts', name, 'workspace'))}: "
+                "the workspace is the project root",
+                "name a folder of its own",
+            )
+        return host
+
+    def _members(self, group: str, members: object) -> list[str]:
+        where = f"{self._file.where(('groups', group))}: the group {group!r}"
+        if group in self.hosts:
+            raise UsageError(f"{where} has the name of a host", "rename one of the two")
+        if not isinstance(members, list) or not 0 < len(members) <= MOST_MEMBERS:
+            raise UsageError(
+                f"{where} is not a list of 1 to {MOST_MEMBERS} hosts", f"write {group}: [a, b]"
+            )
+        places: dict[object, str] = {}
+        for name in map(str, members):
+            if name not in self.hosts:
+                raise UsageError(f"{where} names no host {name!r}", _suggest(name, self.hosts))
+            host = HostConfig(name, self.root, self.hosts[name])
+            place = (host.place, host.settings.ssh_config, host.workspace)
+            if place in places:
+                raise UsageError(
+                    f"{where} names one workspace twice, as {places[place]} and {name}",
+                    "each member needs a machine or a container of its own",
+                )
+            places[place] = name
+        return list(places.values())
+
+
 def load_host(config: Path | None = None, host: str | None = None) -> HostConfig:
-    file = YamlFile(_find(config))
-    hosts, default = _read(file)
-    name = host or os.environ.get("DFLASHCTL_HOST") or default
-    if not name and len(hosts) > 1:
-        raise _NoDefault(
-            f"{file.path} has several hosts: {', '.join(hosts)}",
-            "pick one with -H, DFLASHCTL_HOST, or `default` in the file",
-        )
-    return _choose(file, hosts, name or next(iter(hosts)))
+    """Of a group, its first member."""
+    return Inventory(config).pick(host)[0]
 
 
 def load_host_if_any(config: Path | None = None, host: str | None = None) -> HostConfig | None:
@@ -85,40 +154,13 @@ def load_host_if_any(config: Path | None = None, host: str | None = None) -> Hos
 
 
 def load_hosts(config: Path | None = None, names: Sequence[str] = ()) -> list[HostConfig]:
-    """Those that are named, else all."""
-    file = YamlFile(_find(config))
-    hosts, _ = _read(file)
-    return [_choose(file, hosts, name) for name in dict.fromkeys(names or hosts)]
+    """Those that are named, by themselves or by a group; else all."""
+    inventory = Inventory(config)
+    picked = (host for name in names or inventory.hosts for host in inventory.pick(name))
+    return list({host.name: host for host in picked}.values())
 
 
-def _read(file: YamlFile) -> tuple[dict[str, Settings], str | None]:
-    """Every host's settings, and the default host."""
-    top = _mapping(file, (), file.data)
-    default, listed = top.pop("default", None), _mapping(file, ("hosts",), top.pop("hosts", None))
-    _validate(file, (), top)
-    if not listed:
-        raise UsageError(f"{file.where(('hosts',))}: `hosts` names no host", _EXAMPLE)
-    hosts = {name: _host_settings(file, name, top, own) for name, own in listed.items()}
-    if default is not None and str(default) not in hosts:
-        where = file.where(("default",))
-        raise UsageError(f"{where}: there is no host {default!r}", _suggest(str(default), hosts))
-    return hosts, None if default is None else str(default)
-
-
-def _choose(file: YamlFile, hosts: dict[str, Settings], name: str) -> HostConfig:
-    if name not in hosts:
-        raise UsageError(f"{file.path} has no host {name!r}", _suggest(name, hosts))
-    chosen = HostConfig(name, file.path.parent.resolve(), hosts[name])
-    if (
-        chosen.is_local
-        and (chosen.root / os.path.expanduser(chosen.workspace)).resolve() == chosen.root
-    ):
-        where = file.where(("hosts", name, "workspace"))
-        raise UsageError(f"{where}: the workspace is the project root", "name a folder of its own")
-    return chosen
-
-
-def _find(config: Path | None) -> Path:
+def find_config(config: Path | None) -> Path:
     if named := config or os.environ.get("DFLASHCTL_CONFIG"):
         return Path(os.path.expanduser(named))
     try:
@@ -130,7 +172,7 @@ def _find(config: Path | None) -> Path:
             return folder / "hosts.yaml"
     raise _NoConfig(
         f"there is no hosts.yaml in {here} or above it",
-        f"name one with --config, or write one; {_EXAMPLE}",
+        f"name one with --config, or write one with `dflashctl init`; {_EXAMPLE}",
     )
 
 
@@ -166,7 +208,7 @@ def _validate(file: YamlFile, location: Location, data: dict[str, object]) -> Se
         for error in invalid.errors():
             key, where = str(error["loc"][0]), file.where((*location, *error["loc"]))
             if error["type"] == "extra_forbidden":
-                keys = [*known, *([] if location else ["default", "hosts"])]
+                keys = [*known, *([] if location else ["default", "groups", "hosts"])]
                 problems.append(f"{where}: unknown key {key!r}; {_suggest(key, keys)}")
             else:
                 problems.append(f"{where}: {key}: {error['msg'].removeprefix('Value error, ')}")

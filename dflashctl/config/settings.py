@@ -27,6 +27,12 @@ def _destination(text: str) -> str:
     return text
 
 
+def _address(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", text):
+        raise ValueError(f"{text!r} is not a host's name or IPv4 address: leave out any port")
+    return text
+
+
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError(f"{name!r} cannot name a variable: use letters, digits and _")
@@ -103,3 +109,7 @@ class Settings(BaseModel):
     on_unhealthy: Annotated[Literal["keep", "stop", "restart"], _AnyCase] | None = None
     notify: _Text | None = None
     python_hook: bool = True
+    unchecked: _Texts = []
+    keep_releases: Annotated[int, Field(ge=1)] = 20
+    keep_runs: Annotated[int, Field(ge=1)] | None = None
+    address: Annotated[str, AfterValidator(_address)] | None = None

@@ -1,10 +1,23 @@
 """Small values that both hosts.yaml and the command line take. Each parser raises ValueError."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from dflashctl.agent.errors import UsageError
+
+T = TypeVar("T")
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 1000 * 86400
+
+
+def parsed(flag: str, parse: Callable[[str], T], text: object) -> T | None:
+    """An option's value, or an error that names the option."""
+    try:
+        return None if text is None else parse(str(text))
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
 
 
 def parse_duration(text: object) -> float:

@@ -1,10 +1,12 @@
 """The conversation with one agent, which lasts for one command."""
 
+import logging
+import shlex
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from dflashctl.agent import errors
@@ -19,6 +21,11 @@ from dflashctl.host.transport import Command
 # On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
 _GREETING_PATIENCE = 60
 _INSTALL = "install it with: "
+# sshd drops logins at random once ten are under way.
+_MOST_LOGINS = 8
+_LOGINS: dict[str | None, threading.Semaphore] = {}
+
+_log = logging.getLogger(__name__)
 
 
 class ConnectionLost(HostError):
@@ -47,7 +54,7 @@ class Host:
         """The next request connects anew."""
         agent, self._agent = self._agent, None
         if agent:
-            agent.command.finish(timeout=0.5)
+            agent.command.finish(timeout=0)
         if machine := vars(self).pop("machine", None):
             machine.transport.close()
 
@@ -56,22 +63,46 @@ class Host:
         name: str,
         arguments: object,
         on_event: Callable[[str, Any], None] | None = None,
-        attachment: Path | None = None,
+        frames: Iterable[bytes] = (),
     ) -> Any:
-        """Call the agent's function `name`, and return its result or raise its error."""
-        request = {"name": name, "arguments": arguments, "place": self._place()}
-        if self._agent:
-            self._agent.send(request, attachment)
-        else:
-            self._agent = self._start_agent(request)
-        while "result" not in (reply := self._receive(self._agent)):
-            if "error" in reply:
-                raise errors.BY_NAME[reply["error"]](reply["message"], self._typed(reply["hint"]))
-            if reply["event"] == "notice":
-                self.notice(reply["data"])
-            elif on_event:
-                on_event(reply["event"], reply["data"])
+        """Call the agent's function `name`, and return its result or raise its error.
+
+        `frames` follow the request. Bytes that come back are events of the kind `bytes`.
+        """
+        verbose, began = _log.isEnabledFor(logging.DEBUG), time.monotonic()
+        request = {"name": name, "arguments": arguments, "place": self._place(), "verbose": verbose}
+        try:
+            if self._agent:
+                self._agent.send(request, frames)
+            else:
+                self._agent = self._start_agent(request)
+            reply = self._answer(self._agent, on_event or (lambda kind, data: None))
+        except BaseException:
+            self.disconnect()  # in mid-conversation, so this agent is of no more use
+            raise
+        _log.debug("%s: %s took %.2f s", self.config.name, name, time.monotonic() - began)
+        if "error" in reply:
+            raise errors.BY_NAME[reply["error"]](reply["message"], self._typed(reply["hint"]))
         return reply["result"]
+
+    def send(self, message: object) -> None:
+        """Tell the agent more while it works on a request. Any thread may."""
+        if agent := self._agent:
+            agent.send(message)
+
+    def _answer(self, agent: "_Agent", on_event: Callable[[str, Any], None]) -> Any:
+        while True:
+            reply = self._receive(agent)
+            if isinstance(reply, bytes):
+                on_event("bytes", reply)
+            elif "event" not in reply:
+                return reply
+            elif reply["event"] == "notice":
+                self.notice(reply["data"])
+            elif reply["event"] == "trace":
+                _log.debug("%s: the agent runs %s", self.config.name, shlex.join(reply["data"]))
+            else:
+                on_event(reply["event"], reply["data"])
 
     def _place(self) -> Place:
         config = self.config
@@ -80,6 +111,7 @@ class Host:
             "project": config.project,
             "in_container": config.settings.container is not None,
             "project_root": str(config.root) if config.is_local else None,
+            "group": config.group,
         }
 
     def _start_agent(self, first_request: object) -> "_Agent":
@@ -88,9 +120,10 @@ class Host:
         patience = self.config.settings.connect_timeout + _GREETING_PATIENCE
         failures = []
         for python in self.machine.interpreters():
-            agent = _Agent(self.machine.start([python, *arguments]))
-            if agent.greet(payload, first_request, patience):
-                return agent
+            with _LOGINS.setdefault(self.config.settings.ssh, threading.Semaphore(_MOST_LOGINS)):
+                agent = _Agent(self.machine.start([python, *arguments]))
+                if agent.greet(payload, first_request, patience):
+                    return agent
             failures.append(self.machine.explain(*agent.command.finish(timeout=5)))
             if not isinstance(failures[-1], NoPython):
                 raise failures[-1]
@@ -124,12 +157,10 @@ class _Agent:
         self.channel = Channel(self._read, command.write)
         self._early = b""
 
-    def send(self, request: object, attachment: Path | None = None) -> None:
-        with suppress(OSError, EOFError):
+    def send(self, request: object, frames: Iterable[bytes] = ()) -> None:
+        with suppress(OSError, EOFError, ValueError):  # ValueError: another thread has closed it
             self.channel.send(request)
-            if attachment:
-                with attachment.open("rb") as file:
-                    self.channel.send_file(file)
+            self.channel.send_frames(frames)
 
     def greet(self, payload: bytes, request: object, patience: float) -> bool:
         """Whether the agent has started. What a login shell prints before it is dropped."""

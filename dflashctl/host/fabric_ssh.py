@@ -17,7 +17,7 @@ from dflashctl.host import ssh_errors
 from dflashctl.host.known_hosts import KnownHosts
 from dflashctl.host.ssh_config import SshTarget
 from dflashctl.host.ssh_login import Login
-from dflashctl.host.transport import Command, Drain, UploadFailed
+from dflashctl.host.transport import Command, Drain, UploadFailed, trace
 
 _KEEPALIVE = 10
 _DEAD_AFTER_MS = 40_000
@@ -36,6 +36,7 @@ class FabricSsh:
 
     def start(self, argv: list[str]) -> Command:
         # On the bare channel: fabric's run() sends stdin a byte at a time, and decodes stdout.
+        trace(["(fabric)", self._target.destination.login, shlex.join(argv)])
         try:
             channel = self._connection.transport.open_session(timeout=self._timeout)
             channel.exec_command(shlex.join(argv))
@@ -44,6 +45,7 @@ class FabricSsh:
         return _ChannelCommand(channel)
 
     def upload(self, source: Path, destination: str) -> None:
+        trace(["(sftp)", str(source), f"{self._target.destination.login}:{destination}"])
         try:
             self._connection.put(str(source), destination, preserve_mode=False)
         except (*_FAILURES, paramiko.SFTPError) as error:

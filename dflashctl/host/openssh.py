@@ -14,7 +14,7 @@ from dflashctl.agent.errors import HostError
 from dflashctl.config.values import Destination
 from dflashctl.host import ssh_errors
 from dflashctl.host.ssh_config import SshTarget
-from dflashctl.host.transport import Command, Subprocess, UploadFailed, can_ask
+from dflashctl.host.transport import Command, Subprocess, UploadFailed, can_ask, trace
 
 _OPTIONS = {
     "StrictHostKeyChecking": "yes",
@@ -54,6 +54,7 @@ class OpenSsh:
         host = self._target.destination.host
         remote = f"[{host}]:{destination}" if ":" in host else f"{host}:{destination}"
         command = ["scp", *self._options, "--", str(source), remote]
+        trace(command)
         try:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
         except OSError as error:

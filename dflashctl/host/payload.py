@@ -7,7 +7,7 @@ from pathlib import Path
 from dflashctl import agent
 
 _FOLDER = Path(agent.__file__).parent
-_MAIN = "from dflashctl_agent.supervisor import main\nmain()\n"
+_MAIN = "from dflashctl_agent.modes import main\nmain()\n"
 
 
 def agent_payload() -> tuple[list[str], bytes]:

@@ -1,5 +1,7 @@
 """What a transport does: start a command on a machine, and copy a file to it."""
 
+import logging
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,8 @@ from dflashctl.agent.errors import HostError
 _KEPT_ERRORS = 1 << 14
 # False in a thread that works behind a screen, where a prompt would go unseen.
 MAY_PROMPT = ContextVar("may_prompt", default=True)
+
+_log = logging.getLogger(__name__)
 
 
 class UploadFailed(HostError):
@@ -55,6 +59,11 @@ def can_ask() -> bool:
         return False
 
 
+def trace(argv: list[str]) -> None:
+    """What -v shows. No secret is ever in a command line."""
+    _log.debug("$ %s", shlex.join(argv))
+
+
 class Drain:
     """Reads stderr all the while, since stdout stalls behind an unread one."""
 
@@ -77,6 +86,7 @@ class Subprocess:
     """A command on this machine. It gets pipes: `pct exec` would chown a file given as stdin."""
 
     def __init__(self, argv: list[str], shielded: bool = False) -> None:
+        trace(argv)
         try:
             self._process = subprocess.Popen(
                 argv,

@@ -2,18 +2,53 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypedDict
 
 from dflashctl.config.load import HostConfig
-from dflashctl.project.checks import FaultsFound
+from dflashctl.operations.masking import Mask
+from dflashctl.project.checks.advice import advise
+from dflashctl.project.checks.faults import Fault, FaultsFound
 from dflashctl.project.scan import Scan, scan
 
 
+class Checked(TypedDict):
+    files: int
+    python_files: int
+    faults: list[Fault]
+    warnings: list[Fault]
+
+
 def check(
-    config: HostConfig, paths: Sequence[Path], notice: Callable[[str], None], syntax: bool = True
+    config: HostConfig, paths: Sequence[Path], notice: Callable[[str], None], strict: bool
+) -> Checked:
+    scanned = checked_scan(config, paths, notice, True, strict)
+    return {
+        "files": len(scanned.files),
+        "python_files": scanned.python_files,
+        "faults": [],
+        "warnings": warnings_on(config, scanned),
+    }
+
+
+def checked_scan(
+    config: HostConfig,
+    paths: Sequence[Path],
+    notice: Callable[[str], None],
+    checks: bool,
+    strict: bool,
 ) -> Scan:
     scanned = scan(config, paths)
     for note in scanned.left_out:
         notice(note)
-    if syntax and scanned.faults:
-        raise FaultsFound(scanned.faults)
+    if checks and (faults := scanned.faults or (strict and warnings_on(config, scanned))):
+        raise FaultsFound(_masked(config, faults))
     return scanned
+
+
+def warnings_on(config: HostConfig, scanned: Scan) -> list[Fault]:
+    return _masked(config, advise(config, scanned))
+
+
+def _masked(config: HostConfig, faults: list[Fault]) -> list[Fault]:
+    mask = Mask(config)
+    return [{**found, "text": mask.text(found["text"])} for found in faults]

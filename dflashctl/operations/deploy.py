@@ -1,19 +1,32 @@
 """`deploy`: check, send what changed, verify, activate."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from dflashctl.agent.manifest import Manifest
-from dflashctl.agent.messages import Bundle, CommitRequest, DeployPlan, DeployRequest
-from dflashctl.agent.storage import hash_file
+from dflashctl.agent.messages import Bundle, CommitRequest, DeployPlan, DeployRequest, GitState
 from dflashctl.agent.text import size
 from dflashctl.host.connection import Host
 from dflashctl.host.transport import UploadFailed
-from dflashctl.operations.check import check
-from dflashctl.project.bundle import packed
+from dflashctl.operations.background import Background
+from dflashctl.operations.check import checked_scan, warnings_on
+from dflashctl.project import bundle
+from dflashctl.project.checks.faults import Fault
+from dflashctl.project.git import git_state
 
 _WORTH_A_NOTICE = 10_000_000
+
+
+@dataclass(frozen=True)
+class DeployOptions:
+    """With `paths`, those are laid over the current release. Without, the project replaces it."""
+
+    paths: Sequence[Path] = ()
+    dry_run: bool = False
+    checks: bool = True
+    strict: bool = False
 
 
 class Deployed(TypedDict):
@@ -24,51 +37,102 @@ class Deployed(TypedDict):
     removed: list[str]
     bytes_sent: int
     dry_run: bool
+    git: GitState | None
+    warnings: list[Fault]
 
 
-def deploy(
-    host: Host, paths: Sequence[Path] = (), dry_run: bool = False, syntax: bool = True
-) -> Deployed:
-    """With `paths`, those are laid over the current release. Without, the project replaces it."""
-    files = check(host.config, paths, host.notice, syntax).files
-    overlay, bytes_sent = bool(paths), 0
-    request = DeployRequest(files=files, overlay=overlay, dry_run=dry_run)
-    plan: DeployPlan = host.request("plan_deploy", request)
-    if plan["inbox"]:
-        with packed(host.config.root, files, plan["missing"]) as bundle:
-            bytes_sent = bundle.stat().st_size
-            plan = _send(host, files, overlay, plan["missing"], bundle, plan["inbox"])
-    elif not dry_run:
-        plan = host.request(
-            "commit_deploy", CommitRequest(files=files, overlay=overlay, bundle=None)
+def deploy(host: Host, options: DeployOptions) -> Deployed:
+    shipment = Shipment(host, options)
+    delivery = Delivery(host, shipment)
+    delivery.plan(options.dry_run)
+    if not options.dry_run:
+        delivery.commit(activate=True)
+    return delivery.result()
+
+
+class Shipment:
+    """The checked files. What cannot refuse them is worked out while the host's agent starts."""
+
+    def __init__(self, host: Host, options: DeployOptions) -> None:
+        config, self.options = host.config, options
+        scanned = checked_scan(config, options.paths, host.notice, options.checks, options.strict)
+        self.files, self.unchecked = scanned.files, sorted(scanned.unchecked)
+        self.git = Background(lambda: self._git_state(config.root))
+        self.warnings = Background(lambda: warnings_on(config, scanned) if options.checks else [])
+
+    def _git_state(self, root: Path) -> GitState | None:
+        state = git_state(root, self.files)
+        # What lies under named files may be from any commit.
+        return {**state, "dirty": True} if state and self.options.paths else state
+
+
+class Delivery:
+    """One shipment's way to one host."""
+
+    _plan: DeployPlan
+
+    def __init__(self, host: Host, shipment: Shipment) -> None:
+        self.host, self._shipment = host, shipment
+        self._bytes_sent = 0
+        self._stored = False
+
+    def plan(self, dry_run: bool) -> DeployPlan:
+        shipment = self._shipment
+        request = DeployRequest(
+            files=shipment.files, overlay=bool(shipment.options.paths), dry_run=dry_run
         )
-    return {
-        "release": plan["release"],
-        "previous": plan["previous"],
-        "files": plan["files"],
-        "changed": plan["changed"],
-        "removed": plan["removed"],
-        "bytes_sent": bytes_sent,
-        "dry_run": dry_run,
-    }
+        plan: DeployPlan = self.host.request("plan_deploy", request)
+        self._plan = plan
+        return plan
 
+    def commit(self, activate: bool) -> None:
+        """Send what the host lacks, unless an earlier call has."""
+        shipment, settings = self._shipment, self.host.config.settings
+        sent, frames = (None, iter(())) if self._stored or not self._plan["inbox"] else self._send()
+        request = CommitRequest(
+            bundle=sent,
+            activate=activate,
+            git=shipment.git.result(),
+            keep={"releases": settings.keep_releases, "runs": settings.keep_runs},
+            python=self.host.config.python if shipment.options.checks else None,
+            checked_by=list(sys.version_info[:2]),
+            unchecked=shipment.unchecked,
+        )
+        self._plan = self.host.request("commit_deploy", request, frames=frames)
+        self._stored = True
 
-def _send(
-    host: Host, files: Manifest, overlay: bool, paths: list[str], file: Path, inbox: str
-) -> DeployPlan:
-    bundle = Bundle(
-        paths=paths, sha256=hash_file(file), size=file.stat().st_size, streamed=True, push_output=""
-    )
-    if bundle["size"] > _WORTH_A_NOTICE:
-        host.notice(f"sending {size(bundle['size'])}")
-    if host.machine.pct and host.config.settings.transfer == "push":
-        try:
-            bundle["push_output"] = host.machine.pct.push(host.machine.transport, file, inbox)
-            bundle["streamed"] = False
-        except UploadFailed as error:
-            host.notice(f"cannot push ({error.message}), so using `transfer: stream`")
-    request = CommitRequest(files=files, overlay=overlay, bundle=bundle)
-    plan: DeployPlan = host.request(
-        "commit_deploy", request, attachment=file if bundle["streamed"] else None
-    )
-    return plan
+    def result(self) -> Deployed:
+        plan, shipment = self._plan, self._shipment
+        return {
+            "release": plan["release"],
+            "previous": plan["previous"],
+            "files": plan["files"],
+            "changed": plan["changed"],
+            "removed": plan["removed"],
+            "bytes_sent": self._bytes_sent,
+            "dry_run": shipment.options.dry_run,
+            "git": shipment.git.result(),
+            "warnings": shipment.warnings.result(),
+        }
+
+    def _send(self) -> tuple[Bundle, Iterable[bytes]]:
+        """Push the bundle, or else return the frames that are to follow the request."""
+        host, paths, inbox = self.host, self._plan["missing"], self._plan["inbox"]
+        total = sum(self._shipment.files[path]["size"] for path in paths)
+        if total > _WORTH_A_NOTICE:
+            host.notice(f"sending {size(total)}")
+        if inbox and host.machine.pct and host.config.settings.transfer == "push":
+            try:
+                with bundle.saved(self._frames()) as file:
+                    said = host.machine.pct.push(host.machine.transport, file, inbox)
+                return Bundle(paths=paths, pushed=self._bytes_sent, push_output=said), ()
+            except UploadFailed as error:
+                host.notice(f"cannot push ({error.message}), so using `transfer: stream`")
+        return Bundle(paths=paths, pushed=None, push_output=""), self._frames()
+
+    def _frames(self) -> Iterator[bytes]:
+        self._bytes_sent = 0
+        files, paths = self._shipment.files, self._plan["missing"]
+        for frame in bundle.frames(self.host.config.root, files, paths):
+            self._bytes_sent += len(frame)
+            yield frame

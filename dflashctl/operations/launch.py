@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dflashctl.agent.errors import DflashctlError, NeedsConfirmation, UsageError
@@ -12,15 +12,16 @@ from dflashctl.agent.messages import (
     LaunchDefaults,
     LaunchRequest,
     LaunchResult,
+    PastRun,
     ReleaseQuery,
     RunQuery,
     RunStatus,
 )
 from dflashctl.agent.text import duration, some
-from dflashctl.config.variables import expand, secrets_in
 from dflashctl.host.connection import Host
-from dflashctl.operations.deploy import Deployed, deploy
+from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
 from dflashctl.operations.masking import Mask
+from dflashctl.operations.setting import job_setting
 from dflashctl.project.scan import scan
 
 
@@ -36,59 +37,75 @@ class LaunchOptions:
     now: bool = False
     keep_cache: bool = False
     force: bool = False
+    after: bool = False
+    from_run: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.from_run is not None and self.deploy:
+            raise UsageError(
+                "--from reuses a run's release, and --deploy makes a new one", "drop one of them"
+            )
+        if self.after and (self.now or self.force):
+            raise UsageError("--after stops nothing", "drop --now and --force, or --after")
+        if self.after and self.tag is None and self.from_run is None:
+            raise UsageError("--after needs a tag", "such as: dflashctl launch --after --tag next")
 
 
-def launch(
-    host: Host,
-    options: LaunchOptions,
-    confirm: Callable[[str], bool],
-    on_deploy: Callable[[Deployed], None],
-    on_status: Callable[[RunStatus], None],
-) -> LaunchResult:
-    request = _request(host, options)
-    if options.deploy:
-        deployed = deploy(host)
-        on_deploy(deployed)
+@dataclass(frozen=True)
+class Hooks:
+    confirm: Callable[[str], bool]
+    on_deploy: Callable[[Deployed], None]
+    on_status: Callable[[RunStatus], None]
+
+
+def launch(host: Host, options: LaunchOptions, hooks: Hooks) -> LaunchResult:
+    request = launch_request(host, options)
+    if options.from_run is not None:
+        options = repeat(host, options, request, options.from_run)
+    elif options.deploy:
+        deployed = deploy(host, DeployOptions())
+        hooks.on_deploy(deployed)
         request["release"] = deployed["release"]
     else:
-        request["release"] = _announce_release(host)
-    if options.tag is None or options.session is None:
-        _keep_place(host, options, request)
+        request["release"] = announce_release(host)
+    keep_place(host, options, request)
+    return start(host, request, hooks)
 
+
+def start(host: Host, request: LaunchRequest, hooks: Hooks) -> LaunchResult:
     mask = Mask(host.config)
+    result: LaunchResult = ask(host, request, hooks)
+    mask.status(result["status"])
+    return {**result, "tail": mask.lines(result["tail"])}
 
-    def on_event(_: str, status: Any) -> None:
-        on_status(mask.status(status))
 
+def ask(host: Host, request: LaunchRequest, hooks: Hooks) -> Any:
+    """The host's answer, once each of its questions is confirmed."""
+    mask = Mask(host.config)
     while True:
         try:
-            result: LaunchResult = host.request("launch", request, on_event)
+            return host.request("launch", request, lambda _, s: hooks.on_status(mask.status(s)))
         except NeedsConfirmation as question:
-            if not confirm(question.message):
+            if not hooks.confirm(question.message):
                 raise
             request["confirmed"].append(question.message)
-        else:
-            mask.status(result["status"])
-            return {**result, "tail": mask.lines(result["tail"])}
 
 
-def _request(host: Host, options: LaunchOptions) -> LaunchRequest:
+def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
     """All that can be settled without a connection. The release comes later."""
     settings = host.config.settings
-    if not settings.command and not options.args:
+    if not settings.command and not options.args and options.from_run is None:
         raise UsageError(
             f"the host {host.config.name} has no `command`",
             "add one to hosts.yaml, or give it here: dflashctl launch --tag T -- python train.py",
         )
     return {
+        **job_setting(host.config),
         "release": "",
         "tag": options.tag or "",
         "session": options.session or settings.session,
         "command": settings.command or shlex.join(options.args),
         "args": list(options.args) if settings.command else [],
-        "python": host.config.python,
-        "env": {name: expand(value, f"`env` {name}") for name, value in settings.env.items()},
-        "secrets": secrets_in(settings.env.values()),
         "gpus": options.gpus,
         "links": settings.links,
         "copy_to": settings.copy_to,
@@ -109,11 +126,32 @@ def _request(host: Host, options: LaunchOptions) -> LaunchRequest:
         "force": options.force,
         "confirmed": [],
         "wait": options.wait,
+        "after": options.after,
+        "check_only": False,
+        "member": None,
     }
 
 
-def _keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> None:
+def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, run: str) -> LaunchOptions:
+    """Take over a past run's release, command and arguments. Returns the options with its place."""
+    past: PastRun = host.request("past_run", run)
+    request["release"], request["command"] = past["release"], past["command"]
+    request["args"] = [*past["args"], *options.args]
+    request["tag"] = options.tag or past["tag"]
+    request["session"] = options.session or past["session"]
+    request["gpus"] = options.gpus or (None if options.session else past["gpus"])
+    number = past["run"].partition("-")[0]
+    host.notice(
+        f"repeating run {number} of {past['tag']} in session {request['session']}: "
+        f"release {past['release']}, {past['command']} {shlex.join(request['args'])}".rstrip()
+    )
+    return replace(options, tag=request["tag"], session=request["session"], gpus=request["gpus"])
+
+
+def keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> None:
     """A relaunch of a job at the side stays there, rather than replace the main job too."""
+    if options.tag is not None and options.session is not None:
+        return
     earlier: LaunchDefaults | None = host.request("launch_defaults", RunQuery(tag=options.tag))
     if earlier and (options.tag is None or earlier["session"] != request["session"]):
         request["tag"] = earlier["tag"]
@@ -123,7 +161,7 @@ def _keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> N
         host.notice(f"launching {request['tag']} again in session {request['session']}{gpus}")
 
 
-def _announce_release(host: Host) -> str:
+def announce_release(host: Host) -> str:
     try:
         local = scan(host.config).files
     except DflashctlError as error:

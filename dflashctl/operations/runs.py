@@ -24,13 +24,10 @@ def status(host: Host, tag: str | None = None) -> RunStatus:
     return Mask(host.config).status(result)
 
 
-def stop(
-    host: Host, tag: str | None = None, session: str | None = None, now: bool = False
-) -> StopResult:
+def stop(host: Host, tag: str | None, session: str | None, now: bool, queued: bool) -> StopResult:
     timeout = 0 if now else host.config.settings.stop_timeout
-    result: StopResult = host.request(
-        "stop", StopRequest(tag=tag, session=session, timeout=timeout)
-    )
+    request = StopRequest(tag=tag, session=session, timeout=timeout, queued=queued)
+    result: StopResult = host.request("stop", request)
     if result["status"]:
         Mask(host.config).status(result["status"])
     return result

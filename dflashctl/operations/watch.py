@@ -2,12 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from dflashctl.agent.errors import HostError
+from dflashctl.agent.errors import HostError, UsageError
 from dflashctl.agent.messages import RunStatus, WatchRequest, WatchResult
 from dflashctl.agent.text import duration
+from dflashctl.config.load import HostConfig
+from dflashctl.config.values import parse_duration, parse_pattern, parsed
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.masking import Mask
 from dflashctl.operations.reconnect import Backoff
@@ -15,12 +17,41 @@ from dflashctl.operations.reconnect import Backoff
 _LONGEST_OUTAGE = 15 * 60.0
 
 
+def watch_request(
+    config: HostConfig,
+    tag: str | None = None,
+    grep: Sequence[str] = (),
+    lines: int = 15,
+    until: str | None = None,
+    timeout: float | str | None = None,
+    once: bool = False,
+    forever: bool = False,
+    log: str | None = None,
+) -> WatchRequest:
+    if once and forever:
+        raise UsageError("--once and --forever exclude each other", "drop one of them")
+    return {
+        "tag": tag,
+        "log": log,
+        "grep": [parsed("--grep", parse_pattern, pattern) or "" for pattern in grep],
+        "lines": lines,
+        "until": parsed("--until", parse_pattern, until),
+        "timeout": parsed("--timeout", parse_duration, timeout),
+        "once": once,
+        "forever": forever,
+        "progress_pattern": config.settings.progress_pattern,
+        "resume": None,
+    }
+
+
 def watch(
     host: Host,
     request: WatchRequest,
     on_lines: Callable[[list[str]], None],
     on_status: Callable[[RunStatus], None],
+    abandoned: Callable[[], bool] = lambda: False,
 ) -> WatchResult:
+    """`abandoned` says that nobody waits for it any more, so a lost connection is final."""
     request, mask = request.copy(), Mask(host.config)
     deadline = math.inf if request["timeout"] is None else time.monotonic() + request["timeout"]
     outage: Backoff | None = None
@@ -43,6 +74,8 @@ def watch(
             result: WatchResult = host.request("watch", request, on_event)
             break
         except HostError as error:
+            if abandoned():
+                raise
             if not outage:
                 if not isinstance(error, ConnectionLost):
                     raise
@@ -51,7 +84,6 @@ def watch(
             delay = outage.delay(error)
             if delay is None or (outage.seconds > _LONGEST_OUTAGE and not request["forever"]):
                 raise
-            host.disconnect()
             time.sleep(max(0, min(delay, deadline - time.monotonic())))
             if time.monotonic() >= deadline:
                 if not status:

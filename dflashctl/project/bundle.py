@@ -1,37 +1,57 @@
-"""The bundle: the contents that a host lacks, end to end in one gzip stream.
+"""The bundle: the contents that a host lacks, end to end, in frames of about a megabyte.
 
 It holds no names, modes or owners. Those come from the manifest.
 """
 
-import gzip
 import hashlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from dflashctl.agent.errors import CheckFailed
 from dflashctl.agent.manifest import Manifest
+from dflashctl.agent.protocol import data_frame
 from dflashctl.agent.storage import CHUNK
 
 
+def frames(root: Path, files: Manifest, paths: list[str]) -> Iterator[bytes]:
+    """Small files share a frame, in which they compress better."""
+    pending = bytearray()
+    for path in paths:
+        for chunk in _chunks(root, path, files):
+            pending += chunk
+            if len(pending) >= CHUNK:
+                yield data_frame(bytes(pending))
+                pending.clear()
+    if pending:
+        yield data_frame(bytes(pending))
+    yield data_frame(b"")
+
+
 @contextmanager
-def packed(root: Path, files: Manifest, paths: list[str]) -> Iterator[Path]:
+def saved(bundle: Iterable[bytes]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="dflashctl-") as folder:
-        bundle = Path(folder, "bundle")
+        path = Path(folder, "bundle")
         try:
-            with gzip.open(bundle, "wb", compresslevel=1) as output:
-                for path in paths:
-                    digest = hashlib.sha256()
-                    with (root / path).open("rb") as file:
-                        while chunk := file.read(CHUNK):
-                            digest.update(chunk)
-                            output.write(chunk)
-                    if digest.hexdigest() != files[path]["sha256"]:
-                        raise CheckFailed(f"{path} changed during the deploy", "deploy again")
+            with path.open("wb") as file:
+                file.writelines(bundle)
         except OSError as error:
             raise CheckFailed(
-                f"cannot pack {error.filename or bundle}: {error.strerror}",
-                "deploy again; if this machine's temporary folder is full, set TMPDIR",
+                f"cannot write {path}: {error.strerror}",
+                "if this machine's temporary folder is full, set TMPDIR, or `transfer: stream`",
             ) from None
-        yield bundle
+        yield path
+
+
+def _chunks(root: Path, path: str, files: Manifest) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    try:
+        with (root / path).open("rb") as file:
+            while chunk := file.read(CHUNK):
+                digest.update(chunk)
+                yield chunk
+    except OSError as error:
+        raise CheckFailed(f"cannot pack {path}: {error.strerror}", "deploy again") from None
+    if digest.hexdigest() != files[path]["sha256"]:
+        raise CheckFailed(f"{path} changed during the deploy", "deploy again")

@@ -2,14 +2,14 @@
 
 import os
 import re
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.errors import CheckFailed, UsageError
 from dflashctl.agent.manifest import parents
+from dflashctl.project.git import git
 
 MOST_FILES = 100_000
 
@@ -30,7 +30,7 @@ class Listing(NamedTuple):
 class Tree:
     def __init__(self, root: Path, exclude: list[str]) -> None:
         self.root = root
-        self._exclude = GitIgnoreSpec.from_lines(exclude)
+        self._exclude = patterns("exclude", exclude)
         self._forbidden: dict[str, bool] = {}
 
     def forbidden(self, path: str) -> bool:
@@ -68,14 +68,7 @@ class Tree:
         return self._forbidden[folder]
 
     def _git(self, folder: str, *which: str) -> list[str]:
-        command = ["git", "ls-files", "-z", "--exclude-standard", *which]
-        try:
-            done = subprocess.run(
-                command, cwd=self.root / folder, capture_output=True, stdin=subprocess.DEVNULL
-            )
-        except OSError:
-            return []
-        names = os.fsdecode(done.stdout).split("\0") if done.returncode == 0 else []
+        names = git(self.root / folder, "ls-files", "-z", "--exclude-standard", *which).split("\0")
         return [folder + name for name in dict.fromkeys(names) if name not in ("", "./")]
 
     def _walk(self, start: str, rules: _Rules | None) -> Listing:
@@ -102,6 +95,12 @@ class Tree:
             return []
         lines = file.read_text("utf-8-sig", errors="replace").splitlines()
         return [(folder and folder + "/", GitIgnoreSpec.from_lines(filter(is_pattern, lines)))]
+
+
+def patterns(setting: str, lines: list[str]) -> GitIgnoreSpec:
+    if wrong := [line for line in lines if not is_pattern(line)]:
+        raise UsageError(f"`{setting}` cannot read {wrong[0]!r}", "write it as in a .gitignore")
+    return GitIgnoreSpec.from_lines(lines)
 
 
 def is_pattern(line: str) -> bool:

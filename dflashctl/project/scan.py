@@ -1,22 +1,28 @@
-"""Hash and check the selected files, each only when it has changed."""
+"""Hash the selected files and run the checks that can refuse them, each only when it changed."""
 
 import hashlib
-import json
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple
 
 from dflashctl import __version__
 from dflashctl.agent.manifest import Manifest
-from dflashctl.agent.storage import CHUNK, replacing
+from dflashctl.agent.storage import CHUNK
 from dflashctl.config.load import HostConfig
-from dflashctl.project.checks import Fault, check_python, is_python
+from dflashctl.project.checks.data import check_yaml
+from dflashctl.project.checks.faults import Fault
+from dflashctl.project.checks.python import check_python, is_python
+from dflashctl.project.checks.shell import check_shell, is_shell
+from dflashctl.project.listing import patterns
+from dflashctl.project.memo import Memo
 from dflashctl.project.selection import select, unreadable
+
+LARGEST_CHECKED = 5_000_000
 
 # A file this new could change again without its times moving.
 _SETTLED_SECONDS = 2
@@ -27,11 +33,14 @@ class Scan:
     files: Manifest
     python_files: int
     faults: list[Fault]
+    warnings: list[Fault]  # only those that come by the way: see `advise`
     left_out: list[str]
+    named: set[str]
+    unchecked: set[str]
+    partial: bool  # only some of a release's files
 
 
-class _Known(TypedDict):
-    stamp: list[int]
+class _Read(NamedTuple):
     sha256: str
     size: int
     script: bool
@@ -41,75 +50,64 @@ class _Known(TypedDict):
 
 def scan(config: HostConfig, paths: Sequence[Path] = ()) -> Scan:
     selection = select(config, paths)
-    cache = _Cache(config.root)
     try:
-        known = {path: cache.look_up(path, info) for path, info in selection.files.items()}
+        with Memo("scan", str(config.root), sys.version, __version__) as memo:
+            read = {p: _look_up(memo, config.root, p, info) for p, info in selection.files.items()}
+        found = [file.fault for file in read.values() if file.fault]
+        found += _check_recipes(config, read)
     except OSError as error:
         raise unreadable(error) from None
-    cache.save()
     files: Manifest = {}
-    for path, info in selection.files.items():
+    for path, file in read.items():
         # Windows has no run bit, so there a `#!` line stands for it.
-        runs = known[path]["script"] if os.name == "nt" else bool(info.st_mode & 0o100)
-        files[path] = {
-            "sha256": known[path]["sha256"],
-            "size": known[path]["size"],
-            "executable": runs,
-        }
+        runs = file.script if os.name == "nt" else bool(selection.files[path].st_mode & 0o100)
+        files[path] = {"sha256": file.sha256, "size": file.size, "executable": runs}
+    unchecked = set()
+    if config.settings.unchecked:
+        unchecked = set(filter(patterns("unchecked", config.settings.unchecked).match_file, files))
+    found = [one for one in found if one["file"] not in unchecked]
     return Scan(
         files=files,
-        python_files=sum(file["python"] for file in known.values()),
-        faults=[file["fault"] for file in known.values() if file["fault"]],
+        python_files=sum(file.python for file in read.values()),
+        faults=[one for one in found if one["severity"] == "error"],
+        warnings=[one for one in found if one["severity"] == "warning"],
         left_out=selection.left_out,
+        named=selection.named,
+        unchecked=unchecked,
+        partial=bool(paths),
     )
 
 
-class _Cache:
-    """It only saves time, so one that cannot be read or written is done without."""
+def _check_recipes(config: HostConfig, read: dict[str, _Read]) -> list[Fault]:
+    """Broken YAML may be a fixture or a draft, but not where `command` names it."""
+    named = re.findall(r"[^\s\"'=]+\.ya?ml\b", config.settings.command or "")
+    paths = sorted({name.removeprefix("./") for name in named} & read.keys())
+    small = (path for path in paths if read[path].size <= LARGEST_CHECKED)
+    found = (check_yaml(path, (config.root / path).read_bytes()) for path in small)
+    return [{**one, "severity": "error"} for one in found if one]
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        key = hashlib.sha256(os.fsencode(f"{root} {sys.version} {__version__}")).hexdigest()[:16]
-        folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._path = Path(folder, "dflashctl", f"{key}.json")
-        self._known: dict[str, _Known] = {}
-        self._changed = False
-        with suppress(OSError, ValueError):
-            self._known = json.loads(self._path.read_bytes())
 
-    def look_up(self, path: str, info: os.stat_result) -> _Known:
-        stamp = [info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino]
-        known = self._known.get(path)
-        if known and known["stamp"] == stamp:
-            return known
-        settled = time.time() - max(info.st_mtime, info.st_ctime) > _SETTLED_SECONDS
-        known = self._read(path, stamp)
-        if settled:
-            self._known[path], self._changed = known, True
-        return known
+def _look_up(memo: Memo, root: Path, path: str, info: os.stat_result) -> _Read:
+    stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} {info.st_ino}"
+    if (known := memo.known.get(path)) and known[0] == stamp:
+        return _Read._make(known[1])
+    settled = time.time() - max(info.st_mtime, info.st_ctime) > _SETTLED_SECONDS
+    read = _read(root, path, info.st_size)
+    if settled:
+        memo.note(path, [stamp, read])
+    return read
 
-    def save(self) -> None:
-        if self._changed:
-            with suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(self._path) as file:
-                    file.write(json.dumps(self._known).encode())
 
-    def _read(self, path: str, stamp: list[int]) -> _Known:
-        """One pass, so the bytes that were checked are the bytes that were hashed."""
-        with (self._root / path).open("rb") as file:
-            head = file.read(256)
-            python = is_python(path, head)
-            data = head + file.read() if python else head
-            digest, size = hashlib.sha256(data), len(data)
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
-                size += len(chunk)
-        return {
-            "stamp": stamp,
-            "sha256": digest.hexdigest(),
-            "size": size,
-            "script": head.startswith(b"#!"),
-            "python": python,
-            "fault": check_python(path, data) if python else None,
-        }
+def _read(root: Path, path: str, expected_size: int) -> _Read:
+    """One pass, so the bytes that were checked are the bytes that were hashed."""
+    with (root / path).open("rb") as file:
+        head = file.read(256)
+        python = is_python(path, head)
+        shell = is_shell(path, head) and expected_size <= LARGEST_CHECKED
+        data = head + file.read() if python or shell else head
+        digest, size = hashlib.sha256(data), len(data)
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+            size += len(chunk)
+    found = check_python(path, data) if python else check_shell(path, data) if shell else None
+    return _Read(digest.hexdigest(), size, head.startswith(b"#!"), python, found)

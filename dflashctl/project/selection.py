@@ -26,13 +26,12 @@ _GLOB = re.compile(r"[*?\[]")
 class Selection:
     files: dict[str, os.stat_result] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
+    named: set[str] = field(default_factory=set)  # each by itself, and not by a folder or glob
 
 
 def select(config: HostConfig, paths: Sequence[Path] = ()) -> Selection:
     """The files that hosts.yaml selects, or those of `paths`, which start at the current folder."""
     settings = config.settings
-    if wrong := [pattern for pattern in settings.exclude if not is_pattern(pattern)]:
-        raise UsageError(f"`exclude` cannot read {wrong[0]!r}", "write it as in a .gitignore")
     selector = _Selector(Tree(config.root, settings.exclude))
     try:
         if paths:
@@ -48,6 +47,10 @@ def select(config: HostConfig, paths: Sequence[Path] = ()) -> Selection:
     return selector.finish()
 
 
+def is_env_file(path: str) -> bool:
+    return bool(_ENV_FILE.fullmatch(path.rpartition("/")[2]))
+
+
 def unreadable(error: OSError) -> CheckFailed:
     return CheckFailed(
         f"cannot read {error.filename}: {error.strerror}",
@@ -60,6 +63,7 @@ class _Selector:
         self.tree = tree
         self._files: dict[str, os.stat_result] = {}
         self._left_out: dict[str, str] = {}
+        self._named: set[str] = set()
 
     def add(self, entry: str) -> None:
         path = self.tree.root / entry
@@ -70,6 +74,7 @@ class _Selector:
             )
         if path.is_file():
             self._files[entry] = path.stat()
+            self._named.add(entry)
         elif path.is_dir():
             self._add_folder(entry and entry + "/", "**")
         elif (glob := _GLOB.search(entry)) and is_pattern(entry):
@@ -93,7 +98,7 @@ class _Selector:
                 self._left_out[path] = "a link to a folder; name it in `files`, or use `links`"
             elif not stat.S_ISREG(info.st_mode):
                 self._left_out[path] = "not a plain file"
-            elif _ENV_FILE.fullmatch(path.rpartition("/")[2]):
+            elif is_env_file(path):
                 self._left_out[path] = f"it may hold secrets; {_NAME_IT}"
             elif info.st_size > LARGEST_UNNAMED:
                 self._left_out[path] = f"over {size(LARGEST_UNNAMED)}; {_NAME_IT}"
@@ -115,7 +120,7 @@ class _Selector:
             if path not in self._files:
                 by_reason.setdefault(reason, []).append(path)
         notes = [f"left out {some(paths)}: {reason}" for reason, paths in by_reason.items()]
-        return Selection(dict(sorted(self._files.items())), notes)
+        return Selection(dict(sorted(self._files.items())), notes, self._named)
 
     def _add_folder(self, folder: str, pattern: str) -> bool:
         """What git does not ignore; but if it ignores all that was asked for, then all of it."""

@@ -3,7 +3,7 @@
 import json
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -33,6 +33,11 @@ def show(renderable: RenderableType, console: Console = out) -> None:
     console.print(renderable, soft_wrap=isinstance(renderable, Text))
 
 
+def labels(names: Sequence[str]) -> dict[str, str]:
+    """Such as `a  | `, to stand before the lines of each member of a group."""
+    return {name: f"{plain(name).plain:{max(map(len, names))}} | " for name in names}
+
+
 def notice(text: str) -> None:
     show(plain(text, "dim"), err)
 
@@ -41,8 +46,9 @@ def show_json(data: Mapping[str, object]) -> None:
     print(json.dumps(data), flush=True)
 
 
-def show_error(error: DflashctlError) -> None:
-    text = Text.assemble(("error: ", "bold red"), plain(error.message.replace("\n", "\n  ")))
+def show_error(error: DflashctlError, member: str = "") -> None:
+    message = f"{member}: " * bool(member) + error.message.replace("\n", "\n  ")
+    text = Text.assemble(("error: ", "bold red"), plain(message))
     for line in error.hint.splitlines():
         text.append_text(plain(f"\n  {line}"))
     show(text, err)

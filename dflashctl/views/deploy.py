@@ -1,22 +1,21 @@
-"""The results of `deploy` and `check`."""
+"""The results of `deploy`, `rollback` and `check`."""
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from dflashctl.agent.messages import GitState, RolledBack
 from dflashctl.agent.text import count, size
+from dflashctl.operations.check import Checked
 from dflashctl.operations.deploy import Deployed
-from dflashctl.project.checks import Fault
+from dflashctl.project.checks.faults import Fault
 from dflashctl.views.console import plain
 
 _MOST_PATHS = 20
+_MOST_WARNINGS = 10
 _LONGEST_LINE = 200
 
 
 def deployed(result: Deployed) -> Text:
-    rows = [plain(f"  changed  {path}") for path in result["changed"]]
-    rows += [plain(f"  removed  {path}") for path in result["removed"]]
-    if len(rows) > _MOST_PATHS and not result["dry_run"]:
-        rows[_MOST_PATHS:] = [plain(f"  and {len(rows) - _MOST_PATHS:,} more", "dim")]
     release, files = result["release"], count(result["files"], "file")
     counts = f"{files}, {len(result['changed']):,} changed, {len(result['removed']):,} removed"
     if release == result["previous"]:
@@ -27,11 +26,55 @@ def deployed(result: Deployed) -> Text:
         summary = f"would deploy release {release}: {counts}"
     else:
         summary = f"deployed release {release}: {counts}, {size(result['bytes_sent'])} sent"
-    return Text("\n").join([*rows, Text(summary, "green")])
+    return Text("\n").join([*_paths(result, result["dry_run"]), Text(summary, "green")])
+
+
+def checked(result: Checked) -> Text:
+    text = f"no faults in {count(result['python_files'], 'Python file')}"
+    text += f", of {count(result['files'], 'file')}"
+    if result["warnings"]:
+        return Text(f"{text}; {count(len(result['warnings']), 'warning')}", "yellow")
+    return Text(text, "green")
+
+
+def rolled_back(result: RolledBack, dry_run: bool) -> Text:
+    release, previous = result["release"], result["previous"]
+    origin = f" ({commit(result['git'])})" if result["git"] else ""
+    summary = f"{'would roll' if dry_run else 'rolled'} back from {previous} to {release}{origin}"
+    if release == previous:
+        summary = f"release {release} is already current"
+    elif not dry_run:
+        summary += "; `dflashctl launch` runs it"
+    return Text("\n").join([*_paths(result, dry_run), plain(summary, "green")])
+
+
+def commit(git: GitState | None) -> str:
+    """Such as `1a2b3c4 main, dirty`."""
+    if not git:
+        return ""
+    return " ".join(filter(None, [git["commit"][:7], git["branch"]])) + ", dirty" * git["dirty"]
+
+
+def warnings(found: list[Fault], every: bool = False) -> list[Text]:
+    rows = [fault(one) for one in (found if every else found[:_MOST_WARNINGS])]
+    if rest := len(found) - len(rows):
+        rows.append(Text(f"and {count(rest, 'more warning')}: `dflashctl check` lists all", "dim"))
+    return rows
+
+
+def _paths(result: Deployed | RolledBack, every: bool) -> list[Text]:
+    rows = [f"  changed  {path}" for path in result["changed"]]
+    rows += [f"  removed  {path}" for path in result["removed"]]
+    if every or len(rows) <= _MOST_PATHS:
+        return list(map(plain, rows))
+    return [*map(plain, rows[:_MOST_PATHS]), Text(f"  and {len(rows) - _MOST_PATHS:,} more", "dim")]
 
 
 def fault(found: Fault) -> Text:
-    text = plain(f"{found['file']}:{found['line']}: ", "bold") + plain(found["message"], "not bold")
+    text = plain(f"{found['file']}:{found['line']}: ", "bold")
+    if found["severity"] == "warning":
+        text += Text("warning: ", "yellow")
+    text += plain(found["message"], "not bold")
     line, column = found["text"].replace("\t", " "), found["column"]
     if line.strip():
         text += plain(f"\n    {line[:_LONGEST_LINE]}", "not bold")

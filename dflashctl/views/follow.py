@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.live import Live
 from rich.spinner import Spinner
@@ -12,6 +12,8 @@ from rich.text import Text
 from dflashctl.agent.messages import ENDED_STATES, RunStatus, verdict_of
 from dflashctl.views.console import err, out, show, show_json
 from dflashctl.views.status import headline, verdict
+
+_COLOURS = ("cyan", "magenta", "blue", "green")
 
 
 class StatusLine:
@@ -54,20 +56,29 @@ class StatusLine:
 
 
 class Follower:
-    def __init__(self, status_line: StatusLine, patterns: Sequence[str]) -> None:
+    """`labels` are what stands before the lines of each member of a group."""
+
+    def __init__(
+        self, status_line: StatusLine, patterns: Sequence[str], labels: Mapping[str, str]
+    ) -> None:
+        self._labels = labels
         self._status_line = status_line
         self._patterns = [re.compile(pattern) for pattern in patterns]
         self._told: object = None
 
-    def lines(self, lines: list[str]) -> None:
+    def lines(self, host: str, lines: list[str]) -> None:
+        label = self._labels.get(host, "")
         if not out.is_terminal:
-            sys.stdout.write("".join(f"{line}\n" for line in lines))
+            sys.stdout.write("".join(f"{label}{line}\n" for line in lines))
             sys.stdout.flush()
             return
         texts = [Text(line) for line in lines]
         for text in texts:
             for pattern in self._patterns:
                 text.highlight_regex(pattern, "bold yellow")
+        if label:
+            colour = _COLOURS[list(self._labels).index(host) % len(_COLOURS)]
+            texts = [Text.assemble((label, colour), text) for text in texts]
         # Through the console that draws the status line, which then moves out of the way.
         show(Text("\n").join(texts), err if err.is_terminal else out)
 
@@ -83,12 +94,13 @@ class Follower:
 
 class JsonFollower(Follower):
     def __init__(self, host: str) -> None:
-        super().__init__(StatusLine(), ())
+        super().__init__(StatusLine(), (), {})
         self._host = host
 
-    def lines(self, lines: list[str]) -> None:
+    def lines(self, host: str, lines: list[str]) -> None:
+        of_a_member = {} if host == self._host else {"host": host}
         for line in lines:
-            show_json({"event": "line", "text": line})
+            show_json({"event": "line", **of_a_member, "text": line})
 
     def status(self, status: RunStatus) -> None:
         if self._is_news(status):

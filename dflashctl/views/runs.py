@@ -2,42 +2,34 @@
 
 import time
 
-from rich import box
 from rich.console import RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from dflashctl.agent.messages import RunStatus
 from dflashctl.agent.text import count, duration
 from dflashctl.views.console import plain
 from dflashctl.views.status import state_text
+from dflashctl.views.tables import table
 
 
 def run_table(runs: list[RunStatus]) -> RenderableType:
     if not runs:
         return Text("no runs yet")
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for heading in ("run", "tag", "release", "started", "took", "step", "loss", "verdict"):
-        figures = heading in ("run", "took", "step", "loss")
-        table.add_column(
-            heading,
-            justify="right" if figures else "left",
-            no_wrap=heading not in ("tag", "verdict"),
-            overflow="fold",
-        )
+    headings = ("run", "tag", "release", "started", "took", "step", "loss", "verdict")
+    rows = table(headings, figures=("run", "took", "step", "loss"), folding=("tag", "verdict"))
     for run in runs:
         step, loss, seconds = run["progress"]["step"], run["progress"]["loss"], run["seconds"]
-        table.add_row(
+        rows.add_row(
             plain(str(run["run"]).partition("-")[0]),
             plain(str(run["tag"])),
             plain(str(run["release"])),
-            time.strftime("%m-%d %H:%M", time.localtime(run["started"])),
+            time.strftime("%m-%d %H:%M", time.localtime(run["started"])) if run["started"] else "",
             "" if seconds is None else duration(seconds),
             "" if step is None else str(step),
             "" if loss is None else f"{loss:.4g}",
             _verdict(run),
         )
-    return table
+    return rows
 
 
 def _verdict(run: RunStatus) -> Text:

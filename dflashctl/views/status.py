@@ -1,6 +1,8 @@
 """A run's verdict, in one line or in full."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
@@ -28,7 +30,7 @@ def headline(status: RunStatus, later: float = 0) -> Text:
 
 
 def verdict(status: RunStatus) -> Text:
-    return Text("\n").join([headline(status), *_explanation(status)])
+    return Text("\n").join([headline(status), *_members(status), *_explanation(status)])
 
 
 def details(status: RunStatus) -> Text:
@@ -39,7 +41,7 @@ def details(status: RunStatus) -> Text:
         "log": status["log"],
     }
     rows = [Text(f"  {name:8} ", "dim") + plain(str(v), "not dim") for name, v in facts.items()]
-    return Text("\n").join([headline(status), *rows, *_explanation(status)])
+    return Text("\n").join([headline(status), *rows, *_members(status), *_explanation(status)])
 
 
 def file_verdict(result: "FileDiagnosis") -> Text:
@@ -49,16 +51,35 @@ def file_verdict(result: "FileDiagnosis") -> Text:
     return Text("\n").join([plain(f"{result['file']}: {', '.join(parts)}"), *rows])
 
 
-def finding_lines(findings: list[Finding]) -> list[Text]:
+def finding_lines(findings: list[Finding], host: str = "") -> list[Text]:
     rows = []
     folded = paragraphs(findings)
     for number, (severity, title, message, advice) in enumerate(folded, 1):
         label = (f"{severity}: ", "red" if severity == "error" else "yellow")
-        rows.append(Text.assemble(label, plain(title, "bold"), plain(message)))
+        rows.append(Text.assemble(label, plain(host + title, "bold"), plain(message)))
         if number == len(folded) or folded[number].advice != advice:
             rows.append(plain(f"  {advice}", "cyan"))
     return rows
 
 
+def _members(status: Mapping[str, Any]) -> list[Text]:
+    """Of a group: a line for each member, and one for the blame."""
+    rows = []
+    for member in status.get("members", ()):
+        row = plain(f"  on {member['host']}: ")
+        if "error" in member:
+            rows.append(Text.assemble(row, ("no answer", "bold red")))
+        else:
+            state = state_text(member["state"]) if member["state"] else Text("no dead thread")
+            rows.append(Text.assemble(row, state, after_state(member)))
+    if blamed := status.get("blamed"):
+        rank = "" if blamed["rank"] is None else f", rank {blamed['rank']}"
+        rows.append(plain(f"the first to fail: {blamed['host']}{rank}", "bold red"))
+    return rows
+
+
 def _explanation(status: RunStatus) -> list[Text]:
-    return [*finding_lines(status["findings"]), *brief_stacks(status["stacks"])]
+    rows = []
+    for host, found in groupby(status["findings"], lambda one: one.get("host")):
+        rows += finding_lines(list(found), f"{host}: " if host else "")
+    return [*rows, *brief_stacks(status["stacks"])]

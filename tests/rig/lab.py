@@ -39,12 +39,12 @@ class Result:
 class Background:
     """A command that still runs. Its output goes to files, to be read at any time."""
 
-    def __init__(self, argv, folder, **options):
+    def __init__(self, argv, folder, stdin=subprocess.DEVNULL, **options):
         self._out, self._err = (folder / f"{os.urandom(4).hex()}.{n}" for n in ("out", "err"))
         with self._out.open("wb") as out, self._err.open("wb") as err:
             self.process = subprocess.Popen(
                 argv,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
@@ -133,9 +133,16 @@ class Lab:
     def _laptop(self, argv):
         return [*(self.pve.on_host(self.project) if self.pve else []), *argv]
 
-    def start(self, *arguments):
+    def start(self, *arguments, **options):
         argv = self._laptop([*self.cli, *arguments])
-        return Background(argv, self.folder, cwd=self.project, env=self.env)
+        return Background(argv, self.folder, cwd=self.project, env=self.env, **options)
+
+    def pipe(self, *arguments, input=b""):
+        """With bytes in and out."""
+        argv = self._laptop([*self.cli, *arguments])
+        return subprocess.run(
+            argv, input=input, capture_output=True, cwd=self.project, env=self.env
+        )
 
     def run(self, *arguments, code=0):
         return self.start(*arguments).finish(code)

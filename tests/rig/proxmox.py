@@ -64,7 +64,9 @@ class Proxmox:
         self.staging = folder / "staging"  # the TMPDIR of ssh sessions
         self.path = f"{folder}/sbin:{folder}/bin:{SYSTEM_PATH}"
         self._write_host()
-        self._write_container()
+        self._write_container(CONTAINER)
+        (self.lxc / str(STOPPED_CONTAINER)).mkdir()
+        shutil.copy(self.rootfs.parent / "config", self.lxc / str(STOPPED_CONTAINER))
         self._unshare = subprocess.Popen(
             ["unshare", "-mnpuf", "--mount-proc", "--kill-child", "bash", "-c", _BOOT, "-", folder],
             stdin=subprocess.DEVNULL,
@@ -86,8 +88,8 @@ class Proxmox:
         """The prefix that runs a command on the host. The laptop's commands run there too."""
         return ["nsenter", "-t", self._init, "-m", "-n", "-p", "-u", f"--wdns={cwd}"]
 
-    def in_container(self):
-        attach = ["lxc-attach", "-P", self.lxc, "-n", str(CONTAINER), "--clear-env", "--"]
+    def in_container(self, number=CONTAINER):
+        attach = ["lxc-attach", "-P", self.lxc, "-n", str(number), "--clear-env", "--"]
         return [*self.on_host(), *attach, "env", "HOME=/root", f"PATH={SYSTEM_PATH}"]
 
     def pct_calls(self):
@@ -105,10 +107,39 @@ class Proxmox:
         script = "p=$(cat /run/sshd.pid); kill -9 $(cat /proc/$p/task/$p/children)"
         subprocess.run([*self.on_host(), "sh", "-c", script], check=True)
 
+    def run(self, *argv):
+        command, env = [*self.on_host(), *argv], {"PATH": SYSTEM_PATH}
+        return subprocess.run(command, check=True, env=env, stdout=subprocess.PIPE).stdout.decode()
+
+    def start_container(self, number=CONTAINER):
+        # Not through `run`: the container would hold its pipe open.
+        command = [*self.on_host(), "lxc-start", "-P", self.lxc, "-n", str(number)]
+        subprocess.run(command, check=True, env={"PATH": SYSTEM_PATH})
+
+    def stop_container(self, number=CONTAINER):
+        self.run("lxc-stop", "-P", self.lxc, "-n", str(number), "--kill")
+
     def reboot_container(self):
-        for program, *flags in (("lxc-stop", "--kill"), ("lxc-start",)):
-            command = [*self.on_host(), program, "-P", self.lxc, "-n", str(CONTAINER), *flags]
-            subprocess.run(command, check=True, env={"PATH": SYSTEM_PATH})
+        self.stop_container()
+        self.start_container()
+
+    def add_container(self, number):
+        self._write_container(number)
+        self.start_container(number)
+
+    def bridge(self, addresses):
+        """Join containers, each in its own network namespace: {200: "10.77.0.2", ...}."""
+        script = ["ip link add vmbr0 type bridge", "ip link set vmbr0 up"]
+        for number, address in addresses.items():
+            pid = self.run("lxc-info", "-P", self.lxc, "-n", str(number), "-pH").strip()
+            script += [
+                f"ip link add veth{number} type veth peer name eth0 netns {pid}",
+                f"ip link set veth{number} master vmbr0 up",
+                f"nsenter -t {pid} -n ip address add {address}/24 dev eth0",
+                f"nsenter -t {pid} -n ip link set eth0 up",
+                f"nsenter -t {pid} -n ip link set lo up",
+            ]
+        self.run("bash", "-ec", "\n".join(script))
 
     def reload_sshd(self, *lines):
         config, log = self.folder / "etc/sshd_config", self.folder / "sshd.log"
@@ -151,8 +182,8 @@ class Proxmox:
             (folder / "etc" / name).write_text(text)
         (folder / "etc/sudoers").chmod(0o440)
 
-    def _write_container(self):
-        root = self.rootfs
+    def _write_container(self, number):
+        root = self.lxc / str(number) / "rootfs"
         for name in ("etc", "root", "tmp", "workspace", "usr", "proc", "dev"):
             (root / name).mkdir(parents=True)
         (root / "tmp").chmod(0o1777)
@@ -181,8 +212,6 @@ class Proxmox:
             *(f"lxc.mount.entry = {a} {b} none bind,ro,create=dir 0 0" for a, b in binds.items()),
         ]
         (root.parent / "config").write_text("\n".join(config) + "\n")
-        (self.lxc / str(STOPPED_CONTAINER)).mkdir()
-        shutil.copy(root.parent / "config", self.lxc / str(STOPPED_CONTAINER))
 
 
 def _children(pid):

@@ -1,9 +1,12 @@
 """A command on a real pty, as its controlling terminal."""
 
+import fcntl
 import os
 import pty
 import select
+import struct
 import subprocess
+import termios
 from contextlib import suppress
 
 from tests.rig.waiting import wait_for
@@ -12,6 +15,7 @@ from tests.rig.waiting import wait_for
 class Terminal:
     def __init__(self, argv, cwd, env, columns):
         self._master, slave = pty.openpty()
+        self.resize(40, columns)
         self._process = subprocess.Popen(
             ["setsid", "--ctty", "--wait", *argv],
             stdin=slave,
@@ -35,6 +39,13 @@ class Terminal:
 
     def type(self, keys):
         os.write(self._master, keys.encode())
+
+    def resize(self, rows, columns):
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+    def echoes(self):
+        """False in raw mode."""
+        return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
 
     def finish(self):
         wait_for(lambda: self.text and self._process.poll() is not None)

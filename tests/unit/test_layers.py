@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["agent", "config", "project", "host", "operations", "views", "cli"]
+LAYERS = ["agent", "config", "project", "host", "operations", "api", "views", "cli"]
 
 
 def imports(folder):
-    for path in folder.rglob("*.py"):
+    for path in [*folder.rglob("*.py"), *folder.parent.glob(f"{folder.name}.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -39,10 +39,13 @@ def test_the_trainer_stands_alone():
 
 
 def test_the_laptops_side_loads_nothing_that_windows_lacks_and_no_paramiko():
-    operations = ("launch", "runs", "gpus", "watch", "diagnose", "top")
-    modules = ["cli", "views.follow", "views.screen", *(f"operations.{m}" for m in operations)]
+    operations = ("launch", "runs", "gpus", "watch", "diagnose", "top", "history", "pull")
+    operations += ("execute", "group.launch", "group.watch", "group.pull")
+    modules = ["cli", "api", "views.follow", "views.screen", "views.streams"]
+    modules += [*(f"operations.{m}" for m in operations)]
     program = f"import sys, {', '.join(f'dflashctl.{m}' for m in modules)}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     shared = {"errors", "logs", "manifest", "messages", "protocol", "storage", "summary", "text"}
+    shared |= {"probe"}
     assert {name.split(".")[2] for name in loaded if name.startswith("dflashctl.agent.")} == shared
     assert "paramiko" not in loaded

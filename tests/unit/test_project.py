@@ -9,8 +9,8 @@ from dflashctl.agent.errors import CheckFailed, UsageError
 from dflashctl.config.load import HostConfig
 from dflashctl.config.settings import Settings
 from dflashctl.project import listing, scan
-from dflashctl.project.bundle import packed
-from dflashctl.project.checks import check_python
+from dflashctl.project.bundle import frames
+from dflashctl.project.checks.python import check_python
 from dflashctl.project.selection import select
 
 FILES = {
@@ -148,8 +148,8 @@ def test_the_cache_spares_reads_and_sees_an_edit_that_keeps_size_and_mtime(root,
 def test_a_file_that_changes_after_its_check_is_not_sent(root):
     files = scan.scan(config(root)).files
     (root / "train.py").write_text("def broken(")
-    with pytest.raises(CheckFailed, match="changed during"), packed(root, files, ["train.py"]):
-        pass
+    with pytest.raises(CheckFailed, match="changed during"):
+        list(frames(root, files, ["train.py"]))
 
 
 def test_a_script_is_known_by_its_first_line(root):

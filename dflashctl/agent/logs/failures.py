@@ -84,6 +84,19 @@ IN_THE_LOG = (
         "follows",
     ),
     Failure(
+        "peer-lost",
+        "The connection to another rank broke, since that rank or its host had failed.",
+        "the cause is in that rank's log: `dflashctl status` on the group names it",
+        (
+            *("gloo/transport/...closed by peer", "gloo/transport/...Connection reset by peer"),
+            *("gloo/transport/...Broken pipe", "remote process exited or there was a network err"),
+            *("DistNetworkError: Failed to recv", "DistNetworkError: Connection reset by peer"),
+            *("DistNetworkError: Broken pipe", "RendezvousConnectionError: "),
+        ),
+        "yes",
+        "follows",
+    ),
+    Failure(
         "port-in-use",
         "Another process listens on the job's port.",
         "stop the old run, which `ss -ltnp` on the host names, or pick another --master-port",
@@ -317,6 +330,16 @@ ON_THE_HOST = (
         "The run's processes are gone, and it did not end by itself or by `stop`.",
         "the host restarted or the supervisor was killed: read the log, and launch again",
     ),
+    Failure(
+        "not-started",
+        "A queued launch failed its checks when its turn came.",
+        "mend the cause, and launch again",
+    ),
+    Failure(
+        "unreachable",
+        "A member of a group gave no answer. It is a warning while the others are well.",
+        "run `dflashctl doctor` on that host",
+    ),
     *(
         Failure(name, meaning, advice, role="warning")
         for name, meaning, advice in (
@@ -334,6 +357,16 @@ ON_THE_HOST = (
                 "restarted",
                 "The job was restarted, or waits to be.",
                 "the log keeps each attempt: dflashctl watch --once --grep Traceback",
+            ),
+            (
+                "waiting",
+                "The launch is queued.",
+                "`dflashctl stop --queued` cancels it",
+            ),
+            (
+                "runs-differ",
+                "The members of a group report runs that were not launched together.",
+                "name a tag with --tag, or launch on the group again",
             ),
             (
                 "not-restarted",
@@ -377,7 +410,7 @@ ECHOES = (
     *("ChildFailedError", "ProcessExitedException", "CalledProcessError", "SignalException"),
     *("Connection closed by peer", "Connection reset by peer", "BrokenPipeError"),
     *("DataLoader worker ...exited unexpectedly", "NCCL communicator was aborted"),
-    *("remote process exited or there was a network error", "BrokenProcessPool"),
+    "BrokenProcessPool",
 )
 
 # Each makes an error harmless: on its own line, and in the lines that come after or before it.

@@ -1,0 +1,325 @@
+"""The public Python API. Each command is one call of it, and prints what that returns.
+
+Each method imports its operation when it runs, so a command loads no other's.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from dflashctl.agent.errors import UsageError
+from dflashctl.config.load import HostConfig, Inventory
+from dflashctl.config.values import parse_gpus, parse_session, parse_tag, parsed
+from dflashctl.host.connection import Host
+
+if TYPE_CHECKING:
+    from dflashctl.agent import messages
+    from dflashctl.agent.messages import RunStatus
+    from dflashctl.operations.check import Checked
+    from dflashctl.operations.deploy import Deployed
+    from dflashctl.operations.execute import Executed, Streams
+    from dflashctl.operations.group.members import Answer
+    from dflashctl.operations.history import Difference
+    from dflashctl.operations.pull import Pulled
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def connect(
+    host: str | None = None,
+    config: PathLike | None = None,
+    on_notice: Callable[[str], None] = _ignore,
+) -> Client:
+    """A host or group of hosts.yaml, picked as -H and --config pick it. It connects when used."""
+    configs = Inventory(Path(config) if config else None).pick(host)
+    group = configs[0].group
+
+    def notice(one: HostConfig, text: str) -> None:
+        on_notice(f"{one.name}: {text}" if group else text)
+
+    return Client([Host(one, partial(notice, one)) for one in configs], group)
+
+
+class Client:
+    """One connection to each host, until `close` or the end of a `with`. For one thread."""
+
+    def __init__(self, hosts: list[Host], group: str | None = None) -> None:
+        self._hosts = hosts
+        self.is_group = group is not None
+        self.name = group or hosts[0].config.name
+        self.config = hosts[0].config
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drop the connections. Runs go on, and the next call connects again."""
+        for host in self._hosts:
+            host.disconnect()
+
+    @property
+    def members(self) -> list[Client]:
+        """Each host by itself."""
+        return [Client([host]) for host in self._hosts]
+
+    def each(self, work: Callable[[Client], T]) -> list[Answer[T]]:
+        """Call `work` on every member at once. An answer has `host`, and `result` or `error`."""
+        from dflashctl.operations.group.members import each
+
+        return each(self._hosts, lambda host: work(Client([host])))
+
+    def check(self, files: Sequence[PathLike] = (), *, strict: bool = False) -> Checked:
+        """The checks of `deploy`, with no connection."""
+        from dflashctl.operations.check import check
+
+        return check(self.config, _paths(files), self._hosts[0].notice, strict)
+
+    def deploy(
+        self,
+        files: Sequence[PathLike] = (),
+        *,
+        dry_run: bool = False,
+        check: bool = True,
+        strict: bool = False,
+    ) -> Deployed:
+        """Make the project the current release, or lay `files` over that."""
+        from dflashctl.operations.deploy import DeployOptions, deploy
+
+        options = DeployOptions(_paths(files), dry_run, check, strict)
+        if self.is_group:
+            from dflashctl.operations.group import releases
+
+            return releases.deploy(self._hosts, options)
+        return deploy(self._one, options)
+
+    def launch(
+        self,
+        tag: str | None = None,
+        args: Sequence[str] = (),
+        *,
+        deploy: bool = False,
+        from_run: str | int | None = None,
+        after: bool = False,
+        wait: bool = False,
+        fresh: bool = False,
+        now: bool = False,
+        keep_cache: bool = False,
+        gpus: Sequence[int] | str | None = None,
+        session: str | None = None,
+        force: bool = False,
+        confirm: Callable[[str], bool] = lambda _: False,
+        on_deploy: Callable[[Deployed], None] = _ignore,
+        on_status: Callable[[RunStatus], None] = _ignore,
+    ) -> messages.LaunchResult:
+        """Start a run, or queue it. The result has `status`, `failed` and `tail`."""
+        from dflashctl.operations.launch import Hooks, LaunchOptions, launch
+
+        cards = gpus if gpus is None or isinstance(gpus, str) else ",".join(map(str, gpus))
+        options = LaunchOptions(
+            tag=_tag(tag),
+            args=_words(args),
+            session=parsed("--session", parse_session, session),
+            gpus=parsed("--gpus", parse_gpus, cards),
+            deploy=deploy,
+            wait=wait,
+            fresh=fresh,
+            now=now,
+            keep_cache=keep_cache,
+            force=force,
+            after=after,
+            from_run=None if from_run is None else str(from_run),
+        )
+        hooks = Hooks(confirm, on_deploy, on_status)
+        if self.is_group:
+            from dflashctl.operations.group import launch as group
+
+            return group.launch(self._hosts, options, hooks)
+        return launch(self._one, options, hooks)
+
+    def watch(
+        self,
+        tag: str | None = None,
+        *,
+        grep: Sequence[str] = (),
+        lines: int = 15,
+        until: str | None = None,
+        timeout: float | str | None = None,
+        once: bool = False,
+        forever: bool = False,
+        log: str | None = None,
+        on_lines: Callable[[str, list[str]], None] = _ignore,
+        on_status: Callable[[RunStatus], None] = _ignore,
+    ) -> messages.WatchResult:
+        """Follow a run. `on_lines` gets a host and lines. The result has `status` and `reason`."""
+        from dflashctl.operations.watch import watch, watch_request
+
+        request = watch_request(
+            self.config, _tag(tag), _words(grep), lines, until, timeout, once, forever, log
+        )
+        if self.is_group:
+            from dflashctl.operations.group import watch as group
+
+            return group.watch(self._hosts, request, on_lines, on_status)
+        return watch(self._one, request, partial(on_lines, self.name), on_status)
+
+    def status(self, tag: str | None = None) -> RunStatus:
+        """The verdict on a run."""
+        from dflashctl.operations.runs import status
+
+        return self._verdict(partial(status, tag=_tag(tag)))
+
+    def diagnose(self, tag: str | None = None) -> RunStatus:
+        """The verdict, with what a look at the GPUs adds."""
+        from dflashctl.operations.diagnose import of_run
+
+        return self._verdict(partial(of_run, tag=_tag(tag)))
+
+    def stop(
+        self,
+        tag: str | None = None,
+        *,
+        session: str | None = None,
+        now: bool = False,
+        queued: bool = False,
+    ) -> messages.StopResult:
+        """Stop a run and cancel its queue. The result has `status`, `stopped` and `cancelled`."""
+        from dflashctl.operations.runs import stop
+
+        tag, session = _tag(tag), parsed("--session", parse_session, session)
+        if self.is_group:
+            from dflashctl.operations.group import verdict
+
+            return verdict.stop(self._hosts, tag, session, now, queued)
+        return stop(self._one, tag, session, now, queued)
+
+    def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
+        """Make an earlier release the current one."""
+        from dflashctl.operations.history import rollback
+
+        if self.is_group:
+            from dflashctl.operations.group import releases
+
+            return releases.rollback(self._hosts, release, dry_run)
+        return rollback(self._one, release, dry_run)
+
+    def pull(
+        self,
+        paths: Sequence[str] = (),
+        *,
+        tag: str | None = None,
+        to: PathLike | None = None,
+        log: bool = False,
+        on_progress: Callable[[str, int, int], None] = _ignore,
+    ) -> Pulled:
+        """Fetch from a tag's folder. `on_progress` gets a host, the bytes so far, and all."""
+        from dflashctl.operations.pull import PullOptions, pull
+
+        options = PullOptions(_tag(tag), _words(paths), log, Path(to) if to else None)
+        if self.is_group:
+            from dflashctl.operations.group import pull as group
+
+            return group.pull(self._hosts, options, on_progress)
+        return pull(self._one, options, on_progress)
+
+    def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
+        """One host's runs and queued launches, the newest first."""
+        from dflashctl.operations.runs import history
+
+        return history(self._one, _tag(tag), limit)
+
+    def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
+        """One host's releases, the last to be current first."""
+        from dflashctl.operations.history import releases
+
+        return releases(self._one, limit)
+
+    def diff(
+        self, old: str | None = None, new: str | None = None, *, names_only: bool = False
+    ) -> Difference:
+        """From `old`, else one host's current release, to `new`, else the working tree."""
+        from dflashctl.operations.history import diff
+
+        return diff(self._one, old, new, names_only)
+
+    def gpus(self) -> messages.GpuReport:
+        """One host's cards."""
+        from dflashctl.operations.gpus import gpus
+
+        return gpus(self._one)
+
+    def stacks(self, tag: str | None = None, *, saved: bool = False) -> messages.StacksReport:
+        """What each thread of the job on one host is doing."""
+        from dflashctl.operations.runs import stacks
+
+        return stacks(self._one, _tag(tag), saved)
+
+    def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
+        """The loss and throughput of tags on one host."""
+        from dflashctl.operations.runs import curves
+
+        return curves(self._one, [_tag(tag) or "" for tag in _words(tags)])
+
+    def exec(self, argv: Sequence[str], *, tag: str | None = None, input: bytes = b"") -> Executed:
+        """Run a program on one host. The result has `exit_code`, `stdout` and `stderr`."""
+        from dflashctl.operations.execute import Captured
+
+        streams = Captured(input)
+        code = self.interact("exec", streams, argv, tag=tag)
+        return {"exit_code": code, "stdout": streams.output(1), "stderr": streams.output(2)}
+
+    def interact(
+        self,
+        kind: messages.ExecuteKind,
+        streams: Streams,
+        argv: Sequence[str] = (),
+        *,
+        tag: str | None = None,
+        read_only: bool = False,
+    ) -> int:
+        # For the command line, which joins its own terminal to it. Not a public method.
+        from dflashctl.operations.execute import execute
+
+        if kind == "exec" and not argv:
+            raise UsageError("there is no command to run", "such as: dflashctl exec -- ls -l")
+        return execute(self._one, kind, _tag(tag), _words(argv), streams, read_only)
+
+    @property
+    def _one(self) -> Host:
+        if self.is_group:
+            raise UsageError(
+                f"{self.name} is a group, and this asks one host",
+                "ask each member, as in: client.each(lambda member: member.gpus())",
+            )
+        return self._hosts[0]
+
+    def _verdict(self, ask: Callable[[Host], RunStatus]) -> RunStatus:
+        if self.is_group:
+            from dflashctl.operations.group.verdict import survey
+
+            return survey(self._hosts, ask)
+        return ask(self._one)
+
+
+def _tag(tag: str | None) -> str | None:
+    return parsed("--tag", parse_tag, tag)
+
+
+def _words(words: Sequence[object]) -> list[str]:
+    """One string is one word, and not its letters."""
+    return [words] if isinstance(words, str) else list(map(str, words))
+
+
+def _paths(paths: Sequence[PathLike]) -> list[Path]:
+    return list(map(Path, _words(paths)))

@@ -1,0 +1,1 @@
+"""The commands that treat the members of a group as one."""

@@ -1,0 +1,64 @@
+"""The same work on each member at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from dflashctl.agent.errors import DflashctlError
+from dflashctl.host.connection import Host
+from dflashctl.host.transport import MAY_PROMPT
+from dflashctl.operations.background import Background
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Answer(Generic[T]):
+    """One member's result, or its error."""
+
+    host: str
+    result: T | None
+    error: DflashctlError | None
+
+    def report(self, keys: Callable[[Any], Mapping[str, object]] = dict) -> dict[str, Any]:
+        """As it stands in the JSON's `members`."""
+        if self.error:
+            return {"host": self.host, "error": self.error.message, "hint": self.error.hint}
+        return {"host": self.host, **keys(self.result)}
+
+
+def each(hosts: Sequence[Host], work: Callable[[Host], T]) -> list[Answer[T]]:
+    """A member that fails holds up no other."""
+    threads = [Background(partial(answer, host, work)) for host in hosts]
+    return [thread.result() for thread in threads]
+
+
+def everywhere(hosts: Sequence[Host], work: Callable[[Host], T], then: str = "") -> list[T]:
+    return results(each(hosts, work), then)
+
+
+def answer(host: Host, work: Callable[[Host], T]) -> Answer[T]:
+    MAY_PROMPT.set(False)  # several prompts at once cannot be told apart
+    try:
+        return Answer(host.config.name, work(host), None)
+    except DflashctlError as error:
+        return Answer(host.config.name, None, error)
+
+
+def results(answers: Sequence[Answer[T]], then: str = "") -> list[T]:
+    """Or the first member's error, which names the others that failed. `then` says what is left."""
+    failed = [(one.host, one.error) for one in answers if one.error]
+    if not failed:
+        return [one.result for one in answers]  # type: ignore[misc]
+    error = failed[0][1]
+    error.message = "\n".join(f"{host}: {its.message}" for host, its in failed)
+    error.hint = "\n".join(filter(None, [error.hint, then]))
+    error.args = (error.message,)
+    raise error
+
+
+def with_members(result: T, answers: Sequence[Answer[Any]]) -> T:
+    """The group's result has the keys of one host's, and each member's own in `members`."""
+    assert isinstance(result, dict)
+    return {**result, "members": [one.report() for one in answers]}  # type: ignore[return-value]

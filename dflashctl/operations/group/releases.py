@@ -1,0 +1,65 @@
+"""`deploy` and `rollback` on a group: ready everywhere before the switch anywhere."""
+
+from collections.abc import Sequence
+
+from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.messages import RolledBack
+from dflashctl.host.connection import Host
+from dflashctl.operations import history
+from dflashctl.operations.deploy import Delivery, Deployed, DeployOptions, Shipment
+from dflashctl.operations.group.members import Answer, each, everywhere, results, with_members
+
+_UNCHANGED = "no member's current release was changed"
+_MIXED = "the other members have switched: run it again, or `launch` will refuse the group"
+
+
+def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
+    shipments: dict[str, Shipment] = {}
+    deliveries = {}
+    for host in hosts:
+        settings = host.config.settings
+        key = repr((settings.files, settings.exclude))
+        shipments[key] = shipments.get(key) or Shipment(host, options)
+        deliveries[host] = Delivery(host, shipments[key])
+
+    plans = everywhere(hosts, lambda host: deliveries[host].plan(dry_run=True), _UNCHANGED)
+    require_one_release(
+        hosts,
+        [plan["release"] for plan in plans],
+        "give the members the same `files` and `exclude`, and deploy the whole project",
+    )
+
+    def stage(host: Host) -> None:
+        deliveries[host].plan(dry_run=False)
+        deliveries[host].commit(activate=False)
+
+    if not options.dry_run:
+        everywhere(hosts, stage, _UNCHANGED)
+        everywhere(hosts, lambda host: deliveries[host].commit(activate=True), _MIXED)
+    done = [deliveries[host].result() for host in hosts]
+    combined = done[0].copy()
+    combined["changed"] = sorted({path for one in done for path in one["changed"]})
+    combined["removed"] = sorted({path for one in done for path in one["removed"]})
+    combined["bytes_sent"] = sum(one["bytes_sent"] for one in done)
+    if len({one["previous"] for one in done}) > 1:
+        combined["previous"] = None
+    answers = [Answer(h.config.name, one, None) for h, one in zip(hosts, done, strict=True)]
+    return with_members(combined, answers)
+
+
+def rollback(hosts: Sequence[Host], release: str | None, dry_run: bool) -> RolledBack:
+    """To the release that the first member would go to."""
+    first = everywhere(hosts[:1], lambda host: history.rollback(host, release, True), _UNCHANGED)
+    target = first[0]["release"]
+    answers = each(hosts, lambda host: history.rollback(host, target, True))
+    results(answers, _UNCHANGED)
+    if not dry_run:
+        answers = each(hosts, lambda host: history.rollback(host, target, False))
+    return with_members(results(answers, _MIXED)[0], answers)
+
+
+def require_one_release(hosts: Sequence[Host], releases: Sequence[str], hint: str) -> str:
+    if len(set(releases)) > 1:
+        pairs = (f"{h.config.name} {one}" for h, one in zip(hosts, releases, strict=True))
+        raise CheckFailed(f"the members' releases differ: {', '.join(pairs)}", hint)
+    return releases[0]

@@ -1,0 +1,145 @@
+"""One verdict from those of the members, which blames the one that failed first."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
+
+from dflashctl.agent.errors import HostError
+from dflashctl.agent.logs.diagnosis import as_warning, finding
+from dflashctl.agent.messages import Finding, RunStatus, State, StopResult
+from dflashctl.host.connection import Host
+from dflashctl.operations import runs
+from dflashctl.operations.group.members import Answer, each, results
+
+# The first of these that any member is in is the state of the group.
+_WORST_FIRST: list[State] = [
+    *("failed", "lost", "degraded", "stalled"),
+    *("queued", "running", "stopped", "succeeded"),
+]
+_CONSEQUENCES = ("nccl-timeout", "peer-lost")
+
+
+class Blame(TypedDict):
+    host: str
+    rank: int | None
+
+
+class GroupStatus(RunStatus):
+    """Its other keys are those of the blamed member, else of the first that answers."""
+
+    blamed: Blame | None
+    members: list[dict[str, Any]]
+
+
+class Verdicts:
+    """The members' latest answers, with the lead of each one's clock over the laptop's."""
+
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self._names = [host.config.name for host in hosts]
+        self.answers: dict[str, Answer[RunStatus]] = {}
+        self._leads: dict[str, float] = {}
+
+    def note(self, host: str, status: RunStatus) -> RunStatus:
+        """As soon as it arrives."""
+        self._leads[host] = status["clock"] - time.time()
+        self.answers[host] = Answer(host, status, None)
+        return status
+
+    def combined(self) -> GroupStatus:
+        answers = [self.answers[name] for name in self._names if name in self.answers]
+        known = {one.host: one.result for one in answers if one.result}
+        if not known:
+            results(answers)
+        failing = {name: status for name, status in known.items() if _errors(status)}
+        blamed = self._blame(known, failing) if failing else None
+        leader = known.get(blamed or "") or next(iter(known.values()))
+        found = [
+            {**one, "host": answer.host}
+            for answer in sorted(answers, key=lambda answer: answer.host != blamed)
+            for one in _findings_of(answer, answer.host == blamed)
+        ]
+        launches = {(s["member"] or {"launch": None})["launch"] for s in known.values()}
+        if len(launches) > 1:
+            tags = ", ".join(f"{name} {status['tag']}" for name, status in known.items())
+            found.append({**finding("runs-differ", f"these are not one run: {tags}"), "host": None})
+        states = {status["state"] for status in known.values()}
+        ranks = _errors(failing[blamed])[0]["ranks"] if blamed in failing else []
+        return {
+            **leader,
+            "state": next((state for state in _WORST_FIRST if state in states), None),
+            "restarts": max(status["restarts"] for status in known.values()),
+            "findings": found,  # type: ignore[typeddict-item]
+            "blamed": {"host": blamed, "rank": ranks[0] if ranks else None} if blamed else None,
+            "members": [one.report() for one in answers],
+        }
+
+    def _blame(self, known: dict[str, RunStatus], failing: dict[str, RunStatus]) -> str:
+        """The first with a cause of its own; else one that is gone, or has hung or stopped."""
+
+        def when(name: str) -> float:
+            failed_at = failing[name]["failed_at"]
+            return math.inf if failed_at is None else failed_at - self._leads[name]
+
+        def having(kinds: Callable[[str], bool]) -> list[str]:
+            return sorted((n for n in failing if kinds(_errors(failing[n])[0]["id"])), key=when)
+
+        suspects = [
+            *having(lambda kind: kind not in (*_CONSEQUENCES, "stalled", "lost")),
+            *having(lambda kind: kind == "lost"),
+            *(name for name, one in self.answers.items() if isinstance(one.error, HostError)),
+            *(name for name, status in known.items() if status["state"] == "stopped"),
+            *having(lambda kind: kind == "stalled"),
+        ]
+        # A rank that hangs in silence is the one that has not timed out.
+        silent = [name for name in known if name not in failing]
+        return (suspects or silent * (len(silent) == 1) or having(lambda _: True))[0]
+
+
+def is_settled(status: GroupStatus) -> bool:
+    """Whether its first finding is a cause, so that no later news will move the blame."""
+    errors = _errors(status)
+    return not errors or errors[0]["id"] not in _CONSEQUENCES
+
+
+def survey(hosts: Sequence[Host], ask: Callable[[Host], RunStatus]) -> GroupStatus:
+    verdicts = Verdicts(hosts)
+    answers = each(hosts, lambda host: verdicts.note(host.config.name, ask(host)))
+    verdicts.answers = {one.host: one for one in answers}
+    return verdicts.combined()
+
+
+def stop(
+    hosts: Sequence[Host], tag: str | None, session: str | None, now: bool, queued: bool
+) -> StopResult:
+    # Connected first, so that no member has the time to fail for the loss of another.
+    up = each(hosts, lambda host: runs.status(host, tag))
+    down = {one.host: one for one in up if isinstance(one.error, HostError)}
+    verdicts = Verdicts(hosts)
+
+    def stop_one(host: Host) -> StopResult:
+        result = runs.stop(host, tag, session, now, queued)
+        if result["status"]:
+            verdicts.note(host.config.name, result["status"])
+        return result
+
+    answers = each([host for host in hosts if host.config.name not in down], stop_one)
+    done = [one.result for one in answers if one.result]
+    failed: list[Answer[Any]] = [*down.values(), *answers]
+    results(failed, "the others were stopped" * bool(done))
+    return {
+        "status": verdicts.combined() if verdicts.answers else None,
+        "stopped": any(one["stopped"] for one in done),
+        "cancelled": list(dict.fromkeys(tag for one in done for tag in one["cancelled"])),
+    }
+
+
+def _errors(status: RunStatus) -> list[Finding]:
+    return [one for one in status["findings"] if one["severity"] == "error"]
+
+
+def _findings_of(answer: Answer[RunStatus], blamed: bool) -> list[Finding]:
+    if answer.error:
+        found = finding("unreachable", answer.error.message, answer.error.hint)
+        return [found if blamed else as_warning(found)]
+    return answer.result["findings"] if answer.result else []

@@ -1,0 +1,119 @@
+"""`watch` on a group: each member's lines as they come, and one verdict."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from dflashctl.agent.errors import DflashctlError, HostError
+from dflashctl.agent.messages import BAD_STATES, RunStatus, WatchRequest, WatchResult
+from dflashctl.host.connection import Host
+from dflashctl.operations import watch as single
+from dflashctl.operations.group.members import Answer, answer
+from dflashctl.operations.group.verdict import Verdicts, is_settled
+
+# After one member has gone wrong, the others get this long to show what they know of it.
+_SECONDS_FOR_THE_OTHERS = 3.0
+_SECONDS_FOR_THE_CAUSE = 15.0
+
+
+def watch(
+    hosts: Sequence[Host],
+    request: WatchRequest,
+    on_lines: Callable[[str, list[str]], None],
+    on_status: Callable[[RunStatus], None],
+) -> WatchResult:
+    events: queue.Queue[tuple[str, str, Any]] = queue.Queue(maxsize=4 * len(hosts))
+    over, verdicts = threading.Event(), Verdicts(hosts)
+
+    def put(kind: str, name: str, data: object) -> None:
+        while not over.is_set():
+            try:
+                return events.put((kind, name, data), timeout=0.2)
+            except queue.Full:
+                continue
+        raise HostError("the watch is over")
+
+    def follow(host: Host) -> WatchResult:
+        name = host.config.name
+        own = request | {"progress_pattern": host.config.settings.progress_pattern}
+        result = single.watch(
+            host,
+            own,
+            partial(put, "lines", name),
+            lambda status: put("status", name, verdicts.note(name, status)),
+            over.is_set,
+        )
+        verdicts.note(name, result["status"])
+        return result
+
+    def work(host: Host) -> None:
+        try:
+            put("end", host.config.name, answer(host, follow))
+        except DflashctlError:
+            pass
+        except Exception as error:  # noqa: BLE001 - raised where the events are read
+            put("crash", host.config.name, error)
+
+    # Connections of its own, which it can cut while a thread still waits on them.
+    own_hosts = [Host(host.config, host.notice) for host in hosts]
+    for host in own_hosts:
+        threading.Thread(target=work, args=(host,), daemon=True).start()
+    try:
+        return _merge(events, verdicts, len(hosts), request, on_lines, on_status)
+    finally:
+        over.set()
+        for host in own_hosts:
+            host.disconnect()
+
+
+def _merge(
+    events: "queue.Queue[tuple[str, str, Any]]",
+    verdicts: Verdicts,
+    members: int,
+    request: WatchRequest,
+    on_lines: Callable[[str, list[str]], None],
+    on_status: Callable[[RunStatus], None],
+) -> WatchResult:
+    ends: list[WatchResult | None] = []
+    matched, went_wrong = None, math.inf
+    while len(ends) < members:
+        try:
+            kind, name, data = events.get(timeout=0.1)
+        except queue.Empty:
+            kind = ""
+        if kind == "crash":
+            raise data
+        if kind == "lines":
+            on_lines(name, data)
+        elif kind == "end":
+            ends.append(data.result)
+            if data.error:
+                verdicts.answers[name] = Answer(name, None, data.error)
+            elif matched is None:
+                matched = data.result["matched"]
+        if len(verdicts.answers) < members or request["once"]:
+            continue
+        status = verdicts.combined()
+        if (status["state"] in BAD_STATES or None in ends) and not request["forever"]:
+            went_wrong = min(went_wrong, time.monotonic())
+            patience = _SECONDS_FOR_THE_OTHERS if is_settled(status) else _SECONDS_FOR_THE_CAUSE
+            if time.monotonic() > went_wrong + patience:
+                break
+        elif matched is not None:
+            break
+        elif kind == "status":
+            on_status(status)
+    status = verdicts.combined()
+    if matched is not None and status["state"] not in BAD_STATES:
+        return {"status": status, "reason": "matched", "matched": matched}
+    if request["once"]:
+        return {"status": status, "reason": "once", "matched": None}
+    on_status(status)
+    timed_out = any(end and end["reason"] == "timeout" for end in ends)
+    if timed_out and status["state"] not in BAD_STATES:
+        return {"status": status, "reason": "timeout", "matched": None}
+    return {"status": status, "reason": "verdict", "matched": None}

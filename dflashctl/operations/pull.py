@@ -1,0 +1,170 @@
+"""`pull`: fetch files of a tag's folder. Each is verified, and an interrupted one resumes."""
+
+import hashlib
+import posixpath
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypedDict
+
+from dflashctl.agent.errors import CheckFailed, NotFound, UsageError
+from dflashctl.agent.messages import Output, Outputs, OutputsQuery
+from dflashctl.agent.text import some
+from dflashctl.host.connection import ConnectionLost, Host
+from dflashctl.project.memo import Memo
+from dflashctl.project.target import Target, default_folder
+
+_TRIES = 3
+
+# A host, the bytes that are here, and those of all that is to come from it.
+OnProgress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class PullOptions:
+    tag: str | None
+    paths: Sequence[str]
+    log: bool
+    to: Path | None
+
+
+class Pulled(TypedDict):
+    tag: str
+    to: str
+    fetched: list[str]
+    skipped: list[str]
+    kept: list[str]  # where files of the user's went, which a fetched one would have replaced
+    bytes_received: int
+
+
+def pull(host: Host, options: PullOptions, on_progress: OnProgress) -> Pulled:
+    outputs = list_outputs(host, options)
+    require_matches(outputs["tag"], outputs["unmatched"])
+    return fetch(host, outputs, folder_for(host, options, outputs["tag"]), on_progress)
+
+
+def list_outputs(host: Host, options: PullOptions) -> Outputs:
+    cleaned = [posixpath.normpath(path) for path in options.paths]
+    if outside := [path for path in cleaned if path.partition("/")[0] in ("", "..")]:
+        raise UsageError(
+            f"{outside[0]} is not inside the tag's folder",
+            "name it from there, such as out/metrics.jsonl; `links` brings other folders in",
+        )
+    query = OutputsQuery(tag=options.tag, paths=cleaned, log=options.log)
+    outputs: Outputs = host.request("list_outputs", query)
+    return outputs
+
+
+def require_matches(tag: str, unmatched: Sequence[str]) -> None:
+    if unmatched:
+        raise NotFound(
+            f"the folder of {tag} has no {some(unmatched)}",
+            f"see what it has: dflashctl exec --tag {tag} -- ls",
+        )
+
+
+def folder_for(host: Host, options: PullOptions, tag: str) -> Path:
+    try:
+        return options.to or default_folder(host.config.root, tag)
+    except OSError as error:
+        raise _unwritable(error, host.config.root) from None
+
+
+def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -> Pulled:
+    config = host.config
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with Memo("pulled", str(folder.resolve())) as memo, ExitStack() as files:
+            source = f"{config.place} {config.workspace} {outputs['tag']}"
+            receiver = _Receiver(host, Target(folder, memo, source), files, on_progress)
+            receiver.fetch(outputs["files"])
+    except OSError as error:
+        raise _unwritable(error, folder) from None
+    except ConnectionLost as error:
+        raise ConnectionLost(error.message, "pull again: it resumes where it stopped") from None
+    return {
+        "tag": outputs["tag"],
+        "to": str(folder),
+        "fetched": receiver.fetched,
+        "skipped": sorted(receiver.skipped),
+        "kept": receiver.kept,
+        "bytes_received": receiver.bytes_received,
+    }
+
+
+def _unwritable(error: OSError, folder: Path) -> CheckFailed:
+    return CheckFailed(
+        f"cannot write {error.filename or folder} on this machine: {error.strerror}",
+        "make room there or name another folder with --to; the pull resumes where it stopped",
+    )
+
+
+class _Receiver:
+    # Of the file that is arriving.
+    _output: Output
+    _file: IO[bytes]
+    _digest: "hashlib._Hash"
+
+    def __init__(
+        self, host: Host, target: Target, files: ExitStack, on_progress: OnProgress
+    ) -> None:
+        self._host, self._target, self._files = host, target, files
+        self._on_progress = on_progress
+        self.fetched: list[str] = []
+        self.skipped: list[str] = []
+        self.kept: list[str] = []
+        self.bytes_received = self._done = self._total = 0
+        self._torn: list[Output] = []
+
+    def fetch(self, outputs: list[Output]) -> None:
+        for _ in range(_TRIES):
+            asked = [(output, self._target.wanted(output)) for output in outputs]
+            self.skipped += [output["path"] for output, wanted in asked if not wanted]
+            self._total += sum(output["size"] for output, wanted in asked if wanted)
+            self._torn = []
+            if wanted_files := [wanted for _, wanted in asked if wanted]:
+                self._host.request("send_outputs", wanted_files, self._on_event)
+            if not (outputs := self._torn):
+                return
+        raise CheckFailed(
+            f"{some([output['path'] for output in outputs])} kept changing during the pull",
+            "the rest is here; pull again once the job has finished writing",
+        )
+
+    def _on_event(self, kind: str, data: Any) -> None:
+        if kind == "bytes":
+            self._file.write(data)
+            self._digest.update(data)
+            self.bytes_received += len(data)
+            self._advance(len(data))
+        elif kind == "file":
+            self._output = data
+            self._file, self._digest = self._target.open(data, data["offset"])
+            self._files.enter_context(self._file)
+            self._advance(data["offset"])
+        elif kind == "end":
+            self._files.close()
+            self._finish(data)
+        elif kind == "same":
+            self._target.note(data)
+            self._target.discard(data)
+            self.skipped.append(data["path"])
+            self._advance(data["size"])
+        else:
+            self._host.notice(f"{data} was removed on the host before its turn")
+
+    def _finish(self, sha256: str) -> None:
+        output = self._output
+        if self._digest.hexdigest() != sha256:
+            self._target.discard(output)
+            self._torn.append(output)
+            return
+        if kept := self._target.place(output):
+            self._host.notice(f"{output['path']} here was not as a pull left it: kept as {kept}")
+            self.kept.append(str(kept))
+        self.fetched.append(output["path"])
+
+    def _advance(self, size: int) -> None:
+        self._done += size
+        self._on_progress(self._host.config.name, self._done, max(self._done, self._total))

@@ -1,0 +1,104 @@
+"""One Python file: its syntax, its undefined names, and what it imports."""
+
+import ast
+import builtins
+import codecs
+import re
+import symtable
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dflashctl.agent.probe import imports
+from dflashctl.project.checks.faults import Fault, fault, line_at
+
+_ALWAYS_THERE = {*dir(builtins), "__file__", "__path__", "__builtins__", "__annotations__"}
+_MAKES_NAMES = re.compile(rb"\b(?:globals|locals|vars)\(\)\s*(?:\[[^\n]*\]\s*=[^=]|\.update\b)")
+_NOQA = re.compile(r"#\s*noqa(?!:)|#\s*noqa:.*F821", re.IGNORECASE)
+
+
+class Import(NamedTuple):
+    line: int
+    level: int  # the count of leading dots
+    name: str
+
+
+def is_python(path: str, head: bytes) -> bool:
+    first_line = head.partition(b"\n")[0]
+    return path.lower().endswith(".py") or (
+        first_line.startswith(b"#!") and b"python" in first_line
+    )
+
+
+def check_python(path: str, source: bytes) -> Fault | None:
+    """The file's first syntax error: Python's parser does not go on past one."""
+
+    def error(line: int, message: str, column: int | None = None) -> Fault:
+        return fault("syntax", path, message, source, line, column, certain=True)
+
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return {**error(1, "it is saved as UTF-16, and Python needs UTF-8"), "text": ""}
+    if b"\0" in source:
+        return error(line_at(source, source.index(b"\0")), "it holds a NUL byte")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            # Compiling adds what the parser lets through, such as `return` outside a function.
+            compile(source, "<file>", "exec", dont_inherit=True)
+    except SyntaxError as raised:
+        return error(max(raised.lineno or 1, 1), raised.msg, max(raised.offset or 0, 0) or None)
+    except UnicodeDecodeError as raised:
+        return error(line_at(source, raised.start), "it is not UTF-8")
+    except (RecursionError, MemoryError):
+        pass  # too deep for this check to judge, which is no reason to refuse it
+    return None
+
+
+def study_python(path: str, source: bytes) -> tuple[list[Fault], list[Import]]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+            suspect = _has_unbound_name(source) and not _MAKES_NAMES.search(source)
+        return _undefined_names(path, source, tree) if suspect else [], list(_imports(tree))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return [], []
+
+
+def _has_unbound_name(source: bytes) -> bool:
+    """The compiler's own table clears most files in a fraction of the time that pyflakes takes."""
+    top = symtable.symtable(source, "<file>", "exec")  # type: ignore[arg-type]
+    used: set[str] = set()
+    bound, pending = set(_ALWAYS_THERE), [top]
+    while pending:
+        table = pending.pop()
+        pending += table.get_children()
+        names = table.get_globals() if isinstance(table, symtable.Function) else None
+        for name in table.get_identifiers() if names is None else names:
+            symbol = table.lookup(name)
+            if table is top or symbol.is_global():
+                binds = symbol.is_assigned() or symbol.is_imported()
+                (bound if binds else used).add(name)
+    return bool(used - bound)
+
+
+def _undefined_names(path: str, source: bytes, tree: ast.Module) -> list[Fault]:
+    from pyflakes import checker, messages
+
+    first: dict[str, Fault] = {}
+    for message in sorted(checker.Checker(tree, path).messages, key=lambda one: one.lineno):
+        if isinstance(message, messages.UndefinedName) and message.message_args[0] not in first:
+            name = message.message_args[0]
+            text = f"undefined name {name!r}"
+            found = fault("undefined-name", path, text, source, message.lineno, message.col + 1)
+            if not _NOQA.search(found["text"]):
+                first[name] = found
+    return list(first.values())
+
+
+def _imports(tree: ast.Module) -> Iterator[Import]:
+    for node, _ in imports(tree.body, True, guarded=False):
+        origin = node.module if isinstance(node, ast.ImportFrom) else None
+        for alias in node.names:
+            name = f"{origin}.{alias.name}" if origin else alias.name
+            yield Import(node.lineno, getattr(node, "level", 0), name)

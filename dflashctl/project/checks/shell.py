@@ -1,0 +1,69 @@
+"""One shell script: its line ends, and what `bash -n` says."""
+
+import codecs
+import re
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+from dflashctl.project.checks.faults import Fault, fault, line_at
+
+_SHEBANG = re.compile(rb"#! ?\S*(?:/env +(?:-S +)?|/)(?:ba|da)?sh\b")
+# After one of these, what bash cannot parse may be a payload, another language, or a template.
+_MAY_BE_MEANT = re.compile(rb"^(?:exit|exec [^0-9<>&]|alias )|\{[{%]|@[A-Z_]+@", re.MULTILINE)
+_PATIENCE = 10
+
+
+def is_shell(path: str, head: bytes) -> bool:
+    head = head.removeprefix(codecs.BOM_UTF8)
+    if head.startswith(b"#!"):
+        return bool(_SHEBANG.match(head))
+    return path.lower().endswith((".sh", ".bash"))
+
+
+def check_shell(path: str, source: bytes) -> Fault | None:
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return fault("shell-syntax", path, "it is saved as UTF-16: save it as UTF-8", certain=True)
+    if b"\r\n" in source and b"\0" not in source:
+        message = "its lines end in CRLF, which bash takes for a letter: save it with LF"
+        throughout = source.count(b"\r\n") == source.count(b"\n")
+        line = line_at(source, source.index(b"\r\n"))
+        return fault("crlf", path, message, source, line, certain=throughout)
+    if found := _bash_n(path, source):
+        return found
+    if source.startswith(codecs.BOM_UTF8):
+        message = "it starts with a BOM, which spoils its first line: save it without one"
+        return fault("shell-syntax", path, message, source)
+    return None
+
+
+def _bash_n(path: str, source: bytes) -> Fault | None:
+    # On Windows, `bash` may be a launcher for WSL.
+    if sys.platform == "win32" or not shutil.which("bash"):
+        return None
+    done = _bash("-O", "extglob", "-n", source=source)
+    said = re.search(r"line (\d+): (?!warning)(.*)", done.stderr.decode(errors="replace"))
+    if done.returncode == 0 or not said:
+        return None
+    line = int(said[1])
+    before = b"\n".join(source.split(b"\n")[:line])
+    # At the end of the file, a last `exit` says nothing: the script has simply lost a `fi`.
+    if "end of file" in said[2] or "EOF" in said[2]:
+        before = re.sub(rb"\nexit[^\n]*\s*$", b"", before)
+    certain = _is_recent() and not _MAY_BE_MEANT.search(before)
+    return fault("shell-syntax", path, f"bash -n: {said[2]}", source, line, certain=certain)
+
+
+@cache
+def _is_recent() -> bool:
+    """macOS has bash 3, which refuses some of what a host's runs."""
+    return _bash("-c", "((BASH_VERSINFO[0] >= 4))").returncode == 0
+
+
+def _bash(*arguments: str, source: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
+    argv = [shutil.which("bash") or "bash", *arguments]
+    try:
+        return subprocess.run(argv, input=source, capture_output=True, env={}, timeout=_PATIENCE)
+    except (OSError, subprocess.TimeoutExpired):
+        return subprocess.CompletedProcess(argv, 1, b"", b"")
