@@ -1,0 +1,140 @@
+"""`pull`."""
+
+import os
+import subprocess
+
+from tests.rig.kinds import on_both_transports, on_every_host
+from tests.rig.waiting import wait_for
+
+NAME = '-it\'s "$(touch pwned)" é☃\nline.txt'
+
+
+def finished(lab, files):
+    lab.launch("exit:0")
+    for name, content in files.items():
+        lab.put(f"runs/tl/{name}", content)
+    return lab.project / "outputs/tl"
+
+
+def pull(lab, *arguments):
+    return lab.run("pull", "--json", *arguments).json
+
+
+def under(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+@on_every_host
+def test_it_fetches_and_then_skips(lab):
+    files = {"out/model.bin": os.urandom(3_000_000), f"out/{NAME}": b"a" * 99_999, "out/none": b""}
+    here = finished(lab, files)
+    lab.file("runs/tl/out/none").chmod(0o755)
+
+    assert sorted(pull(lab, "out")["fetched"]) == sorted(files)
+    assert under(here) == files
+    assert (here / "out/none").stat().st_mode & 0o100
+
+    lab.put("runs/tl/out/none", "grown")
+    again = pull(lab, "out/")
+    assert (again["fetched"], again["bytes_received"]) == (["out/none"], 5)
+    assert len(again["skipped"]) == 2
+
+
+def test_git_and_deploy_ignore_what_was_pulled_but_not_the_projects_own_outputs(lab):
+    lab.write("outputs/mine.txt", "")
+    finished(lab, {"model.txt": b"x"})
+    assert pull(lab)["fetched"] == ["model.txt"]  # with no path, what the job wrote
+    assert lab.run("deploy", "--json").json["changed"] == []
+    subprocess.run(["git", "init", "-q"], cwd=lab.project, check=True)
+    listed = subprocess.check_output(["git", "status", "-suall"], cwd=lab.project, text=True)
+    assert listed.split()[1::2] == ["hosts.yaml", "job.py", "outputs/mine.txt"]
+    assert lab.run("deploy", "--json").json["changed"] == []
+
+
+def test_globs_the_log_another_folder_and_links(lab):
+    finished(lab, {"a/1.json": b"1", "a/b/2.json": b"2", "a/3.txt": b"3"})
+    lab.put(f"{lab.home}/data/rows", "r")
+    lab.file("runs/tl/a/data").symlink_to(f"{lab.home}/data")
+    os.mkfifo(lab.file("runs/tl/a/fifo"))
+    assert pull(lab, "**/*.json", "--log", "--to", "x")["fetched"] == [
+        "a/1.json",
+        "a/b/2.json",
+        "train_tl.log",
+    ]
+    assert (lab.project / "x/train_tl.log").read_text() == lab.log()
+    assert "left out a/data, a/fifo" in lab.run("pull", "a").err
+    assert pull(lab, "a/data")["fetched"] == ["a/data/rows"]
+    assert "has no nope" in lab.run("pull", "a", "nope", code=2).err
+
+
+@on_both_transports
+def test_a_cut_pull_resumes(lab):
+    here = finished(lab, {})
+    with lab.file("runs/tl/big").open("wb") as file:
+        file.write(os.urandom(1_000_000) * 300)
+    first = lab.start("pull", "big")
+    wait_for(lambda: any(p.stat().st_size > 2_000_000 for p in here.glob(".dflashctl-*")))
+    lab.pve.cut_connections()
+    assert "it resumes" in first.finish(code=3).err
+    [partial] = here.iterdir()
+    arrived = partial.stat().st_size
+
+    assert pull(lab, "big")["bytes_received"] == 300_000_000 - arrived
+    assert under(here) == {"big": lab.file("runs/tl/big").read_bytes()}
+
+    (here / "big").unlink()
+    partial.write_bytes(b"not how it starts")
+    assert pull(lab, "big")["bytes_received"] == 300_000_000
+
+
+def test_a_copy_that_is_here_is_known_by_its_hash_and_an_edit_is_kept(lab):
+    here = finished(lab, {"same": b"equal", "notes": b"theirs", "grows": b"1\n2\n"})
+    for name, text in {"same": "equal", "notes": "MY OWN", "grows": "1\n"}.items():
+        lab.write(f"outputs/tl/{name}", text)
+    result = pull(lab)
+    assert (result["skipped"], result["kept"]) == (["same"], [str(here / "notes.local")])
+    lab.put("runs/tl/notes", "newer")
+    assert pull(lab)["kept"] == []
+    assert under(here) == {
+        "same": b"equal",
+        "notes": b"newer",
+        "notes.local": b"MY OWN",
+        "grows": b"1\n2\n",
+    }
+
+
+def test_it_writes_nothing_outside_its_target(lab):
+    here = finished(lab, {"out/file": b"theirs", "top": b"theirs"})
+    outside = lab.put(f"{lab.home}/outside/file", "mine").parent
+    here.mkdir(parents=True)
+    (here / "out").symlink_to(outside)
+    (here / "top").symlink_to(outside / "file")
+
+    assert "a link leads" in lab.run("pull", "out", code=1).err
+    lab.run("pull", "top")
+    for path in ("../../train_tl.log", "/etc/passwd", "out/../.."):
+        assert "not inside the tag's folder" in lab.run("pull", path, code=2).err
+
+    assert under(outside) == {"file": b"mine"}
+    assert (here / "top").read_text() == "theirs"
+
+
+def test_a_file_that_is_rewritten_as_it_is_sent_never_arrives_torn(lab):
+    here = finished(lab, {"model": bytes(60_000_000)})
+    lab.write(
+        "rewrite.py",
+        "import itertools\nfile = open('model', 'r+b', 0)\nprint('step=1')\n"
+        "for n in itertools.count():\n    file.seek(0)\n    file.write(b'%20d' % n)\n",
+    )
+    lab.configure(command="python3 rewrite.py")
+    lab.launch(flags=["--wait"])
+    assert "kept changing" in lab.run("pull", "model", code=1).err
+    assert under(here) == {}
+
+
+def test_a_terminal_gets_a_bar(lab):
+    finished(lab, {"model": os.urandom(2_000_000)})
+    terminal = lab.terminal("pull")
+    assert terminal.finish() == 0
+    assert "/2.0 MB" in terminal.text
