@@ -1,0 +1,171 @@
+"""A group of two containers, with plain jobs. test_group_training.py has torchrun."""
+
+import json
+import re
+
+import pytest
+
+from tests.rig.kinds import in_container, on_both_transports
+from tests.rig.pair import ADDRESSES, NUMBERS, Pair
+from tests.rig.waiting import wait_for
+
+NAMES = ["NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"]
+LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.77.0.3]:1"
+
+
+@pytest.fixture
+def pair(lab):
+    return Pair(lab)
+
+
+def current(lab, member):
+    return lab.run("deploy", "-H", member, "--dry-run", "--json").json["previous"]
+
+
+@on_both_transports
+def test_the_loop_on_a_group(lab, pair):
+    names = [*NAMES, *(f"PET_{name}" for name in NAMES), "GLOO_SOCKET_IFNAME"]
+    launched = lab.launch(*(f"env:{name}" for name in names), flags=["--wait", "--json"]).json
+    assert [member["state"] for member in launched["members"]] == ["running"] * 2
+    port = launched["member"]["port"]
+    for rank, member in enumerate("ab"):
+        values = ["2", str(rank), ADDRESSES["a"], str(port)] * 2 + ["eth0"]
+        assert re.findall(r"(?m)^([A-Z_]+)=(.*)", pair.log(member)) == list(
+            zip(names, values, strict=True)
+        )
+
+    lines = lab.run("watch", "--once", "--grep", "^NODE_RANK").out.splitlines()
+    assert sorted(lines[:2]) == ["a | NODE_RANK=0", "b | NODE_RANK=1"]
+    lab.run("watch", "--until", "NODE_RANK=1")
+    assert "has passed" in lab.run("watch", "--timeout", "1", code=4).err
+    for command in ("gpus", "runs", "releases", "diff", "stacks"):
+        assert [m["host"] for m in lab.run(command, "--json").json["members"]] == ["a", "b"]
+    assert len(lab.run("top", "-H", "pair", "--once", "--json").json["hosts"]) == 2
+    assert lab.run("plot", "--json").json["curves"][0]["loss"]
+    shown = lab.run("exec", "--", "sh", "-c", "printf 'one\\ntwo'; exit 5", code=5).out
+    assert sorted(shown.splitlines()) == ["a | one", "a | two", "b | one", "b | two"]
+
+    pair.file("a", "runs/tl/model").write_text("only here")
+    assert lab.run("pull", "model", "--json").json["fetched"] == ["a/model"]
+    assert (lab.project / "outputs/tl/a/model").read_text() == "only here"
+
+    assert lab.run("stop", "--json").json["state"] == "stopped"
+    assert pair.states() == ["stopped"] * 2
+
+
+@in_container
+def test_with_a_member_down_deploy_changes_nothing_and_status_reports_the_other(lab, pair):
+    before = lab.launch(flags=["--json"]).json["release"]
+    objects = sorted(pair.file("a", ".dflashctl/objects").iterdir())
+    pair.pve.stop_container(NUMBERS["b"])
+    lab.write("new.py", "x = 1")
+
+    assert "b: container 202 on pve is stopped" in lab.run("deploy", code=3).err
+    lab.run("launch", "--tag", "tl", code=3)
+
+    assert current(lab, "a") == before
+    assert sorted(pair.file("a", ".dflashctl/objects").iterdir()) == objects
+    a, b = lab.run("status", "--json", code=3).json["members"]
+    assert (a["state"], a["run"][:2], b["error"]) == (
+        "running",
+        "1-",
+        "container 202 on pve is stopped",
+    )
+    assert "on a: running" in lab.run("status", code=3).out
+    lab.run("watch", code=3)
+    assert "the others were stopped" in lab.run("stop", code=3).err
+    assert lab.status("-H", "a")["state"] == "stopped"
+
+
+@in_container
+def test_a_member_that_cannot_stage_keeps_the_others_from_switching(lab, pair):
+    before = lab.run("deploy", "--json").json["release"]
+    lab.write("new.py", "x = 1")
+    pair.configure(a={"transfer": "stream"})
+    (pair.pve.lxc / "full").write_text("3")
+    assert "b: the bundle arrived with 3" in lab.run("deploy", code=3).err
+    assert [current(lab, member) for member in "ab"] == [before] * 2
+
+    (pair.pve.lxc / "full").unlink()
+    after = lab.run("deploy", "--json").json["release"]
+    assert [current(lab, member) for member in "ab"] == [after] * 2
+    lab.run("rollback")
+    assert [current(lab, member) for member in "ab"] == [before] * 2
+
+
+@in_container
+def test_a_refused_launch_stops_nothing_on_any_member(lab, pair):
+    lab.launch()
+    lab.write("new.py", "x = 1")
+    lab.run("deploy", "-H", "b")
+    assert "releases differ" in lab.run("launch", code=1).err
+    lab.run("deploy")
+
+    pair.configure(b={"links": {"data": "/nowhere"}})
+    assert "b: the link data" in lab.run("launch", code=2).err
+    pair.configure()
+    pair.pve.run("ip", "link", "set", "veth202", "nomaster")
+    assert f"b cannot reach a at {ADDRESSES['a']}:" in lab.run("launch", code=3).err
+
+    assert [(m["state"], m["run"][:2]) for m in lab.status()["members"]] == [("running", "1-")] * 2
+
+
+@in_container
+def test_the_address_that_all_reach_is_found_or_set(lab, pair):
+    # A first interface that leads nowhere, and a second address on the right one.
+    pair.sh("a", "ip link add dock0 type veth peer dock1; ip address add 10.99.0.1/24 dev dock0")
+    pair.sh("a", "ip link set dock0 up; ip link set dock1 up; ip route add default dev dock0")
+    pair.sh("a", "ip address add 10.77.0.9/24 dev eth0")
+    assert lab.launch(flags=["--json"]).json["member"]["address"] == ADDRESSES["a"]
+    pair.configure(a={"address": "10.77.0.9"})
+    assert lab.launch(flags=["--json"]).json["member"]["address"] == "10.77.0.9"
+
+
+@in_container
+def test_if_one_member_fails_to_start_the_others_are_stopped(lab, pair):
+    pair.configure(b={"command": "python3 job.py import:no_such_module"})
+    result = lab.launch(flags=["--json"], code=1)
+    assert result.json["blamed"]["host"] == "b"
+    assert "No module named 'no_such_module'" in result.err
+    assert pair.states() == ["stopped", "failed"]
+
+
+@in_container
+def test_the_cause_is_blamed_and_not_what_followed_though_that_showed_first(lab, pair):
+    pair.configure(
+        a={"command": f"python3 job.py hold 'say:{LOST_PEER}' exit:1"},
+        b={"command": "python3 job.py hold 'raise:bad batch'"},
+    )
+    lab.launch()
+    watch = lab.start("watch", "--json")
+    wait_for(lambda: "running" in watch.out)
+    pair.file("a", "runs/tl/go").touch()
+    wait_for(lambda: pair.states() == ["failed", "running"])
+    pair.file("b", "runs/tl/go").touch()
+
+    *events, end = map(json.loads, watch.finish(code=1).out.splitlines())
+
+    assert {"event": "line", "host": "b", "text": "RuntimeError: bad batch"} in events
+    assert end["blamed"]["host"] == "b"
+    found = lab.run("diagnose", "--json", code=1).json["findings"]
+    assert [(f["host"], f["id"]) for f in found] == [("b", "exception"), ("a", "peer-lost")]
+    assert "the first to fail: b" in lab.run("status", code=1).out
+
+
+@in_container
+def test_a_members_own_job_is_no_part_of_the_group(lab, pair):
+    lab.launch()
+    lab.launch(tag="solo", flags=["-H", "b", "--session", "side"])
+    assert [member["tag"] for member in lab.status()["members"]] == ["tl", "tl"]
+    lab.run("stop")
+    assert lab.status("-H", "b", "--tag", "solo")["state"] == "running"
+
+
+@in_container
+def test_a_group_can_be_queued_and_repeated(lab, pair):
+    lab.launch(tag="first")
+    assert lab.launch("env:NODE_RANK", flags=["--after", "--json"]).json["state"] == "queued"
+    lab.run("stop", "--tag", "first")
+    wait_for(lambda: "NODE_RANK=1" in pair.log("b") and "NODE_RANK=0" in pair.log("a"))
+    lab.run("launch", "--from", "tl", "--tag", "again")
+    assert "NODE_RANK=1" in pair.log("b", "again")
