@@ -1,20 +1,11 @@
 """The command line: arguments in, exit codes out.
 
-A command's module is loaded only if that command runs, and imports the rest when it does.
+Loading is most of a command's time, so each imports what it needs when it runs.
 """
 
-import importlib
-import inspect
+import gc
 import io
 import sys
-from collections.abc import Callable, Iterable
-from functools import wraps
-from typing import Annotated
-
-import typer
-
-from dflashctl import __version__
-from dflashctl.cli.options import VerboseOption
 
 # Under each heading of --help: its commands, each with its module.
 COMMANDS = {
@@ -39,66 +30,23 @@ COMMANDS = {
     "History": {"runs": "status", "releases": "history", "diff": "history", "rollback": "history"},
     "Set up": {"check": "deploy"},
 }
-
-
-def build_app(only: Iterable[str] = ()) -> typer.Typer:
-    app = typer.Typer(
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,  # they would print local variables, secrets among them
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback()(_options)
-    for heading, commands in COMMANDS.items():
-        for name in commands.keys() & only if only else commands:
-            module = importlib.import_module(f"{__name__}.{commands[name]}")
-            command = getattr(module, "exec_" if name == "exec" else name)
-            app.command(name, rich_help_panel=heading)(_with_verbose(command))
-    return app
+_NO_HEAD_START = ("check", "diagnose", "init", "top")
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
+    named = [name for name in arguments[:1] if any(name in group for group in COMMANDS.values())]
+    if named and named[0] not in _NO_HEAD_START and not {"-h", "--help"} & {*arguments}:
+        from dflashctl.head_start import HEAD_START
+
+        HEAD_START.begin(arguments)
+    gc.set_threshold(100_000)  # imports make many objects, and no garbage
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    named = [name for name in sys.argv[1:2] if any(name in group for group in COMMANDS.values())]
-    build_app(named)(prog_name="dflashctl")
+    from dflashctl.cli.app import build_app
 
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"dflashctl {__version__}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-    verbose: VerboseOption = False,
-) -> None:
-    """Deploy, launch and watch training jobs on GPU hosts and in Proxmox containers."""
-    _trace(verbose)
-
-
-def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
-    """Every command takes -v, and none needs to know."""
-
-    @wraps(command)
-    def run(verbose: bool, **arguments: object) -> None:
-        _trace(verbose)
-        command(**arguments)
-
-    signature = inspect.signature(command)
-    extra = inspect.Parameter(
-        "verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=VerboseOption
-    )
-    run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])  # type: ignore[attr-defined]
-    run.__annotations__ = {**command.__annotations__, "verbose": VerboseOption}
-    return run
-
-
-def _trace(verbose: bool) -> None:
-    if verbose:
-        from dflashctl.views.trace import show_remote_commands
-
-        show_remote_commands()
+    try:
+        build_app(named)(prog_name="dflashctl")
+    finally:
+        gc.freeze()  # or the interpreter would spend 50 ms on its way out

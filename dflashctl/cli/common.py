@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import typer
 
 from dflashctl.agent.errors import DflashctlError, HostError
+from dflashctl.head_start import HEAD_START
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -28,14 +29,19 @@ def opened(
     """The chosen host or group, inside `reporting`."""
     with reporting(as_json, after_ctrl_c):
         from dflashctl.api import connect
+        from dflashctl.config.load import find_config
         from dflashctl.views.console import notice
 
+        path = find_config(config).absolute()
         with connect(host, config, notice) as client:
             if client.is_group:
                 notice(f"group {client.name}: {', '.join(one.name for one in client.members)}")
             else:
                 notice(f"host {client.name}: {client.config.place}")
-            yield client
+            try:
+                yield client
+            finally:
+                HEAD_START.note(str(path))
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """The conversation with one agent, which lasts for one command."""
 
 import logging
+import os
 import shlex
 import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from dflashctl.agent import errors
@@ -15,7 +16,7 @@ from dflashctl.agent.messages import Place
 from dflashctl.agent.protocol import GREETING, Channel
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import Machine, NoPython
-from dflashctl.host.payload import agent_payload
+from dflashctl.host.payload import ARGUMENTS, agent_payload
 from dflashctl.host.transport import Command
 
 # On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
@@ -116,13 +117,15 @@ class Host:
 
     def _start_agent(self, first_request: object) -> "_Agent":
         """The agent and the request leave at once, so neither costs a round trip."""
-        arguments, payload = agent_payload()
-        patience = self.config.settings.connect_timeout + _GREETING_PATIENCE
+        config = self.config
+        workspace = config.root / os.path.expanduser(config.workspace) if config.is_local else None
+        payload = partial(agent_payload, str(workspace or config.workspace))
+        patience = config.settings.connect_timeout + _GREETING_PATIENCE
         failures = []
         for python in self.machine.interpreters():
             with _LOGINS.setdefault(self.config.settings.ssh, threading.Semaphore(_MOST_LOGINS)):
-                agent = _Agent(self.machine.start([python, *arguments]))
-                if agent.greet(payload, first_request, patience):
+                agent = _Agent(self.machine.start([python, *ARGUMENTS]))
+                if agent.greet(payload(), first_request, patience):
                     return agent
             failures.append(self.machine.explain(*agent.command.finish(timeout=5)))
             if not isinstance(failures[-1], NoPython):

@@ -12,7 +12,9 @@ from pathlib import Path
 
 from dflashctl.agent.errors import HostError
 from dflashctl.config.values import Destination
+from dflashctl.head_start import HEAD_START
 from dflashctl.host import ssh_errors
+from dflashctl.host.payload import ARGUMENTS
 from dflashctl.host.ssh_config import SshTarget
 from dflashctl.host.transport import Command, Subprocess, UploadFailed, can_ask, trace
 
@@ -40,7 +42,8 @@ class OpenSsh:
         self._target = target
         self._plain = _OPTIONS | {"ConnectTimeout": str(math.ceil(connect_timeout))}
         options = dict(self._plain)
-        if socket := _control_socket(target):
+        self._socket = socket = _control_socket(target)
+        if socket:
             options |= {"ControlMaster": "auto", "ControlPath": socket, "ControlPersist": _LINGER}
         if not can_ask() and not os.environ.get("SSH_ASKPASS"):
             options["BatchMode"] = "yes"
@@ -48,7 +51,10 @@ class OpenSsh:
 
     def start(self, argv: list[str]) -> Command:
         host = self._target.destination.host
-        return Subprocess(["ssh", *self._options, "--", host, shlex.join(argv)])
+        command = ["ssh", *self._options, "--", host, shlex.join(argv)]
+        if self._socket and argv[-len(ARGUMENTS) :] == ARGUMENTS:
+            return Subprocess(command, started=HEAD_START.take(self._socket, command))
+        return Subprocess(command)
 
     def upload(self, source: Path, destination: str) -> None:
         host = self._target.destination.host

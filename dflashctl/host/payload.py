@@ -1,23 +1,35 @@
 """The agent, packed to travel on the stdin of the host's Python."""
 
+import hashlib
 import io
+import os
+import threading
 import zipfile
+from functools import cache
 from pathlib import Path
 
 from dflashctl import agent
 
+# Short, ASCII, and the same for every version. With no input, it does nothing.
+_READ_AND_RUN = "import sys;i=sys.stdin.buffer;exec(i.read(int(i.readline() or 0)))"
+ARGUMENTS = ["-I", "-S", "-B", "-X", "utf8", "-c", _READ_AND_RUN]
+
 _FOLDER = Path(agent.__file__).parent
 _MAIN = "from dflashctl_agent.modes import main\nmain()\n"
+_PACKING = threading.Lock()
 
 
-def agent_payload() -> tuple[list[str], bytes]:
-    """The arguments for Python, which are short and ASCII, and the bytes that it then reads."""
+def agent_payload(workspace: str) -> bytes:
+    """What a Python that was started with `ARGUMENTS` reads."""
+    with _PACKING:  # once, though all members of a group ask at the same time
+        archive = _archive()
     bootstrap = (_FOLDER / "bootstrap.py").read_bytes()
-    archive = _archive()
-    code = f"import sys;exec(sys.stdin.buffer.read({len(bootstrap)}))"
-    return ["-I", "-S", "-B", "-X", "utf8", "-c", code, str(len(archive))], bootstrap + archive
+    version = hashlib.sha256(archive).hexdigest()[:16]
+    header = f"{len(archive)} {version} {os.fsencode(workspace).hex()}\n"
+    return b"%d\n" % len(bootstrap) + bootstrap + header.encode() + archive
 
 
+@cache
 def _archive() -> bytes:
     """With fixed dates and order, so one version of the agent always has one hash."""
     members = {"__main__.py": _MAIN.encode()}

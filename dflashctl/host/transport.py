@@ -85,10 +85,15 @@ class Drain:
 class Subprocess:
     """A command on this machine. It gets pipes: `pct exec` would chown a file given as stdin."""
 
-    def __init__(self, argv: list[str], shielded: bool = False) -> None:
+    def __init__(
+        self,
+        argv: list[str],
+        shielded: bool = False,
+        started: "subprocess.Popen[bytes] | None" = None,
+    ) -> None:
         trace(argv)
         try:
-            self._process = subprocess.Popen(
+            self._process = started or subprocess.Popen(
                 argv,
                 bufsize=0,
                 stdin=subprocess.PIPE,

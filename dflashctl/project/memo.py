@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dflashctl.agent.storage import replacing
+from dflashctl.head_start import cache_folder
 
 
 class Memo:
@@ -15,8 +15,7 @@ class Memo:
 
     def __init__(self, *about: object) -> None:
         key = hashlib.sha256(ascii(about).encode()).hexdigest()[:16]
-        folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._path = Path(folder, "dflashctl", f"{key}.json")
+        self._path = Path(cache_folder(), f"{key}.json")
         self._changed = False
         self.known: dict[str, Any] = {}
         with suppress(OSError, ValueError, TypeError):

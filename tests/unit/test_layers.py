@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["agent", "config", "project", "host", "operations", "api", "views", "cli"]
+LAYERS = ["agent", "head_start", "config", "project", "host", "operations", "api", "views", "cli"]
 
 
 def imports(folder):
