@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 
@@ -32,6 +33,7 @@ class Machine:
             target = SshTarget.resolve(Destination.parse(settings.ssh), file or None)
             self.transport = _ssh_transport(config, target)
             self._shell, name = target.command_line(), target.destination.host
+        self.name = name
         container = settings.container
         self.pct = Pct(container, settings.sudo, name, self._shell) if container else None
 
@@ -50,10 +52,25 @@ class Machine:
             return self.pct.typed("exec", "--", command)
         return f"{self._shell} {command}".strip()
 
+    def spell(self, *argv: str) -> str:
+        """As `typed`, for words that may need quotes."""
+        return self.spell_outside(*(self.pct.words("exec", "--", *argv) if self.pct else argv))
+
+    def spell_outside(self, *argv: str) -> str:
+        """A command for the machine itself. Over ssh two shells read it, so it is quoted twice."""
+        line = shlex.join(argv)
+        if not self._shell:
+            return line
+        return f"{self._shell} {line if line == ' '.join(argv) else shlex.quote(line)}"
+
+    def explain_route(self, code: int | None, errors: str) -> HostError | None:
+        """The error for a command that ssh or pct did not deliver."""
+        return (self.pct and self.pct.explain(errors)) or self.transport.explain(code, errors)
+
     def explain(self, code: int | None, errors: str) -> HostError:
         """Why the agent did not start."""
         place = self._config.place
-        if error := (self.pct and self.pct.explain(errors)) or self.transport.explain(code, errors):
+        if error := self.explain_route(code, errors):
             return error
         if old := re.search(r"dflashctl: too old: (.*)", errors):
             return NoPython(

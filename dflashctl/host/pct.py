@@ -29,8 +29,14 @@ class Pct:
 
     def typed(self, *words: str) -> str:
         """A pct command as a person would type it on the laptop."""
-        pct = [word for word in self._pct if word != "-n"]
-        return " ".join(filter(None, [self._shell, *pct, words[0], self._id, *words[1:]]))
+        return " ".join(filter(None, [self._shell, *self.words(*words)]))
+
+    def words(self, verb: str, *rest: str) -> list[str]:
+        """A pct command as a person would type it on the Proxmox host."""
+        return [*(word for word in self._pct if word != "-n"), verb, self._id, *rest]
+
+    def query(self, verb: str) -> list[str]:
+        return [*self._pct, verb, self._id]
 
     def push(self, transport: Transport, source: Path, destination: str) -> str:
         """Returns what pct said. It exits 0 when the copy fails, so only a hash proves it."""
@@ -71,21 +77,24 @@ class Pct:
                 f"{container} is locked by another Proxmox task, such as a backup",
                 "wait for it, or set `transfer: stream`, which takes no lock",
             )
-        if "please run as root" in errors or "ipcc_send_rec" in errors:
-            return HostError(
-                f"pct needs root on {self._machine}", "connect as root, or set `sudo: true`"
-            )
-        if re.search(r"pct: (command )?not found|not found: pct", errors):
-            return HostError(
-                f"there is no pct on the PATH of {self._machine}",
-                "is it a Proxmox host? A user who is not root needs `sudo: true`",
-            )
-        if refusal := re.search(r"sudo: (a password is required|.*not found)|.*sudoers.*", errors):
-            return HostError(
-                f"sudo does not run pct on {self._machine}: {refusal[0].strip()}",
-                "connect as root, or add to sudoers there: USER ALL=(root) NOPASSWD: /usr/sbin/pct",
-            )
-        return None
+        return explain_access(errors, self._machine)
+
+
+def explain_access(errors: str, machine: str) -> HostError | None:
+    """Why pct does not run at all."""
+    if "please run as root" in errors or "ipcc_send_rec" in errors:
+        return HostError(f"pct needs root on {machine}", "connect as root, or set `sudo: true`")
+    if re.search(r"pct: (command )?not found|not found: pct", errors):
+        return HostError(
+            f"there is no pct on the PATH of {machine}",
+            "is it a Proxmox host? A user who is not root needs `sudo: true`",
+        )
+    if refusal := re.search(r"sudo: (a password is required|.*not found)|.*sudoers.*", errors):
+        return HostError(
+            f"sudo does not run pct on {machine}: {refusal[0].strip()}",
+            "connect as root, or add to sudoers there: USER ALL=(root) NOPASSWD: /usr/sbin/pct",
+        )
+    return None
 
 
 def _staging_folder(command: Command) -> str | None:
