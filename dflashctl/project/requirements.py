@@ -1,0 +1,236 @@
+"""What a project needs installed, from requirements.txt or pyproject.toml, as lines for pip.
+
+pip runs on the host before any deploy, so nothing that is handed to it may lead to a local file.
+"""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from dflashctl.agent.errors import UsageError
+from dflashctl.agent.text import some
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MOST_BYTES = 10_000_000
+
+_BOMS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_OPTION = re.compile(r"(-[a-zA-Z]|--[a-z-]+)[\s=]*(.*)")
+_LONG = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-f": "--find-links"}
+_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|file:/|git\+|\$\{", re.IGNORECASE)
+_THE_PROJECT = re.compile(r"(?:file:)?\.[/\\]?\s*(?:\[([^\]]*)\])?")
+_LOCAL = re.compile(
+    r"[.~]|file:|[A-Za-z]:[/\\]|[^\s@;]*[/\\]|[^\s@]+\.(whl|zip|tar\.gz)(\s|$)|\S+\s*@\s*(file:)?\."
+)
+
+
+@dataclass
+class Requirements:
+    sources: list[str] = field(default_factory=list)  # the files that were read
+    lines: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def names(self, package: str) -> bool:
+        firsts = (re.match(r"[\w.-]*", line) for line in self.lines)
+        return any(first and canonicalize_name(first[0]) == package for first in firsts)
+
+
+def read_requirements(
+    root: Path, files: Sequence[Path] = (), extras: Sequence[str] = ()
+) -> Requirements:
+    """Of `files`; else of requirements.txt; else of pyproject.toml. `extras` come on top."""
+    reader = _Reader(root)
+    usual = [root / name for name in ("requirements.txt", "pyproject.toml")]
+    for path in files or [path for path in usual if os.path.lexists(path)][:1]:
+        if path.suffix.lower() == ".toml":
+            reader.add_project(path, extras, reader.found.lines)
+            extras = ()
+        else:
+            reader.add_file(path, reader.found.lines, ())
+    if extras:
+        reader.add_project(usual[1], extras, reader.found.lines)
+    found = reader.found
+    found.lines = list(dict.fromkeys(found.lines))
+    if all(line.startswith("-") and not line.startswith("-r ") for line in found.lines):
+        found.lines = []  # options alone ask for nothing
+    return found
+
+
+class _Reader:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.found = Requirements()
+        self._done: set[tuple[Path, int]] = set()
+
+    def add_file(self, path: Path, into: list[str], parents: tuple[Path, ...]) -> None:
+        real = Path(os.path.realpath(path))
+        if real in parents:
+            raise UsageError(f"{self._name(path)} includes itself", "remove that -r or -c line")
+        if (real, id(into)) in self._done:
+            return
+        self._done.add((real, id(into)))
+        for number, line in _logical_lines(self._read(path)):
+            where = f"{self._name(path)}:{number}"
+            option = _OPTION.fullmatch(line)
+            flag = _LONG.get(option[1], option[1]) if option else ""
+            value = option[2].strip("\"'") if option else line
+            if flag in ("--requirement", "--constraint") and not _URL.match(value):
+                included = path.parent / value.replace("\\", "/")
+                if not included.is_file():
+                    raise UsageError(f"{where}: there is no file {value}", "correct that line")
+                target = self.found.constraints if flag == "--constraint" else into
+                self.add_file(included, target, (*parents, real))
+            elif flag in ("", "--editable") and (own := _THE_PROJECT.fullmatch(value)):
+                self._add_own(where, re.findall(r"[\w.-]+", own[1] or ""), into)
+            elif flag in ("", "--editable", "--find-links") and _is_local(value, bool(flag)):
+                raise UsageError(
+                    f"{where}: {value} is a path on this machine, and pip runs on the host",
+                    "name it by a URL or by its absolute path on the host; "
+                    "or let `deploy` send its code, and list its dependencies here",
+                )
+            elif flag in ("--editable", "--requirement"):
+                # Editable, pip would clone it into the folder that it happens to run in.
+                into.append(value if flag == "--editable" else f"-r {value}")
+            else:
+                if not option and not _URL.search(line) and not line.startswith("/"):
+                    _parse(re.split(r"\s+--", line)[0], where)
+                into.append(line)
+
+    def add_project(self, path: Path, extras: Sequence[str], into: list[str]) -> None:
+        where = self._name(path)
+        try:
+            project = tomllib.loads(self._read(path)).get("project")
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise UsageError(
+                f"{where}: {error}", "correct it, or name another with --from"
+            ) from None
+        project = project if isinstance(project, dict) else {}
+        if not project or "dependencies" in _texts(project.get("dynamic", []), where, "dynamic"):
+            self.found.notes.append(
+                f"{where} lists no dependencies under [project]: "
+                "if a tool keeps them, export them to requirements.txt"
+            )
+        optional = project.get("optional-dependencies")
+        groups: dict[str, Any] = {
+            canonicalize_name(name): lines
+            for name, lines in (optional.items() if isinstance(optional, dict) else ())
+        }
+        own_name = canonicalize_name(str(project.get("name", "")))
+        seen: set[tuple[str, str]] = set()
+
+        def add_extra(extra: str, marker: str) -> None:
+            name = canonicalize_name(extra)
+            if name not in groups:
+                known = f"it has {some(sorted(groups), 20)}" if groups else "it has none"
+                raise UsageError(f"{where} has no extra {extra!r}", known)
+            if (name, marker) not in seen:
+                seen.add((name, marker))
+                add_all(_texts(groups[name], where, extra), marker)
+
+        def add_all(lines: list[str], marker: str) -> None:
+            for line in lines:
+                wanted = _parse(line, where)
+                own = f"({wanted.marker})" if wanted.marker else ""
+                both = marker if own in marker else " and ".join(filter(None, [marker, own]))
+                if canonicalize_name(wanted.name) == own_name:
+                    for extra in sorted(wanted.extras):
+                        add_extra(extra, both)
+                elif wanted.url and not _URL.match(wanted.url):
+                    raise UsageError(
+                        f"{where}: {line} is a path on this machine, and pip runs on the host",
+                        "name it by a URL",
+                    )
+                elif marker:
+                    wanted.marker = None
+                    into.append(f"{wanted} ; {both}")
+                else:
+                    into.append(line.strip())
+
+        add_all(_texts(project.get("dependencies", []), where, "dependencies"), "")
+        for extra in extras:
+            add_extra(extra, "")
+
+    def _add_own(self, where: str, extras: list[str], into: list[str]) -> None:
+        pyproject = self.root / "pyproject.toml"
+        if extras or pyproject.is_file():
+            self.add_project(pyproject, extras, into)
+            what = "so only the dependencies in pyproject.toml are installed"
+        else:
+            what = "and with no pyproject.toml its own dependencies are unknown: list them there"
+        self.found.notes.append(
+            f"{where} names the project itself. `deploy` sends its code, {what}"
+        )
+
+    def _read(self, path: Path) -> str:
+        name = self._name(path)
+        try:
+            with path.open("rb") as file:
+                data = file.read(MOST_BYTES + 1)
+        except OSError as error:
+            raise UsageError(
+                f"cannot read {name}: {error.strerror}", "check --from and --extra"
+            ) from None
+        if len(data) > MOST_BYTES:
+            raise UsageError(f"{name} is over {MOST_BYTES:,} bytes", "is it the right file?")
+        encoding = next((codec for marks, codec in _BOMS if data.startswith(marks)), "utf-8-sig")
+        # In an older encoding, what is not ASCII is most likely in a comment.
+        text = data.decode(encoding, errors="replace")
+        if "\0" in text:
+            raise UsageError(f"{name} is not text", "save it as UTF-8")
+        if name not in self.found.sources:
+            self.found.sources.append(name)
+        return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+
+    def _name(self, path: Path) -> str:
+        path = Path(os.path.abspath(path))
+        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Without comments, and joined where one ends in a backslash."""
+    start, pending = 0, ""
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        line = re.sub(r"(^|\s)#.*", "", line.replace("\ufeff", "").replace("\xa0", " ")).rstrip()
+        start = start if pending else number
+        pending += line.removesuffix("\\")
+        if not line.endswith("\\"):
+            if pending.strip():
+                yield start, pending.strip()
+            pending = ""
+
+
+def _is_local(value: str, must_be_a_place: bool) -> bool:
+    if _URL.match(value) or value.startswith("/"):
+        return False
+    return must_be_a_place or bool(_LOCAL.match(value))
+
+
+def _parse(line: str, where: str) -> Requirement:
+    try:
+        return Requirement(line.strip())
+    except InvalidRequirement as error:
+        raise UsageError(
+            f"{where}: {line!r} is not a requirement: {str(error).splitlines()[0]}",
+            "write it as pip reads it, such as torch>=2.11",
+        ) from None
+
+
+def _texts(value: object, where: str, key: str) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise UsageError(f"{where}: `{key}` is not a list of strings", 'write it as ["a", "b"]')
+    return value
