@@ -1,0 +1,1 @@
+"""The host's half of `doctor` and `setup`. The laptop imports `messages` alone."""

@@ -1,0 +1,236 @@
+"""`setup`: plan what a host lacks, then install just that."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from dflashctl.agent.errors import CheckFailed, HostError, UsageError
+from dflashctl.agent.fitness.messages import EnvironmentRequest, EnvironmentState, Job
+from dflashctl.agent.text import some
+from dflashctl.config.load import HostConfig
+from dflashctl.config.variables import expand, secrets_in
+from dflashctl.host import system
+from dflashctl.host.connection import Host
+from dflashctl.host.machine import NoPython
+from dflashctl.operations.masking import Mask
+from dflashctl.project.requirements import Requirements, read_requirements
+
+# A package, and the programs that show that it is not needed.
+_PACKAGES = {
+    "bash": {"bash"},
+    "tmux": {"tmux"},
+    "build-essential": {"gcc", "g++", "libc-headers"},
+}
+_PYTHON_PACKAGES = ["python3", "python3-venv", "python3-dev", "ca-certificates"]
+_CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/@\s]+@")
+
+Step = Literal["packages", "environment", "requirements"]
+
+
+class SetupPlan(TypedDict):
+    """It holds no secret. With no `steps`, the host is ready."""
+
+    system: str
+    steps: list[Step]
+    packages: list[str]
+    sudo: bool
+    python: str
+    requirements: list[str]
+    sources: list[str]
+    notes: list[str]
+    # What `apply` reads the requirements from again, and the hash that they must still have.
+    files: list[str]
+    extras: list[str]
+    digest: str
+
+
+class SetupResult(TypedDict):
+    done: list[Step]
+    python: str
+
+
+def plan(
+    host: Host, files: Sequence[Path] = (), extras: Sequence[str] = (), environment: bool = True
+) -> SetupPlan:
+    """Changes nothing. Without `environment`, it covers the system's packages alone."""
+    config = host.config
+    wanted = read_requirements(config.root, files, extras) if environment else Requirements()
+    job = _job(config)
+    found = system.survey(host.machine)
+    if found.is_proxmox:
+        raise HostError(
+            f"{config.place} is a Proxmox node, and setup never changes one",
+            "give this host a `container` in hosts.yaml",
+        )
+    packages = [name for name, programs in _PACKAGES.items() if not programs <= found.programs]
+    if "git" not in found.programs and any("git+" in line for line in wanted.lines):
+        packages.append("git")
+    state = _state(host, job if environment else _existing(config, job), wanted, found)
+    if state is None:
+        packages = [*_PYTHON_PACKAGES, *packages]
+        state = _state_of_a_bare_host(job["python"])
+    packages += state["packages"]
+
+    steps: list[Step] = ["packages"] if packages else []
+    notes = list(wanted.notes)
+    if environment and not state["exists"]:
+        steps.append("environment")
+    if wanted.lines and not state["installed"]:
+        _require_isolated(config, state, wanted)
+        steps.append("requirements")
+        if tags := state["live_tags"]:
+            notes.append(f"a live run uses this environment, and pip may break it: {some(tags)}")
+    if environment and not wanted.sources:
+        notes.append("the project has no requirements.txt or pyproject.toml, so pip has no work")
+    return {
+        "system": found.name,
+        "steps": steps,
+        "packages": packages,
+        "sudo": bool(packages) and _needs_sudo(host, found, packages),
+        "python": state["python"] if environment else job["python"],
+        "requirements": [_masked(config, line) for line in wanted.lines],
+        "sources": wanted.sources,
+        "notes": notes,
+        "files": [str(file.absolute()) for file in files],
+        "extras": list(extras),
+        "digest": _digest(wanted),
+    }
+
+
+def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = None) -> SetupResult:
+    """`on_line` gets what apt and pip print, with secrets masked."""
+    config, steps = host.config, plan["steps"]
+    job, wanted = _job(config), Requirements()
+    if "requirements" in steps:
+        wanted = read_requirements(config.root, list(map(Path, plan["files"])), plan["extras"])
+        if _digest(wanted) != plan["digest"]:
+            raise CheckFailed(
+                f"{some(plan['sources'])} changed after the plan was made", "run setup again"
+            )
+
+    def tell(line: str) -> None:
+        if on_line:
+            on_line(_masked(config, line))
+
+    try:
+        if "packages" in steps:
+            _install_packages(host, plan, job, tell)
+        if "environment" in steps or "requirements" in steps:
+            host.request("install_environment", _request(job, wanted), lambda _, line: tell(line))
+    except HostError as error:
+        raise HostError(_masked(config, error.message), error.hint) from None
+    return {"done": steps, "python": plan["python"]}
+
+
+def _job(config: HostConfig) -> Job:
+    env = config.settings.env
+    return {
+        "python": config.python,
+        "env": {name: expand(value, f"`env` {name}") for name, value in env.items()},
+        "secrets": secrets_in(env.values()),
+    }
+
+
+def _existing(config: HostConfig, job: Job) -> Job:
+    """With no environment to make, the headers that count are those of the host's own Python."""
+    return job if config.is_local and not config.settings.python else {**job, "python": "python3"}
+
+
+def _request(job: Job, wanted: Requirements) -> EnvironmentRequest:
+    return {"job": job, "requirements": wanted.lines, "constraints": wanted.constraints}
+
+
+def _state(
+    host: Host, job: Job, wanted: Requirements, found: system.System
+) -> EnvironmentState | None:
+    """None if the host has no Python yet."""
+    has_python3 = "python3" in found.programs
+    if not has_python3 and job["python"] == "python3":
+        return None
+    try:
+        state: EnvironmentState = host.request("environment_state", _request(job, wanted))
+    except HostError as error:
+        # Without a whole python3, an agent that never started or that crashed is no surprise.
+        if has_python3 or not (isinstance(error, NoPython) or "No module named" in error.message):
+            raise
+        host.disconnect()
+        return None
+    return state
+
+
+def _state_of_a_bare_host(python: str) -> EnvironmentState:
+    is_the_systems = "/" not in python or python.startswith(("/usr/bin/", "/bin/"))
+    return {
+        "python": python,
+        "exists": is_the_systems,  # by the time that it is needed
+        "isolated": not is_the_systems,
+        "installed": False,
+        "packages": [],
+        "live_tags": [],
+    }
+
+
+def _require_isolated(config: HostConfig, state: EnvironmentState, wanted: Requirements) -> None:
+    if not state["isolated"]:
+        why = "it is no virtual or conda environment" if config.settings.python else None
+        raise UsageError(
+            f"setup does not install {wanted.sources[0]} into {state['python']}: "
+            f"{why or '`python` is not set, and the default is the system Python'}",
+            f"set `python: {default_python(config)}` in hosts.yaml, and setup makes it\n"
+            "or install only the system's packages: --no-environment",
+        )
+
+
+def default_python(config: HostConfig) -> str:
+    """A place for a new environment that the host's user can write."""
+    if config.settings.container:
+        return "/opt/venv/bin/python"
+    return ".venv/bin/python" if config.is_local else f"~/.venvs/{config.project}/bin/python"
+
+
+def _needs_sudo(host: Host, found: system.System, packages: list[str]) -> bool:
+    lacks = f"{host.config.place} lacks {', '.join(packages)}"
+    if "apt-get" not in found.programs:
+        raise HostError(
+            f"{lacks}, and {found.name} has no apt-get",
+            "install their like with its own package manager, and run setup again",
+        )
+    if not found.is_root and not system.has_sudo(host.machine):
+        raise HostError(
+            f"{lacks}, and this user is not root and has no sudo without a password",
+            f"run this there as root, and then setup again: apt-get install {' '.join(packages)}",
+        )
+    return not found.is_root
+
+
+def _install_packages(host: Host, plan: SetupPlan, job: Job, tell: Callable[[str], None]) -> None:
+    machine = host.machine
+    tell(f"$ apt-get update && apt-get install {' '.join(plan['packages'])}")
+    answer = system.install_packages(machine, plan["packages"], job["env"], plan["sudo"], tell)
+    if answer.code == 0:
+        return
+    sudo = ["sudo"] if plan["sudo"] else []
+    if "dpkg was interrupted" in answer.text:
+        hint = f"finish that install first: {machine.spell(*sudo, 'dpkg', '--configure', '-a')}"
+    elif re.search(r"enough free space|No space left", answer.text):
+        hint = "free some space there, and run setup again"
+    elif re.search(r"^Err:|Failed to fetch", answer.text, re.MULTILINE):
+        hint = (
+            "the host does not reach its mirror: check its network and /etc/apt/sources.list, "
+            "or set http_proxy under `env` in hosts.yaml"
+        )
+    else:
+        hint = "correct what it reports, and run setup again"
+    errors = [line for line in answer.lines if line.startswith("E: ")] or answer.lines[-1:]
+    raise HostError(f"apt-get failed with exit code {answer.code}: {' '.join(errors[:2])}", hint)
+
+
+def _masked(config: HostConfig, text: str) -> str:
+    return _CREDENTIALS.sub("***@", Mask(config).text(text))
+
+
+def _digest(wanted: Requirements) -> str:
+    return hashlib.sha256(json.dumps([wanted.lines, wanted.constraints]).encode()).hexdigest()

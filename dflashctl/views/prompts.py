@@ -1,0 +1,36 @@
+"""Questions to a person at a terminal. They go to stderr, like all that is not a result."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from dflashctl.agent.errors import CheckFailed
+from dflashctl.views.console import err, plain, show
+
+T = TypeVar("T")
+
+
+def can_prompt() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+
+def ask(question: str, default: str, parse: Callable[[str], T]) -> T:
+    """Again and again, while `parse` raises ValueError."""
+    while True:
+        answer = _read(f"{question} [{default}]: " if default else f"{question}: ")
+        try:
+            return parse(answer or default)
+        except ValueError as error:
+            show(plain(str(error), "red"), err)
+
+
+def agree(question: str) -> bool:
+    return _read(f"{question} [y/N] ").lower() in ("y", "yes")
+
+
+def _read(prompt: str) -> str:
+    try:
+        return err.input(plain(prompt, "bold")).strip()
+    except (EOFError, UnicodeDecodeError):
+        err.print()
+        raise CheckFailed("there was no answer, so nothing was changed", "run it again") from None

@@ -1,0 +1,39 @@
+"""The plan of `setup`, and its result."""
+
+from rich.text import Text
+
+from dflashctl.agent.text import some
+from dflashctl.operations.setup import SetupPlan, SetupResult
+from dflashctl.views.console import plain
+
+_MOST_REQUIREMENTS = 40
+_DONE = {
+    "packages": "installed the system's packages",
+    "environment": "made the environment",
+    "requirements": "installed the requirements",
+}
+
+
+def setup_plan(plan: SetupPlan) -> Text:
+    steps = plan["steps"]
+    if steps:
+        rows = [plain(f"the plan, for {plan['system']}:", "bold")]
+    else:
+        rows = [Text("nothing to do: the host is set up", "green")]
+    if "packages" in steps:
+        sudo = "sudo " if plan["sudo"] else ""
+        rows.append(plain(f"  {sudo}apt-get install {' '.join(plan['packages'])}"))
+    if "environment" in steps:
+        rows.append(plain(f"  make a virtual environment for {plan['python']}"))
+    if "requirements" in steps:
+        rows.append(plain(f"  pip install for {plan['python']}, from {some(plan['sources'])}:"))
+        lines = [line.partition(" --hash")[0].strip() for line in plan["requirements"]]
+        rows += [plain(f"    {line}") for line in lines[:_MOST_REQUIREMENTS]]
+        if len(lines) > _MOST_REQUIREMENTS:
+            rows.append(Text(f"    and {len(lines) - _MOST_REQUIREMENTS:,} more", "dim"))
+    rows += [plain(f"note: {note}", "yellow") for note in plan["notes"]]
+    return Text("\n").join(rows)
+
+
+def setup_result(result: SetupResult) -> Text:
+    return Text(", ".join(_DONE[step] for step in result["done"]) or "changed nothing", "green")

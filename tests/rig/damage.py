@@ -1,0 +1,42 @@
+"""Ways to break a rig for real. Each lasts only as long as the rig's own namespaces."""
+
+import subprocess
+
+from tests.rig.proxmox import CONTAINER, SYSTEM_PATH
+
+
+def on_node(lab, script):
+    command = [*lab.pve.on_host(), "sh", "-ec", script]
+    subprocess.run(command, check=True, env={"PATH": SYSTEM_PATH}, cwd="/")
+
+
+def remove(lab, folder, *names):
+    """From a folder that the container has read-only from this machine."""
+    lab.sh(
+        "d=$(mktemp -d /dev/shm/XXXX) && mkdir $d/upper $d/work && mount -t overlay overlay "
+        f"-o lowerdir={folder},upperdir=$d/upper,workdir=$d/work {folder} && "
+        f"cd {folder} && rm -r {' '.join(names)}"
+    )
+
+
+def write_to_the_nodes_etc(lab, script):
+    """Run it in an /etc that takes writes, and keeps them from this machine's."""
+    on_node(
+        lab,
+        f"""
+        mkdir /run/upper /run/work
+        mount -t overlay overlay -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work /etc
+        for f in passwd shadow sudoers; do mount --bind {lab.folder}/etc/$f /etc/$f; done
+        cd /etc; {script}
+        """,
+    )
+
+
+def configure_container(lab, text):
+    (lab.pve.lxc / str(CONTAINER) / "pve.conf").write_text(text)
+
+
+def files_in(folder):
+    """Each path with its size and time, to show that nothing changed."""
+    stats = {path: path.lstat() for path in folder.rglob("*")}
+    return {path: (s.st_size, s.st_mtime_ns) for path, s in stats.items() if not path.is_dir()}
