@@ -61,8 +61,9 @@ def init(
 ) -> None:
     """Write a short hosts.yaml, and its schema for editors.
 
-    On a terminal it lists the host's containers and Python environments, and asks. It asks nothing
-    once it has --container, --python, --local, --yes or --json.
+    On a terminal it lists the host's containers and Python environments, and asks.
+
+    It asks nothing once it has --container, --python, --local, --yes or --json.
     """
     with reporting(as_json):
         from dflashctl.cli.interview import interview

@@ -38,8 +38,9 @@ def setup(
 ) -> None:
     """Install what a Debian or Ubuntu host lacks: Python, tmux, a compiler and the requirements.
 
-    It shows its plan and asks. The requirements go into the environment that `python` in
-    hosts.yaml names, which it makes if need be. It never changes a Proxmox node or a driver.
+    It shows its plan and asks. It never changes a Proxmox node or a driver.
+
+    The requirements go into the environment of `python` in hosts.yaml, which it makes if need be.
     """
     with opened(host, config, as_json, _AFTER_CTRL_C) as connection:
         from dflashctl.operations import setup as operation

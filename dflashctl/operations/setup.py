@@ -85,6 +85,8 @@ def plan(
             notes.append(f"a live run uses this environment, and pip may break it: {some(tags)}")
     if environment and not wanted.sources:
         notes.append("the project has no requirements.txt or pyproject.toml, so pip has no work")
+    elif environment and not wanted.lines:
+        notes.append(f"{wanted.sources[0]} names no package, so pip has no work")
     return {
         "system": found.name,
         "steps": steps,

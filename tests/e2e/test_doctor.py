@@ -210,6 +210,10 @@ def test_disk_shared_memory_and_memory(lab):
 
 @in_container
 def test_a_card_with_no_kernel_module(lab):
+    lab.set_gpus(gpus=[CARD])
+    Report(lab).finds("driver", "ok", "nvidia-smi lists cards")
+    pass_through(lab, "nvidia0")
+    Report(lab, code=3).finds("driver", "error", "/dev/nvidia* exists, but the kernel module")
     lab.put("/sys/bus/pci/devices/0000:01:00.0/vendor", "0x10de\n")
     lab.put("/sys/bus/pci/devices/0000:01:00.0/class", "0x030200\n")
     lab.set_gpus(exit=9, says="NVIDIA-SMI has failed because it couldn't communicate with it")
@@ -253,6 +257,8 @@ def test_passthrough(lab):
     Report(lab).finds("devices", "ok", "/dev/nvidia-uvm, /dev/nvidia0, /dev/nvidiactl open")
     lab.sh("touch /dev/nvidia1")
     Report(lab).finds("devices", "warning", "/dev/nvidia1 is an empty file")
+    lab.sh("mount --bind /dev/nvidiactl /dev/nvidiactl; mount -o remount,bind,nodev /dev/nvidiactl")
+    Report(lab).finds("devices", "error", "/dev/nvidiactl is closed to this user")
 
 
 @in_container

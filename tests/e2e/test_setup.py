@@ -1,10 +1,14 @@
-"""`setup` in containers alone, so that no test can install into the machine that runs it."""
+"""`setup` installs only in containers here, so no test can change the machine that runs it."""
 
 import signal
 import zipfile
 
 import pytest
 
+from dflashctl.agent.errors import CheckFailed
+from dflashctl.config.load import load_host
+from dflashctl.host.connection import Host
+from dflashctl.operations import setup as operation
 from tests.rig.bare import downloaded, make_bare, missing_for_bare
 from tests.rig.damage import files_in, on_node, remove
 from tests.rig.kinds import in_container, on
@@ -188,6 +192,17 @@ def test_it_plans_only_what_is_missing_and_needs_apt_for_that(lab):
     assert "has no apt-get" in lab.run("setup", "--dry-run", code=3).err
 
 
+def test_a_plan_is_not_applied_once_the_requirements_have_changed(lab):
+    lab.write("requirements.txt", "alpha\n")
+    lab.configure(python="env/bin/python")
+    with Host(load_host(lab.project / "hosts.yaml"), print) as host:
+        plan = operation.plan(host)
+        lab.write("requirements.txt", "beta\n")
+        with pytest.raises(CheckFailed, match=r"requirements\.txt changed after the plan"):
+            operation.apply(host, plan | {"steps": ["environment", "requirements"]})
+    assert not (lab.project / "env").exists()
+
+
 @on("ssh-openssh")
 def test_it_refuses_a_proxmox_node_and_needs_root_elsewhere(lab):
     assert "pve is a Proxmox node" in lab.run("setup", "--dry-run", code=3).err
@@ -199,4 +214,8 @@ def test_it_refuses_a_proxmox_node_and_needs_root_elsewhere(lab):
     )
     with (lab.folder / "etc/sudoers").open("a") as sudoers:
         sudoers.write("alice ALL=(root) NOPASSWD: ALL\n")
-    assert "  sudo apt-get install tmux\n" in lab.run("setup", "--dry-run").out
+    lab.write("requirements.txt", "")
+    assert lab.run("setup", "--dry-run").out.splitlines()[1:] == [
+        "  sudo apt-get install tmux",
+        "note: requirements.txt names no package, so pip has no work",
+    ]

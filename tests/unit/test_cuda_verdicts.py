@@ -53,6 +53,11 @@ def test_a_cuinit_that_fails(visit, code, env, fix):
     assert fix in verdict.fix
 
 
+def test_a_cuinit_that_fails_for_a_cause_that_is_known(visit):
+    visit.states["libraries"] = "error"
+    assert judge_cuda(visit, CUDA | {"code": 100}).fix == "mend `libraries` first"
+
+
 @pytest.mark.parametrize(
     ("facts", "state", "text"),
     [

@@ -103,7 +103,7 @@ def nvidia_smi(visit: Visit) -> Verdict:
         message = "nvidia-smi is not installed, so `gpus` and `top` show no cards"
         return Verdict("warning", message, _install_libraries(visit))
     if not cards:
-        return Verdict("error", "nvidia-smi finds no card", _after("devices", visit))
+        return Verdict("error", "nvidia-smi finds no card", _earlier_cause(visit))
     if lost := [f"GPU {card['index']}: {card['fault']}" for card in cards if card["fault"]]:
         return Verdict("error", "; ".join(lost), _look_for_xid(visit))
     names = dict.fromkeys(card["name"] or "unnamed" for card in cards)
@@ -135,7 +135,7 @@ def judge_cuda(visit: Visit, facts: Cuda) -> Verdict:
     elif code in _WRONG_LIBRARY:
         fix = _install_libraries(visit)
     else:
-        fix = _after("devices", visit)
+        fix = _earlier_cause(visit)
     return Verdict("error", f"cuInit fails with {facts['name'] or 'an error'} ({code})", fix)
 
 
@@ -176,11 +176,14 @@ def _install_libraries(visit: Visit) -> str:
         )
     installer = f"NVIDIA-Linux-x86_64-{version}.run"
     command = visit.inside("sh", f"/root/{installer}", "--no-kernel-module", "--silent")
-    return f"put NVIDIA's {installer} in the container's /root, then: {command}"
+    return f"put {installer} in the container's /root, then: {command}"
 
 
-def _after(check: str, visit: Visit) -> str:
-    return f"mend `{check}` first" if visit.states[check] == "error" else _look_for_xid(visit)
+def _earlier_cause(visit: Visit) -> str:
+    for check in ("driver", "devices", "libraries"):
+        if visit.states.get(check) == "error":
+            return f"mend `{check}` first"
+    return _look_for_xid(visit)
 
 
 def _look_for_xid(visit: Visit) -> str:
