@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dflashctl.agent.errors import UsageError
 from dflashctl.config.load import HostConfig, Inventory
-from dflashctl.config.values import parse_gpus, parse_session, parse_tag, parsed
+from dflashctl.config.values import parse_duration, parse_gpus, parse_session, parse_tag, parsed
 from dflashctl.host.connection import Host
 
 if TYPE_CHECKING:
@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from dflashctl.agent.messages import RunStatus
     from dflashctl.operations.check import Checked
     from dflashctl.operations.deploy import Deployed
+    from dflashctl.operations.doctor import Check, DoctorReport
     from dflashctl.operations.execute import Executed, Streams
     from dflashctl.operations.group.members import Answer
     from dflashctl.operations.history import Difference
     from dflashctl.operations.pull import Pulled
+    from dflashctl.operations.setup import SetupPlan, SetupResult
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -79,6 +81,15 @@ class Client:
         from dflashctl.operations.group.members import each
 
         return each(self._hosts, lambda host: work(Client([host])))
+
+    def everywhere(self, work: Callable[[Client], T]) -> dict[str, T]:
+        """As `each`, but the results by host, or else the error of the first member that failed."""
+        from dflashctl.operations.group.members import results
+
+        if not self.is_group:
+            return {self.name: work(self)}
+        answers = self.each(work)
+        return dict(zip((one.host for one in answers), results(answers), strict=True))
 
     def check(self, files: Sequence[PathLike] = (), *, strict: bool = False) -> Checked:
         """The checks of `deploy`, with no connection."""
@@ -270,6 +281,34 @@ class Client:
         from dflashctl.operations.runs import curves
 
         return curves(self._one, [_tag(tag) or "" for tag in _words(tags)])
+
+    def doctor(
+        self, *, patience: float | str | None = None, on_check: Callable[[Check], None] = _ignore
+    ) -> DoctorReport:
+        """Check each link from the laptop to torch on one host. The result has `fit`."""
+        from dflashctl.operations.doctor import PATIENCE, doctor
+
+        return doctor(
+            self._one, on_check, parsed("--patience", parse_duration, patience) or PATIENCE
+        )
+
+    def plan_setup(
+        self,
+        files: Sequence[PathLike] = (),
+        *,
+        extras: Sequence[str] = (),
+        environment: bool = True,
+    ) -> SetupPlan:
+        """What `setup` would install on one host."""
+        from dflashctl.operations.setup import plan
+
+        return plan(self._one, _paths(files), _words(extras), environment)
+
+    def apply_setup(self, plan: SetupPlan, on_line: Callable[[str], None] = _ignore) -> SetupResult:
+        """Carry out that plan. `on_line` gets the output of apt and pip."""
+        from dflashctl.operations.setup import apply
+
+        return apply(self._one, plan, on_line)
 
     def exec(self, argv: Sequence[str], *, tag: str | None = None, input: bytes = b"") -> Executed:
         """Run a program on one host. The result has `exit_code`, `stdout` and `stderr`."""

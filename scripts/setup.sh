@@ -46,3 +46,15 @@ need_references() {
     pip show -q dflash 2>/dev/null && pip show -q specforge 2>/dev/null && return
     pip install -q --no-deps dflash==0.1.0 specforge==0.2.0
 }
+
+# need_rig: the programs of the tests.
+need_rig() {
+    need_packages tmux:tmux git:git g++:g++ curl:curl
+    # Only root can start the rig. For anyone else, its tests are skipped by name.
+    if ((EUID == 0)); then
+        need_packages openssh-server:sshd openssh-client:ssh lxc:lxc-start iproute2:ip sudo:sudo \
+            openssl:openssl debootstrap:debootstrap dpkg-dev:dpkg-scanpackages \
+            python3-dev:/usr/bin/python3-config
+        /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv:python3-venv
+    fi
+}

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,3 +34,32 @@ def lab(request, need):
     yield lab
     lab.close()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def installed_wheel(tmp_path_factory):
+    """The programs of a new environment, which has the wheel and no torch."""
+    folder, root = tmp_path_factory.mktemp("wheel"), Path(__file__).parents[1]
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", folder, root], check=True)
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    programs = folder / "venv/bin"
+    subprocess.run([programs / "pip", "install", "-q", *folder.glob("*.whl")], check=True)
+    return programs
+
+
+def _python(minor, need):
+    path = os.environ.get(f"PYTHON3{minor}") or shutil.which(f"python3.{minor}")
+    program = f"import sys; sys.version_info[1] == {minor} and print(sys.executable)"
+    found = path and subprocess.run([path, "-c", program], capture_output=True, text=True).stdout
+    need(not found and f"it needs python3.{minor} on the PATH, or named by PYTHON3{minor}")
+    return found.strip()
+
+
+@pytest.fixture
+def oldest_python(need):
+    return _python(9, need)
+
+
+@pytest.fixture
+def too_old_python(need):
+    return _python(8, need)

@@ -28,6 +28,8 @@ _HANDLERS = {
     "gpus": ("gpus",),
     "outputs": ("list_outputs", "send_outputs"),
     "execute": ("execute",),
+    "fitness.examine": ("examine",),
+    "fitness.install": ("environment_state", "install_environment"),
     "rendezvous": ("offer_rendezvous", "reach_rendezvous", "close_rendezvous"),
 }
 

@@ -28,9 +28,9 @@ COMMANDS = {
         "attach": "execute",
     },
     "History": {"runs": "status", "releases": "history", "diff": "history", "rollback": "history"},
-    "Set up": {"check": "deploy"},
+    "Set up": {"init": "init", "setup": "setup", "doctor": "doctor", "check": "deploy"},
 }
-_NO_HEAD_START = ("check", "diagnose", "init", "top")
+_NO_HEAD_START = ("check", "diagnose", "doctor", "init", "setup", "top")
 
 
 def main() -> None:

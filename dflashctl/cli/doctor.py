@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from dflashctl.agent.errors import HostError
-from dflashctl.cli.common import ConfigOption, HostOption, JsonOption, opened, parsed
+from dflashctl.cli.common import opened, report_each
+from dflashctl.cli.options import ConfigOption, HostOption, JsonOption
 
 
 def doctor(
@@ -24,18 +25,18 @@ def doctor(
 
     It changes nothing, and exits 3 if the host is not fit. A warning alone does not fail it.
     """
-    with opened(host, config, as_json) as connection:
-        from dflashctl.config.values import parse_duration
-        from dflashctl.operations import doctor as operation
-        from dflashctl.views import console
-        from dflashctl.views.doctor import check_lines, summary
+    with opened(host, config, as_json) as client:
+        from dflashctl.views.console import show
+        from dflashctl.views.doctor import check_lines, doctor_report, summary
 
-        seconds = parsed("--patience", parse_duration, patience) or operation.PATIENCE
-        on_check = None if as_json else lambda check: console.show(check_lines(check))
-        report = operation.doctor(connection, on_check, seconds)
-        if as_json:
-            console.show_json({"host": connection.config.name, **report})
-        else:
-            console.show(summary(report))
-    if not report["fit"]:
+        live = not as_json and not client.is_group
+        reports = report_each(
+            client,
+            as_json,
+            lambda one: one.doctor(
+                patience=patience, on_check=lambda check: show(check_lines(check)) if live else None
+            ),
+            summary if live else doctor_report,
+        )
+    if not all(report["fit"] for report in reports):
         raise typer.Exit(HostError.exit_code)

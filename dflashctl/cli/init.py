@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from dflashctl.agent.errors import UsageError
-from dflashctl.cli.common import JsonOption, reporting
+from dflashctl.cli.common import reporting
+from dflashctl.cli.options import JsonOption
 
 
 def init(

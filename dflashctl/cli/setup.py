@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from dflashctl.agent.errors import CheckFailed, UsageError
-from dflashctl.cli.common import ConfigOption, HostOption, JsonOption, opened
+from dflashctl.cli.common import opened
+from dflashctl.cli.options import ConfigOption, HostOption, JsonOption
 
 _AFTER_CTRL_C = "an apt-get or pip that has begun finishes on the host: run setup again to go on"
 
@@ -42,24 +43,34 @@ def setup(
 
     The requirements go into the environment of `python` in hosts.yaml, which it makes if need be.
     """
-    with opened(host, config, as_json, _AFTER_CTRL_C) as connection:
-        from dflashctl.operations import setup as operation
+    with opened(host, config, as_json, _AFTER_CTRL_C) as client:
         from dflashctl.views import console, prompts
         from dflashctl.views.setup import setup_plan, setup_result
 
         if no_environment and (files or extras):
             raise UsageError("--no-environment installs no requirements", "drop --from and --extra")
         names = [name.strip() for extra in extras or () for name in extra.split(",")]
-        plan = operation.plan(connection, files or (), names, environment=not no_environment)
-        console.show(setup_plan(plan), console.err if as_json else console.out)
-        wanted = bool(plan["steps"]) and not dry_run
+        plans = client.everywhere(
+            lambda one: one.plan_setup(files or (), extras=names, environment=not no_environment)
+        )
+        labels = console.labels(list(plans)) if client.is_group else {}
+        for name, plan in plans.items():
+            label = console.plain(labels.get(name, ""), "bold")
+            console.show(label + setup_plan(plan), console.err if as_json else console.out)
+        wanted = any(plan["steps"] for plan in plans.values()) and not dry_run
         agreed = wanted and (yes or (prompts.can_prompt() and prompts.agree("Go ahead?")))
         if agreed:
-            result = operation.apply(connection, plan, console.notice)
-            if not as_json:
-                console.show(setup_result(result))
+            results = client.everywhere(
+                lambda one: one.apply_setup(
+                    plans[one.name], lambda line: console.notice(labels.get(one.name, "") + line)
+                )
+            )
+            for name, result in results.items() if not as_json else ():
+                console.show(console.plain(labels.get(name, ""), "bold") + setup_result(result))
         if as_json:
-            console.show_json({"host": connection.config.name, **plan, "applied": agreed})
+            members = [{"host": name, **plan, "applied": agreed} for name, plan in plans.items()]
+            of_a_group = {"host": client.name, "applied": agreed, "members": members}
+            console.show_json(of_a_group if client.is_group else members[0])
         if wanted and not agreed:
             console.notice("nothing was changed: --yes carries out this plan")
             raise typer.Exit(CheckFailed.exit_code)

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from dflashctl.agent.errors import CheckFailed, HostError, UsageError
-from dflashctl.agent.fitness.messages import EnvironmentRequest, EnvironmentState, Job
+from dflashctl.agent.fitness.messages import EnvironmentRequest, EnvironmentState
+from dflashctl.agent.messages import Setting
 from dflashctl.agent.text import some
 from dflashctl.config.load import HostConfig
-from dflashctl.config.variables import expand, secrets_in
 from dflashctl.host import system
 from dflashctl.host.connection import Host
 from dflashctl.host.machine import NoPython
 from dflashctl.operations.masking import Mask
+from dflashctl.operations.setting import job_setting
 from dflashctl.project.requirements import Requirements, read_requirements
 
 # A package, and the programs that show that it is not needed.
@@ -58,7 +59,7 @@ def plan(
     """Changes nothing. Without `environment`, it covers the system's packages alone."""
     config = host.config
     wanted = read_requirements(config.root, files, extras) if environment else Requirements()
-    job = _job(config)
+    job = job_setting(config)
     found = system.survey(host.machine)
     if found.is_proxmox:
         raise HostError(
@@ -105,7 +106,7 @@ def plan(
 def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = None) -> SetupResult:
     """`on_line` gets what apt and pip print, with secrets masked."""
     config, steps = host.config, plan["steps"]
-    job, wanted = _job(config), Requirements()
+    job, wanted = job_setting(config), Requirements()
     if "requirements" in steps:
         wanted = read_requirements(config.root, list(map(Path, plan["files"])), plan["extras"])
         if _digest(wanted) != plan["digest"]:
@@ -127,26 +128,17 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = N
     return {"done": steps, "python": plan["python"]}
 
 
-def _job(config: HostConfig) -> Job:
-    env = config.settings.env
-    return {
-        "python": config.python,
-        "env": {name: expand(value, f"`env` {name}") for name, value in env.items()},
-        "secrets": secrets_in(env.values()),
-    }
-
-
-def _existing(config: HostConfig, job: Job) -> Job:
+def _existing(config: HostConfig, job: Setting) -> Setting:
     """With no environment to make, the headers that count are those of the host's own Python."""
     return job if config.is_local and not config.settings.python else {**job, "python": "python3"}
 
 
-def _request(job: Job, wanted: Requirements) -> EnvironmentRequest:
+def _request(job: Setting, wanted: Requirements) -> EnvironmentRequest:
     return {"job": job, "requirements": wanted.lines, "constraints": wanted.constraints}
 
 
 def _state(
-    host: Host, job: Job, wanted: Requirements, found: system.System
+    host: Host, job: Setting, wanted: Requirements, found: system.System
 ) -> EnvironmentState | None:
     """None if the host has no Python yet."""
     has_python3 = "python3" in found.programs
@@ -208,7 +200,9 @@ def _needs_sudo(host: Host, found: system.System, packages: list[str]) -> bool:
     return not found.is_root
 
 
-def _install_packages(host: Host, plan: SetupPlan, job: Job, tell: Callable[[str], None]) -> None:
+def _install_packages(
+    host: Host, plan: SetupPlan, job: Setting, tell: Callable[[str], None]
+) -> None:
     machine = host.machine
     tell(f"$ apt-get update && apt-get install {' '.join(plan['packages'])}")
     answer = system.install_packages(machine, plan["packages"], job["env"], plan["sudo"], tell)

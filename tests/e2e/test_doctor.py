@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from dflashctl.operations.doctor import CHECK_IDS
-from tests.e2e.test_unfit_hosts import oldest_python  # noqa: F401
 from tests.rig.damage import configure_container, files_in, on_node, remove, write_to_the_nodes_etc
 from tests.rig.kinds import in_container, on, on_both_transports
 from tests.rig.proxmox import PORT, STOPPED_CONTAINER, keygen
+from tests.rig.waiting import wait_for
 
 EXEC = "ssh pve pct exec 200 --"
 MODULE = "550.54.14"
@@ -386,7 +386,7 @@ def test_a_login_shell_that_prints_and_a_node_that_setup_would_refuse(lab):
 
 
 @on("ssh-openssh")
-def test_the_agent_and_its_probes_run_on_python_3_9(lab, oldest_python):  # noqa: F811
+def test_the_agent_and_its_probes_run_on_python_3_9(lab, oldest_python):
     (lab.folder / "bin/python3").symlink_to(oldest_python)
     report = Report(lab, code=0)
     report.finds("python3", "ok", "Python 3.9")
@@ -394,3 +394,34 @@ def test_the_agent_and_its_probes_run_on_python_3_9(lab, oldest_python):  # noqa
     (lab.folder / "sbin/pct").unlink()
     lab.configure(python="~/env/bin/python")
     assert "environment" in lab.run("setup", "--dry-run", "--json").json["steps"]
+
+
+@on("ssh-openssh")
+def test_a_python3_that_is_too_old(lab, too_old_python):
+    (lab.folder / "bin/python3").symlink_to(too_old_python)
+    Report(lab, code=3).finds("python3", "error", "Python 3.8", "install a newer one")
+
+
+@on_both_transports
+def test_a_revoked_host_key(lab):
+    with (lab.pve.ssh / "known_hosts").open("a") as known:
+        known.write(f"@revoked * {lab.pve.host_key}\n")
+    Report(lab, code=3).finds("host-key", "error", "revoked", "a new key")
+
+
+@in_container
+def test_a_large_shm_that_is_nearly_full(lab):
+    lab.sh("mount -t tmpfs -o size=1100m tmpfs /dev/shm && fallocate -l 400m /dev/shm/left-over")
+    Report(lab).finds("shm", "warning", "free")
+
+
+@in_container
+def test_a_connection_that_is_lost_midway(lab):
+    load_module(lab)
+    lab.set_gpus(hang=60)
+    doctor = lab.start("doctor", "--json")
+    wait_for(lambda: "nvidia-smi" in lab.sh("cat /proc/[0-9]*/cmdline", check=False))
+    lab.pve.cut_connections()
+    checks = doctor.finish(code=3).json["checks"]
+    assert any("lost the connection" in check["message"] for check in checks)
+    assert checks[-1]["state"] == "skipped"

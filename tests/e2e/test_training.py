@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -79,17 +78,13 @@ def test_a_relaunch_resumes_the_training_and_spares_a_bystander(lab):
     assert list(losses(lab)) == list(range(1, len(losses(lab)) + 1))
 
 
-def test_a_wheel_with_no_torch_drives_the_training_from_another_folder(lab, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True)
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    programs = tmp_path / "venv/bin"
-    subprocess.run([programs / "pip", "install", "-q", *tmp_path.glob("*.whl")], check=True)
-    lab.cli = [programs / "dflashctl"]
+def test_a_wheel_with_no_torch_drives_the_training_from_another_folder(lab, installed_wheel):
+    lab.cli = [installed_wheel / "dflashctl"]
     use_the_trainer(lab)
 
     lab.configure(python=None)
     refused = lab.launch(flags=["--wait"], code=1).err
-    assert re.search(rf"{programs}/python\S* -m pip install .*torch", refused)
+    assert re.search(rf"{installed_wheel}/python\S* -m pip install .*torch", refused)
 
     lab.configure(python=sys.executable)
     lab.launch(*SHORT, "--steps", "2")

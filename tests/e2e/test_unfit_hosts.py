@@ -1,11 +1,6 @@
 """Each thing that a host lacks is named, with the command that mends it."""
 
-import os
-import shutil
-import subprocess
 import sys
-
-import pytest
 
 from tests.rig.kinds import in_container, on, on_both_transports
 from tests.rig.proxmox import STOPPED_CONTAINER
@@ -77,18 +72,6 @@ def test_no_python_without_its_3(lab):
     result = lab.launch(code=1)
     assert "no-such-python: command not found" in result.err
     assert "write `python3`" in result.out
-
-
-@pytest.fixture
-def oldest_python(need):
-    path = os.environ.get("PYTHON39") or shutil.which("python3.9")
-    works = path and subprocess.run([path, "-V"], capture_output=True).stdout.startswith(
-        b"Python 3.9"
-    )
-    need(not works and "it needs python3.9 on the PATH, or named by PYTHON39")
-    return subprocess.check_output(
-        [path, "-c", "import sys; print(sys.executable)"], text=True
-    ).strip()
 
 
 @on("ssh-openssh")

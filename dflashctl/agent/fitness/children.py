@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..environment import base_environment
-from ..messages import Place
+from ..messages import Place, Setting
 from ..text import clean_bytes, duration
-from .messages import Failure, Job
+from .messages import Failure
 
 _ANSWER = "dflashctl-answer "
 _KEPT = 1 << 20
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
 
-def environment_of(job: Job, python: Path | None, place: Place) -> dict[str, str]:
+def environment_of(job: Setting, python: Path | None, place: Place) -> dict[str, str]:
     """What a launch would give the job, but for what names a run."""
     env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **job["env"]}
     if python:

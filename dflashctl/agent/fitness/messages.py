@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
+from ..messages import Setting
+
 # Module name: the package that holds it.
 EXTENSIONS = {
     "triton": "triton",
@@ -16,16 +18,10 @@ EXTENSIONS = {
 }
 
 
-class Job(TypedDict):
-    python: str
-    env: dict[str, str]
-    secrets: list[str]
-
-
 class Question(TypedDict):
     subject: str
     argument: str
-    job: Job
+    job: Setting
     patience: float
 
 
@@ -103,7 +99,7 @@ class Compiler(TypedDict):
 
 
 class EnvironmentRequest(TypedDict):
-    job: Job
+    job: Setting
     requirements: list[str]
     constraints: list[str]
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from dflashctl.agent.errors import HostError
-from dflashctl.agent.fitness.messages import Cuda, Driver, Interpreter, Job, Question, Torch
+from dflashctl.agent.fitness.messages import Cuda, Driver, Interpreter, Question, Torch
+from dflashctl.agent.messages import Setting
 from dflashctl.host.connection import Host
 from dflashctl.host.node import Node
 
@@ -22,7 +23,7 @@ class Verdict(NamedTuple):
 class Visit:
     host: Host
     patience: float
-    job: Job
+    job: Setting
     ssh_failure: HostError | None = None
     node: Node | None = None
     container: dict[str, str] | None = None  # its Proxmox config
