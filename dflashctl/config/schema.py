@@ -4,6 +4,9 @@ An editor types YAML's scalars, and the loader reads all of them as text. So whe
 has one type, this one has each that the loader would take.
 """
 
+import ast
+import inspect
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -22,6 +25,11 @@ _VARIABLE = "^[A-Za-z_][A-Za-z0-9_]*$"
 
 def schema() -> _Schema:
     generated = Settings.model_json_schema()["properties"]
+    # Not by `use_attribute_docstrings`, which would parse the source at every command's start.
+    [settings_class] = ast.parse(inspect.getsource(Settings)).body
+    for field, docstring in itertools.pairwise(settings_class.body):  # type: ignore[attr-defined]
+        if isinstance(field, ast.AnnAssign):
+            generated[ast.unparse(field.target)]["description"] = docstring.value.value
     settings = {name: _setting(strict) for name, strict in generated.items()}
     settings["env"]["propertyNames"] = {"pattern": _VARIABLE}
     settings["env"]["additionalProperties"] = {"type": [*_SCALAR, "null"]}
@@ -34,7 +42,7 @@ def schema() -> _Schema:
         "required": ["hosts"],
         "properties": {
             "default": {
-                "description": "The host of a command that names none.",
+                "description": "The host or group of a command that names none.",
                 "type": [*_SCALAR, "null"],
             },
             "hosts": {
@@ -46,7 +54,11 @@ def schema() -> _Schema:
             "groups": {
                 "description": "Names for lists of hosts.",
                 "type": ["object", "null"],
-                "additionalProperties": {"type": ["array", *_SCALAR], "items": {"type": _SCALAR}},
+                "additionalProperties": {
+                    "type": "array",
+                    "minItems": 1,
+                    "items": {"type": _SCALAR},
+                },
             },
             **references,
         },

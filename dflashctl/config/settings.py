@@ -79,37 +79,67 @@ _EnvValue = Annotated[
 
 
 class Settings(BaseModel):
-    """What may stand at the top of the file, or under one host."""
+    """What may stand at the top of the file, or under one host. Editors show the docstrings."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     ssh: Annotated[str, AfterValidator(_destination)] | None = None
+    """[user@]host[:port], or an alias from the ssh config."""
     container: Annotated[int, Field(ge=100, le=999_999_999)] | None = None
+    """The Proxmox container's id."""
     ssh_config: _Text | None = None
+    """Another ssh config file, as ssh -F takes."""
     transport: Annotated[Literal["auto", "openssh", "fabric"], _AnyCase] = "auto"
+    """Your own OpenSSH, or fabric and paramiko."""
     password: Annotated[str, AfterValidator(_password)] | None = None
+    """${NAME}: the ssh password, from the environment."""
     sudo: bool = False
+    """Run pct through sudo -n."""
     connect_timeout: Annotated[_Duration, Field(gt=0)] = 10
+    """Seconds, or 90s, 8m, 2h."""
     workspace: _Text | None = None
+    """The host's folder for releases, tags and logs."""
     python: _Text | None = None
+    """The job's interpreter."""
     project: _Text | None = None
+    """The name that a workspace records."""
     files: _Texts | None = None
+    """The files, folders and globs of a release."""
     exclude: _Texts = []
+    """Patterns to leave out, as in a .gitignore."""
     links: Annotated[dict[_LinkName, _Text], AfterValidator(_unnested)] = {}
+    """Names in each tag's folder, with paths on the host."""
     transfer: Annotated[Literal["push", "stream"], _AnyCase] = "push"
+    """push: by scp and pct push. stream: through pct exec."""
     copy_to: _Text | None = None
+    """A folder where launch also places the release."""
     command: _Text | None = None
+    """A bash command line, run in the tag's folder."""
     env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
+    """The job's variables. ${NAME} comes from the laptop."""
     session: Annotated[str, AfterValidator(parse_session)] = "train"
+    """The tmux session."""
     clear: Annotated[_Texts, AfterValidator(_literal_folders)] | None = None
+    """Folders that launch removes."""
     stop_timeout: _Duration = 60
+    """The time between SIGTERM and SIGKILL."""
     stall_after: Annotated[_Duration, Field(gt=0)] | None = None
+    """The time without progress that is a stall."""
     progress_pattern: Annotated[_Text, AfterValidator(parse_progress_pattern)] | None = None
+    """A regular expression for progress lines."""
     restarts: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """How many automatic restarts a run may have."""
     on_unhealthy: Annotated[Literal["keep", "stop", "restart"], _AnyCase] | None = None
+    """What happens to a degraded or stalled run."""
     notify: _Text | None = None
+    """A command line that gets each verdict as JSON."""
     python_hook: bool = True
+    """Load the hook for stacks and dead threads."""
     unchecked: _Texts = []
+    """Patterns of files that no check reads."""
     keep_releases: Annotated[int, Field(ge=1)] = 20
+    """How many releases to keep, beside those of runs."""
     keep_runs: Annotated[int, Field(ge=1)] | None = None
+    """How many runs to keep the records of."""
     address: Annotated[str, AfterValidator(_address)] | None = None
+    """Where the other members of a group reach this host."""

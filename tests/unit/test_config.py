@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dflashctl.agent.errors import UsageError
-from dflashctl.config.load import load_host
+from dflashctl.config.load import load_host, load_hosts
 from dflashctl.config.settings import Settings
 from dflashctl.config.values import Destination, parse_duration
 from dflashctl.config.variables import expand, secrets_in
@@ -173,3 +173,27 @@ def test_the_docs_name_every_setting_and_their_example_loads(load):
     assert set(re.findall(r"(?m)^\| `(\w+)` \|", page)) >= set(Settings.model_fields)
     example = re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]
     assert load(example, "lab").settings.copy_to == "/root"
+
+
+GROUPS = "hosts: {a: {ssh: a.example.com}, b: {ssh: b.example.com}, twin: {ssh: a.example.com}}\n"
+
+
+def test_a_group_stands_where_a_host_does(load):
+    assert load(f"{GROUPS}default: pair\ngroups: {{pair: [b, a]}}").group == "pair"
+    assert [host.name for host in load_hosts(names=["pair", "a"])] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "said"),
+    [
+        ("{pair: [a, c]}", "hosts.yaml:2: the group 'pair' names no host 'c'"),
+        ("{pair: a}", "is not a list"),
+        ("{pair: []}", "is not a list"),
+        ("{a: [b]}", "has the name of a host"),
+        ("{pair: [a, a]}", "one workspace twice"),
+        ("{pair: [a, twin]}", "one workspace twice"),
+    ],
+)
+def test_a_wrong_group(load, groups, said):
+    with pytest.raises(UsageError, match=said):
+        load(f"{GROUPS}groups: {groups}", "a")
