@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from .context import Context
 from .errors import HostError, NotFound, UsageError
+from .locks import shared
 from .messages import HELD_MIB, Gpu, Place, StopRequest, StopResult
 from .nvidia import device_number, open_devices, read_cards
 from .processes import Process, all_processes
@@ -93,12 +94,12 @@ def _cancel(context: Context, waiting: list[Entry]) -> None:
 
 
 def stop_run(context: Context, run: Run, timeout: float) -> None:
-    """It takes no lock, so `stop --now` can cut short another command's wait for a checkpoint."""
+    """Its lock is shared, so `stop --now` can cut short another command's wait for a checkpoint."""
     context.notice(f"stopping {run.tag} in session {run.session}")
     supervisor = run.supervisor()
-    if supervisor:
-        supervisor.signal(STOP_NOTICE)
-    with gpu_memory_released(context, run.job(all_processes())):
+    with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
+        if supervisor:
+            supervisor.signal(STOP_NOTICE)
         terminate(run.job, timeout, context.notice)
         if supervisor:
             _see_off(supervisor, run, context)

@@ -12,6 +12,7 @@ from pathlib import Path
 from . import handoff
 from .attempt import Attempt
 from .errors import HostError
+from .locks import shared
 from .logs.diagnosis import finding, is_degraded
 from .logs.health import RESTART_LINE
 from .messages import Finding, RunStatus, State
@@ -54,6 +55,7 @@ class _Signals:
 
     def __init__(self) -> None:
         self.stopping = False
+        self.stopping_since: float | None = None
         self.must_terminate = False
         self.interrupted_by: str | None = None
         for number in (STOP_NOTICE, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -67,7 +69,7 @@ class _Signals:
             self.interrupted_by = "SIGTERM"
         if number != STOP_NOTICE and not self.stopping:
             self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
-        self.stopping = True
+        self.stopping, self.stopping_since = True, time.monotonic()
 
 
 class Supervisor:
@@ -106,7 +108,7 @@ class Supervisor:
         """An attempt lasts until its last process ends, so a script may background its job."""
         signals, attempt = self._signals, self._attempt
         while attempt.reap() and (signals.stopping or not attempt.command_failed):
-            if signals.must_terminate:
+            if signals.must_terminate or self._stop_was_abandoned():
                 self._terminate()
             self._monitor.look()
             self._tie.keep()
@@ -116,6 +118,15 @@ class Supervisor:
                 break
             time.sleep(_POLL)
         self._monitor.look(final=True)
+
+    def _stop_was_abandoned(self) -> bool:
+        """The agent that began to stop the job has died, and a checkpoint has had its time."""
+        began = self._signals.stopping_since
+        if began is None or time.monotonic() - began < self._job["stop_timeout"]:
+            return False
+        with suppress(OSError), shared(self._run.folder) as alone:
+            return alone()
+        return False
 
     def _must_intervene(self) -> bool:
         """Judge the live job, and tell of a change. Returns whether `on_unhealthy` ends it."""
