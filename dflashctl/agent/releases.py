@@ -16,13 +16,12 @@ from .storage import CHUNK, hash_file, read_record, replacing, write_record
 from .text import some
 from .workspace import Workspace
 
-_DEEPEST_ROLLBACK = 100
-
 
 class Current(NamedTuple):
     release: str
     activated: float
     earlier: list[str] | None  # where rollbacks lead, the next first. Older records lack it.
+    order: list[str]  # all the others, the last to be current first
 
 
 class Release(TypedDict):
@@ -41,20 +40,26 @@ class Releases:
         record = read_record(self._pointer)
         if not record:
             return None
-        return Current(record["release"], record["activated"], record.get("earlier"))
+        return Current(
+            record["release"], record["activated"], record.get("earlier"), record.get("order", [])
+        )
 
     def names(self) -> list[str]:
         """The one that was last made current comes first."""
-        paths = self._workspace.releases.glob("*.json")
-        return [p.stem for p in sorted(paths, key=lambda p: p.stat().st_mtime_ns, reverse=True)]
+        folder, current = self._workspace.releases, self.current()
+        stored = {path.stem for path in folder.glob("*.json")}
+        known = [current.release, *current.order] if current else []
+        listed = [name for name in dict.fromkeys(known) if name in stored]
+        # An older dflashctl kept no order.
+        return listed + sorted(stored - {*listed}, key=self._created, reverse=True)
 
     def earlier(self) -> list[str]:
         """The releases that rollbacks would make current, in turn."""
-        current, names = self.current(), self.names()
-        if not current:
+        if not (current := self.current()):
             return []
-        stack = names if current.earlier is None else current.earlier
-        return [name for name in stack if name in names and name != current.release]
+        stack = self.names() if current.earlier is None else current.earlier
+        kept = (name for name in stack if self.manifest_path(name).exists())
+        return [name for name in kept if name != current.release]
 
     def record(self, release: str) -> Release | None:
         record: Release | None = read_record(self.manifest_path(release))
@@ -104,10 +109,8 @@ class Releases:
             earlier = earlier[earlier.index(release) + 1 :]
         elif current:
             earlier = [current.release, *(name for name in earlier if name != release)]
-        now = time.time()
-        os.utime(self.manifest_path(release), (now, now))
-        pointer = {"release": release, "activated": now, "earlier": earlier[:_DEEPEST_ROLLBACK]}
-        write_record(self._pointer, pointer)
+        order = [name for name in self.names() if name != release]
+        write_record(self._pointer, Current(release, time.time(), earlier, order)._asdict())
 
     def verified(self, release: str) -> Manifest:
         """The manifest, once every file has its hash. Bad ones go, so a deploy sends them again."""
@@ -125,6 +128,10 @@ class Releases:
                 "repair it with: dflashctl deploy",
             )
         return files
+
+    def _created(self, release: str) -> float:
+        record = self.record(release)
+        return record["created"] if record else 0
 
     def _has(self, entry: FileEntry) -> bool:
         try:
