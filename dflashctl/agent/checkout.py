@@ -14,7 +14,7 @@ from pathlib import Path
 from .context import Context
 from .manifest import FileEntry, Manifest, parents
 from .releases import Releases
-from .storage import hash_file, read_record, replacing, unused_path, write_record
+from .storage import hash_file, is_litter, read_record, replacing, unused_path, write_record
 from .text import some
 
 
@@ -44,9 +44,7 @@ class Checkout:
                 path = prefix + entry.name
                 if path in folders and entry.is_dir():
                     yield from walk(path + "/")
-                elif not (
-                    path in self._files or path in self._links or entry.name == "__pycache__"
-                ):
+                elif not (path in self._files or path in self._links or is_litter(entry.name)):
                     yield path + "/" * entry.is_dir()
 
         return list(walk("")) if self.folder.is_dir() else []

@@ -6,6 +6,7 @@ import glob
 import os
 import stat
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +15,7 @@ from .context import Context
 from .errors import CheckFailed
 from .messages import Output, Outputs, OutputsQuery, Wanted
 from .runs import latest_run
-from .storage import chunks_of, hash_start
+from .storage import chunks_of, hash_start, is_litter
 from .text import some
 
 MOST_PULLED = 200_000
@@ -89,8 +90,8 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
 def _walk(path: Path, follow: bool) -> Iterator[Path]:
     if not path.is_dir() or (path.is_symlink() and not follow):
         yield path
-    elif path.name != "__pycache__":
-        for name in sorted(os.listdir(path)):
+    else:
+        for name in sorted(filterfalse(is_litter, os.listdir(path))):
             yield from _walk(path / name, follow=False)
 
 

@@ -27,6 +27,11 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
+def is_litter(name: str) -> bool:
+    """Bytecode, or the draft of a writer that was killed."""
+    return name == "__pycache__" or name.startswith(".dflashctl-")
+
+
 def write_record(path: Path, record: Mapping[str, object], version: int = 1) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pwd
 import shutil
+import stat
 from pathlib import Path
 
 from .errors import HostError, UsageError
@@ -73,6 +74,7 @@ class Workspace:
         self.private.mkdir(mode=0o700, exist_ok=True)
         with locked(self.private, lambda: None):
             self._check_owner(place["project"])
+            self.private.chmod(0o700)  # a copy or a restore may have opened it
             for folder in (self.objects, self.releases, self.records, self.inbox):
                 folder.mkdir(exist_ok=True)
             if self._identity.exists():
@@ -81,6 +83,15 @@ class Workspace:
                 with open(self.root / ".gitignore", "a") as ignore:
                     ignore.write("\n*\n")
             write_record(self._identity, {"project": place["project"]})
+
+    def exposure(self) -> str | None:
+        """A warning, if another user could put a folder of theirs in the place of ours."""
+        info = self.root.stat()
+        if info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX:
+            return f"any user can replace what is in {self.root}: run `chmod +t` on it"
+        if info.st_uid not in (0, os.getuid()):
+            return f"{self.root} is another user's, who can replace what is in it"
+        return None
 
     def tag_folder(self, tag: str) -> Path:
         return self.tags / tag
