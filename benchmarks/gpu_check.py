@@ -1,5 +1,9 @@
 """Checks the trainer's CUDA path on the first visible card, with random weights and no network."""
 
+import json
+import os
+import socket
+import subprocess
 import sys
 import threading
 import time
@@ -7,6 +11,8 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +23,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from trainer import attention, fx_patch
 from trainer.attention import Layout
-from trainer.batches import Shape, batches, pack
+from trainer.batches import Shape, pack, some_batches
 from trainer.bench import random_documents, time_steps
 from trainer.devices import choose_devices
 from trainer.documents import Document
@@ -26,8 +32,12 @@ from trainer.loss import Weighting
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer
 from trainer.pipeline import Pipeline
+from trainer.place import Place
 from trainer.plan import Plan
+from trainer.ranks import Ranks, joined
 from trainer.seeds import generator
+from trainer.settings import Settings
+from trainer.sharding import ShardedOptimizer
 from trainer.speculation import speculate
 
 # Width, layers, heads, key-value heads, head size and vocabulary.
@@ -36,6 +46,7 @@ _QWEN3_0_6B = 1024, 28, 16, 8, 128, 151936
 _SMALL_BATCH, _PAPER_BATCH = Shape(384, 32, 8), Shape(3072, 512, 16)
 _STEPS = 8
 _CPU = torch.device("cpu")
+_AS_A_RANK = "--as-a-rank"
 
 
 class CheckFailed(Exception):
@@ -113,14 +124,26 @@ def _random_pair(
 
 @contextmanager
 def _training(
-    targets: list[torch.device], drafters: list[torch.device]
+    targets: list[torch.device],
+    drafters: list[torch.device],
+    ranks: Ranks | None = None,
+    *,
+    sharded: bool = False,
 ) -> Iterator[Callable[[], float]]:
     """A small run, warmed up. Yields a function that takes a step and returns its loss."""
-    plan = Plan(targets, drafters, torch.float32, _SMALL_BATCH, 6, Weighting())
+    place = ranks.place if ranks else Place()
+    plan = Plan(targets, drafters, torch.float32, _SMALL_BATCH, 6, Weighting(), place)
     model, drafter = _random_pair(_SMALL, 2, plan)
-    optimizer, pipeline = Optimizer(drafter), Pipeline(model, drafter, plan)
-    stream = batches(random_documents(drafter, plan), plan.shape, seed=0, cursor=0)
-    pipeline.warm_up(first := next(stream))
+    optimizer = (
+        ShardedOptimizer(drafter, ranks, None, None) if ranks and sharded else Optimizer(drafter)
+    )
+    pipeline, documents = Pipeline(model, drafter, plan), random_documents(drafter, plan)
+    lengths = torch.tensor([len(document.ids) for document in documents])
+    own = partial(place.takes, per_step=plan.batches_per_step)
+    stream = some_batches(documents, lengths, plan.shape, 0, 0, own)
+    pipeline.warm_up(first := pack(documents[:1], plan.shape, generator(0, "anchors"), 1))
+    if ranks:
+        pipeline.connect(ranks, sharded=sharded)
 
     def step() -> float:
         sums = pipeline.step()
@@ -230,6 +253,44 @@ def decoding_is_lossless(device: torch.device) -> str:
     return "padded batches and speculation agree, on a plain target and on a hybrid"
 
 
+def two_ranks_follow_one_process(device: torch.device) -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1))
+    done = subprocess.run(
+        [*command, "-m", "benchmarks.gpu_check", _AS_A_RANK, device.type],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | loopback,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    if done.returncode:
+        raise CheckFailed("the ranks failed, with the output above")
+    # NCCL_DEBUG prints here too.
+    backend, *runs = json.loads(next(x for x in done.stdout.splitlines() if x.startswith('["')))
+    if device.type == "cuda" and backend != "nccl":
+        raise CheckFailed("this torch has no NCCL")
+    alone = _losses([device], [device])
+    gap = max(_gap(torch.tensor(losses), alone, 1e-3, "the loss") for losses in runs)
+    return f"on {backend}, with the optimizer whole and sharded: losses within {gap:.1e}"
+
+
+def _be_a_rank(kind: str) -> None:
+    place, runs = Place.of_environment(), []
+    devices = choose_devices([f"cuda:{place.rank}" if kind == "cuda" else "cpu"])
+    fx_patch.install()
+    with joined(place, Settings(start_timeout=300)) as ranks:
+        backend = ranks.use(devices[0], None)
+        for sharded in (False, True):
+            with _training(devices, devices * 2, ranks, sharded=sharded) as step:
+                runs.append([step() for _ in range(_STEPS)])
+    if place.rank == 0:
+        print(json.dumps([backend, *runs]))
+
+
 def time_and_memory(device: torch.device) -> str:
     plan = Plan([device], [device], torch.bfloat16, _PAPER_BATCH, 1, Weighting())
     if device.type == "cuda":
@@ -258,7 +319,8 @@ CHECKS = (
 def run_checks(device: torch.device) -> int:
     fx_patch.install()
     failures = 0
-    for check in CHECKS:
+    two_cards = device.type == "cuda" and torch.cuda.device_count() > 1
+    for check in (*CHECKS, two_ranks_follow_one_process) if two_cards else CHECKS:
         began = time.perf_counter()
         try:
             verdict = f"ok    {check.__name__}: {check(device)}"
@@ -270,6 +332,9 @@ def run_checks(device: torch.device) -> int:
 
 
 def main() -> int:
+    if sys.argv[1:2] == [_AS_A_RANK]:
+        _be_a_rank(sys.argv[2])
+        return 0
     if not torch.cuda.is_available():
         print(
             f"error: torch {torch.__version__} in {sys.executable} sees no CUDA device\n"

@@ -2,7 +2,7 @@ import os
 import sys
 import traceback
 
-from trainer import signals
+from trainer import log, signals
 from trainer.cli import main
 
 if __name__ == "__main__":
@@ -10,7 +10,7 @@ if __name__ == "__main__":
     try:
         code = main(sys.argv[1:])
     except Exception:  # noqa: BLE001 - only to leave as below
-        traceback.print_exc()
+        log.failure(traceback.format_exc().rstrip())
         code = 1
     if code:
         # After a failure or a stop, a thread may still be inside a kernel. An orderly shutdown

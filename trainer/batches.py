@@ -51,9 +51,27 @@ class Batch:
 
 def batches(documents: Documents, shape: Shape, seed: int, cursor: int) -> Iterator[Batch]:
     """Endless batches, from the point at which `cursor` documents have been drawn."""
-    for group in _groups(_shuffled(documents, seed, cursor), _length, shape.tokens):
+    drawn = map(documents.__getitem__, _shuffled(len(documents), seed, cursor))
+    for group in _groups(drawn, _length, shape.tokens):
         cursor += len(group)
         yield pack(group, shape, generator(seed, "anchors", cursor), cursor)
+
+
+def some_batches(
+    documents: Documents,
+    lengths: Tensor,
+    shape: Shape,
+    seed: int,
+    cursor: int,
+    wanted: Callable[[int], bool],
+) -> Iterator[Batch]:
+    """Those of `batches` whose numbers are `wanted`. The others' documents are not read."""
+    order = _shuffled(len(documents), seed, cursor)
+    for number, group in enumerate(_groups(order, lengths.numpy().item, shape.tokens)):
+        cursor += len(group)
+        if wanted(number):
+            chosen = [documents[index] for index in group]
+            yield pack(chosen, shape, generator(seed, "anchors", cursor), cursor)
 
 
 def count_batches(lengths: Tensor, shape: Shape) -> int:
@@ -93,11 +111,11 @@ def _groups(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iter
     yield group
 
 
-def _shuffled(documents: Documents, seed: int, cursor: int) -> Iterator[Document]:
-    first_epoch, skip = divmod(cursor, len(documents))
+def _shuffled(count: int, seed: int, cursor: int) -> Iterator[int]:
+    first_epoch, skip = divmod(cursor, count)
     for epoch in itertools.count(first_epoch):
-        order = torch.randperm(len(documents), generator=generator(seed, "order", epoch))
-        yield from (documents[int(index)] for index in order[skip:].numpy())
+        order = torch.randperm(count, generator=generator(seed, "order", epoch))
+        yield from map(int, order[skip:].numpy())
         skip = 0
 
 

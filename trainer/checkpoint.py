@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -71,7 +71,7 @@ def read(folder: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint:
 def latest(output: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint | None:
     """The newest whole checkpoint of a run, or None if it has none at all."""
     faults: list[str] = []
-    for folder in reversed(_folders(output)):
+    for folder in reversed(folders(output)):
         try:
             found = read(folder, needed)
         except Damaged as damage:
@@ -81,21 +81,29 @@ def latest(output: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint | 
             log.notice("\n".join([*faults, f"falling back to {folder}"]))
         return found
     if faults:
-        raise InputError(
-            "\n  ".join([f"{output} has no whole checkpoint", *faults]),
-            "restore one from a copy, or start anew with another --output",
-        )
+        raise none_whole(str(output), faults)
     return None
 
 
-def set_aside_after(output: Path, step: int) -> None:
-    """Free the names of the damaged checkpoints that `latest` passed over, and keep them."""
-    for folder in _folders(output):
+def none_whole(owner: str, faults: Sequence[str]) -> InputError:
+    return InputError(
+        "\n  ".join([f"{owner} has no whole checkpoint", *faults]),
+        "restore one from a copy, or start anew with another --output",
+    )
+
+
+def set_aside_after(output: Path, step: int, unshared: Collection[Path] = ()) -> None:
+    """Free the names of the checkpoints that were passed over, and keep them.
+
+    They are damaged, but for the `unshared` ones, which another disk of the run lacks.
+    """
+    for folder in folders(output):
         if _step(folder) > step:
-            names = (folder.with_name(f"damaged-{n}-{folder.name}") for n in itertools.count(1))
+            why = "unshared" if folder in unshared else "damaged"
+            names = (folder.with_name(f"{why}-{n}-{folder.name}") for n in itertools.count(1))
             with writing(folder, "the same command tries again"):
                 kept = folder.rename(next(name for name in names if not name.exists()))
-            log.notice(f"moved the damaged checkpoint to {kept}")
+            log.notice(f"moved the {why} checkpoint to {kept}")
 
 
 def save(
@@ -105,8 +113,21 @@ def save(
     optimizer_state: dict[str, Tensor],
     keep: int,
 ) -> Path:
-    root = output / "checkpoints"
-    folder, scratch = root / f"step-{record.step:08d}", root / ".partial"
+    """For a run with one output folder."""
+    folder = write(output, record, weights, optimizer_state)
+    prune(output, keep)
+    return folder
+
+
+def folder_of(output: Path, step: int) -> Path:
+    return output / "checkpoints" / f"step-{step:08d}"
+
+
+def write(
+    output: Path, record: Record, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor]
+) -> Path:
+    folder = folder_of(output, record.step)
+    root, scratch = folder.parent, folder.with_name(".partial")
     with writing(folder, "the same command resumes from the checkpoint before", SafetensorError):
         try:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -118,10 +139,14 @@ def save(
             sync(root)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        for old in _folders(output)[:-keep]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-            shutil.rmtree(old.rename(scratch))
     return folder
+
+
+def prune(output: Path, keep: int) -> None:
+    for old in folders(output)[:-keep]:
+        with writing(old, "the same command resumes"):
+            # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
+            shutil.rmtree(old.rename(old.with_name(".partial")))
 
 
 def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) -> None:
@@ -142,7 +167,7 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
     sync(folder)
 
 
-def _folders(output: Path) -> list[Path]:
+def folders(output: Path) -> list[Path]:
     """Oldest first."""
     found = [p for p in output.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
     return sorted(found, key=_step)

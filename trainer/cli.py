@@ -6,13 +6,17 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer import log, settings
 from trainer.data import Data, read_data
 from trainer.errors import InputError, TrainerError, missing_packages
+from trainer.place import Place
 from trainer.settings import FIELDS, Settings
 from trainer.signals import Stopped
+
+if TYPE_CHECKING:
+    from trainer.ranks import Ranks
 
 # Module name -> what to ask pip for.
 _PACKAGES = {
@@ -55,11 +59,24 @@ def _prepare(chosen: Settings) -> None:
 
 
 def _train(chosen: Settings) -> None:
+    place = Place.of_environment()
+    if place.size == 1:
+        return _train_on(chosen, None)
+    log.name_rank(place.rank)
+    log.quiet(place.local_rank > 0)
+    from trainer.ranks import joined
+
+    # Ranks join first, so that one which cannot read its data ends the others at once.
+    with joined(place, chosen) as ranks:
+        return _train_on(chosen, ranks)
+
+
+def _train_on(chosen: Settings, ranks: "Ranks | None") -> None:
     data, skip_bad = _data(chosen), chosen.skip_bad
     held_out = read_data(chosen.held_out_data, skip_bad=skip_bad) if chosen.held_out_data else None
     from trainer.train import train
 
-    train(chosen, data, held_out)
+    train(chosen, data, held_out, ranks)
 
 
 def _export(chosen: Settings) -> None:
@@ -134,7 +151,7 @@ def main(argv: Sequence[str]) -> int:
         log.notice(f"{stop}; the same command resumes")
         return stop.exit_code
     except TrainerError as error:
-        log.notice(f"error: {error}")
+        log.failure(f"error: {error}")
         return error.exit_code
     if report is not None:
         print(json.dumps(asdict(report)) if arguments.json else report.summary())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainer.data import Data
-from trainer.documents import Document, Documents, Tally, Tokenizer
+from trainer.documents import Document, Tally, Tokenizer
 from trainer.errors import InputError
 from trainer.prepare import completed
 from trainer.settings import Settings
@@ -31,7 +31,9 @@ class Corpus:
     """The most tokens in a document."""
     mask_token_id: int
 
-    def split(self, data: Data, held: int, more: Data | None) -> tuple[TokenCache, list[Documents]]:
+    def split(
+        self, data: Data, held: int, more: Data | None
+    ) -> tuple[TokenCache, list[TokenCache]]:
         """The documents to train on, and each source of held-out ones."""
         # Evenly spaced, since a file is often sorted by its rows' source or length.
         chosen = frozenset((2 * n + 1) * data.count // (2 * held) for n in range(held))

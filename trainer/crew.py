@@ -42,7 +42,7 @@ class Crew:
             pass
         except BaseException:  # noqa: BLE001 - whatever ends a worker must end the run
             try:
-                log.notice(f"Exception in thread {name}:\n{traceback.format_exc().rstrip()}")
+                log.failure(f"Exception in thread {name}:\n{traceback.format_exc().rstrip()}")
             finally:
                 self._failed.append(name)
                 self._stopping.set()

@@ -12,6 +12,10 @@ from pathlib import Path
 from trainer.errors import InputError
 
 
+class Taken(InputError):
+    """Another process holds the lock."""
+
+
 def digest(value: object) -> str:
     """A short hash of a JSON value. Checkpoints and answer files store it, so it cannot change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
@@ -79,7 +83,7 @@ def exclusive(lock: Path, output: Path) -> Iterator[None]:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(
+            raise Taken(
                 f"another trainer is writing to {output}", "stop it, or choose another --output"
             ) from None
         yield

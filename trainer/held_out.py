@@ -1,6 +1,7 @@
 """Measuring a drafter on documents that it does not train on."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,6 +13,7 @@ from trainer.batches import Batch, Shape, every_anchor
 from trainer.documents import Documents
 from trainer.loss import Weighting
 from trainer.pipeline import Pipeline
+from trainer.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,16 @@ class Measures:
         )
 
 
-def measure(pipeline: Pipeline, sources: Sequence[Documents], shape: Shape) -> Measures:
+def measure(
+    pipeline: Pipeline, sources: Sequence[Documents], shape: Shape, ranks: Ranks | None = None
+) -> Measures:
+    """Each rank takes its share of the documents, and all get the same measures."""
+    ranks = ranks or Ranks()
     loss = weight = 0.0
     hits, slots = torch.zeros(2, shape.block_size - 1)
     lengths: list[float] = []
-    for group in itertools.chain.from_iterable(every_anchor(s, shape) for s in sources):
+    groups = itertools.chain.from_iterable(every_anchor(s, shape) for s in sources)
+    for group in itertools.islice(groups, ranks.rank, None, ranks.size):
         accepted: dict[int, int] = {}
         for batch, (losses, correct) in zip(group, pipeline.score(group), strict=True):
             scored = batch.scored[:, 1:]
@@ -46,8 +53,12 @@ def measure(pipeline: Pipeline, sources: Sequence[Documents], shape: Shape) -> M
             slots += scored.sum(0)
             accepted |= _accepted(batch, correct & scored)
         lengths += map(fmean, acceptance_lengths(accepted))
-    by_slot = [h / n if n else None for h, n in zip(hits.tolist(), slots.tolist(), strict=True)]
-    return Measures(loss / weight, by_slot, fmean(lengths))
+    own = [loss, weight, math.fsum(lengths), len(lengths), *hits.tolist(), *slots.tolist()]
+    loss, weight, gained, responses, *counts = map(
+        sum, zip(*ranks.table(own, "measuring"), strict=True)
+    )
+    pairs = zip(counts[: len(hits)], counts[len(hits) :], strict=True)
+    return Measures(loss / weight, [h / n if n else None for h, n in pairs], gained / responses)
 
 
 def _accepted(batch: Batch, hits: Tensor) -> dict[int, int]:

@@ -6,8 +6,32 @@ from collections.abc import Mapping
 
 _PACE_SECONDS = 15
 
+_prefix = ""
+_quiet = False
+
+
+def name_rank(rank: int) -> None:
+    """Mark failures as torch marks a rank's tracebacks, since a node's ranks share one log."""
+    global _prefix
+    _prefix = f"[rank{rank}]: "
+
+
+def quiet(on: bool) -> None:
+    """For a rank whose notices would only repeat another's."""
+    global _quiet
+    _quiet = on
+
 
 def notice(text: str) -> None:
+    if not _quiet:
+        _write(text)
+
+
+def failure(text: str) -> None:
+    _write(_prefix + text.replace("\n", "\n" + _prefix))
+
+
+def _write(text: str) -> None:
     # One write, so that two threads never share a line.
     sys.stderr.write(text + "\n")
     sys.stderr.flush()

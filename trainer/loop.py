@@ -1,12 +1,12 @@
 """The steps of a run: update, measure, report, save."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from trainer import log, signals
-from trainer.batches import batches
+from trainer.batches import Batch
 from trainer.documents import Documents
 from trainer.errors import TrainerError
 from trainer.held_out import measure
@@ -26,19 +26,29 @@ class Loop:
         self._schedule, self._held_out = schedule, held_out
         self._settings, start = run.settings, run.record
         output = run.settings.output
-        self._metrics = Metrics(output / "metrics.jsonl", start.step)
-        self._trackers = Trackers(run.settings.trackers, output, start.step, start.settings)
-        self._adviser = Adviser()
+        self._ranks = run.disks.ranks
+        self._metrics = Metrics(output / "metrics.jsonl", start.step) if run.disks.keeps else None
+        names = run.settings.trackers if self._ranks.rank == 0 else ()
+        self._trackers = Trackers(names, output, start.step, start.settings)
+        self._adviser = Adviser(sides=not pipeline.plan.shares_a_card)
         self._skipped_in_a_row = 0
 
-    def advance(self, documents: Documents) -> None:
-        """Train to the schedule's end. A stop signal gives up the step in flight, and saves."""
+    def advance(self, stream: Iterator[Batch]) -> None:
+        """Train to the schedule's end, or to a stop signal, which saves the last whole step.
+
+        One process gives up the step in flight. Ranks finish it, to stay in one order.
+        """
         run, steps, finished = self._run, self._schedule.steps, False
-        stream = batches(documents, self._pipeline.plan.shape, run.settings.seed, run.record.cursor)
+        self._ranks.meet("warming up")
+        self._ranks.limit(run.settings.rank_timeout, "--rank-timeout")
         try:
-            with signals.deferred(), self._pipeline.running(stream, steps - run.record.step):
+            with (
+                signals.deferred(together=self._ranks.size > 1),
+                self._pipeline.running(stream, steps - run.record.step),
+            ):
                 try:
                     while run.record.step < steps:
+                        self._check_stop()
                         self._step()
                 except signals.Stopped:
                     self._save_if_sound()
@@ -52,16 +62,22 @@ class Loop:
         last = record["step"] == self._schedule.steps
         limit = min(settings.max_skipped_steps, self._schedule.steps // 2 + 1)
         diverged = self._skipped_in_a_row >= limit
+        can_save = True
         try:
             if self._held_out and self._is_due(settings.held_out_every):
+                self._check_stop()
+                # Saving takes every rank, and after a failure here they are not in one place.
+                can_save = self._ranks.size == 1
                 record |= self._measure()
+                can_save = True
         finally:
             # The step is whole, whatever became of measuring it.
-            self._metrics.append(record)
+            if self._metrics:
+                self._metrics.append(record)
             self._trackers.write(finite(record))
-            if last and not diverged:
+            if can_save and last and not diverged:
                 self._run.save()
-            elif self._is_due(settings.checkpoint_every):
+            elif can_save and self._is_due(settings.checkpoint_every):
                 self._save_if_sound()
         if diverged:
             raise TrainerError(
@@ -70,6 +86,10 @@ class Loop:
                 "lower --lr; the same command resumes from the last checkpoint",
             )
 
+    def _check_stop(self) -> None:
+        if self._ranks.size > 1:
+            self._ranks.check_stop()
+
     def _save_if_sound(self) -> None:
         """In a row of skipped steps the weights may be ruined, and must not push out sound ones."""
         if not self._skipped_in_a_row:
@@ -77,10 +97,12 @@ class Loop:
 
     def _update(self) -> dict[str, Any]:
         run, began = self._run, self._pipeline.clock()
-        step = run.record.step + 1
+        step, ranks, waited = run.record.step + 1, self._ranks, self._ranks.waited
         sums, rate = self._pipeline.step(), self._schedule.rate(step)
         loss, norm = sums.loss / sums.weight, run.optimizer.clip()
-        sound = math.isfinite(loss + norm)
+        # Cards of two kinds may round one norm apart, and a step is taken by all or by none.
+        verdicts = ranks.table([math.isfinite(loss + norm)], "judging a step")
+        sound = all(verdict for (verdict,) in verdicts)
         if sound:
             run.optimizer.step(rate)
         self._skipped_in_a_row = 0 if sound else self._skipped_in_a_row + 1
@@ -98,18 +120,19 @@ class Loop:
             "skipped_steps": skipped,
             **asdict(times),
         }
-        if sound:
-            log.progress(record, self._schedule.steps)
-        else:
+        if ranks.size > 1:
+            record["rank_wait_s"] = ranks.waited - waited
+        if not sound:
             log.notice(
                 f"skipped step {step}: its loss or gradient is not finite ({skipped} so far)"
             )
-        if not self._pipeline.plan.shares_a_card:
-            self._adviser.observe(times)
+        elif ranks.place.local_rank == 0:
+            log.progress(record, self._schedule.steps)
+        self._adviser.observe(times, ranks.waited - waited)
         return record
 
     def _measure(self) -> dict[str, Any]:
-        measures = measure(self._pipeline, self._held_out, self._pipeline.plan.shape)
+        measures = measure(self._pipeline, self._held_out, self._pipeline.plan.shape, self._ranks)
         log.notice(measures.summary())
         self._run.update(held_out=finite({"step": self._run.record.step, **asdict(measures)}))
         return asdict(measures)

@@ -1,7 +1,7 @@
 """AdamW with clipping and the paper's schedule, and its state as named tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from trainer.model import Drafter
 
-_MAX_GRAD_NORM = 1.0
-_STATE = ("step", "exp_avg", "exp_avg_sq")
+MAX_GRAD_NORM = 1.0
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_STATE = ("step", *MOMENTS)
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,26 @@ class Schedule:
         return self.lr * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup + 1))) / 2
 
 
+def adam(weights: Iterable[Tensor]) -> torch.optim.AdamW:
+    """The state is allocated now, so that a card too small for it fails in the warm-up."""
+    made = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
+    for weight in made.param_groups[0]["params"]:
+        for part in _STATE:
+            made.state[weight][part] = weight.new_zeros(() if part == "step" else weight.shape)
+    return made
+
+
 class Optimizer:
     def __init__(self, drafter: Drafter, saved: Mapping[str, Tensor] | None = None) -> None:
-        """The state is allocated now, so that a card too small for it fails in the warm-up."""
         self._weights = dict(drafter.named_parameters())
-        self._adam = torch.optim.AdamW(self._weights.values(), weight_decay=0.0, fused=True)
-        for name, weight in self._weights.items():
-            state = self._adam.state[weight]
-            for part in _STATE:
-                state[part] = weight.new_zeros(() if part == "step" else weight.shape)
-                if saved:
-                    state[part].copy_(saved[f"{name}.{part}"])
+        self._adam = adam(self._weights.values())
+        if saved:
+            for name, tensor in self.tensors().items():
+                tensor.copy_(saved[name])
 
     def clip(self) -> float:
         """Clip the gradient, and return the norm that it had."""
-        return float(torch.nn.utils.clip_grad_norm_(self._weights.values(), _MAX_GRAD_NORM))
+        return float(torch.nn.utils.clip_grad_norm_(self._weights.values(), MAX_GRAD_NORM))
 
     def step(self, rate: float) -> None:
         self._adam.param_groups[0]["lr"] = rate

@@ -24,9 +24,11 @@ from trainer.batches import Batch
 from trainer.courier import Courier, Parcel
 from trainer.crew import Crew
 from trainer.devices import copy_to, current
+from trainer.exchange import Exchange
 from trainer.loss import Sums, accumulate, draft
 from trainer.model import Drafter
 from trainer.plan import Plan
+from trainer.ranks import Ranks
 from trainer.taps import Taps
 from trainer.vocabulary import Vocabulary
 from trainer.waits import Stopwatch, Times
@@ -56,6 +58,7 @@ class Pipeline:
         self._orders: list[Queue[int]] = [Queue(1) for _ in drafters]
         self._results: list[Queue[Sums]] = [Queue(1) for _ in drafters]
         self._steps_ordered = 0
+        self._exchange: Exchange | None = None
         self._data_wait, self._target_wait = Stopwatch(len(targets)), Stopwatch(len(targets))
         self._drafter_wait = Stopwatch(len(drafters))
 
@@ -74,10 +77,14 @@ class Pipeline:
             replica.zero_grad()
         self.score([batch])
 
+    def connect(self, ranks: Ranks, *, sharded: bool) -> None:
+        """After the warm-up: have `step` sum over all ranks."""
+        self._exchange = Exchange(self._replicas, self.plan.own_batches, ranks, sharded=sharded)
+
     @contextmanager
     def running(self, batches: Iterator[Batch], steps: int) -> Iterator[None]:
-        """The threads, with the batches for `steps` calls of `step`."""
-        needed = itertools.islice(batches, steps * self.plan.batches_per_step)
+        """The threads, with this rank's batches for `steps` calls of `step`."""
+        needed = itertools.islice(batches, steps * self.plan.own_batches)
         try:
             self._crew.start("data", partial(self._run_data, needed))
             for index in range(len(self.plan.target_devices)):
@@ -123,7 +130,11 @@ class Pipeline:
         for orders in self._orders:
             self._crew.put(orders, self._steps_ordered)
         self._steps_ordered += 1
+        if self._exchange:
+            self._exchange.start(self._crew)
         sums = sum((self._crew.get(results) for results in self._results), Sums())
+        if self._exchange:
+            return self._exchange.finish(sums)
 
         for weight, *copies in zip(*(r.parameters() for r in self._replicas), strict=True):
             assert weight.grad is not None, "drafter-0 gets a batch in every step"
@@ -137,7 +148,7 @@ class Pipeline:
     def _route(self, number: int) -> tuple[int, int]:
         """The target and the drafter that handle a batch."""
         plan = self.plan
-        place_in_step = number % plan.batches_per_step
+        place_in_step = number % plan.own_batches
         return number % len(plan.target_devices), place_in_step % len(plan.drafter_devices)
 
     @contextmanager
@@ -166,7 +177,7 @@ class Pipeline:
                     self._crew.put(self._tapped[index][drafter], parcel)
 
     def _run_drafter(self, index: int) -> None:
-        device, per_step = self.plan.drafter_devices[index], self.plan.batches_per_step
+        device, per_step = self.plan.drafter_devices[index], self.plan.own_batches
         replica, vocabulary = self._replicas[index], self._vocabularies[device]
         with self._drafting_on(device):
             while True:

@@ -1,14 +1,16 @@
 """Where a run computes and in what shapes, with the defaults filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from trainer import log
 from trainer.batches import Shape
 from trainer.devices import choose_devices, choose_dtype
+from trainer.errors import InputError
 from trainer.loss import Weighting
 from trainer.model import Drafter
+from trainer.place import Place
 from trainer.settings import Settings
 
 
@@ -19,10 +21,18 @@ class Plan:
     dtype: torch.dtype
     shape: Shape
     batches_per_step: int
+    """Over all ranks."""
     weighting: Weighting
+    place: Place = field(default_factory=Place)
 
     @staticmethod
-    def of(settings: Settings) -> "Plan":
+    def of(settings: Settings, place: Place | None = None) -> "Plan":
+        place, per_step = place or Place(), settings.batches_per_step
+        if per_step < place.size:
+            raise InputError(
+                f"batches_per_step is {per_step}, too few for {place.size} ranks to have one each",
+                f"it counts over all ranks: make --batches-per-step a multiple of {place.size}",
+            )
         targets = choose_devices(settings.target_devices)
         drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
         on_cuda = drafters[0].type == "cuda"
@@ -33,7 +43,12 @@ class Plan:
         )
         dtype = choose_dtype(settings.dtype, [*targets, *drafters])
         weighting = Weighting(settings.loss_weights, settings.loss_gamma)
-        return Plan(targets, drafters, dtype, shape, settings.batches_per_step, weighting)
+        return Plan(targets, drafters, dtype, shape, per_step, weighting, place)
+
+    @property
+    def own_batches(self) -> int:
+        """This rank's, in a step."""
+        return self.place.share_of(self.batches_per_step)
 
     @property
     def devices(self) -> list[torch.device]:
@@ -58,8 +73,8 @@ class Plan:
         sides = (("target", self.target_devices), ("drafter", self.drafter_devices))
         threads = [f"{side}-{i} on {d}" for side, devices in sides for i, d in enumerate(devices)]
         log.notice("threads: " + ", ".join(threads))
-        if per_step % len(self.drafter_devices):
+        if per_step % (drafters := self.place.size * len(self.drafter_devices)):
             log.notice(
                 f"some drafter threads will idle: make --batches-per-step ({per_step}) "
-                f"a multiple of {len(self.drafter_devices)}"
+                f"a multiple of {drafters}"
             )

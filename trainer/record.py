@@ -23,6 +23,8 @@ class Record:
     skipped_steps: int = 0
     held_out: dict[str, Any] = field(default_factory=dict)
     """The latest held-out measures, and their `step`."""
+    written_by: dict[str, Any] = field(default_factory=dict)
+    """From several ranks: an id of their `start`, the count of `ranks`, the names of `disks`."""
 
     def conflicts(self, now: "Record") -> list[str]:
         """What makes `now` another run. Devices, batch shape, rate and length may change."""

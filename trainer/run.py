@@ -5,34 +5,40 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
+from torch import Tensor
+
 from trainer import checkpoint, log
 from trainer.architecture import drafter_config
+from trainer.checkpoint import Checkpoint
 from trainer.corpus import rows_to_hold_out
 from trainer.data import Data
+from trainer.disks import Disks
 from trainer.errors import InputError
-from trainer.model import Drafter
+from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer, Schedule
 from trainer.plan import Plan
 from trainer.record import Record
 from trainer.seeds import generator
 from trainer.settings import Settings
+from trainer.sharding import ShardedOptimizer
 from trainer.target import Target
 
 
 class Run:
-    def __init__(self, settings: Settings, plan: Plan, target: Target, data: Data) -> None:
-        self.settings = settings
+    """Every rank has one, with the same weights and record, and must make the same calls."""
+
+    def __init__(
+        self, settings: Settings, plan: Plan, target: Target, data: Data, disks: Disks
+    ) -> None:
+        self.settings, self.disks = settings, disks
         self.served = settings.output / "drafter"
-        self._resumed = saved = checkpoint.latest(settings.output)
-        if saved is None and (self.served / "model.safetensors").exists():
+        has_drafter = (self.served / "model.safetensors").exists()
+        if has_drafter and not checkpoint.folders(settings.output):
             raise InputError(
                 f"{self.served} holds a drafter, but {settings.output} has no checkpoint",
                 "choose another --output, or move that drafter away to start anew",
             )
         config = drafter_config(target, settings)
-        held_out_rows = rows_to_hold_out(settings, data)
-        if saved and settings.held_out_rows is None:
-            held_out_rows = saved.record.data.get("held_out_rows", 0)
         self.record = Record(
             step=0,
             cursor=0,
@@ -45,23 +51,53 @@ class Run:
                 "path": str(settings.data),
                 "rows": data.count,
                 "fingerprint": data.fingerprint,
-                "held_out_rows": held_out_rows,
+                "held_out_rows": rows_to_hold_out(settings, data),
             },
             drafter=_as_json(config),
             settings=_as_json(settings),
+            written_by=disks.written_by if disks.ranks.size > 1 else {},
         )
-        if saved and (conflicts := saved.record.conflicts(self.record)):
+        self._resumed = disks.newest(self._require_same_run)
+        if self._resumed:
+            reached = self._resumed.saved.record
+            names = ("step", "cursor", "skipped_steps", "held_out")
+            self.record = self._going_on_from(reached)
+            self.update(**{name: getattr(reached, name) for name in names})
+        self._saved_step = self.record.step
+        self.drafter, self.optimizer = self._load(config, plan)
+
+    def _going_on_from(self, saved: Record) -> Record:
+        if self.settings.held_out_rows is not None:
+            return self.record
+        held = {"held_out_rows": saved.data.get("held_out_rows", 0)}
+        return replace(self.record, data=self.record.data | held)
+
+    def _require_same_run(self, saved: Checkpoint) -> None:
+        if conflicts := saved.record.conflicts(self._going_on_from(saved.record)):
             raise InputError(
                 "\n  ".join([f"{saved.folder} belongs to another run", *conflicts]),
                 "go back to those settings to resume, or start anew with another --output",
             )
-        source = saved.weights() if saved else generator(settings.seed, "weights")
-        self.drafter = Drafter(config, source).to(plan.drafter_devices[0])
-        self.optimizer = Optimizer(self.drafter, saved.optimizer_state() if saved else None)
-        if saved:
-            reached = ("step", "cursor", "skipped_steps", "held_out")
-            self.update(**{name: getattr(saved.record, name) for name in reached})
-        self._saved_step = self.record.step
+
+    def _load(
+        self, config: DrafterConfig, plan: Plan
+    ) -> tuple[Drafter, Optimizer | ShardedOptimizer]:
+        """One rank reads the state or draws it, and the others take its copy, bit for bit."""
+        ranks, resumed = self.disks.ranks, self._resumed
+        source = resumed.source if resumed else 0
+        saved = resumed.saved if resumed and ranks.rank == source else None
+        weights = saved.weights() if saved else generator(self.settings.seed, "weights")
+        drafter = Drafter(config, weights).to(plan.drafter_devices[0])
+        del weights
+        for weight in drafter.state_dict().values():
+            ranks.copy(weight, source, "sharing the weights")
+        state = saved.optimizer_state() if saved else None
+        if self.settings.shard_optimizer and ranks.size > 1:
+            return drafter, ShardedOptimizer(drafter, ranks, state, source if resumed else None)
+        optimizer = Optimizer(drafter, state)
+        for tensor in optimizer.tensors().values() if resumed else ():
+            ranks.copy(tensor, source, "sharing the optimizer's state")
+        return drafter, optimizer
 
     def update(self, **fields: Any) -> None:
         self.record = replace(self.record, **fields)
@@ -69,23 +105,38 @@ class Run:
     def begin(self, schedule: Schedule) -> None:
         self.update(schedule=asdict(schedule))
         if self._resumed:
-            checkpoint.set_aside_after(self.settings.output, self.record.step)
+            self._align_disks()
             log.notice(f"resuming after step {self.record.step}")
-            for adjustment in self._resumed.record.adjustments(self.record):
+            for adjustment in self._resumed.saved.record.adjustments(self.record):
                 log.notice(f"  {adjustment}")
+
+    def stay_finished(self) -> None:
+        """In place of `begin`. A disk that gets the drafter must have its checkpoint too."""
+        if self._resumed and self._resumed.lacking:
+            self._align_disks()
+
+    def _align_disks(self) -> None:
+        assert self._resumed
+        self.disks.clear_after(self._resumed)
+        if self._resumed.lacking:
+            self.disks.spread(self._resumed, self.drafter.state_dict(), self._optimizer_state())
 
     def save(self) -> None:
         if self.record.step > self._saved_step:
             began = time.perf_counter()
-            folder = checkpoint.save(
-                self.settings.output,
+            folder = self.disks.save(
                 self.record,
                 self.drafter.state_dict(),
-                self.optimizer.tensors(),
+                self._optimizer_state(),
                 self.settings.keep_checkpoints,
             )
             self._saved_step = self.record.step
             log.notice(f"saved {folder} in {time.perf_counter() - began:.1f} s")
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        if isinstance(self.optimizer, ShardedOptimizer):
+            return self.optimizer.tensors(wanted=self.disks.keeps)
+        return self.optimizer.tensors()
 
 
 def _as_json(value: Any) -> dict[str, Any]:

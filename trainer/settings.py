@@ -93,6 +93,9 @@ def _above_zero(example: str) -> Parser:
     return _number(f"a number above 0, such as {example}", lambda x: x > 0)
 
 
+_seconds = _number("a number of seconds, from 1 to 1000000", lambda x: 1 <= x <= 1e6)
+
+
 @dataclass(frozen=True)
 class Settings:
     """None stands for a default that depends on the target, the data or the devices.
@@ -139,7 +142,7 @@ class Settings:
         _whole(1), "N", "blocks in a batch (default: 512 on CUDA, 32 on a CPU)", None
     )
     batches_per_step: int = _setting(
-        _whole(1), "N", "batches in an optimizer step, over all drafter threads", 4
+        _whole(1), "N", "batches in an optimizer step, over all ranks and drafter threads", 4
     )
     lr: float = _setting(_above_zero("6e-4"), "X", "peak learning rate", 6e-4)
     warmup_ratio: float = _setting(
@@ -176,6 +179,17 @@ class Settings:
         "TYPE",
         "float32 or bfloat16 (default: bfloat16 on GPUs that have it)",
         None,
+    )
+
+    backend: str | None = _setting(
+        _choice("nccl", "gloo"), "NAME", "nccl or gloo (default: nccl between cards)", None
+    )
+    shard_optimizer: bool = _setting(_switch, "BOOL", "split Adam's state between ranks", False)
+    rank_timeout: float = _setting(
+        _seconds, "SECONDS", "the longest that a rank may take to step, measure or save", 600.0
+    )
+    start_timeout: float = _setting(
+        _seconds, "SECONDS", "the same, to load, answer, tokenize or compile", 7200.0
     )
 
     @property

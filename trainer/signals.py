@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_deferring = False
+_deferring = _together = False
 _received: int | None = None
 
 
@@ -38,16 +38,26 @@ def _handle(number: int, _frame: FrameType | None) -> None:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
-    """Within this block a signal is only noted, for `check` to raise at a safe point."""
-    global _deferring, _received
-    _deferring = True
+def deferred(*, together: bool = False) -> Iterator[None]:
+    """Within this block a signal is only noted, for `check` to raise at a safe point.
+
+    Ranks must stop `together`: then `check` does nothing, and they compare what they `received`.
+    """
+    global _deferring, _together, _received
+    _deferring, _together, failing = True, together, True
     try:
         yield
+        failing = False
     finally:
-        _deferring, _received = False, None
+        # torchrun signals a node's ranks when the first one ends, which must not cut off the
+        # report of another that is ending too.
+        _deferring, _received = together and failing, None
+
+
+def received() -> int | None:
+    return _received
 
 
 def check() -> None:
-    if _received is not None:
+    if _received is not None and not _together:
         raise Stopped(_received)

@@ -31,6 +31,7 @@ class TokenCache:
         """Raises OSError, ValueError, KeyError or TypeError if the cache is not whole."""
         index = json.loads((folder / "index.json").read_bytes())
         self.tally = Tally(**index["tally"])
+        self.fingerprint = digest(index["checksums"])
         for name in _ARRAYS:
             if checksum(folder / name) != index["checksums"][name]:
                 raise ValueError(f"{name} is not as it was written")

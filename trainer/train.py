@@ -1,46 +1,63 @@
 """The `train` command: set a run up or resume it, take its steps, and export the drafter."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 from trainer import fx_patch, log, trackers
-from trainer.batches import batches, count_batches
+from trainer.agreement import require_same_inputs, require_same_target, require_same_tokens
+from trainer.batches import Batch, count_batches, some_batches
 from trainer.corpus import Corpus
 from trainer.data import Data
-from trainer.devices import sharing_cores
+from trainer.devices import on_own_cards, sharing_cores
+from trainer.disks import Disks, claimed
 from trainer.export import export, is_exported
-from trainer.files import exclusive
 from trainer.loop import Loop
 from trainer.optimizer import Schedule
 from trainer.pipeline import Pipeline
 from trainer.plan import Plan
+from trainer.ranks import Ranks
 from trainer.run import Run
 from trainer.settings import Settings
 from trainer.target import Target
+from trainer.tokens import TokenCache
 
 
-def train(settings: Settings, data: Data, held_out: Data | None = None) -> None:
+def train(
+    settings: Settings, data: Data, held_out: Data | None = None, ranks: Ranks | None = None
+) -> None:
+    ranks = ranks or Ranks()
     fx_patch.install()
-    trackers.require(settings.trackers)
-    with exclusive(settings.output / ".lock", settings.output):
-        run = _advance(settings, data, held_out)
+    trackers.require(settings.trackers if ranks.rank == 0 else ())
+    with claimed(settings.output, ranks) as disks:
+        run = _advance(on_own_cards(settings, ranks.place), data, held_out, disks)
         if skipped := run.record.skipped_steps:
             log.notice(f"this run skipped {log.count(skipped, 'step')} as not finite")
-        if not is_exported(run.drafter, run.served):
+        if disks.keeps and not is_exported(run.drafter, run.served):
             export(run.drafter, run.record, run.served)
         log.notice(f"the drafter is in {run.served}")
 
 
-def _advance(settings: Settings, data: Data, more_held_out: Data | None) -> Run:
-    plan = Plan.of(settings)
+def _advance(settings: Settings, data: Data, more_held_out: Data | None, disks: Disks) -> Run:
+    ranks = disks.ranks
+    plan = Plan.of(settings, ranks.place)
+    require_same_inputs(ranks, settings, plan, data, more_held_out)
+    if ranks.size > 1:
+        disks.announce(ranks.use(plan.drafter_devices[0], settings.backend))
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
-    run = Run(settings, plan, target, data)
+    require_same_target(ranks, target)
+    run = Run(settings, plan, target, data, disks)
     limit = min(plan.shape.tokens, target.context)
     corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)
-    documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
+    with disks.keepers_first("tokenizing"):
+        documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
+    answered = any(rows.unanswered for rows in (data, more_held_out) if rows)
+    require_same_tokens(ranks, documents, held_out, answered=answered)
     per_pass = count_batches(documents.lengths(), plan.shape) / plan.batches_per_step
     steps = settings.steps or math.ceil(settings.epochs * per_pass)
     if run.record.step >= steps:
+        run.stay_finished()
         log.notice(f"this run already finished, at step {run.record.step}; raise --steps for more")
         return run
 
@@ -53,6 +70,15 @@ def _advance(settings: Settings, data: Data, more_held_out: Data | None) -> Run:
     del target, corpus
     # Before the warm-up, because compiled code is guarded on the count of cores.
     with sharing_cores(plan.devices):
-        pipeline.warm_up(next(batches(documents, plan.shape, settings.seed, run.record.cursor)))
-        Loop(run, pipeline, schedule, held_out).advance(documents)
+        pipeline.warm_up(next(_own_batches(documents, plan, run)))
+        if ranks.size > 1:
+            pipeline.connect(ranks, sharded=settings.shard_optimizer)
+        Loop(run, pipeline, schedule, held_out).advance(_own_batches(documents, plan, run))
     return run
+
+
+def _own_batches(documents: TokenCache, plan: Plan, run: Run) -> Iterator[Batch]:
+    """All ranks deal one stream of batches, so their count changes nothing in a step."""
+    own = partial(plan.place.takes, per_step=plan.batches_per_step)
+    seed, cursor = run.settings.seed, run.record.cursor
+    return some_batches(documents, documents.lengths(), plan.shape, seed, cursor, own)

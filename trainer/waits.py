@@ -12,6 +12,7 @@ _STEPS_JUDGED = 20
 # Targets also rest while the optimizer runs, and some slack on their side keeps drafters fed.
 _STARVED_SHARE = 0.25
 _BLOCKED_SHARE = 0.6
+_RANK_WAIT_SHARE = 0.25
 
 
 class Stopwatch:
@@ -79,17 +80,34 @@ def advice(steps: list[Times]) -> tuple[str, str] | None:
     return None
 
 
+def _advice_on_ranks(steps: list[Times], rank_wait_s: float) -> tuple[str, str] | None:
+    share = rank_wait_s / sum(times.step_s for times in steps)
+    if share <= _RANK_WAIT_SHARE:
+        return None
+    return "ranks", (
+        f"the network or a slower rank holds this one up {share:.0%} of the time: "
+        "raise --batches-per-step, or run fewer ranks"
+    )
+
+
 class Adviser:
     """Gives each piece of advice once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sides: bool = True) -> None:
+        """Without `sides`, it does not judge between the targets and the drafters."""
+        self._sides, self._rank_wait_s = sides, 0.0
         self._steps: list[Times] = []
         self._given: set[str] = set()
 
-    def observe(self, times: Times) -> None:
+    def observe(self, times: Times, rank_wait_s: float = 0.0) -> None:
         self._steps.append(times)
+        self._rank_wait_s += rank_wait_s
         if len(self._steps) == _STEPS_JUDGED:
-            found, self._steps = advice(self._steps), []
+            # Targets also stand idle while the ranks wait, so that is judged first.
+            found = _advice_on_ranks(self._steps, self._rank_wait_s)
+            if not found and self._sides:
+                found = advice(self._steps)
+            self._steps, self._rank_wait_s = [], 0.0
             if found and found[0] not in self._given:
                 self._given.add(found[0])
                 log.notice(f"advice: {found[1]}")

@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
 from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
 
-from tests.trainer import plain, tiny
+from tests.trainer import plain, tiny, world
 from tests.trainer.test_data import turns
 from tests.trainer.test_documents import marked
 from tests.trainer.test_eval import check_lossless
-from trainer import architecture, attention, batches, chat, optimizer, served, taps, vocabulary
+from trainer import architecture, attention, batches, chat, served, sharding, taps, vocabulary
 from trainer.attention import Layout
 from trainer.target import Target
 
@@ -185,24 +185,35 @@ def test_recurrent_state_keeps_rejected_drafts(caught, trained):
         patch.setattr(layer, "crop", lambda self, _: crop(self, 0))
 
 
-def test_one_optimizer_file_does_not_hold_every_workers_state(caught, job, tmp_path):
-    """As when each rank writes its own share under one name, and the last writer wins."""
-    job.settings |= {"checkpoint_every": 3, "drafter_devices": "cpu,cpu"}
+def save_only_this_ranks_shard():
+    tensors = sharding.ShardedOptimizer.tensors
+
+    def own_shard(self, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self._ranks, "start_join", lambda to, own, _: to.copy_(own.repeat(2)))
+            patch.setattr(self._ranks, "finish", lambda _: None)
+            return tensors(self, **options)
+
+    sharding.ShardedOptimizer.tensors = own_shard
+
+
+def test_all_ranks_share_one_optimizer_file(caught, job):
+    """The file holds the shard of the rank that wrote it, and every rank resumes from that."""
+    job.settings |= {"checkpoint_every": 3, "shard_optimizer": True}
+    faults = {}
 
     def check():
         shutil.rmtree(job.output, ignore_errors=True)
-        assert job.run() == 0
+        if any(ending.code for ending in world.run(job, [{}, {}], faults=faults)):
+            pytest.fail("this fault is silent until the run resumes")
         unbroken = job.column("loss")
         shutil.rmtree(job.output / "checkpoints/step-00000006")
-        assert job.run(drafter_devices="cpu,cpu,cpu") == 0
+        if any(ending.code for ending in world.run(job, [{}, {}])):
+            pytest.fail("the run must resume, rightly or wrongly")
         assert job.column("loss") == pytest.approx(unbroken, rel=1e-4)
 
-    with caught(check) as patch:
-
-        def last_share(state):
-            return {name: x.clone() * name.startswith("layers.1") for name, x in state.items()}
-
-        after(patch, optimizer.Optimizer, "tensors", last_share)
+    with caught(check):
+        faults |= dict.fromkeys((0, 1), save_only_this_ranks_shard)
 
 
 def flex_options(monkeypatch, capability, head_dim):
