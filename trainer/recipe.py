@@ -18,8 +18,10 @@ def read_recipe(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     lines: dict[str, int] = {}
     for key, node in _entries(path):
-        name, line = str(key.value), key.start_mark.line + 1
+        name, line = key.value, key.start_mark.line + 1
         where = f"{path}:{line}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: a key must be a plain name", _SHAPE)
         if name not in settings.FIELDS:
             nearest = difflib.get_close_matches(name.lower(), settings.FIELDS, n=1, cutoff=0)[0]
             raise InputError(f"{where}: unknown key {name!r}", f"the nearest key is {nearest!r}")
@@ -69,4 +71,6 @@ def _text(name: str, node: yaml.Node) -> str:
         raise ValueError("must be a flat list" if name in settings.LISTS else "takes one value")
     if node.tag.endswith(":null"):
         raise ValueError("has no value")
+    if sum(len(item.value) for item in items) > _LONGEST:
+        raise ValueError(f"is longer than {_LONGEST:,} characters, with its aliases written out")
     return ",".join(item.value for item in items)

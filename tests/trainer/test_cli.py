@@ -56,6 +56,36 @@ def test_a_bad_recipe_line_is_named(tmp_path, line, message):
     assert f"{path}:2: {message}" in str(caught.value)
 
 
+def test_blank_lines_and_an_alias_change_nothing(tmp_path):
+    (path := tmp_path / "r.yaml").write_text(
+        "\n\ntarget_devices: &both [cpu, cpu]\n  \n\ndrafter_devices: *both\n\n"
+    )
+    assert read_recipe(path) == dict.fromkeys(("target_devices", "drafter_devices"), ("cpu", "cpu"))
+
+
+# Each level holds nine of the one before.
+BOMB = ", ".join(["&a0 [x]", *(f"&a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(40))])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"trackers: [{BOMB}]", "trackers must be a flat list"),
+        (f"target: [{BOMB}]", "target takes one value"),
+        (f"<<: [{BOMB}]", "unknown key '<<'"),
+        (f"? [{BOMB}]\n: 1", "a key must be a plain name"),
+        (f"trackers: [&a {'x' * 30_000}{', *a' * 8000}]", "trackers is longer than 65,536"),
+        ("steps: 1\n" + "#" * 2**16, "is longer than 65,536 characters"),
+    ],
+    ids=range(6),
+)
+@pytest.mark.timeout(20)
+def test_a_huge_recipe_is_refused_without_being_expanded(tmp_path, text, message):
+    (path := tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_recipe(path)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
