@@ -15,6 +15,8 @@ class Place:
     local_rank: int = 0
     """Among the ranks of this node."""
     local_size: int = 1
+    restarts: str = "0"
+    """How often this node's torchrun has restarted its ranks."""
 
     @staticmethod
     def of_environment() -> "Place":
@@ -23,7 +25,11 @@ class Place:
         for name in ("MASTER_ADDR", "MASTER_PORT"):
             if not os.environ.get(name):
                 raise InputError(f"RANK and WORLD_SIZE are set, but {name} is not", _ADVICE)
-        return Place(*_pair("RANK", "WORLD_SIZE"), *_pair("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+        return Place(
+            *_pair("RANK", "WORLD_SIZE"),
+            *_pair("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+            os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"),
+        )
 
     def takes(self, number: int, per_step: int) -> bool:
         """Whether the batch of this number in the run's one stream is this rank's."""

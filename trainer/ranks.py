@@ -74,8 +74,19 @@ class Ranks:
         longest = max(settings.rank_timeout, settings.start_timeout, _LEAST_JOIN_SECONDS)
         self._outer_limit = timedelta(seconds=2 * longest)
         self._limit = max(settings.rank_timeout, _LEAST_JOIN_SECONDS), "--rank-timeout"
-        self._run("joining", lambda: dist.init_process_group("gloo", timeout=self._outer_limit))
+        self._run("joining", self._open_gloo)
         self.limit(settings.start_timeout, "--start-timeout")
+
+    def _open_gloo(self) -> None:
+        limit = self._outer_limit
+        store, _, _ = next(dist.rendezvous("env://", timeout=limit))
+        # torchrun keeps its store when it restarts ranks, and Gloo would dial the addresses of
+        # the dead ones. Several nodes may count restarts differently, so this serves one alone.
+        if self.place.local_size == self.size:
+            store = dist.PrefixStore(f"restart-{self.place.restarts}", store)
+        dist.init_process_group(
+            "gloo", timeout=limit, store=store, rank=self.rank, world_size=self.size
+        )
 
     def use(self, device: torch.device, backend: str | None) -> str:
         """Choose how tensors on `device` travel, alike on all ranks, and return the backend."""

@@ -7,6 +7,7 @@ import pkgutil
 import re
 import signal
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -97,6 +98,20 @@ def test_a_rank_that_hangs_with_the_interpreters_lock_shows_where(job):
     act = wait_with_the_interpreters_lock
     faulty, _ = three_ranks(job, "trainer.pipeline.accumulate", 4, act, rank_timeout=4)
     assert (faulty.code, f"in {act.__name__}" in faulty.log) == (1, True)
+
+
+def restarted(count, delay):
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(count)
+    time.sleep(delay)
+
+
+def test_restarted_ranks_do_not_dial_the_dead_ones_in_torchruns_store(job):
+    """Each rank is late once, so that the other looks for its address before it is there."""
+    store = world.new_store()
+    for count, delays in enumerate([(0, 0), (1, 0), (0, 1)]):
+        faults = {rank: partial(restarted, count, delay) for rank, delay in enumerate(delays)}
+        world.train(job, [{}, {}], node_size=2, faults=faults, store=store, steps=count + 1)
+    assert job.column("step") == [1, 2, 3]
 
 
 def test_the_peers_of_a_frozen_rank_time_out(job):

@@ -41,13 +41,17 @@ def _rank(environment, log, arguments, fault):
     runpy.run_module("trainer", run_name="__main__")
 
 
-def run(job, ranks, *, node_size=1, faults=None, stuck=(), **changes):
+def new_store():
+    """As under torchrun, it is not a rank's."""
+    return torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def run(job, ranks, *, node_size=1, faults=None, stuck=(), store=None, **changes):
     """`ranks` holds each rank's own settings, and `faults` what some of them call first.
 
     The ranks in `stuck` are not waited for.
     """
-    # As under torchrun, the store is not a rank's.
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = store or new_store()
     folder = Path(mkdtemp(prefix="logs", dir=job.output.parent))
     shared = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True}
