@@ -55,8 +55,10 @@ def test_the_gpu_checks_pass_on_traced_flex(compiles, monkeypatch, capsys):
     monkeypatch.setattr(gpu_check, "_SMALL", (32, 4, 2, 1, 16, 64))
     for name in ("_SMALL_BATCH", "_PAPER_BATCH"):
         monkeypatch.setattr(gpu_check, name, Shape(48, 6, 4))
-    assert gpu_check.run_checks(tiny.CPU) == 0
-    assert [line[:2] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 7
+    code = gpu_check.run_checks(tiny.CPU)
+    out, err = capsys.readouterr()
+    assert code == 0, out + err
+    assert [line[:2] for line in out.splitlines()] == ["ok"] * 7
 
 
 def test_the_gpu_checks_can_fail(compiles, monkeypatch):
