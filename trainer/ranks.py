@@ -79,11 +79,11 @@ class Ranks:
 
     def _open_gloo(self) -> None:
         limit = self._outer_limit
-        store, _, _ = next(dist.rendezvous("env://", timeout=limit))
+        store, _, _ = next(dist.rendezvous("env://", timeout=limit))  # type: ignore[attr-defined]
         # torchrun keeps its store when it restarts ranks, and Gloo would dial the addresses of
         # the dead ones. Several nodes may count restarts differently, so this serves one alone.
         if self.place.local_size == self.size:
-            store = dist.PrefixStore(f"restart-{self.place.restarts}", store)
+            store = dist.PrefixStore(f"restart-{self.place.restarts}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
             "gloo", timeout=limit, store=store, rank=self.rank, world_size=self.size
         )
