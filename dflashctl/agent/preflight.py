@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import subprocess
@@ -41,6 +42,8 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     place = context.place
     python = find_interpreter(request["python"], place)
     env = job_environment(request, python, place, request["tag"], request["gpus"])
+    # Or torchrun would kill a worker that still saves, 30 s after SIGTERM.
+    env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(request["stop_timeout"])))
     if request["member"]:
         env = with_rendezvous(env, request["member"])
     folder = context.workspace.tag_folder(request["tag"])

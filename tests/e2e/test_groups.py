@@ -169,3 +169,21 @@ def test_a_group_can_be_queued_and_repeated(lab, pair):
     wait_for(lambda: "NODE_RANK=1" in pair.log("b") and "NODE_RANK=0" in pair.log("a"))
     lab.run("launch", "--from", "tl", "--tag", "again")
     assert "NODE_RANK=1" in pair.log("b", "again")
+
+
+@in_container
+def test_a_member_restarts_only_once_the_first_has_let_go_of_the_port(lab, pair):
+    listen = "import os, socket; s = socket.create_server(('', int(os.environ['MASTER_PORT'])))"
+    pair.configure(
+        a={"command": f"python3 -c \"{listen}; exec(open('job.py').read())\" hold"},
+        b={"command": f"python3 job.py hold 'say:{LOST_PEER}' exit:1"},
+        restarts=1,
+    )
+    lab.launch()
+    wait_for(lambda: "ESTAB" in pair.sh("b", "ss -tn"))
+    pair.file("b", "runs/tl/go").touch()
+
+    wait_for(lambda: "once the rendezvous port on the first member" in lab.run("status").out)
+    assert "restart 1 of 1" not in pair.log("b")
+    pair.file("a", "runs/tl/go").touch()
+    wait_for(lambda: "restart 1 of 1" in pair.log("b"))

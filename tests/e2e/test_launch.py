@@ -69,6 +69,7 @@ def test_the_jobs_environment(lab):
     lab.env["FROM_LAPTOP"] = "laptop"
     lab.configure(python=sys.executable, env={"A": "${FROM_LAPTOP}-${UNSET:-default}"})
     names = ["A", "DFLASHCTL_TAG", "PYTHONUNBUFFERED", "CUDA_VISIBLE_DEVICES", "HOME", "PATH"]
+    names += ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]
     lab.launch(*(f"env:{name}" for name in names), "exit:0", flags=["--gpus", "2,3", "--wait"])
     assert lab.log().splitlines()[1:6] == [
         "A=laptop-default",
@@ -78,6 +79,7 @@ def test_the_jobs_environment(lab):
         f"HOME={lab.scratch}",
     ]
     assert f"PATH={Path(sys.executable).parent}:" in lab.log()
+    assert "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=60\n" in lab.log()
 
 
 @here_and_in_container

@@ -187,6 +187,19 @@ def test_the_cause_comes_before_its_consequences_though_it_was_written_after_the
     ]
 
 
+def test_the_trainers_words_for_a_hung_rank_and_for_its_peers():
+    text = (
+        "[rank0]: error: timed out waiting for a peer rank while summing gradients: 750 s\n"
+        "[rank2]: error: this rank hung: it has not met the other ranks for 600 s\n"
+        "[rank1]: error: lost a peer rank while summing gradients: it went away\n"
+    )
+    assert [(f["id"], f["ranks"]) for f in findings(text)] == [
+        ("rank-hung", [2]),
+        ("nccl-timeout", [0]),
+        ("peer-lost", [1]),
+    ]
+
+
 def test_an_error_that_stdout_was_flushed_after_explains_a_failed_exit():
     text = crash(OOM) + steps(1, 3)
     assert (ids(text), ids(text, failed=True)) == ([], ["cuda-oom"])

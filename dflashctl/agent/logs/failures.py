@@ -79,6 +79,7 @@ IN_THE_LOG = (
             *("Timed out waiting ...ms for recv operation", "Timed out waiting ...ms for send op"),
             *("failed to pass monitoredBarrier", "Timed out after ...waiting for clients"),
             *("Timed out initializing process group", "retrieving ncclUniqueId from ...timeout"),
+            "error: timed out waiting for a peer rank",
         ),
         "yes",
         "follows",
@@ -92,9 +93,18 @@ IN_THE_LOG = (
             *("gloo/transport/...Broken pipe", "remote process exited or there was a network err"),
             *("DistNetworkError: Failed to recv", "DistNetworkError: Connection reset by peer"),
             *("DistNetworkError: Broken pipe", "RendezvousConnectionError: "),
+            "error: lost a peer rank",
         ),
         "yes",
         "follows",
+    ),
+    Failure(
+        "rank-hung",
+        "A rank of the bundled trainer ended itself, after too long without meeting the others.",
+        "the stacks above this line show where it waited; if the pause is normal, raise "
+        "`rank_timeout` or `start_timeout`",
+        ("error: this rank hung: ",),
+        "yes",
     ),
     Failure(
         "port-in-use",
