@@ -175,7 +175,7 @@ def test_a_group_can_be_queued_and_repeated(lab, pair):
 def test_a_member_restarts_only_once_the_first_has_let_go_of_the_port(lab, pair):
     listen = "import os, socket; s = socket.create_server(('', int(os.environ['MASTER_PORT'])))"
     pair.configure(
-        a={"command": f"python3 -c \"{listen}; exec(open('job.py').read())\" hold"},
+        a={"command": f"python3 -c \"{listen}; exec(open('job.py').read())\" hold exit:0"},
         b={"command": f"python3 job.py hold 'say:{LOST_PEER}' exit:1"},
         restarts=1,
     )
