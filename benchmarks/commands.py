@@ -209,7 +209,7 @@ def group(rig: DistantRig) -> None:
     file = {"hosts": hosts, "groups": {"all": list(hosts)}, "files": "job.py", "transfer": "stream"}
     (rig.project / "hosts.yaml").write_text(yaml.safe_dump(file | {"command": "python3 job.py"}))
     rig.lab.pve.reload_sshd(f"MaxStartups {4 * HOSTS}")  # one sshd plays all of them
-    rig.ours("launch", "--deploy", "--tag", "tl", "-H", "all", "--", "steps:20", "hold")
+    rig.ours("launch", "--deploy", "--tag", "tl", "-H", "all", "--", "steps:20", "sleep:600")
     time.sleep(5)
     times = in_turn(
         ROUNDS,
@@ -217,6 +217,16 @@ def group(rig: DistantRig) -> None:
         sixteen=lambda: rig.ours("status", "-H", "all"),
     )
     show("status", times, "one")
+
+    def bare(count: int) -> float:
+        """What the hosts cost with no dflashctl, as they share this machine's cores."""
+        ssh = "ssh -o ControlMaster=auto -o ControlPersist=60 -S $TMPDIR/bare%n"
+        lines = (f"{ssh} pve{n} pct exec {300 + n} -- python3 -c pass &" for n in range(count))
+        return rig.typed(f"{' '.join(lines)} wait")
+
+    bare(HOSTS)
+    times = in_turn(ROUNDS, one=partial(bare, 1), sixteen=partial(bare, HOSTS))
+    show("an empty Python on a warm connection", times, "one")
 
 
 def help_page(rig: DistantRig) -> None:

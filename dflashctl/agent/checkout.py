@@ -12,9 +12,10 @@ from functools import cached_property
 from pathlib import Path
 
 from .context import Context
+from .hashing import hash_file
 from .manifest import FileEntry, Manifest, parents
 from .releases import Releases
-from .storage import hash_file, is_litter, read_record, replacing, unused_path, write_record
+from .storage import is_litter, read_record, replacing, unused_path, write_record
 from .text import some
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from .context import Context
 from .errors import CheckFailed, HostError
+from .hashing import release_id
 from .locks import locked, shared
-from .manifest import Manifest, changed_paths, parents, release_id
+from .manifest import Manifest, changed_paths, parents
 from .messages import Bundle, CommitRequest, DeployPlan, DeployRequest, Retention
 from .processes import Process
 from .protocol import Channel

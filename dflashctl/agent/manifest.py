@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from typing import TypedDict
 
 
@@ -15,12 +13,6 @@ class FileEntry(TypedDict):
 
 # Keyed by relative path, with forward slashes.
 Manifest = dict[str, FileEntry]
-
-
-def release_id(files: Manifest) -> str:
-    """The name of a release: a hash of its paths, contents and run bits."""
-    rows = sorted((path, entry["sha256"], entry["executable"]) for path, entry in files.items())
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]
 
 
 def changed_paths(old: Manifest, new: Manifest) -> list[str]:

@@ -13,9 +13,10 @@ from typing import IO
 from .checkout import Checkout
 from .context import Context
 from .errors import CheckFailed
+from .hashing import chunks_of, hash_start
 from .messages import Output, Outputs, OutputsQuery, Wanted
 from .runs import latest_run
-from .storage import chunks_of, hash_start, is_litter
+from .storage import is_litter
 from .text import some
 
 MOST_PULLED = 200_000

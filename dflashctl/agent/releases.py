@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict
 
 from .errors import HostError
+from .hashing import CHUNK, hash_file
 from .manifest import FileEntry, Manifest
 from .messages import GitState
-from .storage import CHUNK, hash_file, read_record, replacing, write_record
+from .storage import read_record, replacing, write_record
 from .text import some
 from .workspace import Workspace
 

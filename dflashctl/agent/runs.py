@@ -13,7 +13,7 @@ from typing import Literal, TypedDict
 
 from .environment import RUN_VARIABLE
 from .errors import NotFound
-from .messages import Member
+from .messages import Member, StacksReport
 from .processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from .storage import read_record, write_record
 from .text import some
@@ -78,6 +78,12 @@ class Run:
     def outcome(self) -> Outcome | None:
         outcome: Outcome | None = read_record(self.folder / "outcome.json")
         return outcome
+
+    def saved_stacks(self) -> StacksReport | None:
+        if not (record := read_record(self.stacks_path)):
+            return None
+        taken, processes = record["taken"], record["processes"]
+        return StacksReport(run=self.id, tag=self.tag, taken=taken, saved=True, processes=processes)
 
     def reserve_outcome(self) -> None:
         """Hold back some space, since a full disk is one of the ways that a run ends."""

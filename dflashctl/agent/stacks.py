@@ -21,7 +21,6 @@ from .hook import DUMP_SIGNAL, REPORT_NAME
 from .messages import Frame, Place, ProcessStacks, StacksQuery, StacksReport, ThreadStack
 from .processes import Process, all_processes
 from .runs import Run, latest_run
-from .storage import read_record
 
 _HOOK_PATIENCE = 3.0
 _DUMP_PATIENCE = 1.0
@@ -38,7 +37,7 @@ def stacks(context: Context, query: StacksQuery) -> StacksReport:
     run = latest_run(context.workspace, query["tag"], context.place["group"])
     if not query["saved"] and (report := take_stacks(run, context.place))["processes"]:
         return report
-    if saved := saved_stacks(run):
+    if saved := run.saved_stacks():
         return saved
     if query["saved"]:
         raise UsageError(f"no stacks of {run.tag} were saved", "drop --saved to see them now")
@@ -46,19 +45,6 @@ def stacks(context: Context, query: StacksQuery) -> StacksReport:
         f"no process of {run.tag} is left, and no stacks were saved",
         "see how it ended: dflashctl diagnose",
     )
-
-
-def saved_stacks(run: Run) -> StacksReport | None:
-    record = read_record(run.stacks_path)
-    if not record:
-        return None
-    return {
-        "run": run.id,
-        "tag": run.tag,
-        "taken": record["taken"],
-        "saved": True,
-        "processes": record["processes"],
-    }
 
 
 def take_stacks(run: Run, place: Place) -> StacksReport:

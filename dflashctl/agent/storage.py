@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -11,8 +10,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from .errors import HostError
-
-CHUNK = 1 << 20
 
 
 @contextmanager
@@ -55,29 +52,6 @@ def read_record(path: Path, newest: int = 1) -> Any:
             "upgrade dflashctl",
         )
     return record
-
-
-def hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-def hash_start(file: IO[bytes], size: int) -> hashlib._Hash:
-    """The hash of a file's first bytes, after which it is left."""
-    digest = hashlib.sha256()
-    file.seek(0)
-    for chunk in chunks_of(file, size):
-        digest.update(chunk)
-    return digest
-
-
-def chunks_of(file: IO[bytes], size: int) -> Iterator[bytes]:
-    while size and (chunk := file.read(min(CHUNK, size))):
-        size -= len(chunk)
-        yield chunk
 
 
 def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:

@@ -10,7 +10,6 @@ from .logs.diagnosis import as_warning, diagnose, finding, is_degraded, open_tro
 from .logs.health import RESTART_LINE, Health
 from .messages import ENDED_STATES, Finding, RunStatus, State
 from .runs import Outcome, Run
-from .stacks import saved_stacks
 from .stalls import Allowance, Stall, allowance, describe
 from .storage import read_record
 from .supervision import Supervision
@@ -40,7 +39,7 @@ def judge_run(
     if failure := read_record(run.notify_path):
         found.append(finding("notify-failed", failure["message"]))
 
-    stacks = saved_stacks(run) if any(f["id"] == "stalled" for f in found) else None
+    stacks = run.saved_stacks() if any(f["id"] == "stalled" for f in found) else None
     ended = outcome["ended"] if outcome else time.time()
     progress = health.pace.progress.copy()
     if state != "running":

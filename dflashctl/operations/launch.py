@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dflashctl.agent.errors import DflashctlError, NeedsConfirmation, UsageError
-from dflashctl.agent.manifest import changed_paths, release_id
+from dflashctl.agent.hashing import release_id
+from dflashctl.agent.manifest import changed_paths
 from dflashctl.agent.messages import (
     CurrentRelease,
     LaunchDefaults,

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.hashing import CHUNK
 from dflashctl.agent.manifest import Manifest
 from dflashctl.agent.protocol import data_frame
-from dflashctl.agent.storage import CHUNK
 
 
 def frames(root: Path, files: Manifest, paths: list[str]) -> Iterator[bytes]:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dflashctl import __version__
+from dflashctl.agent.hashing import CHUNK
 from dflashctl.agent.manifest import Manifest
-from dflashctl.agent.storage import CHUNK
 from dflashctl.config.load import HostConfig
 from dflashctl.project.checks.data import check_yaml
 from dflashctl.project.checks.faults import Fault

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import IO
 
 from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.hashing import hash_file, hash_start
 from dflashctl.agent.messages import Output, Wanted
-from dflashctl.agent.storage import hash_file, hash_start, unused_path
+from dflashctl.agent.storage import unused_path
 from dflashctl.project.memo import Memo
 
 OUTPUTS = "outputs"

@@ -46,6 +46,6 @@ def test_the_laptops_side_loads_nothing_that_windows_lacks_and_no_paramiko():
     program = f"import sys, {', '.join(f'dflashctl.{m}' for m in modules)}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     shared = {"errors", "logs", "manifest", "messages", "protocol", "storage", "summary", "text"}
-    shared |= {"probe"}
+    shared |= {"hashing", "probe"}
     assert {name.split(".")[2] for name in loaded if name.startswith("dflashctl.agent.")} == shared
     assert "paramiko" not in loaded
