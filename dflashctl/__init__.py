@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dflashctl.api import Client, connect
 
 __all__ = ["CheckFailed", "Client", "DflashctlError", "HostError", "UsageError", "connect"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 import codecs
 import importlib.util
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -136,3 +137,30 @@ def test_a_sample_of_real_code_is_not_refused(need):
     for path in paths:
         assert check_python(path.name, path.read_bytes()) is None
         assert study_python(path.name, path.read_bytes())[0] == []
+
+
+@pytest.mark.parametrize(
+    ("since", "text"),
+    [
+        (11, "try: pass\nexcept* OSError: pass\n"),
+        (12, "def first[T](items: list[T]) -> T: ...\n"),
+        (12, "type Pair = tuple[int, int]\n"),
+        (12, 'd = {}\nprint(f"{d["key"]}")\n'),
+        (14, 'print(t"{1}")\n'),
+    ],
+)
+def test_syntax_of_a_newer_python_is_only_a_warning_unless_it_is_broken_too(check, since, text):
+    expected = [("warning", "newer-syntax")] * (sys.version_info < (3, since))
+    assert [found[:2] for found in brief(check({"a.py": text}))] == expected
+    assert [found[:2] for found in brief(check({"a.py": text + "if\n"}))] == [("refused", "syntax")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *('print(f"{1")', 'print(f"{}")', "def f[T(): pass", "except OSError: pass"),
+        *('return f"{1}"', 'f(a=f"{1}", 2)', 'f"{1}" = 2', "def f(a=1, b, *c): pass", 'print f"x"'),
+    ],
+)
+def test_a_mistake_that_looks_like_newer_syntax_is_refused(check, text):
+    assert brief(check({"a.py": text})) == [("refused", "syntax", 1)]

@@ -27,8 +27,8 @@ class FaultsFound(CheckFailed):
             message = f"{count(len(errors), 'Python file' if python else 'file')} cannot run"
         super().__init__(
             message,
-            "fix the lines above; if a check is wrong, as on syntax that is newer than this "
-            "Python, list the file under `unchecked` in hosts.yaml, or use --no-check",
+            "fix the lines above; if a check is wrong, list the file under `unchecked` in "
+            "hosts.yaml, or use --no-check",
         )
         self.faults = faults
 

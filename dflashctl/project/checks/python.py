@@ -5,8 +5,10 @@ import builtins
 import codecs
 import re
 import symtable
+import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from dflashctl.agent.probe import imports
@@ -14,6 +16,10 @@ from dflashctl.project.checks.faults import Fault, fault, line_at
 
 _ALWAYS_THERE = {*dir(builtins), "__file__", "__path__", "__builtins__", "__annotations__"}
 _MAKES_NAMES = re.compile(rb"\b(?:globals|locals|vars)\(\)\s*(?:\[[^\n]*\]\s*=[^=]|\.update\b)")
+# Type parameters, `type`, `except*` and `except A, B`, f- and t-strings, x[*a], and lazy imports.
+_MAY_BE_NEWER = re.compile(
+    r"""\b(?:def|class) +\w+ *\[|^\s*(?:type|lazy) |\bexcept\b|\b(?i:r?[ft]r?)["']|[\[:,] *\*"""
+)
 _NOQA = re.compile(r"#\s*noqa(?!:)|#\s*noqa:.*F821", re.IGNORECASE)
 
 
@@ -46,12 +52,34 @@ def check_python(path: str, source: bytes) -> Fault | None:
             # Compiling adds what the parser lets through, such as `return` outside a function.
             compile(source, "<file>", "exec", dont_inherit=True)
     except SyntaxError as raised:
-        return error(max(raised.lineno or 1, 1), raised.msg, max(raised.offset or 0, 0) or None)
+        found = error(max(raised.lineno or 1, 1), raised.msg, max(raised.offset or 0, 0) or None)
+        if not _is_newer_syntax(source, found):
+            return found
+        laptop = "{}.{}".format(*sys.version_info)
+        message = f"{raised.msg}: this needs a newer Python than {laptop}, which checked it"
+        return {**found, "id": "newer-syntax", "severity": "warning", "message": message}
     except UnicodeDecodeError as raised:
         return error(line_at(source, raised.start), "it is not UTF-8")
     except (RecursionError, MemoryError):
         pass  # too deep for this check to judge, which is no reason to refuse it
     return None
+
+
+def _is_newer_syntax(source: bytes, found: Fault) -> bool:
+    """LibCST knows the latest grammar. It lets some mistakes by, so the line must look new too."""
+    if "f-string" not in found["message"] and not _MAY_BE_NEWER.search(found["text"]):
+        return False
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(source)
+    except SyntaxError:
+        import libcst
+
+        with suppress(Exception):  # it has no one class of errors
+            libcst.parse_module(source)
+            return True
+    return False
 
 
 def study_python(path: str, source: bytes) -> tuple[list[Fault], list[Import]]:
