@@ -31,7 +31,7 @@ class DistantRig:
         self.cli = [str(Path(sys.executable).with_name("dflashctl"))]
         pct = lab.folder / "sbin/pct"
         pct.rename(pct.with_name("pct-at-once"))
-        pct.write_text(f'#!/bin/sh\nsleep {PCT_SECONDS}\nexec "$0-at-once" "$@"\n')
+        pct.write_text(f'#!/bin/sh\nsleep {PCT_SECONDS}\nexec {pct}-at-once "$@"\n')
         pct.chmod(0o755)
         ssh = lab.pve.ssh
         (ssh / "known_hosts").write_text(f"[127.0.0.1]:{PORT} {lab.pve.host_key}\n")
