@@ -38,10 +38,9 @@ class Process:
     def find(cls, pid: int) -> Process | None:
         """The live process with this pid. A zombie is live only while its threads wind down."""
         try:
-            head, _, tail = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")
+            head, fields = _stat(f"/proc/{pid}")
         except OSError:
             return None
-        fields = tail.split()
         if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):
             return None
         return cls(
@@ -103,7 +102,7 @@ class Process:
         """The CPU seconds and the bytes read and written so far, with its dead children's."""
         ticks = moved = 0
         with suppress(OSError):
-            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2].split()
+            fields = _stat(f"/proc/{self.pid}")[1]
             ticks = sum(map(int, fields[11:15]))
             counters = Path(f"/proc/{self.pid}/io").read_text()
             moved = sum(map(int, re.findall(r"^(?:[rw]char|read_bytes): (\d+)", counters, re.M)))
@@ -112,9 +111,14 @@ class Process:
     def waits_for_a_device(self) -> bool:
         """As while a checkpoint is flushed, which takes no CPU and moves no counter."""
         with suppress(OSError):
-            stats = (path.read_bytes() for path in Path(f"/proc/{self.pid}/task").glob("*/stat"))
-            return any(stat.rpartition(b") ")[2].startswith(b"D") for stat in stats)
+            return "D" in map(self.thread_state, os.listdir(f"/proc/{self.pid}/task"))
         return False
+
+    def thread_state(self, task: object) -> str:
+        """The kernel's letter for it; none if it is gone."""
+        with suppress(OSError, IndexError):
+            return _stat(f"/proc/{self.pid}/task/{task}")[1][0].decode().upper()
+        return ""
 
     def label(self) -> str:
         """Such as `python3 train.py`. Other arguments stay out, since one may be a secret."""
@@ -151,3 +155,9 @@ def with_descendants(roots: Iterable[Process], processes: list[Process]) -> set[
             family.add(process)
             pending += children.get(process.pid, [])
     return family
+
+
+def _stat(folder: str) -> tuple[bytes, list[bytes]]:
+    """The pid and name, which may hold anything, and the fields from the state on."""
+    head, _, tail = Path(folder, "stat").read_bytes().rpartition(b") ")
+    return head, tail.split()

@@ -174,20 +174,13 @@ def _stacks_of(process: Process, source: Any, threads: Iterable[Any]) -> Process
     described: list[ThreadStack] = [
         {
             "name": str(name),
-            "state": _state(process, task),
+            "state": _STATES.get(process.thread_state(task)),
             "frames": [_frame(process, *frame) for frame in frames],
         }
         for name, task, frames in list(threads)[:_MOST_THREADS]
     ]
     described.sort(key=lambda thread: (thread["name"] != "MainThread", thread["name"]))
     return {"pid": process.pid, "command": process.label(), "source": source, "threads": described}
-
-
-def _state(process: Process, task: int | None) -> str | None:
-    with suppress(OSError, IndexError):
-        stat = Path(f"/proc/{process.pid}/task/{task}/stat").read_text(errors="replace")
-        return _STATES.get(stat.rpartition(") ")[2][0].upper())
-    return None
 
 
 def _frame(process: Process, function: str, file: str, line: int | None) -> Frame:

@@ -3,12 +3,12 @@
 PyYAML's own typing reads `no` as false and `010` as 8, and lets a duplicate key win silently.
 """
 
-import codecs
 from pathlib import Path
 
 import yaml
 
 from dflashctl.agent.errors import UsageError
+from dflashctl.config.text_file import read_at_most, wide_encoding
 
 Location = tuple[str | int, ...]
 
@@ -44,18 +44,10 @@ class YamlFile:
         return f"{self.path}:{self._lines.get(location, 1)}"
 
     def _read(self) -> str:
+        hint = "check --config or DFLASHCTL_CONFIG"
+        data = read_at_most(MOST_BYTES, self.path, str(self.path), hint)
         try:
-            with self.path.open("rb") as file:
-                data = file.read(MOST_BYTES + 1)
-        except OSError as error:
-            raise UsageError(
-                f"cannot read {self.path}: {error.strerror}", "check --config or DFLASHCTL_CONFIG"
-            ) from None
-        if len(data) > MOST_BYTES:
-            raise UsageError(f"{self.path} is over {MOST_BYTES:,} bytes", "is it the right file?")
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            return data.decode("utf-16" if utf16 else "utf-8-sig")
+            return data.decode(wide_encoding(data) or "utf-8-sig")
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise UsageError(f"{self.path}:{line}: this is not UTF-8", "save it as UTF-8") from None

@@ -16,6 +16,7 @@ from dflashctl.agent.logs import diagnosis
 from dflashctl.agent.logs.health import Health
 from dflashctl.agent.logs.reader import CHUNK, pieces_of
 from dflashctl.agent.messages import Finding, Progress, RunQuery, RunStatus
+from dflashctl.config.text_file import wide_encoding
 from dflashctl.config.variables import secrets_in
 
 if TYPE_CHECKING:
@@ -33,12 +34,6 @@ _PACKED = {
     b"%PDF": "a PDF",
     b"\x7fELF": "a program",
     b"{\\rtf": "rich text",
-}
-_MARKED = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 
@@ -89,7 +84,7 @@ def _as_utf8(path: Path) -> Iterator[bytes]:
         file: _Readable = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
         head = file.read(CHUNK)
         chunks: Iterator[bytes] = chain([head], iter(lambda: file.read(CHUNK), b""))
-        if encoding := _wide_encoding(head):
+        if encoding := wide_encoding(head):
             chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
         elif kind := next(
             (kind for start, kind in _PACKED.items() if head.startswith(start)), None
@@ -98,14 +93,3 @@ def _as_utf8(path: Path) -> Iterator[bytes]:
                 f"{path} is {kind}, and not a log", "name a plain or gzipped text file"
             )
         yield from chunks
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """PowerShell's `>` writes UTF-16."""
-    if marked := next((name for mark, name in _MARKED.items() if head.startswith(mark)), None):
-        return marked
-    even, odd = head[0:400:2], head[1:400:2]
-    for name, letters, zeros in (("utf-16-le", even, odd), ("utf-16-be", odd, even)):
-        if zeros.count(0) > 0.8 * len(zeros) and letters.count(0) < 0.1 * len(letters):
-            return name
-    return None

@@ -3,7 +3,6 @@
 pip runs on the host before any deploy, so nothing that is handed to it may lead to a local file.
 """
 
-import codecs
 import os
 import re
 import sys
@@ -17,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from dflashctl.agent.errors import UsageError
 from dflashctl.agent.text import some
+from dflashctl.config.text_file import read_at_most, wide_encoding
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,10 +25,6 @@ else:
 
 MOST_BYTES = 10_000_000
 
-_BOMS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 _OPTION = re.compile(r"(-[a-zA-Z]|--[a-z-]+)[\s=]*(.*)")
 _LONG = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-f": "--find-links"}
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|file:/|git\+|\$\{", re.IGNORECASE)
@@ -178,18 +174,9 @@ class _Reader:
 
     def _read(self, path: Path) -> str:
         name = self._name(path)
-        try:
-            with path.open("rb") as file:
-                data = file.read(MOST_BYTES + 1)
-        except OSError as error:
-            raise UsageError(
-                f"cannot read {name}: {error.strerror}", "check --from and --extra"
-            ) from None
-        if len(data) > MOST_BYTES:
-            raise UsageError(f"{name} is over {MOST_BYTES:,} bytes", "is it the right file?")
-        encoding = next((codec for marks, codec in _BOMS if data.startswith(marks)), "utf-8-sig")
+        data = read_at_most(MOST_BYTES, path, name, "check --from and --extra")
         # In an older encoding, what is not ASCII is most likely in a comment.
-        text = data.decode(encoding, errors="replace")
+        text = data.decode(wide_encoding(data) or "utf-8-sig", errors="replace")
         if "\0" in text:
             raise UsageError(f"{name} is not text", "save it as UTF-8")
         if name not in self.found.sources:
