@@ -6,7 +6,7 @@ Each method imports its operation when it runs, so a command loads no other's.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -137,7 +137,7 @@ class Client:
         """Start a run, or queue it. The result has `status`, `failed` and `tail`."""
         from dflashctl.operations.launch import Hooks, LaunchOptions, launch
 
-        cards = gpus if gpus is None or isinstance(gpus, str) else ",".join(map(str, gpus))
+        cards = None if gpus is None else ",".join(_words(gpus))
         options = LaunchOptions(
             tag=_tag(tag),
             args=_words(args),
@@ -189,13 +189,13 @@ class Client:
         """The verdict on a run."""
         from dflashctl.operations.runs import status
 
-        return self._verdict(partial(status, tag=_tag(tag)))
+        return self._verdict(status, _tag(tag))
 
     def diagnose(self, tag: str | None = None) -> RunStatus:
         """The verdict, with what a look at the GPUs adds."""
         from dflashctl.operations.diagnose import of_run
 
-        return self._verdict(partial(of_run, tag=_tag(tag)))
+        return self._verdict(of_run, _tag(tag))
 
     def stop(
         self,
@@ -206,14 +206,14 @@ class Client:
         queued: bool = False,
     ) -> messages.StopResult:
         """Stop a run and cancel its queue. The result has `status`, `stopped` and `cancelled`."""
-        from dflashctl.operations.runs import stop
+        from dflashctl.operations.runs import StopOptions, stop
 
-        tag, session = _tag(tag), parsed("--session", parse_session, session)
+        options = StopOptions(_tag(tag), parsed("--session", parse_session, session), now, queued)
         if self.is_group:
-            from dflashctl.operations.group import verdict
+            from dflashctl.operations.group import stop as group
 
-            return verdict.stop(self._hosts, tag, session, now, queued)
-        return stop(self._one, tag, session, now, queued)
+            return group.stop(self._hosts, options)
+        return stop(self._one, options)
 
     def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
         """Make an earlier release the current one."""
@@ -222,8 +222,8 @@ class Client:
         if self.is_group:
             from dflashctl.operations.group import releases
 
-            return releases.rollback(self._hosts, release, dry_run)
-        return rollback(self._one, release, dry_run)
+            return releases.rollback(self._hosts, _name(release), dry_run)
+        return rollback(self._one, _name(release), dry_run)
 
     def pull(
         self,
@@ -248,13 +248,13 @@ class Client:
         """One host's runs and queued launches, the newest first."""
         from dflashctl.operations.runs import history
 
-        return history(self._one, _tag(tag), limit)
+        return history(self._one, _tag(tag), _count(limit))
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
         """One host's releases, the last to be current first."""
         from dflashctl.operations.history import releases
 
-        return releases(self._one, limit)
+        return releases(self._one, _count(limit))
 
     def diff(
         self, old: str | None = None, new: str | None = None, *, names_only: bool = False
@@ -262,7 +262,7 @@ class Client:
         """From `old`, else one host's current release, to `new`, else the working tree."""
         from dflashctl.operations.history import diff
 
-        return diff(self._one, old, new, names_only)
+        return diff(self._one, _name(old), _name(new), names_only)
 
     def gpus(self) -> messages.GpuReport:
         """One host's cards."""
@@ -310,11 +310,13 @@ class Client:
 
         return apply(self._one, plan, on_line)
 
-    def exec(self, argv: Sequence[str], *, tag: str | None = None, input: bytes = b"") -> Executed:
+    def exec(
+        self, argv: Sequence[str], *, tag: str | None = None, input: bytes | str = b""
+    ) -> Executed:
         """Run a program on one host. The result has `exit_code`, `stdout` and `stderr`."""
         from dflashctl.operations.execute import Captured
 
-        streams = Captured(input)
+        streams = Captured(input.encode() if isinstance(input, str) else input)
         code = self.interact("exec", streams, argv, tag=tag)
         return {"exit_code": code, "stdout": streams.output(1), "stderr": streams.output(2)}
 
@@ -343,21 +345,38 @@ class Client:
             )
         return self._hosts[0]
 
-    def _verdict(self, ask: Callable[[Host], RunStatus]) -> RunStatus:
+    def _verdict(self, ask: Callable[[Host, str | None], RunStatus], tag: str | None) -> RunStatus:
         if self.is_group:
-            from dflashctl.operations.group.verdict import survey
+            from dflashctl.operations.group.verdict import status
 
-            return survey(self._hosts, ask)
-        return ask(self._one)
+            return status(self._hosts, ask, tag)
+        return ask(self._one, tag)
 
 
 def _tag(tag: str | None) -> str | None:
     return parsed("--tag", parse_tag, tag)
 
 
-def _words(words: Sequence[object]) -> list[str]:
+def _name(release: object) -> str | None:
+    if release == "":
+        raise UsageError("the release's name is empty", "name a release or a tag, or leave it out")
+    return None if release is None else str(release)
+
+
+def _count(limit: object) -> int:
+    if not isinstance(limit, int) or limit < 0:
+        raise UsageError(f"the limit {limit!r} is not a count", "pass a whole number, such as 20")
+    return limit
+
+
+def _words(given: object) -> list[str]:
     """One string is one word, and not its letters."""
-    return [words] if isinstance(words, str) else list(map(str, words))
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    words = list(map(str, given))
+    if any("\0" in word for word in words):
+        raise UsageError("an argument holds a NUL character", "pass such data in a file")
+    return words
 
 
 def _paths(paths: Sequence[PathLike]) -> list[Path]:

@@ -9,22 +9,22 @@ from .errors import NotFound, UsageError
 from .logs.search import Search
 from .lookahead import warn_of_imports
 from .messages import (
+    DefaultsQuery,
     LaunchDefaults,
     LaunchRequest,
     LaunchResult,
     PastRun,
-    RunQuery,
     RunStatus,
     failed_to_start,
 )
 from .preflight import check_ready
-from .queued import Entry, entries
+from .queued import Entry, entries, launch_of
 from .runs import Run, history, new_run_id
 from .sessions import Takeover
 from .start import exclusive, replace_run
 from .status import Judge
 from .tmux import Tmux
-from .waiter import enqueue, obstacle
+from .waiter import enqueue, obstacle, require_its_group_ahead
 from .watch import POLL, Reporter, await_turn, settled
 
 # A command that is still alive after this long has started.
@@ -42,6 +42,8 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
         waits_for = obstacle(context.workspace, takeover) if request["after"] else None
         if not waits_for:
             takeover.check()
+        elif request["member"]:
+            require_its_group_ahead(context.workspace, takeover, request["member"]["group"])
         if request["check_only"]:
             return None
         warn_of_imports(context, request, plan)
@@ -61,25 +63,26 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
     return {"status": status, "failed": failed, "tail": tail}
 
 
-def launch_defaults(context: Context, query: RunQuery) -> LaunchDefaults | None:
-    """The place of the run that is being repeated: the latest, or the live one of a named tag."""
+def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | None:
+    """The place of the latest run, or of a tag's."""
     run = next(history(context.workspace, query["tag"], context.place["group"]), None)
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
-    if not run or (query["tag"] and not run.alive()):
+    if not run or (query["live"] and not run.alive()):
         return None
     return {"tag": run.tag, "session": run.session, "gpus": run.record["gpus"]}
 
 
 def past_run(context: Context, name: str) -> PastRun:
-    """By its id, its number or its tag. A launch that left the queue unstarted counts too."""
+    """By its id, its number, its group's id or its tag. One that never started counts too."""
     known: list[Run | Entry] = [*history(context.workspace), *entries(context.workspace)[::-1]]
-    numbered = [one for one in known if name in (one.id, str(one.number))]
+    numbered = [one for one in known if name in (one.id, str(one.number), launch_of(one))]
     if not (found := numbered or [one for one in known if one.tag == name]):
         raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
     record = found[0].record
     return {
         "run": record["id"],
+        "launch": launch_of(found[0]),
         "tag": record["tag"],
         "session": record["session"],
         "gpus": record["gpus"],

@@ -293,8 +293,14 @@ class LaunchDefaults(TypedDict):
     gpus: list[int] | None
 
 
+class DefaultsQuery(TypedDict):
+    tag: str | None
+    live: bool  # only of a run that is
+
+
 class PastRun(LaunchDefaults):
     run: str
+    launch: str | None
     release: str
     command: str
     args: list[str]
@@ -313,6 +319,8 @@ class StopRequest(TypedDict):
     session: str | None
     timeout: float
     queued: bool  # only those that wait their turn
+    launch: str | None  # only this host's part in that launch of a group
+    check_only: bool
 
 
 class StopResult(TypedDict):

@@ -6,8 +6,11 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from itertools import chain
 from typing import Literal, TypedDict
 
+from .errors import NotFound
 from .logs.diagnosis import finding
 from .logs.pace import no_progress
 from .messages import Member, RunStatus, State
@@ -55,6 +58,10 @@ class Entry:
 
     def waiting(self) -> Process | None:
         return None if self.record["ending"] else Process.recall(self.record["waiter"])
+
+    def cancelled(self) -> bool:
+        ending = self.record["ending"]
+        return bool(ending and ending["state"] == "stopped")
 
     def belongs(self, tag: str | None, group: str | None) -> bool:
         return is_meant(self.tag, self.record["member"], tag, group)
@@ -112,7 +119,21 @@ def meant(workspace: Workspace, tag: str | None, group: str | None) -> Run | Ent
         if waiting := next((entry for entry in unstarted if entry.waiting()), None):
             return waiting
         last = unstarted[-1].refreshed()
-        cancelled = isinstance(last, Entry) and last.status()["state"] == "stopped"
+        cancelled = isinstance(last, Entry) and last.cancelled()
         if not run or (last.number > run.number and not cancelled):
             return last
     return run or latest_run(workspace, tag, group)
+
+
+def launch_of(one: Run | Entry) -> str | None:
+    """The id that all members of a group have for it."""
+    member = one.record.get("member")
+    return member["launch"] if member else None
+
+
+def part_in(workspace: Workspace, launch: str) -> Run | Entry:
+    # The queue first, since an entry may become a run meanwhile.
+    known: Iterator[Run | Entry] = chain(entries(workspace), history(workspace))
+    if found := next((one for one in known if launch_of(one) == launch), None):
+        return found
+    raise NotFound("the launch has not reached this host", "see `dflashctl status` there")

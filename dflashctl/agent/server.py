@@ -20,7 +20,7 @@ _HANDLERS = {
     "history": ("current_release", "releases", "rollback", "manifest", "contents"),
     "launch": ("launch_defaults", "past_run", "launch"),
     "stop": ("stop",),
-    "status": ("status", "runs"),
+    "status": ("status", "status_of_launch", "runs"),
     "diagnose": ("diagnose",),
     "stacks": ("stacks",),
     "watch": ("watch",),

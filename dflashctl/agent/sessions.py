@@ -28,7 +28,7 @@ class Takeover:
         session, workspace = request["session"], context.workspace
         panes = tmux.panes()
         own = live_runs(workspace)
-        supervised = {pane: run for pane in panes if (run := _supervised_run(pane))}
+        supervised = {pane: run for pane in panes if (run := supervised_run(pane))}
         elsewhere = [
             run
             for run in supervised.values()
@@ -42,10 +42,10 @@ class Takeover:
             if places.get(run.id, run.session) == session or run.tag == request["tag"]
         ]
         self._foreign_runs = [run for run in elsewhere if places[run.id] == session]
-        leaving = self._own + self._foreign_runs
-        self.staying = [run for run in own + elsewhere if run not in leaving]
+        self.leaving = self._own + self._foreign_runs
+        self.staying = [run for run in own + elsewhere if run not in self.leaving]
 
-        supervisors = {run.record["supervisor"]["pid"] for run in leaving}
+        supervisors = {run.record["supervisor"]["pid"] for run in self.leaving}
         # tmux lists a pane for a moment after its supervisor has exited.
         supervisors |= {
             run.record["supervisor"]["pid"]
@@ -58,8 +58,7 @@ class Takeover:
 
     def occupants(self) -> list[tuple[str, Process | None]]:
         """What would be stopped, each in words and with a process that lasts as long as it."""
-        runs = self._own + self._foreign_runs
-        found = [(f"the run of {run.tag}", run.supervisor()) for run in runs]
+        found = [(f"the run of {run.tag}", run.supervisor()) for run in self.leaving]
         if any(not pane.dead for pane in self._foreign_panes):
             found.append((f"the end of the tmux session {self.request['session']}", None))
         return found
@@ -67,7 +66,7 @@ class Takeover:
     def check(self) -> None:
         request, processes = self.request, all_processes()
         foreign = self._pane_processes(processes)
-        doomed = foreign.union(*(run.job(processes) for run in self._own + self._foreign_runs))
+        doomed = foreign.union(*(run.job(processes) for run in self.leaving))
         if any(process.pid == os.getpid() for process in doomed):
             raise UsageError(
                 f"this command runs inside what it would stop, in session {request['session']}",
@@ -84,7 +83,7 @@ class Takeover:
     def stop(self) -> None:
         context = self._context
         timeout = 0 if self.request["now"] else self.request["stop_timeout"]
-        for run in self._own + self._foreign_runs:
+        for run in self.leaving:
             stop_run(context, run, timeout)
         if self._foreign_panes:
             context.notice(f"stopping everything in session {self.request['session']}")
@@ -129,7 +128,7 @@ class Takeover:
         return with_descendants(filter(belongs, processes), processes)
 
 
-def _supervised_run(pane: Pane) -> Run | None:
+def supervised_run(pane: Pane) -> Run | None:
     """The run whose supervisor this pane holds, of whichever workspace."""
     process = Process.find(pane.pid)
     words = process.arguments() if process else []

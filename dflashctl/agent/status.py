@@ -12,7 +12,7 @@ from .context import Context
 from .logs.health import SNAPSHOT_FORMAT, LogHealth
 from .messages import Finding, RunQuery, RunsQuery, RunStatus
 from .processes import all_processes
-from .queued import Entry, entries, meant
+from .queued import Entry, entries, meant, part_in
 from .resources import full_disks
 from .runs import Run, history
 from .storage import read_record
@@ -24,6 +24,10 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 def status(context: Context, query: RunQuery) -> RunStatus:
     return status_of(meant(context.workspace, query["tag"], context.place["group"]))
+
+
+def status_of_launch(context: Context, launch: str) -> RunStatus:
+    return status_of(part_in(context.workspace, launch))
 
 
 def runs(context: Context, query: RunsQuery) -> list[RunStatus]:

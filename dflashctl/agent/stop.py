@@ -13,7 +13,7 @@ from .locks import shared
 from .messages import HELD_MIB, Gpu, Place, StopRequest, StopResult
 from .nvidia import device_number, open_devices, read_cards
 from .processes import Process, all_processes
-from .queued import Entry, entries, meant
+from .queued import Entry, entries, launch_of, meant, part_in
 from .runs import Run, history, live_runs
 from .status import status_of
 from .termination import terminate
@@ -32,8 +32,12 @@ _LONGEST_DRAIN = 50.0
 def stop(context: Context, request: StopRequest) -> StopResult:
     workspace, tag, session = context.workspace, request["tag"], request["session"]
     _check_names(workspace, tag, session)
+    if launch := request["launch"]:
+        part_in(workspace, launch)
 
     def named(one: Run | Entry) -> bool:
+        if launch:
+            return launch_of(one) == launch
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
 
     def live() -> list[Run]:
@@ -42,6 +46,8 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     waiting = [entry for entry in entries(workspace) if named(entry) and entry.waiting()]
     if not (tag or session or request["queued"]):
         _require_one([*live(), *waiting])
+    if request["check_only"]:
+        return {"status": None, "stopped": False, "cancelled": []}
     # The queue first, or its next launch would take the place of the run that is stopped.
     _cancel(context, waiting)
     if runs := live():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from pathlib import Path
 
@@ -91,6 +92,10 @@ def judge_log(log: Path, health: Health) -> RunStatus:
 
 def allowance_of(run: Run, health: Health, supervision: Supervision) -> Allowance:
     troubled = bool(health.troubles.found and open_troubles(health))
+    member = run.record.get("member")
+    # Most scripts print on rank 0 alone, so the first member keeps time for the silent ones.
+    if member and member["node_rank"] and health.pace.arrivals < 2 and not troubled:
+        return Allowance(supervision["attempt_started"], math.inf, math.inf)
     stall_after = run.record.get("stall_after")
     return allowance(health.pace, supervision["attempt_started"], stall_after, troubled)
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from . import handoff
 from .context import Context
-from .errors import DflashctlError, explained
+from .errors import CheckFailed, DflashctlError, explained
 from .messages import LaunchRequest, Place
 from .preflight import check_ready
 from .processes import Process
 from .protocol import Channel
 from .queued import Ending, Entry, entries
-from .runs import new_run_id, number_of
+from .runs import Run, new_run_id, number_of
 from .sessions import Takeover
 from .start import exclusive, in_tmux, replace_run, store_agent
 from .stop import STOP_NOTICE
@@ -35,12 +35,28 @@ class Obstacle(NamedTuple):
 
 
 def obstacle(workspace: Workspace, takeover: Takeover, own: Entry | None = None) -> Obstacle | None:
-    request = takeover.request
-    for entry in reversed(entries(workspace)):
-        rivals = entry.session == request["session"] or entry.tag == request["tag"]
-        if rivals and (not own or entry.number < own.number) and (waiter := entry.waiting()):
+    for entry in reversed(_rivals(workspace, takeover.request)):
+        if (not own or entry.number < own.number) and (waiter := entry.waiting()):
             return Obstacle(f"the queued launch of {entry.tag}", waiter)
     return next((Obstacle(*occupant) for occupant in takeover.occupants()), None)
+
+
+def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
+    """Behind anything else, this member's turn would not come with the others'."""
+    queue = _rivals(workspace, takeover.request)
+    ahead: list[Run | Entry] = [*takeover.leaving, *queue]
+    if len(takeover.occupants()) > len(takeover.leaving) or not all(
+        one.belongs(None, group) for one in ahead
+    ):
+        raise CheckFailed(
+            f"the session {takeover.request['session']} holds or awaits work that is not {group}'s",
+            "a group queues only behind its own runs: wait for that work, or use --session",
+        )
+
+
+def _rivals(workspace: Workspace, request: LaunchRequest) -> list[Entry]:
+    waiting = (entry for entry in entries(workspace) if entry.waiting())
+    return [e for e in waiting if e.session == request["session"] or e.tag == request["tag"]]
 
 
 def enqueue(context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obstacle) -> Entry:

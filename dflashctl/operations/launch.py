@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dflashctl.agent.errors import DflashctlError, NeedsConfirmation, UsageError
@@ -10,12 +10,12 @@ from dflashctl.agent.hashing import release_id
 from dflashctl.agent.manifest import changed_paths
 from dflashctl.agent.messages import (
     CurrentRelease,
+    DefaultsQuery,
     LaunchDefaults,
     LaunchRequest,
     LaunchResult,
     PastRun,
     ReleaseQuery,
-    RunQuery,
     RunStatus,
 )
 from dflashctl.agent.text import duration, some
@@ -62,8 +62,9 @@ class Hooks:
 def launch(host: Host, options: LaunchOptions, hooks: Hooks) -> LaunchResult:
     request = launch_request(host, options)
     if options.from_run is not None:
-        options = repeat(host, options, request, options.from_run)
-    elif options.deploy:
+        repeat(host, options, request, host.request("past_run", options.from_run))
+        return start(host, request, hooks)
+    if options.deploy:
         deployed = deploy(host, DeployOptions())
         hooks.on_deploy(deployed)
         request["release"] = deployed["release"]
@@ -133,27 +134,26 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
     }
 
 
-def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, run: str) -> LaunchOptions:
-    """Take over a past run's release, command and arguments. Returns the options with its place."""
-    past: PastRun = host.request("past_run", run)
+def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, past: PastRun) -> None:
+    """Take over a past run's release, command, arguments and place."""
     request["release"], request["command"] = past["release"], past["command"]
     request["args"] = [*past["args"], *options.args]
     request["tag"] = options.tag or past["tag"]
     request["session"] = options.session or past["session"]
-    request["gpus"] = options.gpus or (None if options.session else past["gpus"])
+    request["gpus"] = options.gpus or past["gpus"]
     number = past["run"].partition("-")[0]
     host.notice(
         f"repeating run {number} of {past['tag']} in session {request['session']}: "
         f"release {past['release']}, {past['command']} {shlex.join(request['args'])}".rstrip()
     )
-    return replace(options, tag=request["tag"], session=request["session"], gpus=request["gpus"])
 
 
 def keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> None:
     """A relaunch of a job at the side stays there, rather than replace the main job too."""
     if options.tag is not None and options.session is not None:
         return
-    earlier: LaunchDefaults | None = host.request("launch_defaults", RunQuery(tag=options.tag))
+    query = DefaultsQuery(tag=request["tag"] or None, live=options.tag is not None)
+    earlier: LaunchDefaults | None = host.request("launch_defaults", query)
     if earlier and (options.tag is None or earlier["session"] != request["session"]):
         request["tag"] = earlier["tag"]
         request["session"] = options.session or earlier["session"]

@@ -1,6 +1,7 @@
 """`status`, `stop`, `runs`, `stacks` and `plot`: one question each about a host's runs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dflashctl.agent.messages import (
     CurvesQuery,
@@ -24,9 +25,29 @@ def status(host: Host, tag: str | None = None) -> RunStatus:
     return Mask(host.config).status(result)
 
 
-def stop(host: Host, tag: str | None, session: str | None, now: bool, queued: bool) -> StopResult:
-    timeout = 0 if now else host.config.settings.stop_timeout
-    request = StopRequest(tag=tag, session=session, timeout=timeout, queued=queued)
+def status_of_launch(host: Host, launch: str) -> RunStatus:
+    result: RunStatus = host.request("status_of_launch", launch)
+    return Mask(host.config).status(result)
+
+
+@dataclass(frozen=True)
+class StopOptions:
+    tag: str | None = None
+    session: str | None = None
+    now: bool = False
+    queued: bool = False
+    launch: str | None = None
+
+
+def stop(host: Host, options: StopOptions, check_only: bool = False) -> StopResult:
+    request = StopRequest(
+        tag=options.tag,
+        session=options.session,
+        timeout=0 if options.now else host.config.settings.stop_timeout,
+        queued=options.queued,
+        launch=options.launch,
+        check_only=check_only,
+    )
     result: StopResult = host.request("stop", request)
     if result["status"]:
         Mask(host.config).status(result["status"])

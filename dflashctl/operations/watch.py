@@ -50,6 +50,7 @@ def watch(
     on_lines: Callable[[list[str]], None],
     on_status: Callable[[RunStatus], None],
     abandoned: Callable[[], bool] = lambda: False,
+    on_outage: Callable[[HostError], None] = lambda _: None,
 ) -> WatchResult:
     """`abandoned` says that nobody waits for it any more, so a lost connection is final."""
     request, mask = request.copy(), Mask(host.config)
@@ -81,6 +82,7 @@ def watch(
                     raise
                 outage = Backoff()
                 host.notice(f"lost the connection to {host.config.place}; connecting again")
+            on_outage(error)
             delay = outage.delay(error)
             if delay is None or (outage.seconds > _LONGEST_OUTAGE and not request["forever"]):
                 raise

@@ -187,3 +187,73 @@ def test_a_member_restarts_only_once_the_first_has_let_go_of_the_port(lab, pair)
     assert "restart 1 of 1" not in pair.log("b")
     pair.file("a", "runs/tl/go").touch()
     wait_for(lambda: "restart 1 of 1" in pair.log("b"))
+
+
+@in_container
+def test_queueing_behind_a_troubled_run_of_the_same_tag_leaves_it_alone(lab, pair):
+    lab.launch("train", "thread:loader")
+    pair.file("a", "runs/tl/go").touch()
+    lab.wait_for_state("degraded")
+    assert lab.launch(flags=["--after", "--json"]).json["state"] == "queued"
+    assert pair.states() == ["degraded", "running"]
+
+
+@in_container
+def test_a_group_queues_only_behind_its_own_runs(lab, pair):
+    lab.launch(tag="solo", flags=["-H", "b"])
+    assert "b: the session train holds or awaits" in lab.launch(flags=["--after"], code=1).err
+    assert lab.run("runs", "-H", "a", "--json").json["runs"] == []
+
+
+@in_container
+def test_while_one_member_is_ahead_in_the_queue_the_first_says_which_run_is_meant(lab, pair):
+    lab.launch("train", "exit:0", tag="one")
+    lab.launch(tag="two", flags=["--after"])
+    pair.file("b", "runs/one/go").touch()
+    wait_for(lambda: "step=" in pair.log("b", "two"))
+
+    assert pair.states() == ["running", "succeeded"]
+    assert "nothing was stopped on any member" in lab.run("stop", code=2).err
+    assert lab.status("-H", "b")["state"] == "running"
+    watch = lab.start("watch")
+    wait_for(lambda: "a | step=" in watch.out)
+    pair.file("a", "runs/one/go").touch()
+    assert "one: succeeded" in watch.finish().err
+
+
+@in_container
+def test_from_gives_each_member_its_own_command_and_place(lab, pair):
+    pair.configure(b={"command": "python3 job.py say:second", "session": "grouped"})
+    lab.launch()
+    lab.launch(tag="solo", flags=["-H", "b", "--session", "train"])
+    pair.configure()
+    again = lab.run("launch", "--from", "tl", "--tag", "again", "--json").json
+    assert [member["session"] for member in again["members"]] == ["train", "grouped"]
+    assert ["second" in pair.log(member, "again") for member in "ab"] == [False, True]
+    assert lab.status("-H", "b", "--tag", "solo")["state"] == "running"
+
+
+@in_container
+def test_a_member_that_never_prints_is_not_stalled_but_the_first_can_be(lab, pair):
+    pair.configure(
+        a={"command": "python3 job.py train sleep:600"},
+        b={"command": "python3 job.py say:step=0 sleep:600"},
+        stall_after=2,
+    )
+    lab.launch()
+    wait_for(lambda: "step=80/" in pair.log("a"))
+    pair.file("a", "runs/tl/go").touch()
+    lab.run("watch", code=1)
+    assert pair.states() == ["stalled", "running"]
+
+
+@in_container
+def test_watch_blames_a_member_that_went_down_under_it(lab, pair):
+    pair.configure(a={"command": f"python3 job.py hold 'say:{LOST_PEER}' exit:1"})
+    lab.launch()
+    watch = lab.start("watch", "--json")
+    wait_for(lambda: "running" in watch.out)
+    pair.pve.stop_container(NUMBERS["b"])
+    pair.file("a", "runs/tl/go").touch()
+    end = json.loads(watch.finish(code=3).out.splitlines()[-1])
+    assert (end["blamed"]["host"], end["findings"][0]["id"]) == ("b", "unreachable")

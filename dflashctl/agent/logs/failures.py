@@ -371,11 +371,11 @@ ON_THE_HOST = (
             (
                 "waiting",
                 "The launch is queued.",
-                "`dflashctl stop --queued` cancels it",
+                "`dflashctl stop --queued --tag TAG` cancels it",
             ),
             (
                 "runs-differ",
-                "The members of a group report runs that were not launched together.",
+                "The members of a group are not all in one run.",
                 "name a tag with --tag, or launch on the group again",
             ),
             (

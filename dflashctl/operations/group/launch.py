@@ -4,35 +4,42 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from dflashctl.agent.errors import HostError
+from dflashctl.agent.errors import HostError, NotFound
 from dflashctl.agent.messages import (
     ENDED_STATES,
     LaunchRequest,
     LaunchResult,
     Member,
     Offer,
+    PastRun,
     ReleaseQuery,
     failed_to_start,
 )
-from dflashctl.host.connection import Host
+from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations import launch as single
 from dflashctl.operations import runs
 from dflashctl.operations.deploy import DeployOptions
 from dflashctl.operations.group.members import each, everywhere, results
 from dflashctl.operations.group.releases import deploy, require_one_release
-from dflashctl.operations.group.verdict import GroupStatus, is_settled, survey
+from dflashctl.operations.group.verdict import (
+    SECONDS_FOR_THE_CAUSE,
+    GroupStatus,
+    is_settled,
+    survey,
+)
 from dflashctl.operations.launch import Hooks, LaunchOptions
 
 _UNTOUCHED = "nothing was stopped or started on any member"
 _POLL = 0.3
-_SECONDS_FOR_THE_CAUSE = 10.0
 
 
 def launch(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) -> LaunchResult:
     requests = _requests(hosts, options, hooks)
-    for host, member in zip(hosts, _rendezvous(hosts), strict=True):
+    members = _rendezvous(hosts)
+    for host, member in zip(hosts, members, strict=True):
         requests[host]["member"] = member
     asking = threading.Lock()
 
@@ -46,20 +53,22 @@ def launch(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) -> Launc
     everywhere(hosts, check, _UNTOUCHED)
     quiet = replace(hooks, confirm=lambda _: False, on_status=lambda _: None)
     answers = each(hosts, lambda host: single.start(host, requests[host], quiet))
-    tag = requests[hosts[0]]["tag"]
+    launch_id = members[0]["launch"]
     if any(one.error for one in answers):
-        _stop([h for h, one in zip(hosts, answers, strict=True) if one.result], requests)
+        # A launch finishes on its host though the connection to it was lost.
+        pairs = zip(hosts, answers, strict=True)
+        _stop([h for h, a in pairs if a.result or isinstance(a.error, ConnectionLost)], launch_id)
         results(answers, "the members that had started were stopped again")
-    status = _await_start(hosts, tag, options.wait, hooks)
-    if not (failed := failed_to_start(status) or any("error" in m for m in status["members"])):
+    status = _await_start(hosts, launch_id, options.wait, hooks)
+    if not (failed_to_start(status) or any("error" in member for member in status["members"])):
         return {"status": status, "failed": False, "tail": []}
     states = {member["host"]: member.get("state") for member in status["members"]}
-    _stop([h for h in hosts if states[h.config.name] not in (None, *ENDED_STATES)], requests)
+    _stop([h for h in hosts if states[h.config.name] not in (None, *ENDED_STATES)], launch_id)
     blamed = status["blamed"]["host"] if status["blamed"] else None
-    tail = next((_tail(host, tag) for host in hosts if host.config.name == blamed), [])
-    after = {m["host"]: m for m in survey(hosts, lambda host: runs.status(host, tag))["members"]}
+    tail = next((_tail(h, requests[h]["tag"]) for h in hosts if h.config.name == blamed), [])
+    after = {member["host"]: member for member in _status(hosts, launch_id)["members"]}
     status["members"] = [m if m["host"] == blamed else after[m["host"]] for m in status["members"]]
-    return {"status": status, "failed": failed, "tail": tail}
+    return {"status": status, "failed": True, "tail": tail}
 
 
 def _requests(
@@ -67,35 +76,46 @@ def _requests(
 ) -> dict[Host, LaunchRequest]:
     """The first member names the tag, and with --from the release."""
     requests = {host: single.launch_request(host, replace(options, wait=False)) for host in hosts}
+    if options.from_run is not None:
+        _repeat(requests, options)
+        return requests
     first = requests[hosts[0]]
-
-    def lead(host: Host) -> None:
-        if options.from_run is not None:
-            single.repeat(host, options, first, options.from_run)
-        elif not options.deploy:
-            first["release"] = single.announce_release(host)
-
-    def place(host: Host) -> None:
-        request = requests[host]
-        if options.from_run is None:
-            single.keep_place(host, options, request)
-        else:
-            request["command"], request["args"] = first["command"], first["args"]
-            request["session"], request["gpus"] = first["session"], first["gpus"]
-
     if options.deploy:
         hooks.on_deploy(deployed := deploy(hosts, DeployOptions()))
         first["release"] = deployed["release"]
-    elif options.from_run is None:
+    else:
         query = ReleaseQuery(known=None)
         current = everywhere(hosts, lambda h: h.request("current_release", query), _UNTOUCHED)
         hint = "deploy to the whole group first, or add --deploy"
         require_one_release(hosts, [one["release"] for one in current], hint)
-    everywhere(hosts[:1], lead, _UNTOUCHED)
-    everywhere(hosts, place, _UNTOUCHED)
-    for request in requests.values():
-        request["tag"], request["release"] = first["tag"], first["release"]
+        [first["release"]] = everywhere(hosts[:1], single.announce_release, _UNTOUCHED)
+
+    def place(host: Host) -> None:
+        requests[host]["tag"], requests[host]["release"] = first["tag"], first["release"]
+        single.keep_place(host, options, requests[host])
+
+    everywhere(hosts[:1], place, _UNTOUCHED)
+    everywhere(hosts[1:], place, _UNTOUCHED)
     return requests
+
+
+def _repeat(requests: dict[Host, LaunchRequest], options: LaunchOptions) -> None:
+    """Each member repeats its own part. One that had none keeps its own command and place."""
+    hosts = list(requests)
+    lead: PastRun
+    [lead] = everywhere(hosts[:1], lambda h: h.request("past_run", options.from_run), _UNTOUCHED)
+
+    def repeat(host: Host) -> None:
+        request = requests[host]
+        past = lead.copy()
+        if host is not hosts[0]:
+            past["command"] = host.config.settings.command or lead["command"]
+            past["session"], past["gpus"] = request["session"], None
+            with suppress(NotFound):
+                past = host.request("past_run", lead["launch"]) if lead["launch"] else past
+        single.repeat(host, options, request, past)
+
+    everywhere(hosts, repeat, _UNTOUCHED)
 
 
 def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
@@ -135,15 +155,19 @@ def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
     ]
 
 
-def _await_start(hosts: Sequence[Host], tag: str, wait: bool, hooks: Hooks) -> GroupStatus:
+def _status(hosts: Sequence[Host], launch_id: str) -> GroupStatus:
+    return survey(hosts, lambda host: runs.status_of_launch(host, launch_id))
+
+
+def _await_start(hosts: Sequence[Host], launch_id: str, wait: bool, hooks: Hooks) -> GroupStatus:
     """With `wait`, until a member shows progress. After a failure, until its cause shows."""
     deadline = None
     while True:
-        status = survey(hosts, lambda host: runs.status(host, tag))
+        status = _status(hosts, launch_id)
         hooks.on_status(status)
         progress = [member.get("progress") for member in status["members"]]
         if failed_to_start(status) or None in progress:
-            deadline = deadline or time.monotonic() + _SECONDS_FOR_THE_CAUSE
+            deadline = deadline or time.monotonic() + SECONDS_FOR_THE_CAUSE
             if is_settled(status) or time.monotonic() > deadline:
                 return status
         elif not wait or status["state"] in ENDED_STATES or any(map(_has_moved, progress)):
@@ -155,16 +179,11 @@ def _has_moved(progress: dict[str, object] | None) -> bool:
     return bool(progress and (progress["step"] is not None or progress["loss"] is not None))
 
 
-def _stop(hosts: Sequence[Host], requests: dict[Host, LaunchRequest]) -> None:
-    def stop(host: Host) -> None:
-        request = requests[host]
-        # A launch that only joined the queue must leave the run before it alone.
-        queued = runs.status(host, request["tag"])["started"] is None
-        runs.stop(host, request["tag"], request["session"], False, queued)
-
-    for one, host in zip(each(hosts, stop), hosts, strict=True):
+def _stop(hosts: Sequence[Host], launch_id: str) -> None:
+    answers = each(hosts, lambda host: runs.stop(host, runs.StopOptions(launch=launch_id)))
+    for one, host in zip(answers, hosts, strict=True):
         if one.error:
-            host.notice(f"could not be stopped: {one.error.message}")
+            host.notice(f"it may be running, and could not be stopped: {one.error.message}")
 
 
 def _tail(host: Host, tag: str) -> list[str]:

@@ -10,7 +10,7 @@ from dflashctl.operations.deploy import Delivery, Deployed, DeployOptions, Shipm
 from dflashctl.operations.group.members import Answer, each, everywhere, results, with_members
 
 _UNCHANGED = "no member's current release was changed"
-_MIXED = "the other members have switched: run it again, or `launch` will refuse the group"
+_MIXED = "the other members have switched, so `launch` refuses the group until: dflashctl "
 
 
 def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
@@ -35,7 +35,7 @@ def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
 
     if not options.dry_run:
         everywhere(hosts, stage, _UNCHANGED)
-        everywhere(hosts, lambda host: deliveries[host].commit(activate=True), _MIXED)
+        everywhere(hosts, lambda host: deliveries[host].commit(activate=True), _MIXED + "deploy")
     done = [deliveries[host].result() for host in hosts]
     combined = done[0].copy()
     combined["changed"] = sorted({path for one in done for path in one["changed"]})
@@ -55,7 +55,7 @@ def rollback(hosts: Sequence[Host], release: str | None, dry_run: bool) -> Rolle
     results(answers, _UNCHANGED)
     if not dry_run:
         answers = each(hosts, lambda host: history.rollback(host, target, False))
-    return with_members(results(answers, _MIXED)[0], answers)
+    return with_members(results(answers, f"{_MIXED}rollback {target}")[0], answers)
 
 
 def require_one_release(hosts: Sequence[Host], releases: Sequence[str], hint: str) -> str:

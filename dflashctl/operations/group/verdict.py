@@ -1,15 +1,15 @@
 """One verdict from those of the members, which blames the one that failed first."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 from dflashctl.agent.errors import HostError
 from dflashctl.agent.logs.diagnosis import as_warning, finding
-from dflashctl.agent.messages import Finding, RunStatus, State, StopResult
+from dflashctl.agent.messages import Finding, RunStatus, State
 from dflashctl.host.connection import Host
-from dflashctl.operations import runs
 from dflashctl.operations.group.members import Answer, each, results
 
 # The first of these that any member is in is the state of the group.
@@ -18,6 +18,10 @@ _WORST_FIRST: list[State] = [
     *("queued", "running", "stopped", "succeeded"),
 ]
 _CONSEQUENCES = ("nccl-timeout", "peer-lost")
+# How long a member's consequence waits for another's cause to show.
+SECONDS_FOR_THE_CAUSE = 15.0
+
+Ask = Callable[[Host, str | None], RunStatus]
 
 
 class Blame(TypedDict):
@@ -39,12 +43,19 @@ class Verdicts:
         self._names = [host.config.name for host in hosts]
         self.answers: dict[str, Answer[RunStatus]] = {}
         self._leads: dict[str, float] = {}
+        self._outages = threading.Lock()
 
     def note(self, host: str, status: RunStatus) -> RunStatus:
         """As soon as it arrives."""
         self._leads[host] = status["clock"] - time.time()
         self.answers[host] = Answer(host, status, None)
         return status
+
+    def note_outage(self, host: str, error: HostError) -> None:
+        """Its last status no longer holds. The last member that has one keeps it, to be shown."""
+        with self._outages:
+            if any(one.result for name, one in [*self.answers.items()] if name != host):
+                self.answers[host] = Answer(host, None, error)
 
     def combined(self) -> GroupStatus:
         answers = [self.answers[name] for name in self._names if name in self.answers]
@@ -53,7 +64,7 @@ class Verdicts:
             results(answers)
         failing = {name: status for name, status in known.items() if _errors(status)}
         blamed = self._blame(known, failing) if failing else None
-        leader = known.get(blamed or "") or next(iter(known.values()))
+        leader = known.get(blamed or "") or next(iter((failing or known).values()))
         found = [
             {**one, "host": answer.host}
             for answer in sorted(answers, key=lambda answer: answer.host != blamed)
@@ -64,6 +75,9 @@ class Verdicts:
             tags = ", ".join(f"{name} {status['tag']}" for name, status in known.items())
             found.append({**finding("runs-differ", f"these are not one run: {tags}"), "host": None})
         states = {status["state"] for status in known.values()}
+        if len(launches) == 1 and {"stopped", "running"} <= states:
+            message = "it was stopped on some members, and still runs on others"
+            found.append({**finding("runs-differ", message, "stop the group"), "host": None})
         ranks = _errors(failing[blamed])[0]["ranks"] if blamed in failing else []
         return {
             **leader,
@@ -74,8 +88,8 @@ class Verdicts:
             "members": [one.report() for one in answers],
         }
 
-    def _blame(self, known: dict[str, RunStatus], failing: dict[str, RunStatus]) -> str:
-        """The first with a cause of its own; else one that is gone, or has hung or stopped."""
+    def _blame(self, known: dict[str, RunStatus], failing: dict[str, RunStatus]) -> str | None:
+        """The first with a cause of its own; else one that is gone, stopped or hung."""
 
         def when(name: str) -> float:
             failed_at = failing[name]["failed_at"]
@@ -89,11 +103,13 @@ class Verdicts:
             *having(lambda kind: kind == "lost"),
             *(name for name, one in self.answers.items() if isinstance(one.error, HostError)),
             *(name for name, status in known.items() if status["state"] == "stopped"),
-            *having(lambda kind: kind == "stalled"),
         ]
-        # A rank that hangs in silence is the one that has not timed out.
-        silent = [name for name in known if name not in failing]
-        return (suspects or silent * (len(silent) == 1) or having(lambda _: True))[0]
+        if suspects:
+            return suspects[0]
+        # All that wait for a hung rank stall with it. It stands out only once they have timed out.
+        waiting = having(lambda kind: kind in _CONSEQUENCES)
+        others = [name for name in known if name not in waiting]
+        return others[0] if len(others) == 1 else None
 
 
 def is_settled(status: GroupStatus) -> bool:
@@ -109,29 +125,11 @@ def survey(hosts: Sequence[Host], ask: Callable[[Host], RunStatus]) -> GroupStat
     return verdicts.combined()
 
 
-def stop(
-    hosts: Sequence[Host], tag: str | None, session: str | None, now: bool, queued: bool
-) -> StopResult:
-    # Connected first, so that no member has the time to fail for the loss of another.
-    up = each(hosts, lambda host: runs.status(host, tag))
-    down = {one.host: one for one in up if isinstance(one.error, HostError)}
-    verdicts = Verdicts(hosts)
-
-    def stop_one(host: Host) -> StopResult:
-        result = runs.stop(host, tag, session, now, queued)
-        if result["status"]:
-            verdicts.note(host.config.name, result["status"])
-        return result
-
-    answers = each([host for host in hosts if host.config.name not in down], stop_one)
-    done = [one.result for one in answers if one.result]
-    failed: list[Answer[Any]] = [*down.values(), *answers]
-    results(failed, "the others were stopped" * bool(done))
-    return {
-        "status": verdicts.combined() if verdicts.answers else None,
-        "stopped": any(one["stopped"] for one in done),
-        "cancelled": list(dict.fromkeys(tag for one in done for tag in one["cancelled"])),
-    }
+def status(hosts: Sequence[Host], ask: Ask, tag: str | None) -> GroupStatus:
+    """One member may be on to the queue's next run already, so the first says which is meant."""
+    found = survey(hosts, lambda host: ask(host, tag))
+    tags = [member["tag"] for member in found["members"] if "tag" in member]
+    return status(hosts, ask, tags[0]) if len(set(tags)) > 1 else found
 
 
 def _errors(status: RunStatus) -> list[Finding]:
@@ -139,6 +137,8 @@ def _errors(status: RunStatus) -> list[Finding]:
 
 
 def _findings_of(answer: Answer[RunStatus], blamed: bool) -> list[Finding]:
+    if answer.error and not isinstance(answer.error, HostError):
+        return [finding("runs-differ", answer.error.message)]
     if answer.error:
         found = finding("unreachable", answer.error.message, answer.error.hint)
         return [found if blamed else as_warning(found)]

@@ -11,13 +11,13 @@ from typing import Any
 from dflashctl.agent.errors import DflashctlError, HostError
 from dflashctl.agent.messages import BAD_STATES, RunStatus, WatchRequest, WatchResult
 from dflashctl.host.connection import Host
+from dflashctl.operations import runs
 from dflashctl.operations import watch as single
-from dflashctl.operations.group.members import Answer, answer
-from dflashctl.operations.group.verdict import Verdicts, is_settled
+from dflashctl.operations.group.members import Answer, answer, each
+from dflashctl.operations.group.verdict import SECONDS_FOR_THE_CAUSE, Verdicts, is_settled
 
 # After one member has gone wrong, the others get this long to show what they know of it.
 _SECONDS_FOR_THE_OTHERS = 3.0
-_SECONDS_FOR_THE_CAUSE = 15.0
 
 
 def watch(
@@ -46,6 +46,7 @@ def watch(
             partial(put, "lines", name),
             lambda status: put("status", name, verdicts.note(name, status)),
             over.is_set,
+            lambda error: verdicts.note_outage(name, error),
         )
         verdicts.note(name, result["status"])
         return result
@@ -60,9 +61,13 @@ def watch(
 
     # Connections of its own, which it can cut while a thread still waits on them.
     own_hosts = [Host(host.config, host.notice) for host in hosts]
-    for host in own_hosts:
-        threading.Thread(target=work, args=(host,), daemon=True).start()
     try:
+        # One member may be on to the queue's next run already, so the first says which is meant.
+        if not (request["tag"] or request["log"] or request["forever"]):
+            [latest] = each(own_hosts[:1], runs.status)
+            request = request | {"tag": latest.result["tag"] if latest.result else None}
+        for host in own_hosts:
+            threading.Thread(target=work, args=(host,), daemon=True).start()
         return _merge(events, verdicts, len(hosts), request, on_lines, on_status)
     finally:
         over.set()
@@ -100,7 +105,7 @@ def _merge(
         status = verdicts.combined()
         if (status["state"] in BAD_STATES or None in ends) and not request["forever"]:
             went_wrong = min(went_wrong, time.monotonic())
-            patience = _SECONDS_FOR_THE_OTHERS if is_settled(status) else _SECONDS_FOR_THE_CAUSE
+            patience = _SECONDS_FOR_THE_OTHERS if is_settled(status) else SECONDS_FOR_THE_CAUSE
             if time.monotonic() > went_wrong + patience:
                 break
         elif matched is not None:

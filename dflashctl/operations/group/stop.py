@@ -1,0 +1,35 @@
+"""`stop` on a group: the whole run, on every member that answers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dflashctl.agent.errors import HostError, NotFound
+from dflashctl.agent.messages import StopResult
+from dflashctl.host.connection import Host
+from dflashctl.operations import runs
+from dflashctl.operations.group.members import Answer, each, results
+from dflashctl.operations.group.verdict import Verdicts
+
+
+def stop(hosts: Sequence[Host], options: runs.StopOptions) -> StopResult:
+    # This also connects, so that no member has the time to fail for the loss of another.
+    checked = each(hosts, lambda host: runs.stop(host, options, check_only=True))
+    absent = {one.host: one for one in checked if isinstance(one.error, HostError | NotFound)}
+    results([one for one in checked if one.host not in absent], "nothing was stopped on any member")
+    verdicts = Verdicts(hosts)
+
+    def stop_one(host: Host) -> StopResult:
+        result = runs.stop(host, options)
+        if result["status"]:
+            verdicts.note(host.config.name, result["status"])
+        return result
+
+    answers = each([host for host in hosts if host.config.name not in absent], stop_one)
+    done = [one.result for one in answers if one.result]
+    failed: list[Answer[Any]] = [*absent.values(), *answers]
+    results(failed, "the others were stopped" * bool(done))
+    return {
+        "status": verdicts.combined() if verdicts.answers else None,
+        "stopped": any(one["stopped"] for one in done),
+        "cancelled": list(dict.fromkeys(tag for one in done for tag in one["cancelled"])),
+    }
