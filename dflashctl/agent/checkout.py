@@ -50,6 +50,18 @@ class Checkout:
 
         return list(walk("")) if self.folder.is_dir() else []
 
+    def rewritten(self) -> list[str]:
+        """The release's files that have changed here since the checkout."""
+        written = self._ledger.stat().st_mtime_ns if self._files else 0
+        files = {path: self.folder / path for path in self._files}
+        return [
+            path
+            for path, file in files.items()
+            if file.is_file()
+            and file.stat().st_ctime_ns >= written
+            and hash_file(file) != self._files[path]
+        ]
+
     def move_aside(self) -> Path:
         self._saved_folder.parent.mkdir(exist_ok=True)
         shutil.move(self.folder, self._saved_folder)

@@ -77,7 +77,6 @@ def find_interpreter(name: str, place: Place) -> Path:
     if not found:
         raise HostError(
             f"the job's interpreter {name} is not on the host",
-            "point `python` in hosts.yaml at one that is, or install one there with: "
-            "apt-get install -y python3 python3-venv",
+            "point `python` in hosts.yaml at one that is, or make it with `dflashctl setup`",
         )
     return Path(found)

@@ -25,6 +25,7 @@ from .environment import find_interpreter, find_program, job_environment
 from .errors import UsageError
 from .messages import ExecuteRequest, Terminal, TerminalSize
 from .runs import Run, history, latest_run
+from .sessions import supervised_run
 from .tmux import Tmux
 from .workspace import home
 
@@ -87,7 +88,12 @@ def _attach(
 ) -> tuple[list[str], Path, dict[str, str]]:
     """New windows get the job's variables, but for secrets: tmux shows its own to anyone."""
     tmux, supervisor = Tmux(context.place, request["secrets"]), run.supervisor()
-    pane = next((p for p in tmux.panes() if supervisor and p.pid == supervisor.pid), None)
+    panes = tmux.panes()
+    pane = next((p for p in panes if supervisor and p.pid == supervisor.pid), None)
+    left = [p for p in panes if p.session == run.session]
+    if not pane and left and not any(map(supervised_run, left)):
+        context.notice(f"the run of {run.tag} has ended, and other windows keep its session open")
+        pane = left[0]
     if not pane:
         raise UsageError(
             f"the run of {run.tag} has no tmux session any more",

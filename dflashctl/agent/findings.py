@@ -123,7 +123,9 @@ def _signal_name(exit_code: int) -> str | None:
 
 def _exit_code(exit_code: int, signal_name: str | None, ending: str) -> Finding:
     advice = None
-    if exit_code == 127:
+    if exit_code == 127 and "\\r" in ending[-1000:]:
+        advice = "a script's lines end in CRLF, which spoils its #! line: save it with LF"
+    elif exit_code == 127:
         advice = (
             "a command was not found; Debian has no `python`, so write `python3`, "
             "or point `python` in hosts.yaml at a virtual environment"

@@ -29,13 +29,13 @@ def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
     folder = workspace.tag_folder(tag)
     paths = query["paths"]
     if not paths and not query["log"]:
-        paths = [path.rstrip("/") for path in Checkout(context, folder).outputs()]
+        checkout = Checkout(context, folder)
+        paths = [path.rstrip("/") for path in checkout.outputs()] + checkout.rewritten()
     sources: dict[str, Path] = {}
     unmatched, left_out = [], []
     for path in paths:
         named = [str(folder / path)] if os.path.lexists(folder / path) else []
-        pattern = f"{glob.escape(str(folder))}/{path}"
-        matches = named or sorted(glob.glob(pattern, recursive=True))
+        matches = named or sorted(set(_matches(str(folder), path.split("/"))))
         unmatched += [] if matches else [path]
         for match in matches:
             # A link to a folder is entered only when it is named: it may lead to a whole dataset.
@@ -86,6 +86,20 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
     if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
         digest = hash_start(file, size)
     context.send(event="end", data=digest.hexdigest())
+
+
+def _matches(folder: str, parts: list[str]) -> Iterator[str]:
+    """As `glob` would, but no wildcard leads through a link."""
+    head, *rest = parts
+    found = glob.glob(f"{glob.escape(folder)}/{head}")
+    if not rest:
+        yield from found
+        return
+    if head == "**":
+        yield from _matches(folder, rest)
+    for path in filter(os.path.isdir, found):
+        if not (os.path.islink(path) and glob.escape(head) != head):
+            yield from _matches(path, parts if head == "**" else rest)
 
 
 def _walk(path: Path, follow: bool) -> Iterator[Path]:

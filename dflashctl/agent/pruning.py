@@ -26,7 +26,7 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
     names, current = releases.names(), releases.current()
     needed = {*names[: keep["releases"]], *releases.earlier()[:1], current and current.release}
     needed |= {run.record["release"] for run in history(workspace)}
-    needed |= {entry.record["release"] for entry in entries(workspace) if entry.waiting()}
+    needed |= {entry.record["release"] for entry in entries(workspace) if not entry.cancelled()}
     doomed = [name for name in names if name not in needed]
     if not doomed:
         return []
@@ -55,3 +55,7 @@ def _forget_runs(workspace: Workspace, most: int) -> None:
         if run.id not in kept:
             (run.folder / "run.json").unlink()  # first, so that no reader finds half a run
             shutil.rmtree(run.folder)
+    oldest = min(run.number for run in runs[:most]) if len(runs) >= most else 0
+    for entry in entries(workspace):
+        if entry.number < oldest and not entry.waiting():
+            entry.path.unlink()

@@ -1,5 +1,7 @@
 """What every command shares: its client, how it reports, and how it ends."""
 
+import errno
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import typer
 
-from dflashctl.agent.errors import DflashctlError, HostError
+from dflashctl.agent.errors import CheckFailed, DflashctlError, HostError
 from dflashctl.head_start import HEAD_START
 
 if TYPE_CHECKING:
@@ -51,6 +53,13 @@ def reporting(as_json: bool, after_ctrl_c: str = "") -> Iterator[None]:
         yield
     except DflashctlError as error:
         _fail(error, as_json)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or its buffer would fail again at exit
+        _fail(
+            CheckFailed("cannot write the output: this machine's disk is full", "make room"), False
+        )
     except KeyboardInterrupt:
         if after_ctrl_c:
             typer.echo(after_ctrl_c, err=True)

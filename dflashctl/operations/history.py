@@ -1,6 +1,7 @@
 """`releases`, `rollback` and `diff`."""
 
 import difflib
+import json
 from collections.abc import Iterable
 from typing import Literal, TypedDict
 
@@ -96,9 +97,15 @@ def _unified(path: str, old: bytes | None, new: bytes | None) -> str | None:
     a, b = ((side or b"").splitlines(keepends=True) for side in (old, new))
     if len(a) * len(b) > _MOST_LINE_PAIRS:
         return None
-    names = "/dev/null" if old is None else f"a/{path}", "/dev/null" if new is None else f"b/{path}"
+    names = _heading(f"a/{path}", old), _heading(f"b/{path}", new)
     texts = ([line.decode(errors="replace") for line in side] for side in (a, b))
     return "".join(
         line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
         for line in difflib.unified_diff(next(texts), next(texts), *names)
     )
+
+
+def _heading(path: str, content: bytes | None) -> str:
+    if content is None:
+        return "/dev/null"
+    return path if path.isprintable() else json.dumps(path, ensure_ascii=False)  # as git quotes

@@ -94,9 +94,12 @@ def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -
 
 
 def _unwritable(error: OSError, folder: Path) -> CheckFailed:
+    mend = "make room there"
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        mend = "the host has a folder where a file stands here: move that file away,"
     return CheckFailed(
         f"cannot write {error.filename or folder} on this machine: {error.strerror}",
-        "make room there or name another folder with --to; the pull resumes where it stopped",
+        f"{mend} or name another folder with --to; the pull resumes where it stopped",
     )
 
 

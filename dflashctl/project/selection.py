@@ -13,6 +13,7 @@ from dflashctl.agent.errors import CheckFailed, UsageError
 from dflashctl.agent.text import size, some
 from dflashctl.config.load import HostConfig
 from dflashctl.project.listing import Tree, check_count, is_pattern
+from dflashctl.project.target import pulled_folders
 
 LARGEST_UNNAMED = 50_000_000
 MOST_BYTES = 50_000_000_000
@@ -136,7 +137,8 @@ class _Selector:
             reason = f"git ignores it; {_NAME_IT}, or in `exclude` to drop this notice"
             self._left_out |= dict.fromkeys(matching(listing.ignored), reason)
         else:
-            found = matching(self.tree.everything(folder))
+            pulled = () if folder else pulled_folders(self.tree.root)
+            found = [p for p in matching(self.tree.everything(folder)) if not p.startswith(pulled)]
         self.add_unnamed(found)
         return bool(found)
 

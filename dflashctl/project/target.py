@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -23,6 +24,15 @@ def default_folder(root: Path, tag: str) -> Path:
         with ignore.open("ab") as file:
             file.write((b"\n" * (text[-1:] != b"\n") if text else b"/.gitignore\n") + line + b"\n")
     return ignore.parent / tag
+
+
+def pulled_folders(root: Path) -> tuple[str, ...]:
+    """Those that `default_folder` has made, from the project root."""
+    with suppress(OSError):
+        lines = (root / OUTPUTS / ".gitignore").read_text("utf-8", "replace").splitlines()
+        if "/.gitignore" in lines:
+            return tuple(OUTPUTS + line for line in lines if line.endswith("/"))
+    return ()
 
 
 class Target:

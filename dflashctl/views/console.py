@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from rich.console import Console, RenderableType
+from rich.segment import Segments
 from rich.text import Text
 
 from dflashctl.agent.errors import DflashctlError
@@ -30,7 +31,7 @@ def plain(text: str, style: str = "") -> Text:
 
 def show(renderable: RenderableType, console: Console = out) -> None:
     """Lines of text are left for the terminal to wrap, so a command in one can be copied."""
-    console.print(renderable, soft_wrap=isinstance(renderable, Text))
+    console.print(renderable, soft_wrap=isinstance(renderable, Text | Segments))
 
 
 def labels(names: Sequence[str]) -> dict[str, str]:

@@ -1,8 +1,10 @@
 """The table of releases, and the difference between two."""
 
+import sys
 import time
 
 from rich.console import RenderableType
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from dflashctl.agent.messages import ReleaseInfo
@@ -33,9 +35,12 @@ def release_table(releases: list[ReleaseInfo]) -> RenderableType:
     return rows
 
 
-def difference(result: Difference) -> Text:
+def difference(result: Difference) -> RenderableType:
     if not result["files"]:
         return Text(f"{result['old']} and {result['new'] or 'the working tree'} do not differ")
+    if not sys.stdout.isatty():  # letter for letter, for `patch`
+        texts = (file["diff"] or f"{_lines(file)[0].plain}\n" for file in result["files"])
+        return Segments(map(Segment, texts))
     return Text("\n").join(line for file in result["files"] for line in _lines(file))
 
 

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 
+import pytest
+
 from tests.rig.kinds import here_and_in_container, on, on_every_host
 from tests.rig.waiting import wait_for
 
@@ -103,3 +105,17 @@ def test_attach_with_a_resize_a_new_window_and_a_detach(lab):
     ended = lab.terminal("attach")
     assert ended.finish() == 2
     assert "no tmux session any more" in ended.text
+
+
+def test_attach_reaches_a_window_that_has_outlived_the_run(lab):
+    lab.launch()
+    lab.sh("tmux new-window -t =train: 'echo left behind; sleep 600'")
+    lab.run("stop")
+    lab.terminal("attach").expect("left behind")
+
+
+@pytest.mark.parametrize("command", ["exec -- echo hi", "runs", "runs --json"])
+def test_output_onto_a_full_disk_is_an_error_and_no_traceback(lab, command):
+    lab.cli = ["sh", "-c", '"$@" >/dev/full', "sh", *lab.cli]
+    said = lab.run(*command.split(), code=1).err
+    assert said.endswith("disk is full\n  make room\n")

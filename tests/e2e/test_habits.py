@@ -4,6 +4,9 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
+import dflashctl
 from tests.rig.kinds import on_both_transports
 from tests.rig.lab import Background
 
@@ -110,3 +113,17 @@ def test_the_example_of_the_api_runs(lab):
     script = Background([sys.executable, "-c", example], lab.folder, cwd=lab.project, env=lab.env)
     assert script.finish().out == "lr-1e-4 succeeded 0.0001\nlr-6e-4 succeeded 0.0006\n"
     assert (lab.project / "outputs/lr-6e-4/metrics.jsonl").exists()
+
+
+def test_the_api_refuses_wrong_arguments_before_it_connects(lab):
+    lab.configure(ssh="127.0.0.1:1")
+    client = dflashctl.connect("lab", lab.project / "hosts.yaml")
+    for call in (lambda: client.runs(limit=-1), lambda: client.exec(["echo", "a\0b"])):
+        with pytest.raises(dflashctl.UsageError):
+            call()
+
+
+def test_crlf_in_the_first_line_of_a_python_script_is_named(lab):
+    lab.write("run.py", "#!/usr/bin/env python3\r\nprint(1)\r\n", 0o755)
+    lab.configure(command="./run.py")
+    assert "CRLF" in lab.launch(flags=["--json"], code=1).json["findings"][0]["advice"]

@@ -1,5 +1,8 @@
 """`releases`, `rollback`, `diff`, `launch --from`, and pruning."""
 
+import json
+import os
+import signal
 import subprocess
 
 from tests.rig.kinds import here_and_in_container
@@ -150,3 +153,42 @@ def test_pruning_spares_what_a_run_or_the_queue_needs_and_all_outputs(lab):
     assert lab.file("runs/tl/model.pt").read_text() == "output"
     assert len(list(lab.file("logs").iterdir())) == 1
     assert lab.status()["state"] == "running"
+
+
+def test_a_diff_in_a_pipe_is_a_patch(lab):
+    name, old = "make\nfile", "all:\n\techo \x1b[31m" + "x" * 300 + "\r\n"
+    lab.write(name, old)
+    lab.run("deploy")
+    lab.write(name, old.replace("echo", "printf"))
+    patch = lab.pipe("diff").stdout
+    subprocess.run(["git", "apply", "-R"], input=patch, cwd=lab.project, check=True)
+    assert (lab.project / name).read_bytes() == old.encode()
+
+
+def test_an_empty_name_rolls_nothing_back(lab):
+    _, current = deploy(lab, "1"), deploy(lab, "2")
+    assert "is empty" in lab.run("rollback", "", code=2).err
+    assert releases(lab)[0]["release"] == current
+
+
+def test_from_keeps_the_gpus_in_another_session(lab):
+    lab.launch("env:CUDA_VISIBLE_DEVICES", "exit:0", flags=["--gpus", "2,3"])
+    lab.run("launch", "--from", "tl", "--session", "side")
+    assert "CUDA_VISIBLE_DEVICES=2,3" in lab.log()
+
+
+def test_the_release_of_a_lost_launch_is_kept_until_its_record_goes(lab):
+    lab.configure(keep_releases=1)
+    lab.launch()
+    queued = deploy(lab, "queued")
+    lab.run("launch", "--after", "--tag", "next")
+    [entry] = lab.file(".dflashctl/queue").iterdir()
+    os.kill(json.loads(entry.read_text())["waiter"]["pid"], signal.SIGKILL)
+    for text in "123":
+        deploy(lab, text)
+    assert queued in [one["release"] for one in releases(lab)]
+    lab.configure(keep_runs=1)
+    lab.launch()
+    assert queued in [one["release"] for one in releases(lab)]
+    deploy(lab, "4")
+    assert queued not in [one["release"] for one in releases(lab)]

@@ -138,3 +138,27 @@ def test_a_terminal_gets_a_bar(lab):
     terminal = lab.terminal("pull")
     assert terminal.finish() == 0
     assert "/2.0 MB" in terminal.text
+
+
+def test_no_wildcard_leads_through_a_link(lab):
+    finished(lab, {"out/rows.jsonl": b"mine"})
+    lab.file("runs/tl/data").symlink_to(lab.put(f"{lab.home}/data/rows.jsonl", "many").parent)
+    lab.file("runs/tl/loop").symlink_to(".")
+    for pattern in ("**/*.jsonl", "*/rows.*"):
+        assert pull(lab, pattern, "--to", pattern[-1])["fetched"] == ["out/rows.jsonl"]
+    assert pull(lab, "data/*.jsonl")["fetched"] == ["data/rows.jsonl"]
+
+
+def test_a_deployed_file_that_the_job_rewrote_is_an_output_and_is_not_deployed_back(lab):
+    lab.write("results.json", "{}")
+    lab.launch("write:results.json", "exit:0")
+    assert pull(lab)["fetched"] == ["results.json"]
+    (lab.project / "results.json").unlink()
+    lab.configure(files=["**/*.json"])
+    assert "nothing matches" in lab.run("deploy", code=2).err
+
+
+def test_a_file_here_where_the_host_has_a_folder(lab):
+    finished(lab, {"out/model": b""})
+    lab.write("outputs/tl/out", "mine")
+    assert "move that file away" in lab.run("pull", code=1).err

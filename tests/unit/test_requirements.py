@@ -93,7 +93,7 @@ def test_nothing_to_install(read):
         ("requirements.txt", "wheels/a.whl", "is a path on this machine"),
         ("requirements.txt", "a-1-py3-none-any.whl", "is a path on this machine"),
         ("requirements.txt", "--find-links wheels", "is a path on this machine"),
-        ("requirements.txt", "a".encode("utf-16-le"), "is not text"),
+        ("requirements.txt", b"torch\0\0\1", "is not text"),
         ("pyproject.toml", "[project\n", "pyproject.toml: Expected"),
         ("pyproject.toml", "[project]\ndependencies = 'a'", "is not a list of strings"),
         ("pyproject.toml", "[project]\ndependencies = ['a @ {root:uri}/a']", "is a path on this"),
