@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.rig.kinds import in_container
 from tests.rig.pair import Pair
@@ -72,8 +74,8 @@ def launch_and_kill_the_second_worker(lab, pair):
 def assert_both_trained_the_drafter(pair, alone):
     for member in "ab":
         assert losses(pair.file(member, "runs/tl/out/metrics.jsonl")) == alone
-    a, b = (pair.file(member, "runs/tl/out/drafter/model.safetensors") for member in "ab")
-    assert a.read_bytes() == b.read_bytes()
+    a, b = (load_file(pair.file(name, "runs/tl/out/drafter/model.safetensors")) for name in "ab")
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 @in_container
