@@ -181,6 +181,26 @@ def overlapping_traces(install):
 
 
 @scenario
+def a_call_leaves_the_graphs_in_their_order(install):
+    def double(x):
+        return 2 * x
+
+    def order():
+        return [
+            entry.code for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(double)
+        ]
+
+    install()
+    compiled = torch.compile(double, backend="eager", dynamic=False)
+    for size in (2, 3):
+        compiled(torch.ones(size))
+    before = order()
+    compiled(torch.ones(2))
+    assert len(before) == 2
+    assert order() == before
+
+
+@scenario
 def guard_survives_the_end_of_another_trace(install):
     install()
     function = torch.compile(lambda x: x.sin(), backend=Backend())

@@ -40,6 +40,7 @@ def test_compiled_code_runs_while_another_thread_traces(outcomes, name):
         "compile_beside_a_trace",
         "overlapping_traces",
         "only_the_compiling_thread_is_compiling",
+        "a_call_leaves_the_graphs_in_their_order",
         "guard_survives_the_end_of_another_trace",
         "patches_once_and_only_what_leaks",
         "unknown_internals_are_named",

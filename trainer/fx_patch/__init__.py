@@ -33,6 +33,7 @@ def install() -> None:
         if hasattr(_fx, "_fx_thread"):
             return
         _fx._fx_thread = _fx_thread
+        _keep_the_cache_in_order()
         for leak, isolate in _LEAKS.items():
             if not isolate():
                 warnings.warn(
@@ -42,3 +43,12 @@ def install() -> None:
                     RuntimeWarning,
                     stacklevel=2,
                 )
+
+
+def _keep_the_cache_in_order() -> None:
+    """Dynamo moves each graph that it finds to the front of its function's list.
+
+    Another thread that is walking the list then skips that graph, and compiles it again.
+    """
+    if set_lru := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
+        set_lru(False)
