@@ -139,6 +139,7 @@ class Trials:
     def _check(self, allowed, said, command):
         lab = self.lab
         assert self._current() in allowed
+        assert (self.private / f"releases/{self._current()}.json").exists()
         for manifest in self.private.glob("releases/*.json"):
             for entry in json.loads(manifest.read_text())["files"].values():
                 data = (self.private / "objects" / entry["sha256"]).read_bytes()
