@@ -125,6 +125,8 @@ def _exit_code(exit_code: int, signal_name: str | None, ending: str) -> Finding:
     advice = None
     if exit_code == 127 and "\\r" in ending[-1000:]:
         advice = "a script's lines end in CRLF, which spoils its #! line: save it with LF"
+    elif exit_code == 127 and re.search(r"\xa0|\\302\\240", ending[-1000:]):
+        advice = "the command holds a no-break space, as pasted text does: type its spaces anew"
     elif exit_code == 127:
         advice = (
             "a command was not found; Debian has no `python`, so write `python3`, "

@@ -15,6 +15,11 @@ Location = tuple[str | int, ...]
 MOST_BYTES = 1_000_000
 MOST_VALUES = 100_000  # with aliases expanded
 _DEEPEST = 20
+_QUOTE = (
+    "indent with spaces, and quote a value that holds ': ' or ' #' or starts with one of "
+    "* & ! % @ { ["
+)
+_PASTED = "the file holds no-break spaces, as pasted text does: type its spaces anew"
 
 
 class YamlFile:
@@ -22,15 +27,14 @@ class YamlFile:
         self.path = path
         self._lines: dict[Location, int] = {}
         self._values = 0
+        text = self._read()
         try:
-            root = yaml.compose(self._read(), yaml.SafeLoader)
+            root = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            raise UsageError(
-                f"{path}:{mark.line + 1 if mark else 1}: {error.problem}",
-                "indent with spaces, and quote a value that holds ': ' or ' #' or starts with one "
-                "of * & ! % @ { [",
-            ) from None
+            hint = _PASTED if "\xa0" in text else _QUOTE
+            where = f"{path}:{mark.line + 1 if mark else 1}"
+            raise UsageError(f"{where}: {error.problem}", hint) from None
         except yaml.YAMLError as error:
             raise UsageError(f"{path}: {str(error).splitlines()[0]}", "save it as UTF-8") from None
         except RecursionError:

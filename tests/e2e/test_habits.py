@@ -127,3 +127,10 @@ def test_crlf_in_the_first_line_of_a_python_script_is_named(lab):
     lab.write("run.py", "#!/usr/bin/env python3\r\nprint(1)\r\n", 0o755)
     lab.configure(command="./run.py")
     assert "CRLF" in lab.launch(flags=["--json"], code=1).json["findings"][0]["advice"]
+
+
+def test_no_break_spaces_are_named(lab):
+    lab.configure(command="python3\xa0job.py")
+    assert "no-break" in lab.launch(flags=["--json"], code=1).json["findings"][0]["advice"]
+    lab.write("hosts.yaml", "default:\xa0lab\nhosts: {lab: }\n")
+    assert "no-break" in lab.run("check", code=2).err
