@@ -106,19 +106,6 @@ def set_aside_after(output: Path, step: int, unshared: Collection[Path] = ()) ->
             log.notice(f"moved the {why} checkpoint to {kept}")
 
 
-def save(
-    output: Path,
-    record: Record,
-    weights: dict[str, Tensor],
-    optimizer_state: dict[str, Tensor],
-    keep: int,
-) -> Path:
-    """For a run with one output folder."""
-    folder = write(output, record, weights, optimizer_state)
-    prune(output, keep)
-    return folder
-
-
 def folder_of(output: Path, step: int) -> Path:
     return output / "checkpoints" / f"step-{step:08d}"
 

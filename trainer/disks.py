@@ -168,8 +168,6 @@ class Disks:
         optimizer_state: dict[str, Tensor],
         keep: int,
     ) -> Path:
-        if self.ranks.size == 1:
-            return checkpoint.save(self._output, record, weights, optimizer_state, keep)
         if self.keeps:
             checkpoint.write(self._output, record, weights, optimizer_state)
         # Until every disk holds the new one, an old one may be the newest that all hold.
