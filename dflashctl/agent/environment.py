@@ -44,10 +44,15 @@ def find_program(name: str, place: Place, first: Path | None = None) -> str | No
 
 
 def job_environment(
-    setting: Setting, python: Path, place: Place, tag: str | None, gpus: list[int] | None
+    setting: Setting,
+    python: Path | None,
+    place: Place,
+    tag: str | None = None,
+    gpus: list[int] | None = None,
 ) -> dict[str, str]:
     env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **setting["env"]}
-    env["PATH"] = f"{python.parent}:{env['PATH']}"
+    if python:
+        env["PATH"] = f"{python.parent}:{env['PATH']}"
     if tag:
         env[TAG_VARIABLE] = tag
     if gpus is not None:

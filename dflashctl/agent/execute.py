@@ -21,9 +21,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from .context import Context
-from .environment import find_interpreter, find_program, job_environment
+from .environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
 from .errors import UsageError
 from .messages import ExecuteRequest, Terminal, TerminalSize
+from .protocol import write_all
 from .runs import Run, history, latest_run
 from .sessions import supervised_run
 from .tmux import Tmux
@@ -99,7 +100,7 @@ def _attach(
             f"the run of {run.tag} has no tmux session any more",
             "read its log with `dflashctl watch`, or look around with `dflashctl shell`",
         )
-    names = {*request["env"], "PATH", "DFLASHCTL_TAG", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}
+    names = {*request["env"], "PATH", TAG_VARIABLE, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}
     public = {
         name: env[name]
         for name in sorted(names & env.keys())
@@ -156,9 +157,7 @@ class _Command:
     def feed(self, context: Context) -> None:
         with suppress(OSError):  # the command has closed its stdin
             while chunk := self.input.get():
-                view = memoryview(chunk)
-                while view:
-                    view = view[os.write(self._stdin, view) :]
+                write_all(self._stdin, chunk)
                 context.send(event="taken", data=None)
         if not self._on_a_terminal:
             os.close(self._stdin)

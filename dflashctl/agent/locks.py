@@ -14,9 +14,7 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
     """Hold an flock on a folder, which needs no free space."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _take(descriptor):
             on_wait()
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
@@ -28,16 +26,16 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 def shared(folder: Path) -> Iterator[Callable[[], bool]]:
     """Hold a lock that others may hold too. The function takes it for good, if nobody does."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-
-    def take() -> bool:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
-        yield take
+        yield lambda: _take(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

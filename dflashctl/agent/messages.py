@@ -20,6 +20,8 @@ ENDED_STATES = frozenset({"succeeded", "failed", "stopped", "lost"})
 # A card holds memory from here on: more than the CUDA context of a process that only looked at it.
 HELD_MIB = 1024
 NEARLY_FULL = 0.95
+# Room on a disk for a run's records and the start of its log. A launch refuses with less.
+SPARE_BYTES = 16_000_000
 
 
 class Place(TypedDict):

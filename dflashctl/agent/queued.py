@@ -15,7 +15,7 @@ from .logs.diagnosis import finding
 from .logs.pace import no_progress
 from .messages import Member, RunStatus, State
 from .processes import Process, ProcessId
-from .runs import Run, history, ids_in, is_meant, latest_run, number_of
+from .runs import Order, Run, history, ids_in, is_meant, latest_run, number_of
 from .storage import read_record, write_record
 from .workspace import Workspace
 
@@ -26,14 +26,7 @@ class Ending(TypedDict):
     hint: str
 
 
-class EntryRecord(TypedDict):
-    id: str
-    tag: str
-    session: str
-    release: str
-    command: str
-    args: list[str]
-    gpus: list[int] | None
+class EntryRecord(Order):
     member: Member | None
     queued: float
     waiter: ProcessId

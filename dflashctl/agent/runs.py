@@ -13,7 +13,7 @@ from typing import Literal, TypedDict
 
 from .environment import RUN_VARIABLE
 from .errors import NotFound
-from .messages import Member, StacksReport
+from .messages import LaunchRequest, Member, StacksReport
 from .processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from .storage import read_record, write_record
 from .text import some
@@ -32,15 +32,20 @@ class _Later(TypedDict, total=False):
     member: Member | None
 
 
-class RunRecord(_Later):
+class Order(TypedDict):
+    """What a launch asked for, as both a run and the queue record it."""
+
     id: str
     tag: str
     session: str
     release: str
     command: str
     args: list[str]
-    python: str
     gpus: list[int] | None
+
+
+class RunRecord(Order, _Later):
+    python: str
     copy_to: str | None
     clear: list[str]
     started: float
@@ -132,6 +137,18 @@ class Run:
 
     def alive(self) -> bool:
         return bool(self.supervisor() or self.job(all_processes()))
+
+
+def order_of(run_id: str, request: LaunchRequest) -> Order:
+    return {
+        "id": run_id,
+        "tag": request["tag"],
+        "session": request["session"],
+        "release": request["release"],
+        "command": request["command"],
+        "args": request["args"],
+        "gpus": request["gpus"],
+    }
 
 
 def is_meant(own_tag: str, member: Member | None, tag: str | None, group: str | None) -> bool:

@@ -7,11 +7,12 @@ import os
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from .context import Context
 from .errors import DflashctlError, explained, kind_of
-from .protocol import GREETING, Channel
+from .protocol import GREETING, Channel, write_all
 from .text import redact
 
 # Each module's functions that answer the request of their name. A module loads when it is asked.
@@ -39,9 +40,9 @@ def serve() -> None:
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     os.chdir("/")
-    channel = Channel(sys.stdin.buffer.read, _write)
+    channel = Channel(sys.stdin.buffer.read, partial(write_all, 1))
     with ExitStack() as cleanup, suppress(EOFError, BrokenPipeError):
-        _write(GREETING)
+        write_all(1, GREETING)
         request = channel.receive()
         context = Context(channel, request["place"], cleanup)
         if request["verbose"]:
@@ -60,12 +61,6 @@ def _trace_programs(context: Context) -> None:
             context.send(event="trace", data=words)
 
     sys.addaudithook(hook)
-
-
-def _write(data: bytes) -> None:
-    view = memoryview(data)
-    while view:
-        view = view[os.write(1, view) :]
 
 
 def _answer(context: Context, request: dict[str, Any]) -> None:

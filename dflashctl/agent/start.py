@@ -21,7 +21,7 @@ from .messages import LaunchRequest
 from .preflight import Plan
 from .processes import Process
 from .protocol import Channel
-from .runs import Run, RunRecord, history, note_turn
+from .runs import Run, RunRecord, history, note_turn, order_of
 from .sessions import Takeover
 from .storage import replacing, unused_path
 from .text import some
@@ -148,14 +148,8 @@ def _job(context: Context, archive: Path, request: LaunchRequest, plan: Plan) ->
 
 def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process) -> RunRecord:
     return {
-        "id": run_id,
-        "tag": request["tag"],
-        "session": request["session"],
-        "release": request["release"],
-        "command": request["command"],
-        "args": request["args"],
+        **order_of(run_id, request),
         "python": str(plan.python),
-        "gpus": request["gpus"],
         "copy_to": str(plan.copy_to) if plan.copy_to else None,
         # Not the default cache: its path may come from the laptop's environment.
         "clear": [] if request["clear"] is None else list(map(str, plan.caches)),

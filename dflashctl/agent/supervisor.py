@@ -54,7 +54,6 @@ class _Signals:
     """SIGTERM, Ctrl-C in the pane and `tmux kill-session` all stop the job as `stop` would."""
 
     def __init__(self) -> None:
-        self.stopping = False
         self.stopping_since: float | None = None
         self.must_terminate = False
         self.interrupted_by: str | None = None
@@ -63,13 +62,17 @@ class _Signals:
         for number in (signal.SIGQUIT, signal.SIGTSTP):
             signal.signal(number, lambda *_: None)
 
+    @property
+    def stopping(self) -> bool:
+        return self.stopping_since is not None
+
     def _handle(self, number: int, _: object) -> None:
         # In a shutdown, the SIGHUP of the dying tmux may come before our own SIGTERM.
         if self.interrupted_by and number == signal.SIGTERM:
             self.interrupted_by = "SIGTERM"
         if number != STOP_NOTICE and not self.stopping:
             self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
-        self.stopping, self.stopping_since = True, time.monotonic()
+        self.stopping_since = time.monotonic()
 
 
 class Supervisor:

@@ -17,7 +17,7 @@ from .preflight import check_ready
 from .processes import Process
 from .protocol import Channel
 from .queued import Ending, Entry, entries
-from .runs import Run, new_run_id, number_of
+from .runs import Run, new_run_id, number_of, order_of
 from .sessions import Takeover
 from .start import exclusive, in_tmux, replace_run, store_agent
 from .stop import STOP_NOTICE
@@ -68,13 +68,7 @@ def enqueue(context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obs
         entry = Entry(
             workspace,
             {
-                "id": run_id,
-                "tag": request["tag"],
-                "session": request["session"],
-                "release": request["release"],
-                "command": request["command"],
-                "args": request["args"],
-                "gpus": request["gpus"],
+                **order_of(run_id, request),
                 "member": request["member"],
                 "queued": time.time(),
                 "waiter": waiter.identity(),

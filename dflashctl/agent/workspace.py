@@ -10,12 +10,9 @@ from pathlib import Path
 
 from .errors import HostError, UsageError
 from .locks import locked
-from .messages import Place
+from .messages import SPARE_BYTES, Place
 from .storage import nearest_existing, read_record, write_record
 from .text import size
-
-# Room for a run's records and the start of its log.
-_SPARE_BYTES = 16_000_000
 
 
 def home(place: Place) -> Path:
@@ -34,9 +31,9 @@ def host_path(text: str, place: Place, base: Path | None = None) -> Path:
 def require_space(folder: Path, needed: int) -> None:
     folder = nearest_existing(folder)
     free = shutil.disk_usage(folder).free
-    if free < needed + _SPARE_BYTES:
+    if free < needed + SPARE_BYTES:
         raise HostError(
-            f"the disk at {folder} has {size(free)} free, and needs {size(needed + _SPARE_BYTES)}",
+            f"the disk at {folder} has {size(free)} free, and needs {size(needed + SPARE_BYTES)}",
             "free some space there, and try again",
         )
 

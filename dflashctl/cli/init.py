@@ -69,7 +69,7 @@ def init(
     with reporting(as_json):
         from dflashctl.cli.interview import interview
         from dflashctl.operations import init as operation
-        from dflashctl.views import console, prompts
+        from dflashctl.views import console
         from dflashctl.views.init import initialized
 
         if local and (ssh or container):
@@ -90,7 +90,7 @@ def init(
             result = operation.refresh_schema(options.path, force)
         else:
             operation.check_clear(options)
-            if prompts.can_prompt() and not (container or python or local or yes or as_json):
+            if console.can_prompt() and not (container or python or local or yes or as_json):
                 options = interview(options)
             result = operation.init(options)
         if as_json:

@@ -58,7 +58,7 @@ def setup(
             label = console.plain(labels.get(name, ""), "bold")
             console.show(label + setup_plan(plan), console.err if as_json else console.out)
         wanted = any(plan["steps"] for plan in plans.values()) and not dry_run
-        agreed = wanted and (yes or (prompts.can_prompt() and prompts.agree("Go ahead?")))
+        agreed = wanted and (yes or (console.can_prompt() and prompts.agree("Go ahead?")))
         if agreed:
             results = client.everywhere(
                 lambda one: one.apply_setup(

@@ -17,7 +17,7 @@ from dflashctl.agent.protocol import GREETING, Channel
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload
-from dflashctl.host.transport import Command
+from dflashctl.host.transport import Command, no_answer
 
 # On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
 _GREETING_PATIENCE = 60
@@ -179,10 +179,7 @@ class _Agent:
                 seen = seen[-len(GREETING) :] + chunk
             self._early = seen.partition(GREETING)[2]
             if GREETING not in seen and timer.finished.wait(0.05):
-                raise HostError(
-                    f"the host gave no answer in {patience:.0f} s",
-                    "check that it is up, and that its shell start-up files ask nothing",
-                )
+                raise no_answer(patience)
             return GREETING in seen
         finally:
             timer.cancel()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from dflashctl.agent.errors import HostError
 from dflashctl.agent.text import clean_bytes
 from dflashctl.host.machine import Machine
-from dflashctl.host.transport import Command
+from dflashctl.host.transport import Command, no_answer
 
 _BEGIN, _END = "dflashctl-script-begins", "dflashctl-script-ends "
 # If the connection drops, the second `cat` takes the output, so that dpkg is not cut off midway.
@@ -86,11 +86,8 @@ def _converse(
     finally:
         timer.cancel()
         code, errors = command.finish(timeout=1)
-    if late:
-        raise HostError(
-            f"the host gave no answer in {patience:.0f} s",
-            "check that it is up, and that its shell start-up files ask nothing",
-        )
+    if late and patience:
+        raise no_answer(patience)
     raise machine.explain_route(code, errors) or HostError(
         f"the host's shell ended early: {errors.strip() or f'exit code {code}'}",
         f"check that this works: {machine.typed('true')}",

@@ -59,6 +59,13 @@ def can_ask() -> bool:
         return False
 
 
+def no_answer(patience: float) -> HostError:
+    return HostError(
+        f"the host gave no answer in {patience:.0f} s",
+        "check that it is up, and that its shell start-up files ask nothing",
+    )
+
+
 def trace(argv: list[str]) -> None:
     """What -v shows. No secret is ever in a command line."""
     _log.debug("$ %s", shlex.join(argv))

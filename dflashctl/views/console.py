@@ -34,6 +34,12 @@ def show(renderable: RenderableType, console: Console = out) -> None:
     console.print(renderable, soft_wrap=isinstance(renderable, Text | Segments))
 
 
+def first_lines(lines: Sequence[str], most: int, indent: str = "  ") -> list[Text]:
+    """And one that counts the rest."""
+    rest = [Text(f"{indent}and {len(lines) - most:,} more", "dim")] if len(lines) > most else []
+    return [*(plain(indent + line) for line in lines[:most]), *rest]
+
+
 def labels(names: Sequence[str]) -> dict[str, str]:
     """Such as `a  | `, to stand before the lines of each member of a group."""
     return {name: f"{plain(name).plain:{max(map(len, names))}} | " for name in names}
@@ -55,9 +61,13 @@ def show_error(error: DflashctlError, member: str = "") -> None:
     show(text, err)
 
 
+def can_prompt() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+
 def confirm(reason: str) -> bool:
     """False when there is nobody to ask."""
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+    if not can_prompt():
         return False
     show(plain(reason, "yellow"), err)
     try:

@@ -8,7 +8,7 @@ from dflashctl.agent.text import count, size
 from dflashctl.operations.check import Checked
 from dflashctl.operations.deploy import Deployed
 from dflashctl.project.checks.faults import Fault
-from dflashctl.views.console import plain
+from dflashctl.views.console import first_lines, plain
 
 _MOST_PATHS = 20
 _MOST_WARNINGS = 10
@@ -63,11 +63,9 @@ def warnings(found: list[Fault], every: bool = False) -> list[Text]:
 
 
 def _paths(result: Deployed | RolledBack, every: bool) -> list[Text]:
-    rows = [f"  changed  {path}" for path in result["changed"]]
-    rows += [f"  removed  {path}" for path in result["removed"]]
-    if every or len(rows) <= _MOST_PATHS:
-        return list(map(plain, rows))
-    return [*map(plain, rows[:_MOST_PATHS]), Text(f"  and {len(rows) - _MOST_PATHS:,} more", "dim")]
+    rows = [f"changed  {path}" for path in result["changed"]]
+    rows += [f"removed  {path}" for path in result["removed"]]
+    return first_lines(rows, len(rows) if every else _MOST_PATHS)
 
 
 def fault(found: Fault) -> Text:

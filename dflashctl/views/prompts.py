@@ -1,6 +1,5 @@
 """Questions to a person at a terminal. They go to stderr, like all that is not a result."""
 
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,10 +7,6 @@ from dflashctl.agent.errors import CheckFailed
 from dflashctl.views.console import err, plain, show
 
 T = TypeVar("T")
-
-
-def can_prompt() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
 def ask(question: str, default: str, parse: Callable[[str], T]) -> T:

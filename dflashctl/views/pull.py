@@ -8,7 +8,7 @@ from rich.text import Text
 
 from dflashctl.agent.text import count, size
 from dflashctl.operations.pull import OnProgress, Pulled
-from dflashctl.views.console import err, plain
+from dflashctl.views.console import err, first_lines, plain
 
 _MOST_PATHS = 20
 
@@ -45,9 +45,7 @@ def pulled(result: Pulled) -> Text:
     fetched, skipped = result["fetched"], result["skipped"]
     if not fetched and not skipped:
         return plain(f"{result['tag']} has no such files yet")
-    rows = [plain(f"  fetched  {path}") for path in fetched[:_MOST_PATHS]]
-    if rest := fetched[_MOST_PATHS:]:
-        rows.append(Text(f"  and {len(rest):,} more", "dim"))
+    rows = first_lines([f"fetched  {path}" for path in fetched], _MOST_PATHS)
     summary = f"pulled {count(len(fetched), 'file')}, {size(result['bytes_received'])}"
     summary += f", into {result['to']}" + f"; {len(skipped):,} already here" * bool(skipped)
     return Text("\n").join([*rows, plain(summary, "green")])

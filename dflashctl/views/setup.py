@@ -4,7 +4,7 @@ from rich.text import Text
 
 from dflashctl.agent.text import some
 from dflashctl.operations.setup import SetupPlan, SetupResult
-from dflashctl.views.console import plain
+from dflashctl.views.console import first_lines, plain
 
 _MOST_REQUIREMENTS = 40
 _DONE = {
@@ -28,9 +28,7 @@ def setup_plan(plan: SetupPlan) -> Text:
     if "requirements" in steps:
         rows.append(plain(f"  pip install for {plan['python']}, from {some(plan['sources'])}:"))
         lines = [line.partition(" --hash")[0].strip() for line in plan["requirements"]]
-        rows += [plain(f"    {line}") for line in lines[:_MOST_REQUIREMENTS]]
-        if len(lines) > _MOST_REQUIREMENTS:
-            rows.append(Text(f"    and {len(lines) - _MOST_REQUIREMENTS:,} more", "dim"))
+        rows += first_lines(lines, _MOST_REQUIREMENTS, "    ")
     rows += [plain(f"note: {note}", "yellow") for note in plan["notes"]]
     return Text("\n").join(rows)
 

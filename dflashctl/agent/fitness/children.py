@@ -14,8 +14,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..environment import base_environment
-from ..messages import Place, Setting
 from ..text import clean_bytes, duration
 from .messages import Failure
 
@@ -27,14 +25,6 @@ _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 class Outcome(NamedTuple):
     output: str
     failure: Failure | None
-
-
-def environment_of(job: Setting, python: Path | None, place: Place) -> dict[str, str]:
-    """What a launch would give the job, but for what names a run."""
-    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **job["env"]}
-    if python:
-        env["PATH"] = f"{python.parent}:{env['PATH']}"
-    return env
 
 
 def run(argv: list[str], env: dict[str, str], patience: float, stdin: bytes = b"") -> Outcome:

@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..context import Context
-from ..environment import find_interpreter, find_program
+from ..environment import find_interpreter, find_program, job_environment
 from ..errors import HostError
 from ..messages import Gpu
 from ..nvidia import read_cards
 from ..storage import nearest_existing
 from ..workspace import home, host_path
 from . import driver, room
-from .children import environment_of, probe, run
+from .children import probe, run
 from .interpreter import describe
 from .messages import (
     Compiler,
@@ -46,7 +46,7 @@ class _Examination:
         self._python: Path | None = None
         with suppress(HostError):  # `interpreter` reports it
             self._python = find_interpreter(self._job["python"], self._place)
-        self._env = environment_of(self._job, self._python, self._place)
+        self._env = job_environment(self._job, self._python, self._place)
 
     def agent(self) -> str:
         return f"Python {sys.version.split()[0]} at {sys.executable}"

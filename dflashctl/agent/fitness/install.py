@@ -14,14 +14,19 @@ from collections import deque
 from pathlib import Path
 
 from ..context import Context
-from ..environment import RUN_VARIABLE, TAG_VARIABLE, find_interpreter, find_program
+from ..environment import (
+    RUN_VARIABLE,
+    TAG_VARIABLE,
+    find_interpreter,
+    find_program,
+    job_environment,
+)
 from ..errors import HostError, UsageError
 from ..locks import locked
 from ..processes import all_processes
 from ..storage import read_record, write_record
 from ..text import clean_bytes, redact
 from ..workspace import host_path
-from .children import environment_of
 from .interpreter import describe
 from .messages import EnvironmentRequest, EnvironmentState, Interpreter
 
@@ -77,7 +82,7 @@ class _Environment:
         context.secrets = job["secrets"]
         name = job["python"]
         self.python = host_path(name, place) if "/" in name else find_interpreter(name, place)
-        self._env = environment_of(job, self.python, place)
+        self._env = job_environment(job, self.python, place)
         wanted = json.dumps([request["requirements"], request["constraints"]])
         self._digest = hashlib.sha256(wanted.encode()).hexdigest()
 

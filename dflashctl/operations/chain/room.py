@@ -1,10 +1,10 @@
 """Room for a job: its workspace, the disks, /dev/shm and memory."""
 
 from dflashctl.agent.fitness.messages import Disk, MemoryFacts, SharedMemory
+from dflashctl.agent.messages import SPARE_BYTES
 from dflashctl.agent.text import count, size
 from dflashctl.operations.chain.visit import Verdict, Visit
 
-_FULL_DISK = 16_000_000  # a launch refuses from here on
 _SMALL_DISK = 10_000_000_000  # torch with CUDA, or one checkpoint
 _SMALL_SHM = 1_000_000_000
 _SMALL_MEMORY = 4_000_000_000
@@ -25,7 +25,7 @@ def disk(visit: Visit) -> Verdict:
     fix = f"see what fills it: {visit.inside('du', '-xh', '--max-depth=2', least['path'])}"
     if least["on_root"] and (resize := visit.pct("resize", "rootfs", "+50G")):
         fix += f"\nor enlarge it: {resize}"
-    return Verdict("error" if least["free"] < _FULL_DISK else "warning", message, fix)
+    return Verdict("error" if least["free"] < SPARE_BYTES else "warning", message, fix)
 
 
 def shared_memory(visit: Visit) -> Verdict:

@@ -58,8 +58,7 @@ def rollback(hosts: Sequence[Host], release: str | None, dry_run: bool) -> Rolle
     return with_members(results(answers, f"{_MIXED}rollback {target}")[0], answers)
 
 
-def require_one_release(hosts: Sequence[Host], releases: Sequence[str], hint: str) -> str:
+def require_one_release(hosts: Sequence[Host], releases: Sequence[str], hint: str) -> None:
     if len(set(releases)) > 1:
         pairs = (f"{h.config.name} {one}" for h, one in zip(hosts, releases, strict=True))
         raise CheckFailed(f"the members' releases differ: {', '.join(pairs)}", hint)
-    return releases[0]
