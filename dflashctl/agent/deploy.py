@@ -95,6 +95,7 @@ class _Deploy:
                 raise HostError(f"the host has lost {some(lost)}", "deploy again")
             releases.save(self.plan["release"], self._files, request["git"])
             releases.activate(self.plan["release"])
+            releases.hold(self.plan["release"], context)
             self._prune(request["keep"])
         self.close()
         if request["python"]:

@@ -26,8 +26,9 @@ _SHORTEST_PREFIX = 4
 
 def current_release(context: Context, query: ReleaseQuery) -> CurrentRelease:
     current = _current(context)
-    known = current.release == query["known"]
-    files = None if known else Releases(context.workspace).manifest(current.release)
+    stored = Releases(context.workspace)
+    stored.hold(current.release, context)
+    files = None if current.release == query["known"] else stored.manifest(current.release)
     return {"release": current.release, "age": time.time() - current.activated, "files": files}
 
 

@@ -23,9 +23,9 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 
 @contextmanager
-def shared(folder: Path) -> Iterator[Callable[[], bool]]:
+def shared(path: Path) -> Iterator[Callable[[], bool]]:
     """Hold a lock that others may hold too. The function takes it for good, if nobody does."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         yield lambda: _take(descriptor)

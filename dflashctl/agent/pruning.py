@@ -27,7 +27,7 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
     needed = {*names[: keep["releases"]], *releases.earlier()[:1], current and current.release}
     needed |= {run.record["release"] for run in history(workspace)}
     needed |= {entry.record["release"] for entry in entries(workspace) if not entry.cancelled()}
-    doomed = [name for name in names if name not in needed]
+    doomed = [name for name in names if name not in needed and not releases.is_held(name)]
     if not doomed:
         return []
 

@@ -6,11 +6,14 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
+from .context import Context
 from .errors import HostError
 from .hashing import CHUNK, hash_file
+from .locks import shared
 from .manifest import FileEntry, Manifest
 from .messages import GitState
 from .storage import read_record, replacing, write_record
@@ -112,6 +115,18 @@ class Releases:
             earlier = [current.release, *(name for name in earlier if name != release)]
         order = [name for name in self.names() if name != release]
         write_record(self._pointer, Current(release, time.time(), earlier, order)._asdict())
+
+    def hold(self, release: str, context: Context) -> None:
+        """A launch may follow, so it is not pruned until this agent holds another, or ends."""
+        if earlier := context.kept.pop("release", None):
+            earlier.close()
+        held = context.kept["release"] = context.cleanup.enter_context(ExitStack())
+        with suppress(FileNotFoundError):  # `verified` reports that
+            held.enter_context(shared(self.manifest_path(release)))
+
+    def is_held(self, release: str) -> bool:
+        with shared(self.manifest_path(release)) as alone:
+            return not alone()
 
     def verified(self, release: str) -> Manifest:
         """The manifest, once every file has its hash. Bad ones go, so a deploy sends them again."""

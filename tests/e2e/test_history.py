@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from tests.rig.kinds import here_and_in_container
 
 
@@ -192,3 +194,17 @@ def test_the_release_of_a_lost_launch_is_kept_until_its_record_goes(lab):
     assert queued in [one["release"] for one in releases(lab)]
     deploy(lab, "4")
     assert queued not in [one["release"] for one in releases(lab)]
+
+
+@pytest.mark.parametrize("flags", [["--deploy"], []])
+def test_a_release_is_not_pruned_while_its_launch_waits_for_an_answer(lab, flags):
+    lab.configure(keep_releases=1)
+    lab.sh("tmux new -d -s train 'sleep 600'")
+    deploy(lab, "asked for")
+    terminal = lab.terminal("launch", "--tag", "tl", *flags)
+    terminal.expect("[y/N]")
+    for text in "123":
+        deploy(lab, text)
+    terminal.type("y\r")
+    assert terminal.finish() == 0
+    assert lab.file("runs/tl/version.txt").read_text() == "asked for"
