@@ -9,11 +9,14 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from .compile_cache import inductor_cache, remove_compiled
 from .context import Context
 from .errors import UsageError
 from .processes import all_processes
 from .runs import Run
+from .text import count, some
 from .workspace import home
 
 # Nothing in these is a cache, except below /dev/shm.
@@ -21,18 +24,32 @@ _SYSTEM = ("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", 
 _SHARED = ("/dev/shm", "/var/cache", "/var/lib", "/var/log", "/var/tmp")
 
 
-def inductor_cache(env: Mapping[str, str]) -> str:
-    """Where torch.compile caches in this environment, by Inductor's own rule."""
-    if env.get("TORCHINDUCTOR_CACHE_DIR"):
-        return env["TORCHINDUCTOR_CACHE_DIR"]
-    user = _first(env, "LOGNAME", "USER", "LNAME", "USERNAME")
-    if not user:
-        try:
-            user = pwd.getpwuid(os.getuid()).pw_name
-        except KeyError:
-            user = f"uid_{os.getuid()}"
-    name = "torchinductor_" + re.sub(r'[\\/:*?"<>|]', "_", user)
-    return os.path.join(_first(env, "TMPDIR", "TEMP", "TMP") or "/tmp", name)
+class Cache(NamedTuple):
+    """A folder to clear. Its kind says what happens to files that torch.compile did not write.
+
+    `default` is Inductor's own folder and `inductor` is TORCHINDUCTOR_CACHE_DIR: such files stay.
+    `listed` is named by `clear`: they are removed. `outputs` is named by `clear` too, but lies in
+    the tag's folder or behind one of its links: they are moved to saved/.
+    """
+
+    folder: Path
+    kind: Literal["default", "inductor", "listed", "outputs"]
+
+
+def find_caches(
+    listed: list[Path] | None, env: Mapping[str, str], tag_folder: Path, links: Iterable[Path]
+) -> list[Cache]:
+    """Return the folders that `clear` lists, or if it is not set, the job's compile cache."""
+    if listed is None:
+        folder = tag_folder / inductor_cache(env)
+        default = inductor_cache({**env, "TORCHINDUCTOR_CACHE_DIR": ""})
+        return [Cache(folder, "default" if folder == Path(default) else "inductor")]
+
+    def may_hold_outputs(folder: Path) -> bool:
+        by_name = Path(os.path.normpath(folder)).is_relative_to(tag_folder)
+        return by_name or _inside(folder.resolve(), [tag_folder, *links])
+
+    return [Cache(one, "outputs" if may_hold_outputs(one) else "listed") for one in listed]
 
 
 def check_clearable(context: Context, folder: Path, tag: str, precious: Mapping[Path, str]) -> None:
@@ -45,31 +62,52 @@ def check_clearable(context: Context, folder: Path, tag: str, precious: Mapping[
         )
 
 
-def clear(context: Context, folders: Iterable[Path], other_runs: list[Run]) -> None:
-    for folder in filter(Path.is_dir, folders):
-        real = folder.resolve()
+def clear_caches(context: Context, caches: Iterable[Cache], other_runs: list[Run]) -> None:
+    """Clear each cache that no other live run uses, and say what went and what stayed."""
+    for cache in caches:
+        folder, real = cache.folder, cache.folder.resolve()
+        if not folder.is_dir():
+            continue
         users = [run.tag for run in other_runs if any(_overlap(real, c) for c in _caches_of(run))]
         if users:
             context.notice(f"kept {folder}: the live run {users[0]} uses it")
             continue
         try:
-            _remove(folder, real)
+            _clear(context, cache)
         except OSError as error:
             # The old run is already gone, and a stale cache is better than no run.
             context.notice(f"could not clear {folder}: {error.strerror} at {error.filename}")
-        else:
+
+
+def _clear(context: Context, cache: Cache) -> None:
+    folder, kind = cache
+    removed = remove_compiled(folder, kind == "default")
+    rest = sorted(folder.iterdir())
+    names = some([entry.name for entry in rest])
+    if not rest:
+        if removed:
             context.notice(f"cleared {folder}")
-
-
-def _remove(folder: Path, real: Path) -> None:
-    for entry in real.iterdir():
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
-    if not folder.is_symlink():
-        with suppress(OSError):  # a mount point stays, empty
-            real.rmdir()
+    elif kind == "listed":
+        for entry in rest:
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+        context.notice(f"cleared {folder}")
+    elif kind == "outputs":
+        saved = context.workspace.new_saved_folder(folder.name)
+        saved.mkdir(parents=True)
+        for entry in rest:
+            shutil.move(entry, saved / entry.name)
+        context.notice(f"cleared {folder}, and moved what may be outputs ({names}) to {saved}")
+    else:
+        done = (
+            f"cleared {count(removed, 'compiled file')} from" if removed else "cleared nothing in"
+        )
+        context.notice(f"{done} {folder}, and kept what torch.compile did not write: {names}")
+    if kind != "inductor" and not folder.is_symlink():
+        with suppress(OSError):  # it is not empty, or it is a mount point
+            folder.rmdir()
 
 
 def _problem(context: Context, folder: Path, tag: str, precious: Mapping[Path, str]) -> str | None:
@@ -125,7 +163,3 @@ def _inside(path: Path, folders: Iterable[Path]) -> bool:
 
 def _overlap(one: Path, other: Path) -> bool:
     return one.is_relative_to(other) or other.is_relative_to(one)
-
-
-def _first(env: Mapping[str, str], *names: str) -> str | None:
-    return next((env[name] for name in names if env.get(name)), None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -15,7 +14,7 @@ from .context import Context
 from .hashing import hash_file
 from .manifest import FileEntry, Manifest, parents
 from .releases import Releases
-from .storage import is_litter, read_record, replacing, unused_path, write_record
+from .storage import is_litter, read_record, replacing, write_record
 from .text import some
 
 
@@ -152,8 +151,7 @@ class Checkout:
 
     @cached_property
     def _saved_folder(self) -> Path:
-        stem = f"{self.folder.name}.{time.strftime('%Y%m%d-%H%M%S')}"
-        return unused_path(self._context.workspace.saved, stem)
+        return self._context.workspace.new_saved_folder(self.folder.name)
 
 
 def _is_executable(path: Path) -> bool:

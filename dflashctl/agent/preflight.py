@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from .caches import check_clearable, inductor_cache
+from .caches import Cache, check_clearable, find_caches
 from .context import Context
 from .environment import find_interpreter, find_program, job_environment, with_rendezvous
 from .errors import CheckFailed, HostError, UsageError
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     env: dict[str, str]
     links: dict[str, Path]
     copy_to: Path | None
-    caches: list[Path]
+    caches: list[Cache]
 
 
 def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run]) -> Plan:
@@ -47,18 +47,18 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     if request["member"]:
         env = with_rendezvous(env, request["member"])
     folder = context.workspace.tag_folder(request["tag"])
-    caches = [folder / inductor_cache(env)]
-    if request["clear"] is not None:
-        caches = [host_path(cache, place, folder) for cache in request["clear"]]
+    links = {name: host_path(to, place) for name, to in request["links"].items()}
+    clear = request["clear"]
+    listed = None if clear is None else [host_path(name, place, folder) for name in clear]
     plan = Plan(
         files=Releases(context.workspace).verified(request["release"]),
         folder=folder,
         python=python,
         argv=_bash_command(context, request),
         env=env,
-        links={name: host_path(to, place) for name, to in request["links"].items()},
+        links=links,
         copy_to=host_path(to, place).resolve() if (to := request["copy_to"]) else None,
-        caches=caches,
+        caches=find_caches(listed, env, folder, links.values()),
     )
     _check_runs([str(python), "-I", "-S", "-c", ""], f"the job's interpreter {python} does not run")
     _check_policy(plan.argv[0], request["policy"])
@@ -72,7 +72,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     if not request["keep_cache"]:
         precious = _precious(context, plan)
         for cache in plan.caches:
-            check_clearable(context, cache, request["tag"], precious)
+            check_clearable(context, cache.folder, request["tag"], precious)
     return plan
 
 

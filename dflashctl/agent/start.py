@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from . import caches, handoff
+from . import handoff
+from .caches import clear_caches
 from .checkout import Checkout
 from .context import Context
 from .errors import HostError
@@ -49,7 +50,7 @@ def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, ru
     takeover.stop()
     _check_out(context, request, plan)
     if not request["keep_cache"]:
-        caches.clear(context, plan.caches, takeover.staying)
+        clear_caches(context, plan.caches, takeover.staying)
     _keep_old_log(context, request["tag"])
     job = _job(context, archive, request, plan)
     with in_tmux(tmux, request["session"], archive, "supervise", run_id) as (supervisor, channel):
@@ -152,7 +153,7 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         "python": str(plan.python),
         "copy_to": str(plan.copy_to) if plan.copy_to else None,
         # Not the default cache: its path may come from the laptop's environment.
-        "clear": [] if request["clear"] is None else list(map(str, plan.caches)),
+        "clear": [] if request["clear"] is None else [str(c.folder) for c in plan.caches],
         "started": time.time(),
         "supervisor": supervisor.identity(),
         "old_log": None,

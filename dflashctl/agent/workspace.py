@@ -6,12 +6,13 @@ import os
 import pwd
 import shutil
 import stat
+import time
 from pathlib import Path
 
 from .errors import HostError, UsageError
 from .locks import locked
 from .messages import SPARE_BYTES, Place
-from .storage import nearest_existing, read_record, write_record
+from .storage import nearest_existing, read_record, unused_path, write_record
 from .text import size
 
 
@@ -95,6 +96,10 @@ class Workspace:
 
     def log(self, tag: str) -> Path:
         return self.root / f"train_{tag}.log"
+
+    def new_saved_folder(self, name: str) -> Path:
+        """Return an unused path under saved/, for files that would otherwise be lost."""
+        return unused_path(self.saved, f"{name}.{time.strftime('%Y%m%d-%H%M%S')}")
 
     def _check_owner(self, project: str) -> None:
         if self.private.exists() and self.private.stat().st_uid != os.getuid():
