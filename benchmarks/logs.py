@@ -19,8 +19,8 @@ from statistics import median
 
 from benchmarks.log_samples import write_log
 from dflashctl.agent.logs.failures import IN_THE_LOG
-from dflashctl.agent.logs.wordings import regex_of
-from dflashctl.agent.processes import Process
+from dflashctl.agent.logs.signatures import regex_of
+from dflashctl.agent.system.processes import Process
 
 MB = 1_000_000
 CLI = [sys.executable, "-m", "dflashctl"]

@@ -5,7 +5,7 @@
 
 from typing import TYPE_CHECKING
 
-from dflashctl.agent.errors import CheckFailed, DflashctlError, HostError, UsageError
+from dflashctl.agent.common.errors import CheckFailed, DflashctlError, HostError, UsageError
 
 if TYPE_CHECKING:
     from dflashctl.api import Client, connect

@@ -11,21 +11,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.load import HostConfig, Inventory
 from dflashctl.config.values import parse_duration, parse_gpus, parse_session, parse_tag, parsed
 from dflashctl.host.connection import Host
 
 if TYPE_CHECKING:
-    from dflashctl.agent import messages
-    from dflashctl.agent.messages import RunStatus
+    from dflashctl.agent.common import messages
+    from dflashctl.agent.common.messages import RunStatus
     from dflashctl.operations.check import Checked
     from dflashctl.operations.deploy import Deployed
-    from dflashctl.operations.doctor import Check, DoctorReport
-    from dflashctl.operations.execute import Executed, Streams
+    from dflashctl.operations.doctor.checklist import Check, DoctorReport
+    from dflashctl.operations.exec import Executed, Streams
     from dflashctl.operations.group.members import Answer
-    from dflashctl.operations.history import Difference
     from dflashctl.operations.pull import Pulled
+    from dflashctl.operations.releases import Difference
     from dflashctl.operations.setup import SetupPlan, SetupResult
 
 T = TypeVar("T")
@@ -217,7 +217,7 @@ class Client:
 
     def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
         """Make an earlier release the current one."""
-        from dflashctl.operations.history import rollback
+        from dflashctl.operations.releases import rollback
 
         if self.is_group:
             from dflashctl.operations.group import releases
@@ -252,7 +252,7 @@ class Client:
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
         """One host's releases, the last to be current first."""
-        from dflashctl.operations.history import releases
+        from dflashctl.operations.releases import releases
 
         return releases(self._one, _count(limit))
 
@@ -260,7 +260,7 @@ class Client:
         self, old: str | None = None, new: str | None = None, *, names_only: bool = False
     ) -> Difference:
         """From `old`, else one host's current release, to `new`, else the working tree."""
-        from dflashctl.operations.history import diff
+        from dflashctl.operations.releases import diff
 
         return diff(self._one, _name(old), _name(new), names_only)
 
@@ -286,7 +286,7 @@ class Client:
         self, *, patience: float | str | None = None, on_check: Callable[[Check], None] = _ignore
     ) -> DoctorReport:
         """Check each link from the laptop to torch on one host. The result has `fit`."""
-        from dflashctl.operations.doctor import PATIENCE, doctor
+        from dflashctl.operations.doctor.checklist import PATIENCE, doctor
 
         return doctor(
             self._one, on_check, parsed("--patience", parse_duration, patience) or PATIENCE
@@ -314,7 +314,7 @@ class Client:
         self, argv: Sequence[str], *, tag: str | None = None, input: bytes | str = b""
     ) -> Executed:
         """Run a program on one host. The result has `exit_code`, `stdout` and `stderr`."""
-        from dflashctl.operations.execute import Captured
+        from dflashctl.operations.exec import Captured
 
         streams = Captured(input.encode() if isinstance(input, str) else input)
         code = self.interact("exec", streams, argv, tag=tag)
@@ -330,7 +330,7 @@ class Client:
         read_only: bool = False,
     ) -> int:
         # For the command line, which joins its own terminal to it. Not a public method.
-        from dflashctl.operations.execute import execute
+        from dflashctl.operations.exec import execute
 
         if kind == "exec" and not argv:
             raise UsageError("there is no command to run", "such as: dflashctl exec -- ls -l")

@@ -10,28 +10,28 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from .context import Context
-from .errors import DflashctlError, explained, kind_of
-from .protocol import GREETING, Channel, write_all
-from .text import redact
+from .common.errors import DflashctlError, explained, kind_of
+from .common.protocol import GREETING, Channel, write_all
+from .common.text import redact
+from .store.context import Context
 
 # Each module's functions that answer the request of their name. A module loads when it is asked.
 _HANDLERS = {
-    "deploy": ("plan_deploy", "commit_deploy"),
-    "history": ("current_release", "releases", "rollback", "manifest", "contents"),
-    "launch": ("launch_defaults", "past_run", "launch"),
-    "stop": ("stop",),
-    "status": ("status", "status_of_launch", "runs"),
-    "diagnose": ("diagnose",),
-    "stacks": ("stacks",),
-    "watch": ("watch",),
-    "overview": ("overview", "curves"),
-    "gpus": ("gpus",),
-    "outputs": ("list_outputs", "send_outputs"),
-    "execute": ("execute",),
-    "fitness.examine": ("examine",),
-    "fitness.install": ("environment_state", "install_environment"),
-    "rendezvous": ("offer_rendezvous", "reach_rendezvous", "close_rendezvous"),
+    "handlers.deploy": ("plan_deploy", "commit_deploy"),
+    "handlers.releases": ("current_release", "releases", "rollback", "manifest", "contents"),
+    "handlers.launch": ("launch_defaults", "past_run", "launch"),
+    "handlers.stop": ("stop",),
+    "handlers.status": ("status", "status_of_launch", "runs"),
+    "handlers.diagnose": ("diagnose",),
+    "handlers.stacks": ("stacks",),
+    "handlers.watch": ("watch",),
+    "handlers.top": ("overview", "curves"),
+    "handlers.gpus": ("gpus",),
+    "handlers.pull": ("list_outputs", "send_outputs"),
+    "handlers.exec": ("execute",),
+    "handlers.doctor": ("examine",),
+    "handlers.setup": ("environment_state", "install_environment"),
+    "handlers.rendezvous": ("offer_rendezvous", "reach_rendezvous", "close_rendezvous"),
 }
 
 

@@ -21,13 +21,18 @@ COMMANDS = {
     "Look closer": {
         "diagnose": "diagnose",
         "stacks": "diagnose",
-        "top": "pictures",
-        "plot": "pictures",
-        "exec": "execute",
-        "shell": "execute",
-        "attach": "execute",
+        "top": "plot",
+        "plot": "plot",
+        "exec": "exec",
+        "shell": "exec",
+        "attach": "exec",
     },
-    "History": {"runs": "status", "releases": "history", "diff": "history", "rollback": "history"},
+    "History": {
+        "runs": "status",
+        "releases": "releases",
+        "diff": "releases",
+        "rollback": "releases",
+    },
     "Set up": {"init": "init", "setup": "setup", "doctor": "doctor", "check": "deploy"},
 }
 _NO_HEAD_START = ("check", "diagnose", "doctor", "init", "setup", "top")

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import typer
 
-from dflashctl.agent.errors import CheckFailed, DflashctlError, HostError
+from dflashctl.agent.common.errors import CheckFailed, DflashctlError, HostError
 from dflashctl.head_start import HEAD_START
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from dflashctl.agent.messages import RunStatus
+    from dflashctl.agent.common.messages import RunStatus
     from dflashctl.api import Client
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ def report_each(
 
 
 def exit_by_verdict(status: "RunStatus", bad: bool = False) -> NoReturn:
-    from dflashctl.agent.messages import BAD_STATES
+    from dflashctl.agent.common.messages import BAD_STATES
 
     if any(found["id"] == "unreachable" for found in status["findings"]):
         raise typer.Exit(HostError.exit_code)

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.common import exit_by_verdict, opened, report, report_each, reporting
 from dflashctl.cli.options import ConfigOption, HostOption, JsonOption, TagOption
 
 if TYPE_CHECKING:
-    from dflashctl.agent.messages import Finding
+    from dflashctl.agent.common.messages import Finding
 
 
 def diagnose(

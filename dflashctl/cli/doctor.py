@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dflashctl.agent.errors import HostError
+from dflashctl.agent.common.errors import HostError
 from dflashctl.cli.common import opened, report_each
 from dflashctl.cli.options import ConfigOption, HostOption, JsonOption
 

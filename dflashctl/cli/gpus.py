@@ -11,7 +11,7 @@ from dflashctl.cli.options import ConfigOption, HostOption, JsonOption
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from dflashctl.agent.messages import GpuReport
+    from dflashctl.agent.common.messages import GpuReport
     from dflashctl.api import Client
 
 _SECONDS_BETWEEN_READINGS = 1.0

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.common import reporting
 from dflashctl.cli.options import JsonOption
 
@@ -67,7 +67,7 @@ def init(
     It asks nothing once it has --container, --python, --local, --yes or --json.
     """
     with reporting(as_json):
-        from dflashctl.cli.interview import interview
+        from dflashctl.cli.init_prompts import interview
         from dflashctl.operations import init as operation
         from dflashctl.views import console
         from dflashctl.views.init import initialized

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.common import opened, report
 from dflashctl.cli.deploy import show_warnings
 from dflashctl.cli.options import (
@@ -64,8 +64,8 @@ def launch(
     with opened(host, config, as_json, _AFTER_CTRL_C) as client:
         from dflashctl.project.tags import remember_tags
         from dflashctl.views import console
-        from dflashctl.views.follow import StatusLine
         from dflashctl.views.status import details
+        from dflashctl.views.watch import StatusLine
 
         # `launch exp2` must not pass for a relaunch of the live tag with an argument.
         if args and sys.argv[-len(args) - 1 :] != ["--", *args]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dflashctl.agent.errors import DflashctlError
+from dflashctl.agent.common.errors import DflashctlError
 
 
 def complete_host(context: typer.Context, incomplete: str) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dflashctl.agent.errors import CheckFailed, UsageError
+from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.cli.common import opened
 from dflashctl.cli.options import ConfigOption, HostOption, JsonOption
 

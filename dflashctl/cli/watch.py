@@ -12,7 +12,7 @@ from dflashctl.cli.options import ConfigOption, HostOption, JsonOption, TagOptio
 from dflashctl.config.values import parse_pattern, parsed
 
 if TYPE_CHECKING:
-    from dflashctl.agent.messages import WatchResult
+    from dflashctl.agent.common.messages import WatchResult
     from dflashctl.api import Client
 
 _MOST_LINES = 100_000
@@ -50,7 +50,7 @@ def watch(
 ) -> None:
     """Show the log's last lines, then follow it until the run ends or goes wrong."""
     with opened(host, config, as_json) as client:
-        from dflashctl.agent.messages import BAD_STATES
+        from dflashctl.agent.common.messages import BAD_STATES
         from dflashctl.views.console import notice
 
         patterns = [parsed("--grep", parse_pattern, pattern) or "" for pattern in grep or ()]
@@ -79,7 +79,7 @@ def _follow(
     client: "Client", start: Callable[..., "WatchResult"], patterns: list[str], as_json: bool
 ) -> "WatchResult":
     from dflashctl.views.console import show_json
-    from dflashctl.views.follow import Follower, JsonFollower, StatusLine
+    from dflashctl.views.watch import Follower, JsonFollower, StatusLine
 
     with StatusLine() as line:
         view = JsonFollower(client.name) if as_json else Follower(line, patterns, _labels(client))
@@ -94,9 +94,9 @@ def _look_once(
     client: "Client", start: Callable[..., "WatchResult"], patterns: list[str], as_json: bool
 ) -> "WatchResult":
     from dflashctl.views.console import show, show_json
-    from dflashctl.views.follow import Follower, StatusLine
     from dflashctl.views.gpus import gpu_report, gpu_reports
     from dflashctl.views.status import verdict
+    from dflashctl.views.watch import Follower, StatusLine
 
     labels = _labels(client)
     if not as_json:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from dflashctl.agent.manifest import parents
+from dflashctl.agent.common.manifest import parents
 from dflashctl.config.values import (
     Destination,
     parse_duration,

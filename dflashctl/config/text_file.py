@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 
 _MARKED = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}|\$\{")
 

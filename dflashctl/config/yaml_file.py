@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.text_file import read_at_most, wide_encoding
 
 Location = tuple[str | int, ...]

@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from dflashctl.agent import errors
-from dflashctl.agent.errors import HostError
-from dflashctl.agent.messages import Place
-from dflashctl.agent.protocol import GREETING, Channel
+from dflashctl.agent.common import errors
+from dflashctl.agent.common.errors import HostError
+from dflashctl.agent.common.messages import Place
+from dflashctl.agent.common.protocol import GREETING, Channel
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload

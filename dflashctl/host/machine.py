@@ -6,13 +6,13 @@ import shlex
 import shutil
 import sys
 
-from dflashctl.agent.errors import HostError
+from dflashctl.agent.common.errors import HostError
 from dflashctl.config.load import HostConfig
 from dflashctl.config.values import Destination
 from dflashctl.config.variables import expand
-from dflashctl.host.openssh import OpenSsh
-from dflashctl.host.pct import Pct
-from dflashctl.host.ssh_config import SshTarget
+from dflashctl.host.proxmox.pct import Pct
+from dflashctl.host.ssh.config import SshTarget
+from dflashctl.host.ssh.openssh import OpenSsh
 from dflashctl.host.transport import Command, Local, Transport
 
 _NOT_FOUND = 127
@@ -95,7 +95,7 @@ def _ssh_transport(config: HostConfig, target: SshTarget) -> Transport:
     needs_fabric = settings.password or os.name == "nt" or not shutil.which("ssh")
     if settings.transport == "openssh" or (settings.transport == "auto" and not needs_fabric):
         return OpenSsh(target, settings.connect_timeout)
-    from dflashctl.host.fabric_ssh import FabricSsh  # slow to import
+    from dflashctl.host.ssh.fabric_ssh import FabricSsh
 
     password = expand(settings.password, "`password`") if settings.password else None
     return FabricSsh(target, settings.connect_timeout, password)

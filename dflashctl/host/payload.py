@@ -15,7 +15,7 @@ _READ_AND_RUN = "import sys;i=sys.stdin.buffer;exec(i.read(int(i.readline() or 0
 ARGUMENTS = ["-I", "-S", "-B", "-X", "utf8", "-c", _READ_AND_RUN]
 
 _FOLDER = Path(agent.__file__).parent
-_MAIN = "from dflashctl_agent.modes import main\nmain()\n"
+_MAIN = "from dflashctl_agent.daemon import main\nmain()\n"
 _PACKING = threading.Lock()
 
 

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
-from dflashctl.agent.errors import HostError
+from dflashctl.agent.common.errors import HostError
 
 _KEPT_ERRORS = 1 << 14
 # False in a thread that works behind a screen, where a prompt would go unseen.

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TypedDict
 
 from dflashctl.config.load import HostConfig
-from dflashctl.operations.masking import Mask
-from dflashctl.project.checks.advice import advise
+from dflashctl.operations.redaction import Mask
 from dflashctl.project.checks.faults import Fault, FaultsFound
+from dflashctl.project.checks.warnings import advise
 from dflashctl.project.scan import Scan, scan
 
 

@@ -6,8 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from dflashctl.agent.messages import Bundle, CommitRequest, DeployPlan, DeployRequest, GitState
-from dflashctl.agent.text import size
+from dflashctl.agent.common.messages import (
+    Bundle,
+    CommitRequest,
+    DeployPlan,
+    DeployRequest,
+    GitState,
+)
+from dflashctl.agent.common.text import size
 from dflashctl.host.connection import Host
 from dflashctl.host.transport import UploadFailed
 from dflashctl.operations.background import Background

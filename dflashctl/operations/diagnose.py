@@ -11,11 +11,11 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypedDict
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.messages import Finding, Progress, RunQuery, RunStatus
 from dflashctl.agent.logs import diagnosis
-from dflashctl.agent.logs.health import Health
+from dflashctl.agent.logs.analyzer import Health
 from dflashctl.agent.logs.reader import CHUNK, pieces_of
-from dflashctl.agent.messages import Finding, Progress, RunQuery, RunStatus
 from dflashctl.config.text_file import wide_encoding
 from dflashctl.config.variables import secrets_in
 
@@ -49,7 +49,7 @@ class _Readable(Protocol):
 
 
 def of_run(host: "Host", tag: str | None = None) -> RunStatus:
-    from dflashctl.operations.masking import Mask
+    from dflashctl.operations.redaction import Mask
 
     result: RunStatus = host.request("diagnose", RunQuery(tag=tag))
     return Mask(host.config).status(result)

@@ -1,6 +1,6 @@
 """`gpus`: the host's cards."""
 
-from dflashctl.agent.messages import GpuReport
+from dflashctl.agent.common.messages import GpuReport
 from dflashctl.host.connection import Host
 
 

@@ -9,18 +9,18 @@ from typing import TypedDict
 
 from pydantic import ValidationError
 
-from dflashctl.agent.errors import CheckFailed, UsageError
-from dflashctl.agent.storage import nearest_existing, replacing, unused_path
-from dflashctl.agent.text import some
+from dflashctl.agent.common.errors import CheckFailed, UsageError
+from dflashctl.agent.common.files import nearest_existing, replacing, unused_path
+from dflashctl.agent.common.text import some
 from dflashctl.config.load import HostConfig
 from dflashctl.config.schema import SCHEMA_FILE, TITLE
 from dflashctl.config.settings import Settings
 from dflashctl.config.template import hosts_yaml
-from dflashctl.host import node
 from dflashctl.host.connection import Host
-from dflashctl.host.pythons import Python, find_pythons
+from dflashctl.host.proxmox import node
+from dflashctl.host.shell.pythons import Python, find_pythons
 from dflashctl.operations.setup import default_python
-from dflashctl.project.starter import starter
+from dflashctl.project.bundled_trainer import starter
 
 DEFAULT_RECIPE = "smollm2"
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dflashctl.agent.errors import DflashctlError, NeedsConfirmation, UsageError
-from dflashctl.agent.hashing import release_id
-from dflashctl.agent.manifest import changed_paths
-from dflashctl.agent.messages import (
+from dflashctl.agent.common.errors import DflashctlError, NeedsConfirmation, UsageError
+from dflashctl.agent.common.hashing import release_id
+from dflashctl.agent.common.manifest import changed_paths
+from dflashctl.agent.common.messages import (
     CurrentRelease,
     DefaultsQuery,
     LaunchDefaults,
@@ -18,11 +18,11 @@ from dflashctl.agent.messages import (
     ReleaseQuery,
     RunStatus,
 )
-from dflashctl.agent.text import duration, some
+from dflashctl.agent.common.text import duration, some
 from dflashctl.host.connection import Host
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
-from dflashctl.operations.masking import Mask
-from dflashctl.operations.setting import job_setting
+from dflashctl.operations.job_env import job_setting
+from dflashctl.operations.redaction import Mask
 from dflashctl.project.scan import scan
 
 

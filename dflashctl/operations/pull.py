@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
-from dflashctl.agent.errors import CheckFailed, NotFound, UsageError
-from dflashctl.agent.messages import Output, Outputs, OutputsQuery
-from dflashctl.agent.text import some
+from dflashctl.agent.common.errors import CheckFailed, NotFound, UsageError
+from dflashctl.agent.common.messages import Output, Outputs, OutputsQuery
+from dflashctl.agent.common.text import some
 from dflashctl.host.connection import ConnectionLost, Host
-from dflashctl.project.memo import Memo
-from dflashctl.project.target import Target, default_folder
+from dflashctl.project.cache import Memo
+from dflashctl.project.pull_folder import Target, default_folder
 
 _TRIES = 3
 

@@ -2,8 +2,8 @@
 
 import time
 
-from dflashctl.agent.errors import HostError
-from dflashctl.host.ssh_errors import Untrusted
+from dflashctl.agent.common.errors import HostError
+from dflashctl.host.ssh.errors import Untrusted
 
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 10.0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dflashctl.agent.messages import (
+from dflashctl.agent.common.messages import (
     CurvesQuery,
     RunQuery,
     RunsQuery,
@@ -15,7 +15,7 @@ from dflashctl.agent.messages import (
     TagCurves,
 )
 from dflashctl.host.connection import Host
-from dflashctl.operations.masking import Mask
+from dflashctl.operations.redaction import Mask
 
 _PLOTTED_POINTS = 2000
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from dflashctl.agent.errors import CheckFailed, HostError, UsageError
-from dflashctl.agent.fitness.messages import EnvironmentRequest, EnvironmentState
-from dflashctl.agent.messages import Setting
-from dflashctl.agent.text import some
+from dflashctl.agent.common.errors import CheckFailed, HostError, UsageError
+from dflashctl.agent.common.host_facts import EnvironmentRequest, EnvironmentState
+from dflashctl.agent.common.messages import Setting
+from dflashctl.agent.common.text import some
 from dflashctl.config.load import HostConfig
-from dflashctl.host import system
 from dflashctl.host.connection import Host
 from dflashctl.host.machine import NoPython
-from dflashctl.operations.masking import Mask
-from dflashctl.operations.setting import job_setting
+from dflashctl.host.shell import packages as system
+from dflashctl.operations.job_env import job_setting
+from dflashctl.operations.redaction import Mask
 from dflashctl.project.requirements import Requirements, read_requirements
 
 # A package, and the programs that show that it is not needed.

@@ -6,13 +6,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dflashctl.agent.errors import DflashctlError, HostError
-from dflashctl.agent.messages import Overview
+from dflashctl.agent.common.errors import DflashctlError, HostError
+from dflashctl.agent.common.messages import Overview
 from dflashctl.config.load import HostConfig
 from dflashctl.host.connection import Host
 from dflashctl.host.transport import MAY_PROMPT
-from dflashctl.operations.masking import Mask
 from dflashctl.operations.reconnect import Backoff
+from dflashctl.operations.redaction import Mask
 
 
 class HostReport(Overview):

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dflashctl.agent.errors import HostError, UsageError
-from dflashctl.agent.messages import RunStatus, WatchRequest, WatchResult
-from dflashctl.agent.text import duration
+from dflashctl.agent.common.errors import HostError, UsageError
+from dflashctl.agent.common.messages import RunStatus, WatchRequest, WatchResult
+from dflashctl.agent.common.text import duration
 from dflashctl.config.load import HostConfig
 from dflashctl.config.values import parse_duration, parse_pattern, parsed
 from dflashctl.host.connection import ConnectionLost, Host
-from dflashctl.operations.masking import Mask
 from dflashctl.operations.reconnect import Backoff
+from dflashctl.operations.redaction import Mask
 
 _LONGEST_OUTAGE = 15 * 60.0
 

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dflashctl.agent.errors import CheckFailed
-from dflashctl.agent.hashing import CHUNK
-from dflashctl.agent.manifest import Manifest
-from dflashctl.agent.protocol import data_frame
+from dflashctl.agent.common.errors import CheckFailed
+from dflashctl.agent.common.hashing import CHUNK
+from dflashctl.agent.common.manifest import Manifest
+from dflashctl.agent.common.protocol import data_frame
 
 
 def frames(root: Path, files: Manifest, paths: list[str]) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Container
 from pathlib import Path
 
-from dflashctl.agent.messages import GitState
+from dflashctl.agent.common.messages import GitState
 
 
 def git(folder: Path, *arguments: str) -> str:

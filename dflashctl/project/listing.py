@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from dflashctl.agent.errors import CheckFailed, UsageError
-from dflashctl.agent.manifest import parents
+from dflashctl.agent.common.errors import CheckFailed, UsageError
+from dflashctl.agent.common.manifest import parents
 from dflashctl.project.git import git
 
 MOST_FILES = 100_000

@@ -14,8 +14,8 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from dflashctl.agent.errors import UsageError
-from dflashctl.agent.text import some
+from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.text import some
 from dflashctl.config.text_file import read_at_most, wide_encoding
 
 if sys.version_info >= (3, 11):

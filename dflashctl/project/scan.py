@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dflashctl import __version__
-from dflashctl.agent.hashing import CHUNK
-from dflashctl.agent.manifest import Manifest
+from dflashctl.agent.common.hashing import CHUNK
+from dflashctl.agent.common.manifest import Manifest
 from dflashctl.config.load import HostConfig
+from dflashctl.project.cache import Memo
 from dflashctl.project.checks.data import check_yaml
 from dflashctl.project.checks.faults import Fault
 from dflashctl.project.checks.python import check_python, is_python
 from dflashctl.project.checks.shell import check_shell, is_shell
 from dflashctl.project.listing import patterns
-from dflashctl.project.memo import Memo
 from dflashctl.project.selection import select, unreadable
 
 LARGEST_CHECKED = 5_000_000

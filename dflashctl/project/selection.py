@@ -9,11 +9,11 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from dflashctl.agent.errors import CheckFailed, UsageError
-from dflashctl.agent.text import size, some
+from dflashctl.agent.common.errors import CheckFailed, UsageError
+from dflashctl.agent.common.text import size, some
 from dflashctl.config.load import HostConfig
 from dflashctl.project.listing import Tree, check_count, is_pattern
-from dflashctl.project.target import pulled_folders
+from dflashctl.project.pull_folder import pulled_folders
 
 LARGEST_UNNAMED = 50_000_000
 MOST_BYTES = 50_000_000_000

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from dflashctl.project.memo import Memo
+from dflashctl.project.cache import Memo
 
 
 def known_tags(root: Path) -> list[str]:

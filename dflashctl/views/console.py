@@ -9,8 +9,8 @@ from rich.console import Console, RenderableType
 from rich.segment import Segments
 from rich.text import Text
 
-from dflashctl.agent.errors import DflashctlError
-from dflashctl.agent.text import strip_controls
+from dflashctl.agent.common.errors import DflashctlError
+from dflashctl.agent.common.text import strip_controls
 
 # Tables in a pipe are not squeezed into a terminal's width.
 _PIPE_WIDTH = 200

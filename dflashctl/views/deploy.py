@@ -3,8 +3,8 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from dflashctl.agent.messages import GitState, RolledBack
-from dflashctl.agent.text import count, size
+from dflashctl.agent.common.messages import GitState, RolledBack
+from dflashctl.agent.common.text import count, size
 from dflashctl.operations.check import Checked
 from dflashctl.operations.deploy import Deployed
 from dflashctl.project.checks.faults import Fault

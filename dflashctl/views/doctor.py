@@ -2,8 +2,8 @@
 
 from rich.text import Text
 
-from dflashctl.agent.text import count
-from dflashctl.operations.doctor import CHECK_IDS, Check, DoctorReport
+from dflashctl.agent.common.text import count
+from dflashctl.operations.doctor.checklist import CHECK_IDS, Check, DoctorReport
 from dflashctl.views.console import plain
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "bold red", "skipped": "dim"}

@@ -5,7 +5,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dflashctl.agent.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
+from dflashctl.agent.common.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
 from dflashctl.views.console import out, plain
 
 _UNKNOWN = "?"

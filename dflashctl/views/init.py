@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from dflashctl.agent.text import count
-from dflashctl.host.node import Container
-from dflashctl.host.pythons import Python
+from dflashctl.agent.common.text import count
+from dflashctl.host.proxmox.node import Container
+from dflashctl.host.shell.pythons import Python
 from dflashctl.operations.init import Initialized
 from dflashctl.views.console import plain
 

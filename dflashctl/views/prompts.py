@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.views.console import err, plain, show
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from rich import progress
 from rich.text import Text
 
-from dflashctl.agent.text import count, size
+from dflashctl.agent.common.text import count, size
 from dflashctl.operations.pull import OnProgress, Pulled
 from dflashctl.views.console import err, first_lines, plain
 

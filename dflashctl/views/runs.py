@@ -5,8 +5,8 @@ import time
 from rich.console import RenderableType
 from rich.text import Text
 
-from dflashctl.agent.messages import RunStatus
-from dflashctl.agent.text import count, duration
+from dflashctl.agent.common.messages import RunStatus
+from dflashctl.agent.common.text import count, duration
 from dflashctl.views.console import plain
 from dflashctl.views.status import state_text
 from dflashctl.views.tables import table

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from dflashctl.agent.text import some
+from dflashctl.agent.common.text import some
 from dflashctl.operations.setup import SetupPlan, SetupResult
 from dflashctl.views.console import first_lines, plain
 

@@ -5,8 +5,8 @@ import time
 
 from rich.text import Text
 
-from dflashctl.agent.messages import Frame, ProcessStacks, StacksReport, ThreadStack
-from dflashctl.agent.text import count, some
+from dflashctl.agent.common.messages import Frame, ProcessStacks, StacksReport, ThreadStack
+from dflashctl.agent.common.text import count, some
 from dflashctl.views.console import plain
 
 _LIBRARY = re.compile(r".*/(?:site-packages|dist-packages|lib/python3[\w.]*)/|(?=<frozen )")

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from dflashctl.agent.errors import UsageError
-from dflashctl.agent.messages import Terminal, TerminalSize
+from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.messages import Terminal, TerminalSize
 
 
 def on_a_terminal() -> bool:

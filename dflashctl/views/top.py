@@ -8,11 +8,11 @@ from rich.segment import Segment, SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from dflashctl.agent.messages import RunOverview
+from dflashctl.agent.common.messages import RunOverview
 from dflashctl.operations.top import HostReport
-from dflashctl.views.chart import LABELS, Chart
 from dflashctl.views.console import out, plain
 from dflashctl.views.gpus import gpu_lines
+from dflashctl.views.plot_terminal import LABELS, Chart
 from dflashctl.views.status import finding_lines, headline
 
 _LOWEST_CHART, _TALLEST_CHART = 5, 12

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dflashctl.operations.doctor import CHECK_IDS
+from dflashctl.operations.doctor.checklist import CHECK_IDS
 from tests.rig.damage import configure_container, files_in, on_node, remove, write_to_the_nodes_etc
 from tests.rig.kinds import in_container, on, on_both_transports
 from tests.rig.proxmox import PORT, STOPPED_CONTAINER, keygen

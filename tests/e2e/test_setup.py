@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from dflashctl.agent.errors import CheckFailed
+from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.config.load import load_host
 from dflashctl.host.connection import Host
 from dflashctl.operations import setup as operation

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dflashctl.agent.errors import HostError, NotFound
+from dflashctl.agent.common.errors import HostError, NotFound
 from dflashctl.agent.logs.diagnosis import finding
 from dflashctl.operations.group.members import Answer
 from dflashctl.operations.group.verdict import Verdicts

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.load import load_host, load_hosts
 from dflashctl.config.settings import Settings
 from dflashctl.config.values import Destination, parse_duration

@@ -7,9 +7,9 @@ import pytest
 from dflashctl.config.load import HostConfig
 from dflashctl.config.settings import Settings
 from dflashctl.host.connection import Host
-from dflashctl.operations.chain.gpu import judge_cuda
-from dflashctl.operations.chain.stack import cuda_build
-from dflashctl.operations.chain.visit import Visit
+from dflashctl.operations.doctor.context import Visit
+from dflashctl.operations.doctor.gpu import judge_cuda
+from dflashctl.operations.doctor.torch_stack import cuda_build
 
 CUDA = {"load_error": None, "code": 0, "name": "CUDA_SUCCESS", "devices": 2, "version": 12040}
 TORCH = {

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.status_text import paragraphs
+from dflashctl.agent.logs.analyzer import Health, LogHealth
 from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.failures import IN_THE_LOG
-from dflashctl.agent.logs.health import Health, LogHealth
-from dflashctl.agent.summary import paragraphs
 from dflashctl.operations.diagnose import of_file
 from dflashctl.views.failures_page import page
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dflashctl.agent import hook
+from dflashctl.agent.health import sitecustomize as hook
 
 OUT_OF_DESCRIPTORS = """
 import resource, threading

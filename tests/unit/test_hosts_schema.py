@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft7Validator
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.load import load_host
 from dflashctl.config.schema import SCHEMA_FILE, schema_text
 from dflashctl.config.settings import Settings

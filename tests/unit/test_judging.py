@@ -4,14 +4,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from dflashctl.agent.findings import of_a_failure, of_the_machine
+from dflashctl.agent.health.findings import of_a_failure, of_the_machine
+from dflashctl.agent.health.stalls import StallWatch, allowance
+from dflashctl.agent.health.supervisor_state import unsupervised
+from dflashctl.agent.logs.analyzer import Health
 from dflashctl.agent.logs.diagnosis import finding, is_degraded
-from dflashctl.agent.logs.health import Health
-from dflashctl.agent.logs.pace import Pace
-from dflashctl.agent.resources import Memory, memory_cgroup, read_memory
-from dflashctl.agent.restarts import Restarts
-from dflashctl.agent.stalls import StallWatch, allowance
-from dflashctl.agent.supervision import unsupervised
+from dflashctl.agent.logs.progress_tracker import Pace
+from dflashctl.agent.supervisor.restarts import Restarts
+from dflashctl.agent.system.resources import Memory, memory_cgroup, read_memory
 
 MINUTE = 60
 

@@ -39,13 +39,12 @@ def test_the_trainer_stands_alone():
 
 
 def test_the_laptops_side_loads_nothing_that_windows_lacks_and_no_paramiko():
-    operations = ("launch", "runs", "gpus", "watch", "diagnose", "top", "history", "pull")
-    operations += ("execute", "group.launch", "group.watch", "group.pull")
-    modules = ["cli", "api", "views.follow", "views.screen", "views.streams"]
+    operations = ("launch", "runs", "gpus", "watch", "diagnose", "top", "releases", "pull")
+    operations += ("exec", "group.launch", "group.watch", "group.pull")
+    modules = ["cli", "api", "views.watch", "views.top_screen", "views.streams"]
     modules += [*(f"operations.{m}" for m in operations)]
     program = f"import sys, {', '.join(f'dflashctl.{m}' for m in modules)}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    shared = {"errors", "logs", "manifest", "messages", "protocol", "storage", "summary", "text"}
-    shared |= {"hashing", "probe"}
+    shared = {"common", "launch", "logs"}
     assert {name.split(".")[2] for name in loaded if name.startswith("dflashctl.agent.")} == shared
     assert "paramiko" not in loaded

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflashctl.agent.logs.health import LogHealth
+from dflashctl.agent.common.text import clean_bytes
+from dflashctl.agent.logs.analyzer import LogHealth
 from dflashctl.agent.logs.reader import LogReader
 from dflashctl.agent.logs.search import Search
-from dflashctl.agent.text import clean_bytes
 
 CHAINED = """
 import threading

@@ -1,8 +1,8 @@
 import pytest
 from tqdm import tqdm
 
+from dflashctl.agent.logs.analyzer import Health
 from dflashctl.agent.logs.curves import CurveReader
-from dflashctl.agent.logs.health import Health
 from dflashctl.config.values import parse_progress_pattern
 
 

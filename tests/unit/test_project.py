@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dflashctl.agent.errors import CheckFailed, UsageError
+from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.config.load import HostConfig
 from dflashctl.config.settings import Settings
 from dflashctl.project import listing, scan

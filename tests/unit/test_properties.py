@@ -13,17 +13,17 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflashctl.agent.errors import CheckFailed, UsageError
+from dflashctl.agent.common.errors import CheckFailed, UsageError
+from dflashctl.agent.common.protocol import Channel
+from dflashctl.agent.logs.analyzer import Health
 from dflashctl.agent.logs.diagnosis import diagnose
-from dflashctl.agent.logs.health import Health
 from dflashctl.agent.logs.reader import pieces_of
-from dflashctl.agent.protocol import Channel
 from dflashctl.config.load import HostConfig, load_host
 from dflashctl.config.settings import Settings
 from dflashctl.project import bundle
-from dflashctl.project.memo import Memo
+from dflashctl.project.cache import Memo
+from dflashctl.project.pull_folder import Target
 from dflashctl.project.selection import select
-from dflashctl.project.target import Target
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 texts = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0$"), max_size=20)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from dflashctl.agent.errors import UsageError
+from dflashctl.agent.common.errors import UsageError
 from dflashctl.project.requirements import read_requirements
 from tests.unit.test_layers import imports
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..messages import Curves, Point
-from .health import RESTART_LINE
-from .pace import Pace
+from ..common.messages import Curves, Point
+from .analyzer import RESTART_LINE
 from .patterns import compile_pattern, time_limit
 from .progress import custom_parser, parse_progress
+from .progress_tracker import Pace
 from .reader import LogReader, split_lines
 
 # A longer stretch of log is sampled, at this many evenly spaced places.

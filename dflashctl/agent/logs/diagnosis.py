@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 import shlex
 
-from ..messages import Finding
+from ..common.messages import Finding
+from .analyzer import Health
+from .error_events import Trouble, is_lasting
 from .failures import FAILURES
-from .health import Health
-from .sieve import shape
-from .troubles import Trouble, is_lasting
-from .wordings import ECHO
+from .prefilter import shape
+from .signatures import ECHO
 
 # In units of headway: the job got past a trouble, or is so far past that no rank was just late.
 _CARRIED_ON = 2

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from ..text import clean_bytes
+from ..common.text import clean_bytes
 
 CHUNK = 1 << 18
 # A longer line is handed on in pieces.

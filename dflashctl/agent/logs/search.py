@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from ..messages import Bookmark
-from .matching import Filter, Shown, Tail
+from ..common.messages import Bookmark
+from .grep import Filter, Shown, Tail
 from .patterns import compile_pattern, time_limit
 from .reader import CHUNK, LINE, LogReader, split_lines
 from .tracebacks import may_hold_traceback

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
 from .progress import parse_progress
-from .wordings import is_quoted
+from .signatures import is_quoted
 
 _PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*(?:\s+[|+] )?")
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")

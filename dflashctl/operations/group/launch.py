@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from dflashctl.agent.errors import HostError, NotFound
-from dflashctl.agent.messages import (
+from dflashctl.agent.common.errors import HostError, NotFound
+from dflashctl.agent.common.messages import (
     ENDED_STATES,
     LaunchRequest,
     LaunchResult,

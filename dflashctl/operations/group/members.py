@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from dflashctl.agent.errors import DflashctlError
+from dflashctl.agent.common.errors import DflashctlError
 from dflashctl.host.connection import Host
 from dflashctl.host.transport import MAY_PROMPT
 from dflashctl.operations.background import Background

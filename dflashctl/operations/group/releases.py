@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from dflashctl.agent.errors import CheckFailed
-from dflashctl.agent.messages import RolledBack
+from dflashctl.agent.common.errors import CheckFailed
+from dflashctl.agent.common.messages import RolledBack
 from dflashctl.host.connection import Host
-from dflashctl.operations import history
+from dflashctl.operations import releases as history
 from dflashctl.operations.deploy import Delivery, Deployed, DeployOptions, Shipment
 from dflashctl.operations.group.members import Answer, each, everywhere, results, with_members
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dflashctl.agent.errors import HostError, NotFound
-from dflashctl.agent.messages import StopResult
+from dflashctl.agent.common.errors import HostError, NotFound
+from dflashctl.agent.common.messages import StopResult
 from dflashctl.host.connection import Host
 from dflashctl.operations import runs
 from dflashctl.operations.group.members import Answer, each, results

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
-from dflashctl.agent.errors import HostError
+from dflashctl.agent.common.errors import HostError
+from dflashctl.agent.common.messages import Finding, RunStatus, State
 from dflashctl.agent.logs.diagnosis import as_warning, finding
-from dflashctl.agent.messages import Finding, RunStatus, State
 from dflashctl.host.connection import Host
 from dflashctl.operations.group.members import Answer, each, results
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from dflashctl.agent.errors import DflashctlError, HostError
-from dflashctl.agent.messages import BAD_STATES, RunStatus, WatchRequest, WatchResult
+from dflashctl.agent.common.errors import DflashctlError, HostError
+from dflashctl.agent.common.messages import BAD_STATES, RunStatus, WatchRequest, WatchResult
 from dflashctl.host.connection import Host
 from dflashctl.operations import runs
 from dflashctl.operations import watch as single

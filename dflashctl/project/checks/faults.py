@@ -3,8 +3,8 @@
 import codecs
 from typing import Literal, TypedDict
 
-from dflashctl.agent.errors import CheckFailed
-from dflashctl.agent.text import count
+from dflashctl.agent.common.errors import CheckFailed
+from dflashctl.agent.common.text import count
 
 
 class Fault(TypedDict):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from dflashctl.agent.probe import imports
+from dflashctl.agent.launch.import_probe import imports
 from dflashctl.project.checks.faults import Fault, fault, line_at
 
 _ALWAYS_THERE = {*dir(builtins), "__file__", "__path__", "__builtins__", "__annotations__"}

@@ -1,0 +1,113 @@
+"""What `doctor` and `setup` say to the agent. It reports facts, and the laptop judges them."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from .messages import Setting
+
+# Module name: the package that holds it.
+EXTENSIONS = {
+    "triton": "triton",
+    "flash_attn": "flash-attn",
+    "fla": "flash-linear-attention",
+    "causal_conv1d": "causal-conv1d",
+    "mamba_ssm": "mamba-ssm",
+    "xformers": "xformers",
+    "bitsandbytes": "bitsandbytes",
+}
+
+
+class Question(TypedDict):
+    subject: str
+    argument: str
+    job: Setting
+    patience: float
+
+
+class Failure(TypedDict):
+    """Of a child process."""
+
+    kind: Literal["failed", "crashed", "hung"]
+    said: str
+
+
+class Interpreter(TypedDict):
+    path: str
+    version: str
+    prefix: str
+    isolated: bool  # a virtual or conda environment
+    from_distribution: bool  # so its headers and its venv module are packages of their own
+    include: str
+    has_headers: bool
+    has_ensurepip: bool
+    modules: list[str]  # of pip, torch and the extensions, those that are installed
+    distributions: list[str]
+
+
+class Disk(TypedDict):
+    path: str
+    free: int
+    on_root: bool
+
+
+class SharedMemory(TypedDict):
+    usable: bool
+    total: int | None
+    free: int | None
+
+
+class MemoryFacts(TypedDict):
+    total: int | None
+    limit: int | None
+    oom_kills: int
+
+
+class Driver(TypedDict):
+    version: str | None  # of the kernel module
+    cards_on_bus: int
+    has_devices: bool
+
+
+class Library(TypedDict):
+    path: str
+    version: str | None
+
+
+class Cuda(TypedDict):
+    load_error: str | None
+    code: int | None
+    name: str | None
+    devices: int
+    version: int  # the newest CUDA that the driver runs: 12040 is 12.4
+
+
+class Torch(TypedDict):
+    version: str
+    cuda: str | None
+    available: bool
+    warning: str
+    architectures: list[str]
+    capabilities: list[int]  # 90 is sm_90
+
+
+class Compiler(TypedDict):
+    name: str
+    path: str | None
+    failure: Failure | None
+    has_cxx: bool
+
+
+class EnvironmentRequest(TypedDict):
+    job: Setting
+    requirements: list[str]
+    constraints: list[str]
+
+
+class EnvironmentState(TypedDict):
+    python: str
+    exists: bool
+    isolated: bool
+    installed: bool  # these requirements were, and nothing of them has gone since
+    packages: list[str]  # the system's, which this Python lacks
+    live_tags: list[str]

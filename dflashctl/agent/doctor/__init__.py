@@ -1,0 +1,1 @@
+"""Collect facts about the host for `doctor` and `setup`. The laptop judges them."""

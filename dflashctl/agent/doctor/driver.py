@@ -1,0 +1,55 @@
+"""NVIDIA's kernel module and its library, as their files show them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.host_facts import Driver, Library
+from .subprocesses import run
+
+_NVIDIA = "0x10de"
+_DISPLAY_CLASS = "0x03"
+_LIBRARY = "libcuda.so.1"
+_VERSION = r"\d{3,}\.\d+(?:\.\d+)?"
+
+
+def read_driver() -> Driver:
+    """A container shares the kernel, so this is the Proxmox host's module."""
+    version = re.search(rf"NVRM version:.*?\s({_VERSION})\s", _text("/proc/driver/nvidia/version"))
+    cards = [
+        device
+        for device in glob.glob("/sys/bus/pci/devices/*")
+        if _text(f"{device}/vendor").startswith(_NVIDIA)
+        and _text(f"{device}/class").startswith(_DISPLAY_CLASS)
+    ]
+    return {
+        "version": version[1] if version else None,
+        "cards_on_bus": len(cards),
+        "has_devices": any(path.is_char_device() for path in Path("/dev").glob("nvidia[0-9]*")),
+    }
+
+
+def find_library(env: dict[str, str], patience: float) -> Library | None:
+    """The one that the loader would take. It is not loaded, since a wrong one may not load."""
+    folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
+    paths = [f"{folder}/{_LIBRARY}" for folder in folders]
+    if ldconfig := shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin"):
+        cache = run([ldconfig, "-p"], env, patience).output
+        paths += re.findall(rf"{re.escape(_LIBRARY)} \([^)]*64[^)]*\) => (.+)", cache)
+    usual = (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib")
+    paths += [f"{folder}/{_LIBRARY}" for folder in usual]
+    for path in map(os.path.realpath, filter(os.path.isfile, paths)):
+        version = re.search(rf"\.so\.({_VERSION})$", path)
+        return {"path": path, "version": version[1] if version else None}
+    return None
+
+
+def _text(path: str) -> str:
+    with suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""

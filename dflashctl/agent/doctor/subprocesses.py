@@ -1,0 +1,89 @@
+"""Children in the job's environment, which may crash or hang past SIGKILL."""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..common.host_facts import Failure
+from ..common.text import clean_bytes, duration
+
+_ANSWER = "dflashctl-answer "
+_KEPT = 1 << 20
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+
+
+class Outcome(NamedTuple):
+    output: str
+    failure: Failure | None
+
+
+def run(argv: list[str], env: dict[str, str], patience: float, stdin: bytes = b"") -> Outcome:
+    """`stdin` has to fit in a pipe."""
+    try:
+        child = subprocess.Popen(
+            argv,
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return Outcome("", {"kind": "failed", "said": str(error.strerror)})
+    assert child.stdin
+    assert child.stdout
+    with suppress(OSError), child.stdin:
+        child.stdin.write(stdin)
+    deadline, data = time.monotonic() + patience, b""
+    with child.stdout:
+        while time.monotonic() < deadline:
+            ended = child.poll() is not None
+            ready = select.select([child.stdout], [], [], 0 if ended else 0.05)[0]
+            if ready and (chunk := child.stdout.read(1 << 16)):
+                data = (data + chunk)[-_KEPT:]
+            elif ended:
+                output = clean_bytes(data)
+                return Outcome(output, _failure(child.returncode, output))
+            elif ready:
+                time.sleep(0.005)
+    with suppress(OSError):
+        os.killpg(child.pid, signal.SIGKILL)
+    return Outcome("", {"kind": "hung", "said": f"no answer in {duration(patience)}"})
+
+
+def probe(
+    python: Path, env: dict[str, str], patience: float, *arguments: str
+) -> tuple[Any, Failure | None]:
+    """Call a function of probes.py in this interpreter. What it caches goes with it."""
+    source = pkgutil.get_data(__package__, "probes.py") or b""
+    with ExitStack() as cleanup:
+        with suppress(OSError):
+            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dflashctl-"))
+            env = {**env, **dict.fromkeys(_CACHES, scratch)}
+        env = {**env, "PYTHONDONTWRITEBYTECODE": "1"}
+        output, failure = run([str(python), "-", _ANSWER, *arguments], env, patience, source)
+    for line in output.splitlines():
+        if line.startswith(_ANSWER):
+            return json.loads(line[len(_ANSWER) :]), None
+    return None, failure or {"kind": "failed", "said": "it ended with no answer"}
+
+
+def _failure(code: int, output: str) -> Failure | None:
+    if code < 0:
+        return {"kind": "crashed", "said": f"it crashed ({signal.strsignal(-code)})"}
+    if code == 0:
+        return None
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    telling = [line for line in lines if "error" in line.lower()] or lines
+    return {"kind": "failed", "said": telling[-1] if telling else f"exit code {code}"}

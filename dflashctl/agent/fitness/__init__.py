@@ -1,1 +1,0 @@
-"""The host's half of `doctor` and `setup`. The laptop imports `messages` alone."""

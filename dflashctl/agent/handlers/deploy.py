@@ -1,0 +1,180 @@
+"""The host's half of `deploy`: say what is missing, then verify, store and activate it."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..common.errors import CheckFailed, HostError
+from ..common.hashing import release_id
+from ..common.manifest import Manifest, changed_paths, parents
+from ..common.messages import Bundle, CommitRequest, DeployPlan, DeployRequest, Retention
+from ..common.protocol import Channel
+from ..common.text import count, some
+from ..store.context import Context
+from ..store.releases import Releases
+from ..store.workspace import require_space
+from ..system.locks import locked, shared
+from ..system.processes import Process
+
+
+def plan_deploy(context: Context, request: DeployRequest) -> DeployPlan:
+    if earlier := context.kept.pop("deploy", None):
+        earlier.close()
+    if request["dry_run"]:
+        return _plan(Releases(context.workspace), request)[0]
+    deploy = context.kept["deploy"] = _Deploy(context, request)
+    return deploy.plan
+
+
+def commit_deploy(context: Context, request: CommitRequest) -> DeployPlan:
+    deploy: _Deploy = context.kept["deploy"]
+    try:
+        if request["bundle"]:
+            deploy.store(request["bundle"])
+        if request["activate"]:
+            deploy.activate(request)
+    except BaseException:
+        deploy.close()
+        raise
+    return deploy.plan
+
+
+class _Deploy:
+    """One deploy, from its plan on. Nothing is pruned meanwhile."""
+
+    def __init__(self, context: Context, request: DeployRequest) -> None:
+        self._context, self._request = context, request
+        workspace = context.workspace
+        workspace.create(context.place)
+        if exposure := workspace.exposure():
+            context.notice(f"warning: {exposure}")
+        self._releases = Releases(workspace)
+        self._bundle = workspace.inbox / str(os.getpid()) / "bundle"
+        self._held = context.cleanup.enter_context(ExitStack())
+        self.close = self._held.close
+        self._alone = self._held.enter_context(shared(workspace.objects))
+        self.plan, self._files = _plan(self._releases, request)
+        if missing := self.plan["missing"]:
+            self._open_inbox()
+            # A pushed bundle and its unpacked files lie side by side for a moment.
+            require_space(workspace.root, 2 * sum(self._files[path]["size"] for path in missing))
+
+    def store(self, bundle: Bundle) -> None:
+        with ExitStack() as stack:
+            channel = self._context.channel
+            if bundle["pushed"] is not None:
+                _check_arrival(self._bundle, bundle["pushed"], bundle["push_output"])
+                channel = Channel(stack.enter_context(self._bundle.open("rb")).read, len)
+            chunks = channel.receive_stream()
+            source = _Joined(chunks)
+            try:
+                try:
+                    for path in bundle["paths"]:
+                        self._releases.store(path, self._files[path], source.read)
+                finally:
+                    for _ in chunks:  # the CLI reads no answer before it has sent the rest
+                        pass
+            except EOFError:
+                if bundle["pushed"] is None:
+                    raise
+                raise HostError("the bundle arrived damaged", "deploy again") from None
+
+    def activate(self, request: CommitRequest) -> None:
+        context, releases = self._context, self._releases
+        with locked(context.workspace.releases, lambda: context.notice("waiting for a deploy")):
+            current = releases.current()
+            if (current and current.release) != self.plan["previous"]:
+                # Another deploy has moved the release that an overlay lies on.
+                self.plan, self._files = _plan(releases, self._request)
+            if lost := releases.missing({p: self._files[p] for p in self.plan["missing"]}):
+                raise HostError(f"the host has lost {some(lost)}", "deploy again")
+            releases.save(self.plan["release"], self._files, request["git"])
+            releases.activate(self.plan["release"])
+            releases.hold(self.plan["release"], context)
+            self._prune(request["keep"])
+        self.close()
+        if request["python"]:
+            self._warn_of_syntax(request["python"], request)
+
+    def _prune(self, keep: Retention) -> None:
+        crowded = len(self._releases.names()) > keep["releases"] or keep["runs"] is not None
+        if crowded and self._alone():
+            from ..store.pruning import prune
+
+            with suppress(OSError, HostError):  # the deploy has succeeded, whatever happens here
+                if pruned := prune(self._context.workspace, keep):
+                    self._context.notice(f"pruned {count(len(pruned), 'old release')}")
+
+    def _warn_of_syntax(self, python: str, request: CommitRequest) -> None:
+        changed = set(self.plan["changed"]) - set(request["unchecked"])
+        if sources := {path: self._files[path] for path in changed if path.endswith(".py")}:
+            from ..launch.import_check import warn_of_syntax
+
+            warn_of_syntax(self._context, python, sources, request["checked_by"])
+
+    def _open_inbox(self) -> None:
+        """A folder that goes with this agent, so a push that outlives it has nowhere to land."""
+        for leftover in self._context.workspace.inbox.iterdir():
+            if leftover.name.isdigit() and not Process.find(int(leftover.name)):
+                shutil.rmtree(leftover, ignore_errors=True)
+        self._bundle.parent.mkdir(exist_ok=True)
+        self._held.callback(shutil.rmtree, self._bundle.parent, ignore_errors=True)
+        self.plan["inbox"] = str(self._bundle)
+
+
+class _Joined:
+    """Reads from chunks as from one file."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._chunk = chunks, io.BytesIO()
+
+    def read(self, size: int) -> bytes:
+        if data := self._chunk.read(size):
+            return data
+        self._chunk = io.BytesIO(next(self._chunks, b""))
+        return self._chunk.read(size)
+
+
+def _plan(releases: Releases, request: DeployRequest) -> tuple[DeployPlan, Manifest]:
+    current, sent = releases.current(), request["files"]
+    old = releases.manifest(current.release) if current else {}
+    files = _lay_over(old, sent, releases) if request["overlay"] else sent
+    plan: DeployPlan = {
+        "release": release_id(files),
+        "previous": current.release if current else None,
+        "files": len(files),
+        "changed": changed_paths(old, files),
+        "removed": sorted(old.keys() - files.keys()),
+        "missing": releases.missing(sent),
+        "inbox": None,
+    }
+    return plan, files
+
+
+def _lay_over(old: Manifest, sent: Manifest, releases: Releases) -> Manifest:
+    files = {**old, **sent}
+    whole = "deploy the whole project: dflashctl deploy"
+    if clashes := sorted({folder for path in files for folder in parents(path)} & files.keys()):
+        raise CheckFailed(f"{some(clashes)} would be both a file and a folder", whole)
+    if lost := releases.missing({path: old[path] for path in old.keys() - sent.keys()}):
+        raise HostError(f"the current release has lost {some(lost)}", whole)
+    return files
+
+
+def _check_arrival(path: Path, size: int, push_output: str) -> None:
+    """`pct push` exits 0 when its copy fails. The hash of each file is checked as it is stored."""
+    if not path.is_file():
+        problem = "the bundle never arrived"
+    elif (arrived := path.stat().st_size) != size:
+        problem = f"the bundle arrived with {arrived:,} of its {size:,} bytes"
+    else:
+        return
+    raise HostError(
+        problem + (f" (pct push: {push_output})" if push_output else ""),
+        "the current release is unchanged; check the free space on both sides, and deploy again",
+    )

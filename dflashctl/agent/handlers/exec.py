@@ -1,0 +1,197 @@
+"""The host's half of `exec`, `shell` and `attach`: a command, with its streams in frames.
+
+The pty is made here and not by ssh, so the job's variables travel as data, and every kind of host
+behaves alike. Output is a frame of bytes whose first is the stream's number. Input is frames of
+bytes, of which an empty one is its end; each is answered with `taken`, which keeps memory flat.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import glob
+import os
+import queue
+import select
+import signal
+import struct
+import subprocess
+import termios
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.errors import UsageError
+from ..common.messages import ExecuteRequest, Terminal, TerminalSize
+from ..common.protocol import write_all
+from ..launch.takeover import supervised_run
+from ..store.context import Context
+from ..store.runs import Run, history, latest_run
+from ..store.workspace import home
+from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
+from ..system.tmux import Tmux
+
+_CHUNK = 1 << 18
+_POLL = 0.05
+_SECONDS_TO_LEAVE = 5.0
+_TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "~/.terminfo")
+
+
+def execute(context: Context, request: ExecuteRequest) -> None:
+    """Sends `started`, then `exit` with the code. It returns when the CLI says `done`."""
+    context.secrets = request["secrets"]
+    argv, folder, env = _command(context, request)
+    if terminal := request["terminal"]:
+        env["TERM"] = _known_term(terminal["term"])
+        if terminal["utf8"] and not any(map(env.get, ("LC_ALL", "LC_CTYPE", "LANG"))):
+            env["LANG"] = "C.UTF-8"
+    try:
+        command = _Command(argv, folder, {**env, "PWD": str(folder)}, terminal)
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        hint = "; no shell reads it, so write: bash -c 'A | B'" if " " in argv[0] else ""
+        context.notice(f"cannot run {argv[0]}: {error.strerror}{hint}")
+        context.send(event="exit", data=127 if missing else 126)
+        return
+    context.send(event="started", data=None)
+    threading.Thread(target=command.feed, args=(context,), daemon=True).start()
+    threading.Thread(target=command.relay, args=(context,), daemon=True).start()
+    try:
+        while (message := context.channel.receive()) != "done":
+            if isinstance(message, bytes):
+                command.input.put(message)
+            else:
+                command.resize(message)
+    finally:
+        command.end()
+
+
+def _command(context: Context, request: ExecuteRequest) -> tuple[list[str], Path, dict[str, str]]:
+    workspace, place, tag = context.workspace, context.place, request["tag"]
+    run = next(history(workspace, tag, place["group"]), None)
+    if request["kind"] == "attach" or (tag and not workspace.tag_folder(tag).is_dir()):
+        run = latest_run(workspace, tag, place["group"])
+    tag = run.tag if run else tag
+    folder = workspace.tag_folder(tag) if tag else workspace.root
+    if not folder.is_dir() or not tag:
+        folder = workspace.root if workspace.root.is_dir() else home(place)
+        context.notice(f"there is no tag's folder yet, so this runs in {folder}")
+    python = find_interpreter(request["python"], place)
+    env = job_environment(request, python, place, tag, run.record["gpus"] if run else None)
+    if run and request["kind"] == "attach":
+        return _attach(context, request, run, env)
+    if request["kind"] == "shell":
+        return [find_program(env.get("SHELL") or "bash", place) or "sh"], folder, env
+    return request["argv"], folder, env
+
+
+def _attach(
+    context: Context, request: ExecuteRequest, run: Run, env: dict[str, str]
+) -> tuple[list[str], Path, dict[str, str]]:
+    """New windows get the job's variables, but for secrets: tmux shows its own to anyone."""
+    tmux, supervisor = Tmux(context.place, request["secrets"]), run.supervisor()
+    panes = tmux.panes()
+    pane = next((p for p in panes if supervisor and p.pid == supervisor.pid), None)
+    left = [p for p in panes if p.session == run.session]
+    if not pane and left and not any(map(supervised_run, left)):
+        context.notice(f"the run of {run.tag} has ended, and other windows keep its session open")
+        pane = left[0]
+    if not pane:
+        raise UsageError(
+            f"the run of {run.tag} has no tmux session any more",
+            "read its log with `dflashctl watch`, or look around with `dflashctl shell`",
+        )
+    names = {*request["env"], "PATH", TAG_VARIABLE, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}
+    public = {
+        name: env[name]
+        for name in sorted(names & env.keys())
+        if not any(secret in env[name] for secret in request["secrets"])
+    }
+    for name, value in public.items():
+        tmux.set_variable(pane.session, name, value)
+    folder = context.workspace.tag_folder(run.tag)
+    utf8 = bool(request["terminal"] and request["terminal"]["utf8"])
+    argv = tmux.attach_command(pane.session, folder, utf8, request["read_only"])
+    return argv, folder, dict(tmux.env)
+
+
+def _known_term(term: str) -> str:
+    """A container seldom knows the newer terminals, and tmux refuses one that it does not."""
+    for folder in map(os.path.expanduser, _TERMINFO):
+        if term and glob.glob(f"{folder}/*/{glob.escape(term)}"):
+            return term
+    return "xterm-256color"
+
+
+class _Command:
+    def __init__(
+        self, argv: list[str], folder: Path, env: dict[str, str], terminal: Terminal | None
+    ) -> None:
+        self.input: queue.Queue[bytes] = queue.Queue()
+        self._on_a_terminal = bool(terminal)
+        if terminal:
+            self._stdin, slave = os.openpty()
+            self._outputs, theirs = {self._stdin: b"\1"}, [slave] * 3
+            self.resize(terminal)
+        else:
+            (stdin, self._stdin), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+            self._outputs, theirs = {out: b"\1", err: b"\2"}, [stdin, stdout, stderr]
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                stdin=theirs[0],
+                stdout=theirs[1],
+                stderr=theirs[2],
+                cwd=folder,
+                env=env,
+                start_new_session=True,
+                preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if terminal else None,
+            )
+        finally:
+            for descriptor in set(theirs):
+                os.close(descriptor)
+
+    def resize(self, size: TerminalSize) -> None:
+        packed = struct.pack("HHHH", size["rows"], size["columns"], 0, 0)
+        fcntl.ioctl(self._stdin, termios.TIOCSWINSZ, packed)
+
+    def feed(self, context: Context) -> None:
+        with suppress(OSError):  # the command has closed its stdin
+            while chunk := self.input.get():
+                write_all(self._stdin, chunk)
+                context.send(event="taken", data=None)
+        if not self._on_a_terminal:
+            os.close(self._stdin)
+
+    def relay(self, context: Context) -> None:
+        """Until the command has ended. What it leaves in the background is not waited for."""
+        outputs, left = self._outputs, 1 << 20  # more than a pipe holds
+        with suppress(OSError):
+            while outputs and left > 0:
+                ended = self._process.poll() is not None
+                ready = select.select(list(outputs), [], [], _POLL)[0]
+                if ended and not ready:
+                    break
+                for descriptor in ready:
+                    if chunk := _read(descriptor):
+                        context.channel.send(outputs[descriptor] + chunk)
+                        left -= len(chunk) if ended else 0
+                    else:
+                        del outputs[descriptor]
+        code = self._process.wait()
+        context.send(event="exit", data=128 - code if code < 0 else code)
+
+    def end(self) -> None:
+        """The CLI is done or gone, so a command that still runs is interrupted."""
+        self.input.put(b"")
+        for number in (signal.SIGHUP if self._on_a_terminal else signal.SIGINT, signal.SIGKILL):
+            if self._process.poll() is None:
+                with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                    os.killpg(self._process.pid, number)
+                    self._process.wait(_SECONDS_TO_LEAVE)
+
+
+def _read(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, _CHUNK)
+    except OSError:  # a pty ends in EIO
+        return b""

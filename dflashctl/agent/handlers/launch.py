@@ -1,0 +1,106 @@
+"""The host's half of `launch`: from stopping the old run to confirming the new one."""
+
+from __future__ import annotations
+
+import time
+
+from ..common.errors import NotFound, UsageError
+from ..common.messages import (
+    DefaultsQuery,
+    LaunchDefaults,
+    LaunchRequest,
+    LaunchResult,
+    PastRun,
+    RunStatus,
+    failed_to_start,
+)
+from ..launch.import_check import warn_of_imports
+from ..launch.preflight import check_ready
+from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
+from ..launch.start import exclusive, replace_run
+from ..launch.takeover import Takeover
+from ..logs.search import Search
+from ..store.context import Context
+from ..store.queue import Entry, entries, launch_of
+from ..store.runs import Run, history, new_run_id
+from ..system.tmux import Tmux
+from .status import Judge
+from .watch import POLL, Reporter, await_turn, settled
+
+# A command that is still alive after this long has started.
+_CONFIRM_SECONDS = 1.5
+_TAIL_LINES = 15
+
+
+def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
+    context.secrets = request["secrets"]
+    tmux = Tmux(context.place, request["secrets"])
+    started: Run | Entry
+    with exclusive(context, tmux):
+        takeover = Takeover(context, tmux, request)
+        plan = check_ready(context, request, takeover.staying)
+        waits_for = obstacle(context.workspace, takeover) if request["after"] else None
+        if not waits_for:
+            takeover.check()
+        elif request["member"]:
+            require_its_group_ahead(context.workspace, takeover, request["member"]["group"])
+        if request["check_only"]:
+            return None
+        warn_of_imports(context, request, plan)
+        if waits_for:
+            started = enqueue(context, tmux, request, waits_for)
+        else:
+            started = replace_run(context, tmux, takeover, plan, new_run_id(context.workspace))
+    if isinstance(started, Entry) and request["wait"]:
+        started = await_turn(context, started, None)
+    if isinstance(started, Entry):
+        status = started.status()
+        return {"status": status, "failed": status["state"] != "queued", "tail": []}
+    status = _confirm(context, started, request["wait"])
+    failed = failed_to_start(status)
+    troubled = failed or any(finding["id"] == "exception" for finding in status["findings"])
+    tail = Search(started.log).history(_TAIL_LINES, True) if troubled else []
+    return {"status": status, "failed": failed, "tail": tail}
+
+
+def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | None:
+    """The place of the latest run, or of a tag's."""
+    run = next(history(context.workspace, query["tag"], context.place["group"]), None)
+    if not run and not query["tag"]:
+        raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
+    if not run or (query["live"] and not run.alive()):
+        return None
+    return {"tag": run.tag, "session": run.session, "gpus": run.record["gpus"]}
+
+
+def past_run(context: Context, name: str) -> PastRun:
+    """By its id, its number, its group's id or its tag. One that never started counts too."""
+    known: list[Run | Entry] = [*history(context.workspace), *entries(context.workspace)[::-1]]
+    numbered = [one for one in known if name in (one.id, str(one.number), launch_of(one))]
+    if not (found := numbered or [one for one in known if one.tag == name]):
+        raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
+    record = found[0].record
+    return {
+        "run": record["id"],
+        "launch": launch_of(found[0]),
+        "tag": record["tag"],
+        "session": record["session"],
+        "gpus": record["gpus"],
+        "release": record["release"],
+        "command": record["command"],
+        "args": record["args"],
+    }
+
+
+def _confirm(context: Context, run: Run, wait: bool) -> RunStatus:
+    judge, reporter = Judge(run), Reporter(context)
+    deadline = time.monotonic() + _CONFIRM_SECONDS
+    while True:
+        status = settled(context, judge)
+        progressed = judge.health.pace.first_progress is not None
+        if status["state"] != "running" or (
+            time.monotonic() > deadline and (progressed or not wait)
+        ):
+            return status
+        reporter.report(status)
+        context.pause(POLL)

@@ -1,0 +1,125 @@
+"""The host's half of `releases`, `rollback` and `diff`."""
+
+from __future__ import annotations
+
+import time
+
+from ..common.errors import NotFound, UsageError
+from ..common.manifest import changed_paths
+from ..common.messages import (
+    CurrentRelease,
+    NamedManifest,
+    ReleaseInfo,
+    ReleaseQuery,
+    RollbackRequest,
+    RolledBack,
+)
+from ..common.text import some
+from ..store.context import Context
+from ..store.queue import entries
+from ..store.releases import Current, Releases
+from ..store.runs import history
+from ..system.locks import locked
+
+_SHORTEST_PREFIX = 4
+
+
+def current_release(context: Context, query: ReleaseQuery) -> CurrentRelease:
+    current = _current(context)
+    stored = Releases(context.workspace)
+    stored.hold(current.release, context)
+    files = None if current.release == query["known"] else stored.manifest(current.release)
+    return {"release": current.release, "age": time.time() - current.activated, "files": files}
+
+
+def releases(context: Context, limit: int) -> list[ReleaseInfo]:
+    stored = Releases(context.workspace)
+    current = stored.current()
+    users = _tags_and_releases(context)
+    return [
+        {
+            "release": name,
+            "current": bool(current and current.release == name),
+            "created": record["created"],
+            "files": len(record["files"]),
+            "bytes": sum(entry["size"] for entry in record["files"].values()),
+            "git": record["git"],
+            "tags": sorted({tag for tag, release in users if release == name}),
+        }
+        for name in stored.names()[:limit]
+        if (record := stored.record(name))
+    ]
+
+
+def rollback(context: Context, request: RollbackRequest) -> RolledBack:
+    workspace, stored = context.workspace, Releases(context.workspace)
+    _current(context)
+    # Pruning takes this lock too.
+    with locked(workspace.releases, lambda: context.notice("waiting for a deploy")):
+        previous = _current(context).release
+        wanted = request["release"]
+        release = _find(context, wanted) if wanted else next(iter(stored.earlier()), None)
+        if not release:
+            raise UsageError(
+                f"there is no release before {previous} to go back to",
+                "name one of `dflashctl releases`, or a tag: dflashctl rollback RELEASE",
+            )
+        old, files = stored.manifest(previous), stored.verified(release)
+        if not request["dry_run"]:
+            stored.activate(release, rolling_back=True)
+        record = stored.record(release)
+    return {
+        "release": release,
+        "previous": previous,
+        "changed": changed_paths(old, files),
+        "removed": sorted(old.keys() - files.keys()),
+        "git": record["git"] if record else None,
+    }
+
+
+def manifest(context: Context, name: str) -> NamedManifest:
+    release = _find(context, name)
+    return {"release": release, "files": Releases(context.workspace).manifest(release)}
+
+
+def contents(context: Context, hashes: list[str]) -> None:
+    for digest in hashes:
+        context.channel.send((context.workspace.objects / digest).read_bytes())
+
+
+def _current(context: Context) -> Current:
+    if current := Releases(context.workspace).current():
+        return current
+    raise UsageError(
+        f"nothing is deployed in {context.workspace.root} yet",
+        "run `dflashctl deploy` first, or add --deploy",
+    )
+
+
+def _find(context: Context, name: str) -> str:
+    """A release by its name, a tag that ran it, the start of its name, or the word `current`."""
+    names, users = Releases(context.workspace).names(), _tags_and_releases(context)
+    if name in names:
+        return name
+    if release := next((release for tag, release in users if tag == name), None):
+        return release
+    if name == "current":
+        return _current(context).release
+    found = [one for one in names if one.startswith(name.lower())]
+    if len(found) == 1 and len(name) >= _SHORTEST_PREFIX:
+        return found[0]
+    if found:
+        raise UsageError(f"{name} is too short to name a release", f"it starts {some(found)}")
+    raise NotFound(
+        f"there is no release or tag {name} in {context.workspace.root}",
+        "`dflashctl releases` lists those that are kept",
+    )
+
+
+def _tags_and_releases(context: Context) -> list[tuple[str, str]]:
+    """Those of the runs, the newest first, and then those of the queue."""
+    workspace = context.workspace
+    waiting = [entry for entry in entries(workspace) if entry.waiting()]
+    return [(run.tag, run.record["release"]) for run in history(workspace)] + [
+        (entry.tag, entry.record["release"]) for entry in waiting
+    ]

@@ -1,0 +1,192 @@
+"""The host's half of `setup`: make the job's environment, and have pip fill it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from pathlib import Path
+
+from ..common.errors import HostError, UsageError
+from ..common.files import read_record, write_record
+from ..common.host_facts import EnvironmentRequest, EnvironmentState, Interpreter
+from ..common.text import clean_bytes, redact
+from ..doctor.interpreter import describe
+from ..store.context import Context
+from ..store.workspace import host_path
+from ..system.environment import (
+    RUN_VARIABLE,
+    TAG_VARIABLE,
+    find_interpreter,
+    find_program,
+    job_environment,
+)
+from ..system.locks import locked
+from ..system.processes import all_processes
+
+_RECORD = "dflashctl-setup.json"
+_PATIENCE = 120
+_PIP = ("-m", "pip", "install", "--no-input", "--disable-pip-version-check", "--no-cache-dir")
+_HINTS = {
+    "No space left on device": "free some space, and run setup again. pip unpacks in /tmp, "
+    "unless `env` in hosts.yaml sets TMPDIR",
+    "ResolutionImpossible": "the requirements contradict each other: loosen one that pip names",
+    "Retrying (Retry": "the host does not reach the package index: check its network, or set "
+    "PIP_INDEX_URL or https_proxy under `env` in hosts.yaml",
+    "No matching distribution": "check that name and version, and that the index has it for "
+    "this version of Python",
+}
+
+
+def environment_state(context: Context, request: EnvironmentRequest) -> EnvironmentState:
+    environment = _Environment(context, request)
+    exists = environment.exists()
+    facts = environment.describe(environment.python if exists else environment.base())
+    needs_pip = not exists or bool(request["requirements"] and "pip" not in facts["modules"])
+    lacking = {"venv": needs_pip and not facts["has_ensurepip"], "dev": not facts["has_headers"]}
+    python = "python" + ".".join(facts["version"].split(".")[:2])
+    parts = [part for part, lacks in lacking.items() if lacks and facts["from_distribution"]]
+    return {
+        "python": str(environment.python),
+        "exists": exists,
+        "isolated": facts["isolated"] or not exists,
+        "installed": exists and environment.is_installed(facts),
+        "packages": [f"{python}-{part}" for part in parts],
+        "live_tags": environment.live_tags(),
+    }
+
+
+def install_environment(context: Context, request: EnvironmentRequest) -> None:
+    """It finishes though the connection drops, and a second one waits for it."""
+    environment = _Environment(context, request)
+    prefix = environment.python.parent.parent
+    prefix.mkdir(parents=True, exist_ok=True)
+    with locked(prefix, lambda: context.notice(f"waiting for another setup of {prefix}")):
+        if not environment.exists():
+            environment.create()
+        facts = environment.describe(environment.python)
+        if request["requirements"] and not environment.is_installed(facts):
+            environment.fill(facts)
+
+
+class _Environment:
+    def __init__(self, context: Context, request: EnvironmentRequest) -> None:
+        self._context, self._request = context, request
+        job, place = request["job"], context.place
+        context.secrets = job["secrets"]
+        name = job["python"]
+        self.python = host_path(name, place) if "/" in name else find_interpreter(name, place)
+        self._env = job_environment(job, self.python, place)
+        wanted = json.dumps([request["requirements"], request["constraints"]])
+        self._digest = hashlib.sha256(wanted.encode()).hexdigest()
+
+    def exists(self) -> bool:
+        return self.python.exists()
+
+    def describe(self, python: Path) -> Interpreter:
+        return describe(python, self._env, _PATIENCE)
+
+    def base(self) -> Path:
+        """The interpreter to make it from, once it is known that it may be made."""
+        prefix, name = self.python.parent.parent, self.python.name
+        if self.python.parent.name != "bin" or not re.fullmatch(r"python(3(\.\d+)?)?", name):
+            raise UsageError(
+                f"{self.python} is not on the host, and no virtual environment has such a path",
+                "let `python` in hosts.yaml end in /bin/python, such as /opt/venv/bin/python",
+            )
+        if prefix.exists() and (not prefix.is_dir() or any(prefix.iterdir())):
+            raise HostError(
+                f"{prefix} holds other files, and no working bin/{name}",
+                "setup deletes nothing: move it away, or point `python` at a new folder",
+            )
+        if "." not in name:
+            return Path(sys.executable)
+        if found := find_program(name, self._context.place):
+            return Path(found)
+        raise HostError(
+            f"the host has no {name} to make {prefix} from",
+            "install it, or let `python` in hosts.yaml end in /bin/python",
+        )
+
+    def is_installed(self, facts: Interpreter) -> bool:
+        record = read_record(Path(facts["prefix"], _RECORD))
+        return bool(
+            record
+            and record["digest"] == self._digest
+            and set(record["distributions"]) <= set(facts["distributions"])
+        )
+
+    def live_tags(self) -> list[str]:
+        runs = (process.environment() for process in all_processes())
+        return sorted(
+            {
+                env.get(TAG_VARIABLE, "")
+                for env in runs
+                if RUN_VARIABLE in env and env.get("PATH", "").startswith(f"{self.python.parent}:")
+            }
+        )
+
+    def create(self) -> None:
+        prefix = str(self.python.parent.parent)
+        self._run("venv", [str(self.base()), "-I", "-m", "venv", "--without-pip", prefix])
+        self._add_pip()
+
+    def fill(self, facts: Interpreter) -> None:
+        if not facts["isolated"]:
+            raise UsageError(
+                f"{self.python} is not in a virtual or conda environment",
+                "point `python` in hosts.yaml at one, such as /opt/venv/bin/python",
+            )
+        if "pip" not in facts["modules"]:
+            self._add_pip()
+        # In files, since a requirement's address may hold a password.
+        with tempfile.TemporaryDirectory(prefix="dflashctl-") as folder:
+            argv = [str(self.python), *_PIP, "--progress-bar", "off"]
+            request = self._request
+            for flag, lines in (("-r", request["requirements"]), ("-c", request["constraints"])):
+                if lines:
+                    file = Path(folder, "requirements.txt" if flag == "-r" else "constraints.txt")
+                    file.write_text("\n".join(lines) + "\n", "utf-8-sig")
+                    argv += [flag, str(file)]
+            self._run("pip", argv)
+        installed = self.describe(self.python)["distributions"]
+        record = {"digest": self._digest, "distributions": installed}
+        write_record(Path(facts["prefix"], _RECORD), record)
+
+    def _add_pip(self) -> None:
+        self._run("ensurepip", [str(self.python), "-I", "-m", "ensurepip", "--default-pip"])
+
+    def _run(self, name: str, argv: list[str]) -> None:
+        last: deque[str] = deque(maxlen=60)
+        self._tell(f"$ {shlex.join(argv)}")
+        # With a PYTHONPATH, pip would count what lies there as installed.
+        env = {name: value for name, value in self._env.items() if name != "PYTHONPATH"}
+        with subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=os.sep,
+            start_new_session=True,
+        ) as child:
+            for data in child.stdout or ():
+                if line := clean_bytes(data).rstrip():
+                    last.append(line)
+                    self._tell(line)
+        if child.returncode != 0:
+            errors = [line for line in last if line.lower().startswith("error")] or list(last)[-1:]
+            hints = (hint for text, hint in _HINTS.items() if any(text in line for line in last))
+            raise HostError(
+                f"{name} failed with exit code {child.returncode}: {' '.join(errors[-2:])}",
+                next(hints, "correct what it reports, and run setup again"),
+            )
+
+    def _tell(self, line: str) -> None:
+        self._context.send(event="line", data=redact(line, self._context.secrets))

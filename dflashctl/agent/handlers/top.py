@@ -1,0 +1,125 @@
+"""The host's half of `top` and `plot`."""
+
+from __future__ import annotations
+
+import threading
+
+from ..common.errors import HostError
+from ..common.messages import (
+    Curves,
+    CurvesQuery,
+    GpuReport,
+    Overview,
+    Point,
+    RunOverview,
+    TagCurves,
+)
+from ..logs.curves import CurveReader
+from ..logs.search import Search
+from ..store.context import Context
+from ..store.runs import Run, history, latest_run, live_runs
+from .gpus import gpus
+from .status import Judge
+
+_SECONDS_BETWEEN_OVERVIEWS = 1.0
+_POINTS = 240
+_TAIL_LINES = 30
+_LONGEST_LINE = 500
+_MOST_EARLIER_RUNS = 20
+
+
+def overview(context: Context, follow: bool) -> Overview:
+    """With `follow`, it sends one each second and never returns."""
+    cards = _Cards(context)
+    panels: dict[str, _Panel] = {}
+    while True:
+        cards.ask()
+        workspace = context.workspace
+        shown = live_runs(workspace) or list(filter(None, [next(history(workspace), None)]))
+        panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
+        runs = [panel.look() for panel in panels.values()]
+        report = cards.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
+        current: Overview = {"runs": runs, "gpus": report["gpus"], "warnings": report["warnings"]}
+        if not follow:
+            return current
+        context.send(event="overview", data=current)
+        context.pause(_SECONDS_BETWEEN_OVERVIEWS)
+
+
+def curves(context: Context, query: CurvesQuery) -> list[TagCurves]:
+    workspace = context.workspace
+    tags = [latest_run(workspace, tag).tag for tag in query["tags"]]
+    tags = tags or [latest_run(workspace, None, context.place["group"]).tag]
+    return [_of_a_tag(context, tag, query["points"]) for tag in tags]
+
+
+def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:
+    """The latest run that trained, after the earlier ones that it resumed."""
+    loss: list[Point] = []
+    rate: list[Point] = []
+    for _, run in zip(range(_MOST_EARLIER_RUNS), history(context.workspace, tag)):
+        context.pause(0)
+        own = _reader(run, points).curves(final=bool(run.outcome()))
+        start = min((series[0][0] for series in (loss, rate) if series), default=None)
+        if start is not None and not _leads_up_to(own, start):
+            if own["loss"] or own["tokens_per_s"]:
+                break
+            continue
+        loss[:0] = [point for point in own["loss"] if start is None or point[0] < start]
+        rate[:0] = [point for point in own["tokens_per_s"] if start is None or point[0] < start]
+        if len(loss) > 1 and loss[0][0] <= loss[1][0] - loss[0][0]:
+            break  # this one began at the beginning
+    return {"tag": tag, "loss": loss, "tokens_per_s": rate}
+
+
+def _leads_up_to(earlier: Curves, step: int) -> bool:
+    points = earlier["loss"] or earlier["tokens_per_s"]
+    return bool(points) and points[0][0] < step
+
+
+def _reader(run: Run, points: int) -> CurveReader:
+    return CurveReader(run.log, run.record.get("progress_pattern"), points)
+
+
+class _Panel:
+    def __init__(self, run: Run) -> None:
+        self._run, self._judge, self._curves = run, Judge(run), _reader(run, _POINTS)
+        self._tail: list[str] = []
+        self._tail_of: object = None
+
+    def look(self) -> RunOverview:
+        status, reader = self._judge.status(), self._judge.health.reader
+        if (end := (reader.offset, reader.mark, reader.unfinished())) != self._tail_of:
+            lines = Search(self._run.log).history(_TAIL_LINES, final=True)
+            self._tail, self._tail_of = lines[-_TAIL_LINES:], end
+        # Cut after a space, so that no half of a secret is left for the laptop to miss.
+        tail = [
+            line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE].rpartition(" ")[0]
+            for line in self._tail
+        ]
+        return {**status, "stacks": [], "curves": self._curves.curves(), "tail": tail}
+
+
+class _Cards:
+    """nvidia-smi may take seconds, or hang, and the runs must not wait for it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._thread: threading.Thread | None = None
+        self._report: GpuReport | None = None
+
+    def ask(self) -> None:
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._read, daemon=True)
+            self._thread.start()
+
+    def latest(self, patience: float | None) -> GpuReport:
+        if self._thread and not self._report:
+            self._thread.join(patience)
+        return self._report or {"gpus": [], "warnings": ["nvidia-smi has not answered yet"]}
+
+    def _read(self) -> None:
+        try:
+            self._report = gpus(self._context, None)
+        except HostError as error:
+            self._report = {"gpus": [], "warnings": [f"{error.message}; {error.hint}"]}

@@ -1,0 +1,205 @@
+"""The host's half of `watch`: filter the log here, and push lines and verdicts as they come."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from ..common.errors import UsageError
+from ..common.messages import (
+    BAD_STATES,
+    ENDED_STATES,
+    Cursor,
+    RunStatus,
+    WatchRequest,
+    WatchResult,
+    verdict_of,
+)
+from ..logs.search import Search
+from ..store.context import Context
+from ..store.queue import Entry, meant
+from ..store.runs import Run, history, latest_run
+from ..store.workspace import host_path
+from .status import Judge
+
+POLL = 0.1
+_SECONDS_BETWEEN_STATUSES = 0.5
+# A chained exception follows its cause at once, so a short silence ends a traceback.
+_SILENCE = 0.25
+_TRACEBACK_PATIENCE = 1.5
+# Whoever waited for a run to start wants it from its first line.
+_LINES_OF_A_START = 1000
+
+
+class Reporter:
+    """Sends the status when it changes, and progress no more than twice a second."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._verdict: object = None
+        self._progress: object = None
+        self._sent = 0.0
+
+    def report(self, status: RunStatus) -> None:
+        verdict = verdict_of(status)
+        due = time.monotonic() - self._sent > _SECONDS_BETWEEN_STATUSES
+        if verdict != self._verdict or (due and status["progress"] != self._progress):
+            self._verdict, self._progress = verdict, status["progress"]
+            self._sent = time.monotonic()
+            self._context.send(event="status", data=status)
+
+
+def settled(context: Context, judge: Judge) -> RunStatus:
+    """The status, once the traceback that is being written is whole."""
+    deadline = time.monotonic() + _TRACEBACK_PATIENCE
+    status, offset = judge.status(), -1
+    while status["state"] == "degraded" and time.monotonic() < deadline:
+        now = judge.health.reader.offset
+        if judge.health.tracebacks.idle or (
+            now == offset and not judge.health.tracebacks.unfinished
+        ):
+            break
+        offset = now
+        context.pause(_SILENCE)
+        status = judge.status()
+    return status
+
+
+def watch(context: Context, request: WatchRequest) -> WatchResult:
+    if request["resume"] or request["log"]:
+        return _Watch(context, request, None).run()
+    began = time.monotonic()
+    one = meant(context.workspace, request["tag"], context.place["group"])
+    if isinstance(one, Entry) and not request["once"]:
+        one = await_turn(context, one, request["timeout"])
+        request["lines"] = max(request["lines"], _LINES_OF_A_START)
+        if request["timeout"] is not None:
+            request["timeout"] -= time.monotonic() - began
+    if isinstance(one, Run):
+        return _Watch(context, request, one).run()
+    status = one.status()
+    if request["once"]:
+        return {"status": status, "reason": "once", "matched": None}
+    Reporter(context).report(status)
+    return {"status": status, "reason": "timeout" if one.waiting() else "verdict", "matched": None}
+
+
+def await_turn(context: Context, entry: Entry, timeout: float | None) -> Run | Entry:
+    """Until a queued launch starts, or never will."""
+    reporter = Reporter(context)
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        waiting, now = entry.waiting(), entry.refreshed()
+        if isinstance(now, Run) or not waiting or time.monotonic() > deadline:
+            return now
+        if (status := now.status())["state"] == "queued":
+            reporter.report(status)
+        context.pause(POLL)
+
+
+class _TimedOut(Exception):
+    pass
+
+
+class _Watch:
+    def __init__(self, context: Context, request: WatchRequest, run: Run | None) -> None:
+        self._context = context
+        self._request = request
+        self._reporter = Reporter(context)
+        timeout = request["timeout"]
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._judge = Judge(run) if run else self._first_judge()
+
+    def run(self) -> WatchResult:
+        try:
+            return self._follow()
+        except _TimedOut:
+            return {"status": self._judge.status(), "reason": "timeout", "matched": None}
+
+    def _check_time(self) -> None:
+        self._context.pause(0)
+        if time.monotonic() > self._deadline:
+            raise _TimedOut
+
+    def _follow(self) -> WatchResult:
+        request = self._request
+        search, status = self._resume(request["resume"]) if request["resume"] else self._begin()
+        while True:
+            healthy = status["state"] not in BAD_STATES
+            if search.matched is not None and healthy:
+                return {"status": status, "reason": "matched", "matched": search.matched}
+            if request["once"]:
+                return {"status": status, "reason": "once", "matched": None}
+            self._reporter.report(status)
+            ended = status["state"] in ENDED_STATES
+            if (ended or not healthy) and not request["forever"]:
+                return {"status": status, "reason": "verdict", "matched": None}
+            self._check_time()
+            if ended and not request["log"] and (run := self._next_run()):
+                self._judge = Judge(run)
+                search = self._search(request["until"])
+                self._reporter.report(self._judge.status())
+            self._context.pause(POLL)
+            for lines in search.follow():
+                self._send(lines, search)
+            status = self._judge_shown(search)
+
+    def _first_judge(self) -> Judge:
+        tag, log = self._request["tag"], self._request["log"]
+        workspace = self._context.workspace
+        cursor = self._request["resume"]
+        run = Run.load(workspace, cursor["run"]) if cursor and cursor["run"] else None
+        if log is None:
+            return Judge(run or latest_run(workspace, tag))
+        folder = workspace.tag_folder(tag) if tag else workspace.root
+        path = host_path(log, self._context.place, folder)
+        if not path.is_file() and not cursor:
+            raise UsageError(f"there is no file {path} on the host", "check the path after --log")
+        run = run or (latest_run(workspace, tag) if tag else None)
+        return Judge(run, path, self._request["progress_pattern"])
+
+    def _search(self, until: str | None) -> Search:
+        return Search(self._judge.log, self._request["grep"], until, self._check_time)
+
+    def _resume(self, cursor: Cursor) -> tuple[Search, RunStatus]:
+        search = self._search(self._request["until"])
+        search.resume(cursor["bookmark"])
+        for lines in search.follow():
+            self._send(lines, search)
+        return search, self._judge_shown(search)
+
+    def _begin(self) -> tuple[Search, RunStatus]:
+        request = self._request
+        status = settled(self._context, self._judge)
+        # After a bad verdict the log's end matters, and not where `until` matched.
+        until = None if status["state"] in BAD_STATES else request["until"]
+        search = self._search(until)
+        final = request["once"] or status["state"] in ENDED_STATES
+        self._send(search.history(request["lines"], final), search)
+        return search, status if search.matched is None else self._judge_shown(search)
+
+    def _judge_shown(self, search: Search) -> RunStatus:
+        """A verdict that covers every line shown so far. A last one comes with the log's rest."""
+        forever = self._request["forever"]
+        status = self._judge.status() if forever else settled(self._context, self._judge)
+        if status["state"] in BAD_STATES:
+            search.give_up_until()
+        if search.matched is None and status["state"] in BAD_STATES | ENDED_STATES:
+            for lines in search.follow(final=status["state"] in ENDED_STATES):
+                self._send(lines, search)
+        return status
+
+    def _next_run(self) -> Run | None:
+        after, following = self._judge.run, None
+        context = self._context
+        for run in history(context.workspace, self._request["tag"], context.place["group"]):
+            if not after or run.id == after.id:
+                break
+            following = run
+        return following
+
+    def _send(self, lines: list[str], search: Search) -> None:
+        """Lines and their cursor travel in one frame, so the CLI gets both or neither."""
+        run = self._judge.run
+        cursor: Cursor = {"run": run.id if run else None, "bookmark": search.bookmark()}
+        self._context.send(event="lines", data={"lines": lines, "cursor": cursor})

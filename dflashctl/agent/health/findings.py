@@ -1,0 +1,138 @@
+"""The findings that come from a run's exit code, its machine and its supervisor."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.messages import Finding
+from ..common.text import count
+from ..logs.analyzer import RESTART_LINE
+from ..logs.diagnosis import as_warning, finding
+from ..logs.failures import FAILURES
+from ..store.runs import SCRATCH_DISKS
+from .supervisor_state import Supervision
+
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
+_COMPLAINT = re.compile(r"\b(?:error|fatal|failed|cannot|can't|not found|denied|no such)\b", re.I)
+_LAST_LINES = 5
+_ROOT_CAUSE = re.compile(rb"Root Cause \(first observed failure\):.{0,400}?rank +: (\d+) ", re.S)
+_REPORT_BYTES = 1 << 16
+_UNKNOWN = ("exception", "thread-died")
+
+
+def of_a_failure(
+    found: list[Finding], exit_code: int, supervision: Supervision, ending: str = ""
+) -> list[Finding]:
+    """What the log says of a command that failed, with what its exit code and the machine add."""
+    name, kills = _signal_name(exit_code), supervision["oom_kills"]
+    errors = [f for f in found if f["severity"] == "error"]
+    warnings = [f for f in found if f["severity"] != "error"]
+    explained = any(FAILURES[f["id"]].role != "follows" for f in errors)
+    if name == "SIGKILL" and not _has(errors, "killed"):
+        killed = finding("killed", "the job was ended by SIGKILL")
+        # A signal gives no traceback, so an unknown exception before it is not what ended the job.
+        errors = [f for f in errors if f["id"] != "exception"] + [killed]
+    elif name in _CRASHES and not _has(errors, "crashed"):
+        errors.append(finding("crashed", f"the job was ended by {name}"))
+    elif kills and not explained and not _has(errors, "killed"):
+        errors.insert(0, finding("killed", "a process of the job is gone"))
+    for killed in (f for f in errors if f["id"] == "killed" and kills):
+        killed["message"] += f"; the cgroup counted {count(kills, 'OOM kill')}"
+        killed["advice"] = "it ran out of RAM: " + FAILURES["memory-pressure"].advice
+    # A traceback cannot be written to a disk that is full.
+    if all(f["id"] in _UNKNOWN and ": " not in f["message"] for f in errors):
+        of_the_log = [f for f in supervision["full_disks"] if f not in SCRATCH_DISKS]
+        errors = [*map(_full_disk, of_the_log[:1]), *errors]
+    return (errors or [_exit_code(exit_code, name, ending)]) + warnings
+
+
+def of_the_machine(found: list[Finding], supervision: Supervision) -> list[Finding]:
+    """Warnings, of what the errors do not already say."""
+    notes = []
+    if supervision["oom_kills"] and not _has(found, "killed"):
+        message = f"the job's cgroup counted {count(supervision['oom_kills'], 'OOM kill')}"
+        notes.append(finding("memory-pressure", message))
+    elif supervision["starved"]:
+        notes.append(finding("memory-pressure", "the job's cgroup spends its time short of RAM"))
+    for full in map(_full_disk, supervision["full_disks"]):
+        if not any(f["message"] == full["message"] for f in found):
+            notes.append(as_warning(full))
+    return notes
+
+
+def of_restarts(supervision: Supervision) -> list[Finding]:
+    notes = []
+    if causes := supervision["restarts"]:
+        message = f"restarted {count(len(causes), 'time')}, the last after {causes[-1]}"
+        notes.append(finding("restarted", message))
+    if supervision["gave_up"]:
+        notes.append(finding("not-restarted", supervision["gave_up"]))
+    return notes
+
+
+def add_rank(found: list[Finding], log: Path) -> None:
+    """A worker that a signal ends prints nothing. torchrun's closing report says which it was."""
+    if found and not found[0]["ranks"]:
+        with suppress(OSError), log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _REPORT_BYTES))
+            attempt = file.read(_REPORT_BYTES).rpartition(RESTART_LINE.encode())[2]
+            found[0]["ranks"] = [int(rank) for rank in _ROOT_CAUSE.findall(attempt)[-1:]]
+
+
+def lost(rebooted: bool) -> Finding:
+    if rebooted:
+        advice = "launch it again; a job that saves checkpoints resumes from its tag's folder"
+        return finding("lost", "the host has restarted since the run began", advice)
+    return finding("lost", "the run's processes are gone, and no outcome was recorded")
+
+
+def interrupted(name: str) -> Finding:
+    message = f"the run was stopped by {name} to its tmux pane, and not by dflashctl"
+    return finding("interrupted", message)
+
+
+def output_elsewhere(label: str, path: str, tag: str) -> Finding:
+    message = f"{label} writes to {path}, so its progress and dead threads go unseen"
+    watch = shlex.join(["dflashctl", "watch", "--tag", tag, "--log", path])
+    return finding("output-elsewhere", message, f"remove the redirection, or run: {watch}")
+
+
+def unsupervised() -> Finding:
+    message = "the supervisor is gone, so the job's exit code will not be recorded"
+    return finding("unsupervised", message)
+
+
+def _has(findings: list[Finding], kind: str) -> bool:
+    return any(found["id"] == kind for found in findings)
+
+
+def _full_disk(folder: str) -> Finding:
+    kind = "shm-full" if folder == "/dev/shm" else "disk-full"
+    return finding(kind, f"the disk at {folder} has no space left")
+
+
+def _signal_name(exit_code: int) -> str | None:
+    with suppress(ValueError):
+        return signal.Signals(exit_code - 128).name
+    return None
+
+
+def _exit_code(exit_code: int, signal_name: str | None, ending: str) -> Finding:
+    advice = None
+    if exit_code == 127 and "\\r" in ending[-1000:]:
+        advice = "a script's lines end in CRLF, which spoils its #! line: save it with LF"
+    elif exit_code == 127 and re.search(r"\xa0|\\302\\240", ending[-1000:]):
+        advice = "the command holds a no-break space, as pasted text does: type its spaces anew"
+    elif exit_code == 127:
+        advice = (
+            "a command was not found; Debian has no `python`, so write `python3`, "
+            "or point `python` in hosts.yaml at a virtual environment"
+        )
+    after = f", as after {signal_name}" if signal_name else ""
+    if complaints := list(filter(_COMPLAINT.search, ending.splitlines()[-_LAST_LINES:])):
+        after += f", saying: {complaints[-1].strip()}"
+    return finding("exit-code", f"the command exited with code {exit_code}{after}", advice)

@@ -1,0 +1,1 @@
+"""The steps of a launch: check it, stop the old run, and start the new one or queue it."""

@@ -1,0 +1,93 @@
+"""Ask the job's own interpreter what it will trip over. It can be wrong, so it only warns."""
+
+from __future__ import annotations
+
+import json
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from ..common.errors import HostError
+from ..common.manifest import Manifest
+from ..common.messages import LaunchRequest
+from ..store.context import Context
+from ..store.releases import Releases
+from ..system.environment import find_interpreter
+
+if TYPE_CHECKING:
+    from .preflight import Plan
+
+_PATIENCE = 10
+_MOST_WARNINGS = 8
+_LARGEST_SCRIPT = 1_000_000
+
+
+def warn_of_syntax(context: Context, python: str, files: Manifest, checked_by: list[int]) -> None:
+    """Of these files, if the job's Python is older than the one that has checked them."""
+    with suppress(HostError):  # `launch` says more of an interpreter that is missing
+        path = find_interpreter(python, context.place)
+        if not (os.path.samefile(path, sys.executable) and [*sys.version_info[:2]] >= checked_by):
+            question = {"entries": sorted(files), "roots": None, "checked_by": checked_by}
+            _ask(context, [str(path), "-I", "-S"], None, files, question)
+
+
+def warn_of_imports(context: Context, request: LaunchRequest, plan: Plan) -> None:
+    """Of the files that the command leads to: their syntax, and the modules that they need."""
+    text = " ".join([request["command"], *request["args"]])
+    named = list(_named_in(context, text, plan.files, set()))
+    entries = [path for path in named if path.endswith(".py")]
+    on_the_path = plan.env.get("PYTHONPATH", "").split(":")
+    roots = ["", *(os.path.dirname(path) for path in entries), *on_the_path]
+    if entries:
+        question = {
+            "entries": entries,
+            "roots": [os.path.normpath(root) for root in roots if not os.path.isabs(root)],
+            "elsewhere": list(plan.links),
+        }
+        _ask(context, [str(plan.python)], plan.env, plan.files, question)
+
+
+def _named_in(context: Context, text: str, files: Manifest, seen: set[str]) -> Iterator[str]:
+    """The release's files that a command line names, and those that its scripts name."""
+    words = re.findall(r"[^\s\"';|&()<>=]+", re.sub(r"(?m)(^|\s)#.*", "", text))
+    for module in re.findall(r"(?:^|\s)(?:-m|--module)\s+([\w.]+)", text):
+        stem = module.replace(".", "/")
+        words += [f"{stem}.py", f"{stem}/__init__.py", f"{stem}/__main__.py"]
+    for word in words:
+        parts = word.split("/")  # /root/train.py is train.py, by way of `copy_to`
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        path = next((tail for tail in tails if tail in files), None)
+        if path and path not in seen:
+            seen.add(path)
+            yield path
+            if path.endswith(".sh") and files[path]["size"] < _LARGEST_SCRIPT:
+                script = Releases(context.workspace).content(files[path])
+                yield from _named_in(context, script.read_text(errors="replace"), files, seen)
+
+
+def _ask(
+    context: Context, python: list[str], env: dict[str, str] | None, files: Manifest, asked: object
+) -> None:
+    hashes = {path: entry["sha256"] for path, entry in files.items()}
+    question = [str(context.workspace.objects), hashes, asked]
+    probe = pkgutil.get_data(__package__, "import_probe.py") or b""
+    code = f"import sys;exec(sys.stdin.buffer.read({len(probe)}))"
+    with suppress(OSError, ValueError, IndexError, subprocess.TimeoutExpired):
+        done = subprocess.run(
+            [*python, "-B", "-c", code],
+            input=probe + json.dumps(question).encode(),
+            capture_output=True,
+            env=env,
+            cwd="/",
+            timeout=_PATIENCE,
+        )
+        warnings = json.loads(done.stdout.splitlines()[-1])
+        for warning in warnings[:_MOST_WARNINGS]:
+            context.notice(f"warning: {warning}")
+        if warnings[_MOST_WARNINGS:]:
+            context.notice(f"warning: and {len(warnings) - _MOST_WARNINGS:,} more like these")

@@ -1,0 +1,208 @@
+"""All that a launch checks before it stops anything."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from ..common.errors import CheckFailed, HostError, UsageError
+from ..common.files import nearest_existing
+from ..common.manifest import Manifest, parents
+from ..common.messages import LaunchRequest, Policy
+from ..common.text import some
+from ..logs.patterns import compile_pattern
+from ..store.context import Context
+from ..store.releases import Releases
+from ..store.runs import Run
+from ..store.workspace import host_path, require_space
+from ..system.environment import find_interpreter, find_program, job_environment, with_rendezvous
+from ..system.nvidia import read_cards
+from .caches import Cache, check_clearable, find_caches
+
+_USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
+_PATIENCE = 30
+
+
+class Plan(NamedTuple):
+    files: Manifest
+    folder: Path
+    python: Path
+    argv: list[str]
+    env: dict[str, str]
+    links: dict[str, Path]
+    copy_to: Path | None
+    caches: list[Cache]
+
+
+def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run]) -> Plan:
+    place = context.place
+    python = find_interpreter(request["python"], place)
+    env = job_environment(request, python, place, request["tag"], request["gpus"])
+    # Or torchrun would kill a worker that still saves, 30 s after SIGTERM.
+    env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(request["stop_timeout"])))
+    if request["member"]:
+        env = with_rendezvous(env, request["member"])
+    folder = context.workspace.tag_folder(request["tag"])
+    links = {name: host_path(to, place) for name, to in request["links"].items()}
+    clear = request["clear"]
+    listed = None if clear is None else [host_path(name, place, folder) for name in clear]
+    plan = Plan(
+        files=Releases(context.workspace).verified(request["release"]),
+        folder=folder,
+        python=python,
+        argv=_bash_command(context, request),
+        env=env,
+        links=links,
+        copy_to=host_path(to, place).resolve() if (to := request["copy_to"]) else None,
+        caches=find_caches(listed, env, folder, links.values()),
+    )
+    _check_runs([str(python), "-I", "-S", "-c", ""], f"the job's interpreter {python} does not run")
+    _check_policy(plan.argv[0], request["policy"])
+    _check_links(plan)
+    _check_gpus(context, request["gpus"])
+    if plan.copy_to:
+        _check_copy_to(context, plan.copy_to, plan.files, other_runs)
+    for destination in filter(None, (plan.folder, plan.copy_to)):
+        _check_writable(destination)
+        require_space(destination, _bytes_to_write(destination, plan.files))
+    if not request["keep_cache"]:
+        precious = _precious(context, plan)
+        for cache in plan.caches:
+            check_clearable(context, cache.folder, request["tag"], precious)
+    return plan
+
+
+def _bash_command(context: Context, request: LaunchRequest) -> list[str]:
+    bash = find_program("bash", context.place)
+    if not bash:
+        raise HostError("bash is not installed", "install it with: apt-get install -y bash")
+    command = request["command"].strip()
+    if request["args"] and not _USES_ARGUMENTS.search(command):
+        if not _takes_arguments_at_its_end(command):
+            raise UsageError(
+                "`command` does not say where its arguments go",
+                'write "$@" there, such as: python train.py "$@" | tee train.log',
+            )
+        command += ' "$@"'
+    _check_syntax(bash, command, "command")
+    # Without pipefail, `train | tee` succeeds though the training crashes.
+    return [bash, "-o", "pipefail", "-c", command, "bash", *request["args"]]
+
+
+def _check_syntax(bash: str, command: str, setting: str) -> None:
+    try:
+        _check_runs([bash, "-n", "-c", command], f"bash cannot read `{setting}`")
+    except HostError as error:
+        raise UsageError(error.message, f"correct `{setting}` in hosts.yaml") from None
+
+
+def _check_policy(bash: str, policy: Policy) -> None:
+    if policy["notify"]:
+        _check_syntax(bash, policy["notify"], "notify")
+    if policy["progress_pattern"]:
+        compile_pattern(policy["progress_pattern"])
+
+
+def _takes_arguments_at_its_end(command: str) -> bool:
+    """Not if its last part holds a pipe, a comment or an `&`, or is empty."""
+    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|[<>]&|&>""", "_", command, flags=re.DOTALL)
+    last_line = unquoted.rpartition("\n")[2]
+    last_part = re.split(r"&&|\|\||[;&]", last_line)[-1]
+    return bool(last_part.strip()) and "|" not in last_part and not re.search(r"(^|\s)#", last_line)
+
+
+def _check_runs(argv: list[str], problem: str) -> None:
+    try:
+        done = subprocess.run(
+            argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
+        )
+        if done.returncode == 0:
+            return
+        said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = str(error)
+    raise HostError(f"{problem}: {said}", "repair it, or set another `python` in hosts.yaml")
+
+
+def _check_links(plan: Plan) -> None:
+    for name, target in plan.links.items():
+        if not target.exists():
+            raise UsageError(
+                f"the link {name} points to {target}, which is not on the host",
+                "create it there, or correct `links` in hosts.yaml",
+            )
+        clashes = [p for p in plan.files if p == name or name in parents(p) or p in parents(name)]
+        if clashes:
+            raise UsageError(
+                f"the link {name} would hide {some(clashes)} of the release",
+                f"rename the link, or add {name} to `exclude` and deploy again",
+            )
+
+
+def _check_gpus(context: Context, wanted: list[int] | None) -> None:
+    present = [card["index"] for card in read_cards(context.place)] if wanted else []
+    if present and (absent := [str(index) for index in wanted or [] if index not in present]):
+        raise UsageError(
+            f"--gpus names {some(absent)}, and the host has {some(list(map(str, present)), 16)}",
+            "pick from those: dflashctl gpus",
+        )
+
+
+def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: list[Run]) -> None:
+    workspace, root = context.workspace, context.place["project_root"]
+    ours = (workspace.private, workspace.tags)
+    if any(folder.is_relative_to(p.resolve()) for p in ours) or (root and folder == Path(root)):
+        raise UsageError(
+            f"`copy_to` is {folder}, which holds the project's or dflashctl's own files",
+            "name the folder that the start script reads from",
+        )
+    folders = {parent for path in files for parent in parents(path)}
+    blocked = [path for path in files if (folder / path).is_dir()] + [
+        path for path in folders if os.path.lexists(folder / path) and not (folder / path).is_dir()
+    ]
+    if blocked:
+        raise CheckFailed(
+            f"in {folder}, {some(sorted(blocked))} is a folder where the release has a file, "
+            "or the reverse",
+            "`copy_to` deletes nothing: move it away on the host",
+        )
+    wanted = {folder / path: entry for path, entry in files.items()}
+    for run in other_runs:
+        if theirs := run.record["copy_to"]:
+            used = Releases(run.workspace).manifest(run.record["release"])
+            differing = [p for p, e in used.items() if wanted.get(Path(theirs, p), e) != e]
+            if differing:
+                raise CheckFailed(
+                    f"the live run {run.tag} uses other versions of {some(differing)} in {theirs}",
+                    f"stop it first (dflashctl stop --tag {run.tag}), or use another `copy_to`",
+                )
+
+
+def _check_writable(folder: Path) -> None:
+    existing = nearest_existing(folder)
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise HostError(
+            f"cannot write into {existing} on the host",
+            "make it a folder that this user can write, or name another in hosts.yaml",
+        )
+
+
+def _bytes_to_write(folder: Path, files: Manifest) -> int:
+    """New files in full, and the largest of the others, since they are replaced one at a time."""
+    sizes = {path: entry["size"] for path, entry in files.items()}
+    return sum(n for path, n in sizes.items() if not (folder / path).exists()) + max(sizes.values())
+
+
+def _precious(context: Context, plan: Plan) -> dict[Path, str]:
+    precious = {plan.python.parent: "the job's interpreter"}
+    precious |= {target: f"the target of the link {name}" for name, target in plan.links.items()}
+    precious |= {plan.folder / p: "files of the release" for f in plan.files for p in parents(f)}
+    if plan.copy_to:
+        precious[plan.copy_to] = "`copy_to`"
+    if root := context.place["project_root"]:
+        precious[Path(root)] = "the project"
+    return precious

@@ -1,0 +1,167 @@
+"""`launch --after`: a process in tmux that holds a launch in memory until its session is free."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..common.errors import CheckFailed, DflashctlError, explained
+from ..common.messages import LaunchRequest, Place
+from ..common.protocol import Channel
+from ..common.text import redact
+from ..handlers.stop import STOP_NOTICE
+from ..store.context import Context
+from ..store.queue import Ending, Entry, entries
+from ..store.runs import Run, new_run_id, number_of, order_of
+from ..store.workspace import Workspace
+from ..supervisor import handoff
+from ..system.processes import Process
+from ..system.tmux import Tmux
+from .preflight import check_ready
+from .start import exclusive, in_tmux, replace_run, store_agent
+from .takeover import Takeover
+
+_POLL = 0.2
+_SECONDS_BETWEEN_LOOKS = 2.0
+
+
+class Obstacle(NamedTuple):
+    text: str
+    process: Process | None  # while this lives, there is no need to look again
+
+
+def obstacle(workspace: Workspace, takeover: Takeover, own: Entry | None = None) -> Obstacle | None:
+    for entry in reversed(_rivals(workspace, takeover.request)):
+        if (not own or entry.number < own.number) and (waiter := entry.waiting()):
+            return Obstacle(f"the queued launch of {entry.tag}", waiter)
+    return next((Obstacle(*occupant) for occupant in takeover.occupants()), None)
+
+
+def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
+    """Behind anything else, this member's turn would not come with the others'."""
+    queue = _rivals(workspace, takeover.request)
+    ahead: list[Run | Entry] = [*takeover.leaving, *queue]
+    if len(takeover.occupants()) > len(takeover.leaving) or not all(
+        one.belongs(None, group) for one in ahead
+    ):
+        raise CheckFailed(
+            f"the session {takeover.request['session']} holds or awaits work that is not {group}'s",
+            "a group queues only behind its own runs: wait for that work, or use --session",
+        )
+
+
+def _rivals(workspace: Workspace, request: LaunchRequest) -> list[Entry]:
+    waiting = (entry for entry in entries(workspace) if entry.waiting())
+    return [e for e in waiting if e.session == request["session"] or e.tag == request["tag"]]
+
+
+def enqueue(context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obstacle) -> Entry:
+    workspace = context.workspace
+    run_id, archive = new_run_id(workspace), store_agent(workspace)
+    session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
+    context.pause(0)
+    with in_tmux(tmux, session, archive, "wait", run_id) as (waiter, channel):
+        entry = Entry(
+            workspace,
+            {
+                **order_of(run_id, request),
+                "member": request["member"],
+                "queued": time.time(),
+                "waiter": waiter.identity(),
+                "waits_for": waits_for.text,
+                "ending": None,
+            },
+        )
+        entry.save()
+        channel.send({"request": request, "place": context.place, "env": dict(os.environ)})
+        channel.receive()
+    return entry
+
+
+def main(archive: Path, run_id: str) -> None:
+    with handoff.connect(run_id) as channel:
+        given = channel.receive()
+        entry = Entry.load(Workspace.of_agent(archive), run_id)
+        assert entry, "launch saves the record before it hands over the request"
+        context = _Waiting(given["place"], given["request"]["secrets"])
+        # The job gets what it would have got from the command that queued it, and not from tmux.
+        os.environ.clear()
+        os.environ.update(given["env"])
+        channel.send("waiting")
+    try:
+        context.cancellable = True
+        context.pause(0)
+        _launch_in_turn(context, entry, given["request"])
+    except _Cancelled:
+        _end(entry, {"state": "stopped", "message": "", "hint": ""})
+    except (DflashctlError, OSError) as raised:
+        error = explained(raised, context.place["workspace"])
+        message, hint = (redact(text, context.secrets) for text in (error.message, error.hint))
+        _end(entry, {"state": "failed", "message": message, "hint": hint})
+
+
+def _launch_in_turn(context: _Waiting, entry: Entry, request: LaunchRequest) -> None:
+    tmux = Tmux(context.place, request["secrets"])
+    while True:
+        with exclusive(context, tmux):
+            takeover = Takeover(context, tmux, request)
+            if not (waits_for := obstacle(context.workspace, takeover, entry)):
+                plan = check_ready(context, request, takeover.staying)
+                context.cancellable = False
+                replace_run(context, tmux, takeover, plan, entry.id)
+                entry.path.unlink()
+                return
+        if waits_for.text != entry.record["waits_for"]:
+            entry.record["waits_for"] = waits_for.text
+            with suppress(OSError):
+                entry.save()
+        context.show(f"{entry.tag} waits for {waits_for.text}")
+        if not waits_for.process:
+            context.pause(_SECONDS_BETWEEN_LOOKS)
+        while waits_for.process and waits_for.process.alive():
+            context.pause(_POLL)
+
+
+def _end(entry: Entry, ending: Ending) -> None:
+    entry.record["ending"] = ending
+    entry.save()
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+class _Waiting(Context):
+    """No CLI listens, so notices go to the pane. `stop`, Ctrl-C and kill-session all cancel."""
+
+    def __init__(self, place: Place, secrets: list[str]) -> None:
+        super().__init__(Channel(bytes, len), place, ExitStack())
+        self.secrets = secrets
+        self.cancellable = self._cancelled = False
+        self._shown = ""
+        for number in (STOP_NOTICE, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._cancel)
+
+    def notice(self, text: str) -> None:
+        self.show(redact(text, self.secrets))
+
+    def show(self, text: str) -> None:
+        if text != self._shown:
+            self._shown = text
+            with suppress(OSError):
+                os.write(1, f"{text}\n".encode(errors="replace"))
+
+    def pause(self, seconds: float) -> None:
+        if self._cancelled:
+            raise _Cancelled
+        time.sleep(seconds)
+
+    def _cancel(self, *_: object) -> None:
+        self._cancelled = True
+        if self.cancellable:  # at once, since it may be waiting for a lock
+            self.cancellable = False
+            raise _Cancelled

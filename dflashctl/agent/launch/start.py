@@ -1,0 +1,164 @@
+"""Put a checked launch in place: the tag's folder, the caches, the log, and the supervisor."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pkgutil
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .. import health
+from ..common.errors import HostError
+from ..common.files import replacing, unused_path
+from ..common.messages import LaunchRequest
+from ..common.protocol import Channel
+from ..common.text import some
+from ..store.checkout import Checkout
+from ..store.context import Context
+from ..store.runs import Run, RunRecord, history, note_turn, order_of
+from ..store.workspace import Workspace
+from ..supervisor import handoff
+from ..system.locks import locked, shared
+from ..system.processes import Process
+from ..system.tmux import Tmux
+from .caches import clear_caches
+from .preflight import Plan
+from .takeover import Takeover
+
+
+@contextmanager
+def exclusive(context: Context, tmux: Tmux) -> Iterator[None]:
+    """One launch at a time in a workspace, and on a tmux server, which workspaces share."""
+
+    def waiting() -> None:
+        context.notice("waiting for another launch on this host to finish")
+
+    workspace = context.workspace
+    with locked(workspace.records, waiting), locked(tmux.socket_folder(), waiting):  # noqa: SIM117
+        with shared(workspace.objects):  # its release is not pruned meanwhile
+            yield
+
+
+def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, run_id: str) -> Run:
+    request = takeover.request
+    archive = store_agent(context.workspace)
+    context.pause(0)  # the last moment at which Ctrl-C leaves everything as it was
+    takeover.stop()
+    _check_out(context, request, plan)
+    if not request["keep_cache"]:
+        clear_caches(context, plan.caches, takeover.staying)
+    _keep_old_log(context, request["tag"])
+    job = _job(context, archive, request, plan)
+    with in_tmux(tmux, request["session"], archive, "supervise", run_id) as (supervisor, channel):
+        note_turn(context.workspace, run_id)
+        run = Run(context.workspace, _record(run_id, request, plan, supervisor))
+        run.save()
+        run.reserve_outcome()
+        channel.send(job)
+        channel.receive()
+    return run
+
+
+@contextmanager
+def in_tmux(
+    tmux: Tmux, session: str, archive: Path, mode: str, run_id: str
+) -> Iterator[tuple[Process, Channel]]:
+    """One of the agent's long-lived modes in a new session, and the line to it."""
+    argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", str(archive), mode, run_id]
+    failure = HostError(
+        "the supervisor did not start in tmux",
+        "check that `tmux new` works on the host, and launch again",
+    )
+    with handoff.listening(run_id) as listener:
+        process = Process.find(tmux.new_session(session, argv))
+        if not process:
+            raise failure
+        try:
+            with handoff.accept(listener, process.pid) as channel:
+                yield process, channel
+        except (EOFError, ConnectionError, handoff.Timeout):
+            raise failure from None
+
+
+def store_agent(workspace: Workspace) -> Path:
+    """Keep the archive that this agent runs from, under its hash, and beside it the job's hook."""
+    data = Path(sys.path[0]).read_bytes()
+    archive = workspace.agents / f"{hashlib.sha256(data).hexdigest()[:16]}.pyz"
+    hook = pkgutil.get_data(health.__name__, "sitecustomize.py") or b""
+    for path, content in ((archive, data), (archive.with_suffix("") / "sitecustomize.py", hook)):
+        if not path.is_file() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(content)
+    return archive
+
+
+def _check_out(context: Context, request: LaunchRequest, plan: Plan) -> None:
+    checkout = Checkout(context, plan.folder)
+    if outputs := checkout.outputs():
+        if request["fresh"]:
+            context.notice(
+                f"moved the earlier outputs ({some(outputs)}) to {checkout.move_aside()}"
+            )
+        else:
+            context.notice(
+                f"{request['tag']} keeps its earlier outputs: {some(outputs)} "
+                "(--fresh moves them aside)"
+            )
+    checkout.mirror(plan.files, plan.links)
+    if plan.copy_to:
+        Checkout(context, plan.copy_to).overlay(plan.files)
+
+
+def _keep_old_log(context: Context, tag: str) -> None:
+    workspace = context.workspace
+    log = workspace.log(tag)
+    workspace.old_logs.mkdir(exist_ok=True)
+    kept = unused_path(workspace.old_logs, f"{log.stem}.{time.strftime('%Y%m%d-%H%M%S')}", ".log")
+    if log.exists():
+        # Under both names until the record is saved, so a `watch` never finds it missing.
+        try:
+            os.link(log.resolve(), kept)
+        except OSError:
+            shutil.move(log, kept)
+        context.notice(f"kept the earlier log as {kept}")
+    previous = next(history(workspace, tag), None)
+    if previous and not previous.record["old_log"]:
+        previous.record["old_log"] = kept.name
+        previous.save()
+    log.unlink(missing_ok=True)
+
+
+def _job(context: Context, archive: Path, request: LaunchRequest, plan: Plan) -> handoff.Job:
+    hook = str(archive.with_suffix(""))
+    return {
+        "argv": plan.argv,
+        "env": plan.env,
+        "secrets": request["secrets"],
+        "stop_timeout": request["stop_timeout"],
+        "policy": request["policy"],
+        "place": context.place,
+        # PYTHONPATH cannot name a folder with a colon in it.
+        "hook": hook if request["policy"]["python_hook"] and ":" not in hook else None,
+    }
+
+
+def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process) -> RunRecord:
+    return {
+        **order_of(run_id, request),
+        "python": str(plan.python),
+        "copy_to": str(plan.copy_to) if plan.copy_to else None,
+        # Not the default cache: its path may come from the laptop's environment.
+        "clear": [] if request["clear"] is None else [str(c.folder) for c in plan.caches],
+        "started": time.time(),
+        "supervisor": supervisor.identity(),
+        "old_log": None,
+        "stall_after": request["policy"]["stall_after"],
+        "progress_pattern": request["policy"]["progress_pattern"],
+        "member": request["member"],
+    }

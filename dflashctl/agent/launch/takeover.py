@@ -1,0 +1,145 @@
+"""What a launch would replace in a tmux session, and whether that takes a confirmation."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ..common.errors import NeedsConfirmation, UsageError
+from ..common.messages import LaunchRequest
+from ..common.text import some
+from ..handlers.status import Judge
+from ..handlers.stop import gpu_memory_released, stop_run
+from ..store.context import Context
+from ..store.runs import Run, history, live_runs
+from ..store.workspace import Workspace
+from ..system.processes import Process, all_processes, with_descendants
+from ..system.terminate import terminate
+from ..system.tmux import Pane, Tmux
+
+_VALUABLE_AFTER = 30 * 60
+
+
+class Takeover:
+    """Everything that has to stop before a tag can run in a session, and the runs that stay."""
+
+    def __init__(self, context: Context, tmux: Tmux, request: LaunchRequest) -> None:
+        self._context, self._tmux, self.request = context, tmux, request
+        session, workspace = request["session"], context.workspace
+        panes = tmux.panes()
+        own = live_runs(workspace)
+        supervised = {pane: run for pane in panes if (run := supervised_run(pane))}
+        elsewhere = [
+            run
+            for run in supervised.values()
+            if not os.path.samefile(run.workspace.private, workspace.private)
+        ]
+        # By its pane where it has one, since a session can be renamed.
+        places = {run.id: pane.session for pane, run in supervised.items()}
+        self._own = [
+            run
+            for run in own
+            if places.get(run.id, run.session) == session or run.tag == request["tag"]
+        ]
+        self._foreign_runs = [run for run in elsewhere if places[run.id] == session]
+        self.leaving = self._own + self._foreign_runs
+        self.staying = [run for run in own + elsewhere if run not in self.leaving]
+
+        supervisors = {run.record["supervisor"]["pid"] for run in self.leaving}
+        # tmux lists a pane for a moment after its supervisor has exited.
+        supervisors |= {
+            run.record["supervisor"]["pid"]
+            for run in history(workspace)
+            if not Process.find(run.record["supervisor"]["pid"])
+        }
+        self._foreign_panes = [
+            p for p in panes if p.session == session and p.pid not in supervisors
+        ]
+
+    def occupants(self) -> list[tuple[str, Process | None]]:
+        """What would be stopped, each in words and with a process that lasts as long as it."""
+        found = [(f"the run of {run.tag}", run.supervisor()) for run in self.leaving]
+        if any(not pane.dead for pane in self._foreign_panes):
+            found.append((f"the end of the tmux session {self.request['session']}", None))
+        return found
+
+    def check(self) -> None:
+        request, processes = self.request, all_processes()
+        foreign = self._pane_processes(processes)
+        doomed = foreign.union(*(run.job(processes) for run in self.leaving))
+        if any(process.pid == os.getpid() for process in doomed):
+            raise UsageError(
+                f"this command runs inside what it would stop, in session {request['session']}",
+                "run it from another terminal, or pick another --session",
+            )
+        if request["force"]:
+            return
+        for reason in self._reasons(foreign):
+            if reason not in request["confirmed"]:
+                raise NeedsConfirmation(
+                    reason, "add --force to replace it, or run beside it with --session NAME"
+                )
+
+    def stop(self) -> None:
+        context = self._context
+        timeout = 0 if self.request["now"] else self.request["stop_timeout"]
+        for run in self.leaving:
+            stop_run(context, run, timeout)
+        if self._foreign_panes:
+            context.notice(f"stopping everything in session {self.request['session']}")
+            with gpu_memory_released(context, self._pane_processes(all_processes())):
+                terminate(self._pane_processes, timeout, context.notice)
+        self._tmux.kill_session(self.request["session"])
+
+    def _reasons(self, foreign: set[Process]) -> list[str]:
+        session = f"the tmux session {self.request['session']}"
+        reasons = [
+            f"{session} runs {run.tag} of another workspace, {run.workspace.root}"
+            for run in self._foreign_runs
+        ]
+        if self._foreign_panes:
+            # The oldest ones, which are the same when the answer comes back.
+            oldest = sorted(foreign, key=lambda process: (process.started, process.pid))
+            labels = [p.label() for p in oldest if p.name != "sleep"][:3]
+            reasons.append(
+                f"{session} holds what dflashctl did not start: {some(labels) or 'a dead pane'}"
+            )
+        for run in self._own:
+            if run.tag != self.request["tag"] and _is_valuable(run):
+                reasons.append(
+                    f"{session} runs {run.tag}, which is healthy and has made progress for over "
+                    f"{_VALUABLE_AFTER // 60} minutes"
+                )
+        return reasons
+
+    def _pane_processes(self, processes: list[Process]) -> set[Process]:
+        """The panes' trees, with those that lost their parent or left its session."""
+        if not self._foreign_panes:
+            return set()
+        leaders = {pane.pid for pane in self._foreign_panes if not pane.dead}
+        marks = {(pane.id, str(pane.server)) for pane in self._foreign_panes}
+
+        def belongs(process: Process) -> bool:
+            env = process.environment()
+            mark = (env.get("TMUX_PANE"), "".join(env.get("TMUX", "").split(",")[-2:-1]))
+            # Another tmux server that was started from the pane has sessions of its own.
+            return (process.session in leaders or mark in marks) and process.name != "tmux: server"
+
+        return with_descendants(filter(belongs, processes), processes)
+
+
+def supervised_run(pane: Pane) -> Run | None:
+    """The run whose supervisor this pane holds, of whichever workspace."""
+    process = Process.find(pane.pid)
+    words = process.arguments() if process else []
+    if len(words) < 3 or words[-2] != "supervise" or not words[-3].endswith(".pyz"):
+        return None
+    return Run.load(Workspace.of_agent(Path(words[-3])), words[-1])
+
+
+def _is_valuable(run: Run) -> bool:
+    judge = Judge(run)
+    if judge.status()["state"] != "running":
+        return False
+    first, last = judge.health.pace.first_progress, judge.health.pace.last_progress
+    return first is not None and last is not None and last - first > _VALUABLE_AFTER

@@ -1,0 +1,199 @@
+"""The one reader behind every verdict: a log's progress and troubles, read on from a snapshot."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..common.text import redact
+from .error_events import Moment, Troubles, new_trouble
+from .patterns import TooSlow, compile_pattern, time_limit
+from .prefilter import Sieve
+from .progress import Parser, custom_parser, may_hold_progress, parse_progress
+from .progress_tracker import Pace, no_progress
+from .reader import LogReader
+from .signatures import HINTS, identify
+from .tracebacks import MARKS, Tracebacks
+
+SNAPSHOT_FORMAT = 2
+# The supervisor writes this line before each restart. What came before it is past.
+RESTART_LINE = "dflashctl: restart "
+
+_RESTART = re.compile(re.escape(RESTART_LINE) + r"\d+ of \d+")
+_NOT_FINITE = rb"loss[a-z_]{0,5}\W{0,5}(?:tensor\()?(?:nan|inf(?!o))|norm\W{0,5}(?:nan|inf(?!o))"
+_NOT_FINITE_ANYWHERE = rb"nan|inf(?!o)"
+# Of a stretch of ordinary lines, only the last progress is read.
+_READINGS = 10
+_ENDING = 600
+_TAIL = 4096
+_TRIES = 200
+
+
+class Health:
+    def __init__(self, pattern: str | None = None, secrets: Sequence[str] = ()) -> None:
+        self.pace, self.troubles, self.tracebacks = Pace(), Troubles(), Tracebacks()
+        self.lines = 0
+        self.ending = ""
+        self.pattern_too_slow = False
+        self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
+        self._secrets = secrets
+        not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
+        self._sieve = Sieve([*HINTS, *MARKS, RESTART_LINE], not_finite)
+
+    def feed(self, text: str, now: float | None = None) -> None:
+        """Take in whole lines, which arrived at `now`."""
+        self.pace.last_output = now
+        self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
+        suspects = self._sieve.suspects(text)
+        if not suspects and self.tracebacks.idle:
+            self._skim(text, now)
+            return
+        lines = text.replace("\r", "\n").split("\n")[:-1]
+        index = start = 0  # of the first line that is not yet taken in
+        for suspect in [*sorted(suspects), len(lines)]:
+            while index <= suspect and index < len(lines):
+                if index < suspect and self.tracebacks.idle:
+                    end = start + sum(map(len, lines[index:suspect])) + suspect - index
+                    self._skim(text[start:end], now)
+                    index, start = suspect, end
+                    continue
+                line, end = lines[index], start + len(lines[index])
+                if line or text[end] == "\n":
+                    self._study(line, index == suspect, now)
+                self.lines += text[end] == "\n"
+                index, start = index + 1, end + 1
+
+    def glance(self, unfinished: str, now: float) -> None:
+        """A bar's newest frame has no line end until the next one is drawn."""
+        reading = self._limited(lambda parse: parse(unfinished)) if unfinished else None
+        if reading and ("step" in reading or "aside" in reading):
+            self.pace.note(reading, now, self.lines + 1)
+
+    def _study(self, line: str, suspect: bool, now: float | None) -> None:
+        if _RESTART.match(line):
+            self.pace, self.troubles = self.pace.after_restart(), Troubles()
+            self.tracebacks = Tracebacks()
+            return
+        line = self._mask(line)
+        placement = self.tracebacks.place(line)
+        # A traceback's first line may be glued to a bar.
+        if not placement.inside or placement.opens:
+            reading = self._limited(lambda parse: parse(line))
+            # An error that names its step is no sign of life.
+            if reading and (reading.get("bar") or not suspect or not identify(placement.body)):
+                self.pace.note(reading, now, self.lines + 1)
+        if suspect or placement.inside:
+            at = Moment(self.lines + 1, self.pace.headway, now)
+            self.troubles.note(line, placement, self.tracebacks, at)
+
+    def _skim(self, text: str, now: float | None) -> None:
+        self.lines += text.count("\n")
+        if text and (self._custom or may_hold_progress(text)):
+            for reading in self._limited(lambda parse: _last_readings(text, parse)):
+                self.pace.note(reading, now)
+
+    def _limited(self, work: Callable[[Parser], Any]) -> Any:
+        if self._custom and not self.pattern_too_slow:
+            try:
+                with time_limit():
+                    return work(self._custom)
+            except TooSlow:
+                self.pattern_too_slow = True
+        return work(parse_progress)
+
+    def _mask(self, text: str) -> str:
+        return redact(text, self._secrets)
+
+
+def _last_readings(text: str, parse: Parser) -> list[Any]:
+    """The last readings; and before them, if they state no loss, the last that does."""
+    # Most often the last few lines have it all, and the rest need not be split.
+    for part, cut in ((text[-_TAIL:], len(text) > _TAIL), (text, False)):
+        lines = part.replace("\r", "\n").split("\n")[cut:]
+        readings = list(islice(filter(None, map(parse, reversed(lines))), _READINGS))
+        if len(readings) == _READINGS and any("loss" in reading for reading in readings):
+            return readings[::-1]
+        if not cut:
+            break
+    if not any("loss" in reading for reading in readings):
+        stating = [index for index, line in enumerate(lines) if "oss" in line][-_TRIES:]
+        last = next((index for index in reversed(stating) if "loss" in parse(lines[index])), None)
+        if last is not None:
+            readings += filter(None, map(parse, reversed(lines[max(0, last - 2) : last + 1])))
+    return readings[::-1]
+
+
+class LogHealth(Health):
+    """The health of a file that grows."""
+
+    def __init__(
+        self,
+        locate: Callable[[], Path],
+        snapshot: dict[str, Any] | None = None,
+        pattern: str | None = None,
+        secrets: Sequence[str] = (),
+    ) -> None:
+        super().__init__(pattern, secrets)
+        self.reader = LogReader(locate)
+        self._following = False
+        self._unfinished = ""
+        if snapshot:
+            self.reader = LogReader(locate, snapshot["offset"], snapshot.get("mark"))
+            self.lines = snapshot["lines"]
+            known = {f.name: snapshot[f.name] for f in fields(Pace) if f.name in snapshot}
+            self.pace = Pace(**known | {"progress": no_progress() | snapshot["progress"]})
+            if "troubles" in snapshot:
+                self.troubles = Troubles(**snapshot["troubles"])
+                self.tracebacks = Tracebacks(**snapshot["tracebacks"])
+                self.pattern_too_slow, self.ending = (
+                    snapshot["pattern_too_slow"],
+                    snapshot["ending"],
+                )
+            else:
+                self._adopt_format_1(snapshot)
+
+    def catch_up(self, final: bool = False, on_text: Callable[[str], None] | None = None) -> None:
+        now = time.time()
+        for text in self.reader.read(final):
+            if self.reader.restarts:
+                self.reader.restarts = self.lines = 0
+                self.tracebacks = Tracebacks(serial=self.tracebacks.serial)
+            self.feed(text, self._arrival(now))
+            if on_text:
+                on_text(text)
+        if (unfinished := self.reader.unfinished()) != self._unfinished:
+            self._unfinished, self.pace.last_output = unfinished, self._arrival(now)
+            self.glance(unfinished, self._arrival(now))
+        self._following = True
+
+    def snapshot(self) -> dict[str, Any]:
+        """Enough for another reader to go on from here."""
+        return {
+            "offset": self.reader.offset,
+            "mark": self.reader.mark,
+            "lines": self.lines,
+            **asdict(self.pace),
+            "troubles": asdict(self.troubles),
+            "tracebacks": asdict(self.tracebacks),
+            "ending": self.ending,
+            "pattern_too_slow": self.pattern_too_slow,
+        }
+
+    def _arrival(self, now: float) -> float:
+        """What was already there at the first look is no newer than the file."""
+        return now if self._following else min(now, self.reader.modified)
+
+    def _adopt_format_1(self, snapshot: dict[str, Any]) -> None:
+        self.pace.moved = self.pace.last_output = self.pace.last_progress
+        for crash in filter(None, [*snapshot["dead_threads"], snapshot["last_exception"]]):
+            message = crash["exception"] or ""
+            known = identify(message)
+            kind = known[0].id if known else None
+            trouble = new_trouble(kind, message, None, Moment(crash["line"], 0, None))
+            trouble["thread"], trouble["fatal"] = crash["thread"], bool(crash["thread"])
+            self.troubles.found.append(trouble)

@@ -1,0 +1,207 @@
+"""Collect what went wrong in a log: tracebacks, and the lines that state a known failure.
+
+Whether one of them is an error depends on what came after it, which `diagnosis` decides.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypedDict
+
+from .failures import FAILURES, Failure
+from .prefilter import shape
+from .signatures import EXCUSE_AFTER, EXCUSE_BEFORE, identify, is_quoted
+from .tracebacks import Origin, Placement, Tracebacks, is_source, rank_of
+
+MOST_THREADS = 100
+_MOST_OTHERS = 100
+_LONGEST_MESSAGE = 800
+_BEFORE_THE_WORDING = 200
+# How far an excuse reaches, and how far after its exception a message may still go on.
+_NEARBY_LINES = 4
+# What torch and others log at the level of a warning, they have caught.
+_CAUGHT = re.compile(r"(?:\[rank\d+\]: ?)?[WIV]\d{4} \d\d:.{0,160}Traceback")
+_WARNED = re.compile(r":\d+: [A-Z]\w{0,40}Warning: ")
+# Only torch.distributed's hook for uncaught exceptions writes this.
+_UNCAUGHT = re.compile(r"\[rank\d+\]: Traceback")
+
+
+class Trouble(TypedDict):
+    id: str | None  # of the failure, if it is a known one
+    line: int
+    last_line: int
+    thread: str | None
+    rank: int | None
+    message: str
+    serial: int | None  # of its traceback
+    fatal: bool  # for certain, whatever follows
+    guessed: bool  # its exception may be that of another thread
+    headway: int  # the run's, when it happened
+    time: float | None
+    repeats: int
+
+
+class Moment(NamedTuple):
+    line: int
+    headway: int
+    time: float | None
+
+
+@dataclass
+class Troubles:
+    found: list[Trouble] = field(default_factory=list)
+    excused_until: int = 0
+    excused_serial: int | None = None
+
+    @property
+    def has_dead_thread(self) -> bool:
+        return any(trouble["thread"] for trouble in self.found)
+
+    def note(self, line: str, placement: Placement, tracebacks: Tracebacks, at: Moment) -> None:
+        shaped, rank = shape(line), rank_of(line)
+        for origin in placement.opens:
+            self._open(origin, line, at)
+        for origin, text in placement.exceptions:
+            if trouble := self._of(origin):
+                trouble["guessed"] = origin["overlaps"]
+                self._explain(trouble, text, at)
+        if placement.opens or placement.exceptions:
+            return
+        body = placement.body
+        if not placement.inside or not is_source(body):
+            if EXCUSE_BEFORE.search(body, shaped):
+                self.excused_until = at.line + _NEARBY_LINES
+                return
+            if not tracebacks.open and EXCUSE_AFTER.search(body, shaped):
+                self._excuse(at, rank)
+                return
+        latest = tracebacks.latest(rank)
+        if placement.inside and not tracebacks.open and (trouble := self._of(latest)):
+            trouble["last_line"] = at.line
+        if not (known := identify(body)):
+            return
+        failure, start = known
+        quoted, message = is_quoted(body, start), _excerpt(body, start)
+        if failure.role in ("cause", "follows") and _WARNED.search(body, 0, start):
+            return
+        if failure.role == "warning":
+            if not quoted and not (placement.inside and tracebacks.open):
+                self._add(failure, message, rank, at)
+        elif tracebacks.open and (placement.inside or not quoted):
+            if not is_source(body) or body.lstrip().startswith("assert "):
+                self._name_open(failure, message, tracebacks, at)
+        elif tracebacks.gap is not None and tracebacks.gap <= _NEARBY_LINES and latest:
+            self._go_on(latest, failure, message, quoted and not placement.inside, at)
+        elif not quoted and at.line > self.excused_until:
+            self._add(failure, message, rank, at)
+
+    def _open(self, origin: Origin, line: str, at: Moment) -> None:
+        thread = origin["thread"]
+        fatal = bool(thread or _UNCAUGHT.search(line))
+        if not fatal and (at.line <= self.excused_until or _CAUGHT.match(line)):
+            self.excused_until, self.excused_serial = 0, origin["serial"]
+            return
+        if thread and sum(bool(trouble["thread"]) for trouble in self.found) >= MOST_THREADS:
+            return
+        trouble = new_trouble(None, "", origin["rank"], at)
+        trouble["thread"], trouble["serial"], trouble["fatal"] = thread, origin["serial"], fatal
+        self._keep(trouble)
+
+    def _of(self, origin: Origin | None) -> Trouble | None:
+        serial = origin["serial"] if origin else -1
+        return next((t for t in reversed(self.found) if t["serial"] == serial), None)
+
+    def _explain(self, trouble: Trouble, exception: str, at: Moment) -> None:
+        """Of a chain, the first known failure counts, and else the last exception."""
+        trouble["last_line"], trouble["headway"] = at.line, at.headway
+        if trouble["id"]:
+            return
+        known = identify(exception)
+        if known and known[0].role != "warning":
+            trouble["id"] = known[0].id
+        trouble["message"] = _excerpt(exception, known[1] if known else 0)
+        if not trouble["thread"]:
+            trouble["line"] = at.line
+
+    def _name_open(self, failure: Failure, message: str, among: Tracebacks, at: Moment) -> None:
+        """A wording amid unfinished tracebacks: in a failed assert, or torn from its exception."""
+        troubles = [t for t in map(self._of, [*among.closed[-1:], *among.open]) if t]
+        torn = (t for t in troubles if not t["id"] and ": " not in t["message"].rstrip(": "))
+        if trouble := next(torn, None):
+            trouble["id"], trouble["message"] = failure.id, message
+        elif troubles:
+            self._add(failure, message, None, at)
+
+    def _go_on(
+        self, origin: Origin, failure: Failure, message: str, quoted: bool, at: Moment
+    ) -> None:
+        """A wording just after an exception is the rest of its message, if that named no cause."""
+        trouble = self._of(origin)
+        if quoted or origin["serial"] == self.excused_serial:
+            return
+        if trouble and not trouble["id"] and trouble["headway"] == at.headway:
+            if failure.role != "follows":
+                trouble["id"], trouble["message"] = failure.id, message
+                return
+        elif trouble and trouble["id"] == failure.id:
+            return
+        self._add(failure, message, origin["rank"], at)
+
+    def _add(self, failure: Failure, message: str, rank: int | None, at: Moment) -> None:
+        lasting = failure.role in ("warning", "lingers")
+        for trouble in self.found:
+            same = (trouble["id"], trouble["rank"], trouble["serial"]) == (failure.id, rank, None)
+            if same and (lasting or trouble["headway"] == at.headway):
+                trouble["repeats"] += 1
+                trouble["last_line"], trouble["headway"] = at.line, at.headway
+                return
+        self._keep(new_trouble(failure.id, message, rank, at))
+
+    def _keep(self, trouble: Trouble) -> None:
+        self.found.append(trouble)
+        others = [t for t in self.found if not t["thread"] and not is_lasting(t)]
+        if len(others) > _MOST_OTHERS:
+            # One that the job got past; else one from the middle, between cause and last words.
+            passed = (t for t in others if t["headway"] < trouble["headway"] and not t["fatal"])
+            self.found.remove(next(passed, others[_MOST_OTHERS // 2]))
+
+    def _excuse(self, at: Moment, rank: int | None) -> None:
+        self.excused_until = 0
+        self.found = [
+            t
+            for t in self.found
+            if t["fatal"]
+            or is_lasting(t)
+            or t["rank"] != rank
+            or at.line - t["last_line"] > _NEARBY_LINES
+        ]
+
+
+def is_lasting(trouble: Trouble) -> bool:
+    """Whether it is still worth a word after the job has carried on."""
+    failure = FAILURES.get(trouble["id"] or "")
+    return bool(failure and not trouble["serial"] and failure.role in ("warning", "lingers"))
+
+
+def new_trouble(kind: str | None, message: str, rank: int | None, at: Moment) -> Trouble:
+    return {
+        "id": kind,
+        "line": at.line,
+        "last_line": at.line,
+        "thread": None,
+        "rank": rank,
+        "message": message,
+        "serial": None,
+        "fatal": False,
+        "guessed": False,
+        "headway": at.headway,
+        "time": at.time,
+        "repeats": 1,
+    }
+
+
+def _excerpt(line: str, start: int) -> str:
+    """The part of a line around its wording, without a bar that it was glued to."""
+    bar_end = line.rfind("]", 0, start) + 1 if "%|" in line[:start] else 0
+    return line[max(bar_end, start - _BEFORE_THE_WORDING) :][:_LONGEST_MESSAGE].strip()

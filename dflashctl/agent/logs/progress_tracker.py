@@ -1,0 +1,170 @@
+"""A run's progress over time: where it stands, how fast it moves, and how long it pauses."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass, field
+
+from ..common.messages import Progress
+from .progress import Reading
+
+_KEPT_GAPS = 15
+# The first steps compile, so their length says nothing of later pauses.
+_UNTYPICAL_GAPS = 2
+_SECONDS_BETWEEN_MARKS = 10.0
+_KEPT_MARKS = 30
+_SHORTEST_SPAN = 1.0
+# A bar redraws one NaN many times, and each rank may print it. Past the first few, a NaN that
+# comes with no step of its own counts only this long after the last.
+_BAD_LOSSES_AT_ONCE = 2
+_SECONDS_BETWEEN_BAD_LOSSES = 20.0
+
+
+def no_progress() -> Progress:
+    return {
+        "step": None,
+        "total_steps": None,
+        "loss": None,
+        "tokens_per_s": None,
+        "steps_per_s": None,
+        "eta_seconds": None,
+    }
+
+
+@dataclass
+class Pace:
+    """Times are Unix times, and None for a file that is read after the fact."""
+
+    progress: Progress = field(default_factory=no_progress)
+    first_progress: float | None = None
+    last_progress: float | None = None
+    last_output: float | None = None
+    moved: float | None = None  # by a step, or by an evaluation's or a download's bar
+    # Two for each line of progress, and one for a bar, which is drawn once more as its job dies.
+    headway: int = 0
+    arrivals: int = 0  # the distinct times at which progress came
+    gaps: list[float] = field(default_factory=list)
+    longest_pause: float = 0.0
+    marks: list[tuple[float, int]] = field(default_factory=list)
+    step: int | None = None  # of this attempt; `progress` outlasts a restart
+    laps: int = 0  # how often the step began again, as with each epoch
+    counts_in_lines: bool = False
+    aside: str = ""
+    bad_losses: int = 0  # in a row
+    first_bad_line: int | None = None
+    last_bad_loss: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        total = self.progress["total_steps"]
+        return bool(total and self.step is not None and self.step >= total)
+
+    @property
+    def usual_gap(self) -> float:
+        return sorted(self.gaps)[len(self.gaps) // 2]
+
+    def after_restart(self) -> Pace:
+        return Pace(
+            progress={**self.progress, "steps_per_s": None, "eta_seconds": None},
+            first_progress=self.first_progress,
+            last_output=self.last_output,
+            longest_pause=self.longest_pause,
+        )
+
+    def note(self, reading: Reading, now: float | None, line: int | None = None) -> None:
+        if self._is_side_bar(reading):
+            reading = {"aside": f"{reading['step']}/{reading.get('total_steps')}"}
+        if "aside" in reading:
+            # Records are kept of this, and the line may hold a secret.
+            if (
+                aside := f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
+            ) != self.aside:
+                self.aside = aside
+                self._move(now)
+            return
+        step, bar = reading.get("step"), reading.get("bar", False)
+        advanced = step is None or (step != self.step and not (bar and step == 0))
+        if "loss" in reading:
+            # Short epochs may print the same batch number each time.
+            advanced |= not bar and reading["loss"] not in (None, self.progress["loss"])
+            new = advanced and not ((bar or step is None) and self._repeats_a_bad_loss(now))
+            self._note_loss(reading["loss"], new, line, now)
+        if step is not None and not (bar and self.counts_in_lines):
+            self._note_step(step, reading, now)
+        elif step is not None:
+            advanced, self.aside = f"{step}" != self.aside, f"{step}"
+        if "tokens_per_s" in reading:
+            self.progress["tokens_per_s"] = reading["tokens_per_s"]
+        if advanced:
+            self.headway += 1 if bar else 2
+            self._arrive(now)
+
+    def _is_side_bar(self, reading: Reading) -> bool:
+        """A bar with no loss beside the one that counts, as an evaluation with no label has."""
+        if not reading.get("bar") or "loss" in reading:
+            return False
+        total, known = reading.get("total_steps", 0), self.progress["total_steps"] or 0
+        if self.counts_in_lines:
+            return True
+        if self.progress["loss"] is None or "epoch" in reading:
+            return total < known and not self.finished
+        return total < known or (0 < known < total and not self.finished)
+
+    def _repeats_a_bad_loss(self, now: float | None) -> bool:
+        if now is None or self.last_bad_loss is None or self.bad_losses < _BAD_LOSSES_AT_ONCE:
+            return False
+        return now - self.last_bad_loss < _SECONDS_BETWEEN_BAD_LOSSES
+
+    def _note_loss(
+        self, loss: float | None, new: bool, line: int | None, now: float | None
+    ) -> None:
+        self.progress["loss"] = loss
+        if loss is not None:
+            self.bad_losses, self.first_bad_line = 0, None
+        elif new:
+            self.bad_losses, self.last_bad_loss = self.bad_losses + 1, now
+            self.first_bad_line = self.first_bad_line or line
+
+    def _note_step(self, step: int, reading: Reading, now: float | None) -> None:
+        progress = self.progress
+        if not reading.get("bar") and not self.counts_in_lines and "loss" in reading:
+            self.counts_in_lines, self.marks = True, []
+            if self.step is not None:  # it was a bar's, and perhaps no training at all
+                self.arrivals, self.gaps, self.longest_pause = 0, [], 0.0
+        elif self.step is not None and step < self.step / 2:
+            self.laps += 1
+            self.marks = []
+        self.step = progress["step"] = step
+        total = reading.get("total_steps", progress["total_steps"])
+        progress["total_steps"] = total if total and total >= step else None
+        rate = self._measure(step, now) or reading.get("steps_per_s") or progress["steps_per_s"]
+        progress["steps_per_s"] = rate
+        progress["eta_seconds"] = (
+            (total - step) / rate if rate and total and total >= step else None
+        )
+
+    def _measure(self, step: int, now: float | None) -> float | None:
+        """Steps a second over the last minutes, pauses included."""
+        if now is None or not step:
+            return None
+        if self.marks and self.marks[-1][0] == now:
+            self.marks.pop()  # lines that came together: the last is the one of that time
+        if not self.marks or now - self.marks[-1][0] >= _SECONDS_BETWEEN_MARKS:
+            self.marks = [*self.marks, (now, step)][-_KEPT_MARKS:]
+        then, earlier = self.marks[0]
+        moved = now - then >= _SHORTEST_SPAN and step > earlier
+        return (step - earlier) / (now - then) if moved else None
+
+    def _arrive(self, now: float | None) -> None:
+        if now is None or now == self.last_progress:
+            return
+        if self.last_progress is not None:
+            self.gaps = [*self.gaps, max(0.0, now - self.last_progress)][-_KEPT_GAPS:]
+        self._move(now)
+        self.arrivals += 1
+        self.first_progress, self.last_progress = self.first_progress or now, now
+
+    def _move(self, now: float | None) -> None:
+        if now is not None and self.moved is not None and self.arrivals > _UNTYPICAL_GAPS:
+            self.longest_pause = max(self.longest_pause, now - self.moved)
+        self.moved = now

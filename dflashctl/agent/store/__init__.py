@@ -1,0 +1,1 @@
+"""What a workspace stores: releases, checkouts, run records and the queue."""

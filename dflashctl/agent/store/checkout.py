@@ -1,0 +1,162 @@
+"""Copy a release into a folder, and never lose what somebody else put there."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from ..common.files import is_litter, read_record, replacing, write_record
+from ..common.hashing import hash_file
+from ..common.manifest import FileEntry, Manifest, parents
+from ..common.text import some
+from .context import Context
+from .releases import Releases
+
+
+class Checkout:
+    """A folder, with a ledger of the files and links that dflashctl last wrote into it."""
+
+    def __init__(self, context: Context, folder: Path) -> None:
+        self._context = context
+        self._releases = Releases(context.workspace)
+        self.folder = folder
+        # A tag's ledger goes by its place in the workspace, so it holds when the workspace moves.
+        root = context.workspace.root
+        key = folder.relative_to(root) if folder.is_relative_to(root) else folder
+        name = hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
+        self._ledger = context.workspace.checkouts / f"{name}.json"
+        ledger = read_record(self._ledger) or {"files": {}, "links": {}}
+        self._files: dict[str, str] = ledger["files"]
+        self._links: dict[str, str] = ledger["links"]
+        self._saved: list[str] = []
+
+    def outputs(self) -> list[str]:
+        """What lies here that no checkout wrote."""
+        folders = {parent for path in [*self._files, *self._links] for parent in parents(path)}
+
+        def walk(prefix: str) -> Iterator[str]:
+            for entry in sorted((self.folder / prefix).iterdir()):
+                path = prefix + entry.name
+                if path in folders and entry.is_dir():
+                    yield from walk(path + "/")
+                elif not (path in self._files or path in self._links or is_litter(entry.name)):
+                    yield path + "/" * entry.is_dir()
+
+        return list(walk("")) if self.folder.is_dir() else []
+
+    def rewritten(self) -> list[str]:
+        """The release's files that have changed here since the checkout."""
+        written = self._ledger.stat().st_mtime_ns if self._files else 0
+        files = {path: self.folder / path for path in self._files}
+        return [
+            path
+            for path, file in files.items()
+            if file.is_file()
+            and file.stat().st_ctime_ns >= written
+            and hash_file(file) != self._files[path]
+        ]
+
+    def move_aside(self) -> Path:
+        self._saved_folder.parent.mkdir(exist_ok=True)
+        shutil.move(self.folder, self._saved_folder)
+        self._files, self._links = {}, {}
+        return self._saved_folder
+
+    def mirror(self, files: Manifest, links: Mapping[str, Path]) -> None:
+        """Hold this release and these links, and no longer those of the last checkout."""
+        self._remove_links(keep=links)
+        for path in sorted(self._files.keys() - files.keys()):
+            self._remove_file(path)
+        for folder in sorted({parent for path in [*files, *links] for parent in parents(path)}):
+            # Through a link, a write would land outside the tag's folder.
+            if (self.folder / folder).is_symlink() or (self.folder / folder).is_file():
+                self._save(folder, move=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name, target in links.items():
+            self._link(name, target)
+        self.overlay(files)
+
+    def overlay(self, files: Manifest) -> None:
+        """Place these files, and delete nothing."""
+        for path, entry in files.items():
+            self._place(path, entry)
+        record = {"folder": str(self.folder), "files": self._files, "links": self._links}
+        write_record(self._ledger, record)
+        if self._saved:
+            self._context.notice(
+                f"{some(self._saved)} in {self.folder} differed from what dflashctl wrote: "
+                f"saved in {self._saved_folder}"
+            )
+
+    def _place(self, path: str, entry: FileEntry) -> None:
+        target = self.folder / path
+        if target.is_file() and not target.is_symlink():
+            found = hash_file(target)
+            if found == entry["sha256"] and _is_executable(target) == entry["executable"]:
+                self._files[path] = found
+                return
+            if found not in (entry["sha256"], self._files.get(path)):
+                self._save(path, move=False)
+        elif os.path.lexists(target):
+            self._save(path, move=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        mode = 0o777 if entry["executable"] else 0o666
+        if target.name.startswith(".env") or (
+            target.exists() and not target.stat().st_mode & 0o077
+        ):
+            mode &= 0o700
+        with self._releases.content(entry).open("rb") as source, replacing(target, mode) as file:
+            shutil.copyfileobj(source, file)
+        self._files[path] = entry["sha256"]
+
+    def _remove_file(self, path: str) -> None:
+        target, written = self.folder / path, self._files.pop(path)
+        folders = [self.folder / parent for parent in reversed(parents(path))]
+        if any(map(Path.is_symlink, [target, *folders])) or not target.is_file():
+            return  # no longer the file that a release put there
+        if hash_file(target) == written:
+            target.unlink()
+        else:
+            self._save(path, move=True)
+        with suppress(OSError):
+            for folder in folders:
+                folder.rmdir()
+
+    def _remove_links(self, keep: Mapping[str, Path]) -> None:
+        for name, target in list(self._links.items()):
+            if keep.get(name) != Path(target):
+                del self._links[name]
+                if _points_to(self.folder / name, Path(target)):
+                    (self.folder / name).unlink()
+
+    def _link(self, name: str, target: Path) -> None:
+        link = self.folder / name
+        if not _points_to(link, target):
+            if os.path.lexists(link):
+                self._save(name, move=True)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
+        self._links[name] = str(target)
+
+    def _save(self, path: str, move: bool) -> None:
+        copy = self._saved_folder / path
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        (shutil.move if move else shutil.copy2)(self.folder / path, copy)
+        self._saved.append(path)
+
+    @cached_property
+    def _saved_folder(self) -> Path:
+        return self._context.workspace.new_saved_folder(self.folder.name)
+
+
+def _is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o100)
+
+
+def _points_to(link: Path, target: Path) -> bool:
+    return link.is_symlink() and link.readlink() == target

@@ -1,0 +1,159 @@
+"""Releases on the host: each content stored once under its hash, and a manifest for each."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple, TypedDict
+
+from ..common.errors import HostError
+from ..common.files import read_record, replacing, write_record
+from ..common.hashing import CHUNK, hash_file
+from ..common.manifest import FileEntry, Manifest
+from ..common.messages import GitState
+from ..common.text import some
+from ..system.locks import shared
+from .context import Context
+from .workspace import Workspace
+
+
+class Current(NamedTuple):
+    release: str
+    activated: float
+    earlier: list[str] | None  # where rollbacks lead, the next first. Older records lack it.
+    order: list[str]  # all the others, the last to be current first
+
+
+class Release(TypedDict):
+    created: float
+    files: Manifest
+    git: GitState | None
+
+
+class Releases:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._pointer = workspace.private / "current.json"
+        self._objects = f"{workspace.objects}/"
+
+    def current(self) -> Current | None:
+        record = read_record(self._pointer)
+        if not record:
+            return None
+        return Current(
+            record["release"], record["activated"], record.get("earlier"), record.get("order", [])
+        )
+
+    def names(self) -> list[str]:
+        """The one that was last made current comes first."""
+        folder, current = self._workspace.releases, self.current()
+        stored = {path.stem for path in folder.glob("*.json")}
+        known = [current.release, *current.order] if current else []
+        listed = [name for name in dict.fromkeys(known) if name in stored]
+        # An older dflashctl kept no order.
+        return listed + sorted(stored - {*listed}, key=self._created, reverse=True)
+
+    def earlier(self) -> list[str]:
+        """The releases that rollbacks would make current, in turn."""
+        if not (current := self.current()):
+            return []
+        stack = self.names() if current.earlier is None else current.earlier
+        kept = (name for name in stack if self.manifest_path(name).exists())
+        return [name for name in kept if name != current.release]
+
+    def record(self, release: str) -> Release | None:
+        record: Release | None = read_record(self.manifest_path(release))
+        if record:
+            record.setdefault("git", None)
+        return record
+
+    def manifest(self, release: str) -> Manifest:
+        """The release's files. A release whose manifest was removed has none."""
+        record = self.record(release)
+        return record["files"] if record else {}
+
+    def content(self, entry: FileEntry) -> Path:
+        return self._workspace.objects / entry["sha256"]
+
+    def missing(self, files: Manifest) -> list[str]:
+        """One path for each content that is not stored yet."""
+        lacking = {e["sha256"]: path for path, e in files.items() if not self._has(e)}
+        return sorted(lacking.values())
+
+    def store(self, path: str, entry: FileEntry, read: Callable[[int], bytes]) -> None:
+        """Take the next file from `read`, and keep it only if its hash is right."""
+        digest, left = hashlib.sha256(), entry["size"]
+        with replacing(self.content(entry), 0o400) as file:
+            while left and (chunk := read(min(CHUNK, left))):
+                digest.update(chunk)
+                file.write(chunk)
+                left -= len(chunk)
+            if digest.hexdigest() != entry["sha256"]:
+                raise HostError(f"{path} arrived with the wrong hash", "deploy again")
+
+    def save(self, release: str, files: Manifest, git: GitState | None) -> None:
+        """The same files may come from several commits. The first clean one names them."""
+        known = self.record(release)
+        unnamed = known and (not known["git"] or known["git"]["dirty"])
+        if not known or (unnamed and git and not git["dirty"]):
+            created = known["created"] if known else time.time()
+            record: Release = {"created": created, "files": files, "git": git}
+            write_record(self.manifest_path(release), record)
+
+    def activate(self, release: str, rolling_back: bool = False) -> None:
+        """The rename of the pointer is the switch."""
+        current, earlier = self.current(), self.earlier()
+        if current and current.release == release:
+            return
+        if rolling_back and release in earlier:
+            earlier = earlier[earlier.index(release) + 1 :]
+        elif current:
+            earlier = [current.release, *(name for name in earlier if name != release)]
+        order = [name for name in self.names() if name != release]
+        write_record(self._pointer, Current(release, time.time(), earlier, order)._asdict())
+
+    def hold(self, release: str, context: Context) -> None:
+        """A launch may follow, so it is not pruned until this agent holds another, or ends."""
+        if earlier := context.kept.pop("release", None):
+            earlier.close()
+        held = context.kept["release"] = context.cleanup.enter_context(ExitStack())
+        with suppress(FileNotFoundError):  # `verified` reports that
+            held.enter_context(shared(self.manifest_path(release)))
+
+    def is_held(self, release: str) -> bool:
+        with shared(self.manifest_path(release)) as alone:
+            return not alone()
+
+    def verified(self, release: str) -> Manifest:
+        """The manifest, once every file has its hash. Bad ones go, so a deploy sends them again."""
+        files = self.manifest(release)
+        damaged = [
+            path
+            for path, entry in files.items()
+            if not self._has(entry) or hash_file(self.content(entry)) != entry["sha256"]
+        ]
+        for path in damaged:
+            self.content(files[path]).unlink(missing_ok=True)
+        if damaged or not files:
+            raise HostError(
+                f"release {release} is damaged on the host: {some(damaged) or 'its manifest'}",
+                "repair it with: dflashctl deploy",
+            )
+        return files
+
+    def _created(self, release: str) -> float:
+        record = self.record(release)
+        return record["created"] if record else 0
+
+    def _has(self, entry: FileEntry) -> bool:
+        try:
+            return os.stat(self._objects + entry["sha256"]).st_size == entry["size"]
+        except FileNotFoundError:
+            return False
+
+    def manifest_path(self, release: str) -> Path:
+        return self._workspace.releases / f"{release}.json"

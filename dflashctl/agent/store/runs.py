@@ -1,0 +1,222 @@
+"""A run's records, and which processes are its own.
+
+`launch` writes run.json, the notifier notify.json, and the supervisor the rest. `stop` writes the
+outcome only once the supervisor is gone, so no file has two writers at a time.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from ..common.errors import NotFound
+from ..common.files import read_record, write_record
+from ..common.messages import LaunchRequest, Member, StacksReport
+from ..common.text import some
+from ..system.environment import RUN_VARIABLE
+from ..system.processes import Process, ProcessId, all_processes, boot_id, with_descendants
+from .workspace import Workspace
+
+SCRATCH_DISKS = ("/tmp", "/dev/shm")
+
+_SPARE_BYTES = 1 << 18
+
+
+class _Later(TypedDict, total=False):
+    """Older records lack these."""
+
+    stall_after: float | None
+    progress_pattern: str | None
+    member: Member | None
+
+
+class Order(TypedDict):
+    """What a launch asked for, as both a run and the queue record it."""
+
+    id: str
+    tag: str
+    session: str
+    release: str
+    command: str
+    args: list[str]
+    gpus: list[int] | None
+
+
+class RunRecord(Order, _Later):
+    python: str
+    copy_to: str | None
+    clear: list[str]
+    started: float
+    supervisor: ProcessId
+    old_log: str | None  # the log's name under logs/, once the tag was launched again
+
+
+class Outcome(TypedDict):
+    state: Literal["succeeded", "failed", "stopped"]
+    exit_code: int | None
+    ended: float
+    interrupted_by: str | None  # the signal to the supervisor, if no dflashctl command stopped it
+
+
+class Run:
+    def __init__(self, workspace: Workspace, record: RunRecord) -> None:
+        self.workspace = workspace
+        self.record = record
+        self.id, self.tag, self.session = record["id"], record["tag"], record["session"]
+        self.number = number_of(self.id)
+        self.folder = workspace.records / self.id
+        self.health_path = self.folder / "health.json"
+        self.supervision_path = self.folder / "supervision.json"
+        self.stacks_path = self.folder / "stacks.json"
+        self.notify_path = self.folder / "notify.json"
+
+    @classmethod
+    def load(cls, workspace: Workspace, run_id: str) -> Run | None:
+        record = read_record(workspace.records / run_id / "run.json")
+        return cls(workspace, record) if record else None
+
+    def save(self) -> None:
+        write_record(self.folder / "run.json", self.record)
+
+    def outcome(self) -> Outcome | None:
+        outcome: Outcome | None = read_record(self.folder / "outcome.json")
+        return outcome
+
+    def saved_stacks(self) -> StacksReport | None:
+        if not (record := read_record(self.stacks_path)):
+            return None
+        taken, processes = record["taken"], record["processes"]
+        return StacksReport(run=self.id, tag=self.tag, taken=taken, saved=True, processes=processes)
+
+    def reserve_outcome(self) -> None:
+        """Hold back some space, since a full disk is one of the ways that a run ends."""
+        (self.folder / "spare").write_bytes(os.urandom(_SPARE_BYTES))
+
+    def release_reserve(self) -> None:
+        (self.folder / "spare").unlink(missing_ok=True)
+
+    def save_outcome(self, outcome: Outcome) -> None:
+        self.release_reserve()
+        write_record(self.folder / "outcome.json", outcome)
+
+    def log(self) -> Path:
+        """Where the log is now. A relaunch of its tag moves it under logs/."""
+        old_log = (Run.load(self.workspace, self.id) or self).record["old_log"]
+        return self.workspace.old_logs / old_log if old_log else self.workspace.log(self.tag)
+
+    def append_to_log(self, line: str) -> None:
+        with self.log().open("a+b") as log:
+            log.seek(max(0, log.tell() - 1))
+            log.write(b"\n" * (log.read(1) not in b"\n") + line.encode(errors="replace") + b"\n")
+
+    def disks(self) -> list[Path]:
+        """The folders that a job most likely writes to."""
+        workspace = self.workspace
+        return [workspace.root, workspace.tag_folder(self.tag), *map(Path, SCRATCH_DISKS)]
+
+    def rebooted(self) -> bool:
+        """A container's restart leaves the kernel's boot id as it was, and starts a new init."""
+        known, init = self.record["supervisor"], Process.find(1)
+        return boot_id() != known["boot"] or bool(init and init.started > known["started"])
+
+    def supervisor(self) -> Process | None:
+        return Process.recall(self.record["supervisor"])
+
+    def job(self, processes: list[Process]) -> set[Process]:
+        """The supervisor's descendants, and whatever carries the run's id, with its own."""
+        supervisor = self.supervisor()
+        roots = [
+            p for p in processes if p == supervisor or p.environment().get(RUN_VARIABLE) == self.id
+        ]
+        return {p for p in with_descendants(roots, processes) if p != supervisor}
+
+    def belongs(self, tag: str | None, group: str | None) -> bool:
+        return is_meant(self.tag, self.record.get("member"), tag, group)
+
+    def alive(self) -> bool:
+        return bool(self.supervisor() or self.job(all_processes()))
+
+
+def order_of(run_id: str, request: LaunchRequest) -> Order:
+    return {
+        "id": run_id,
+        "tag": request["tag"],
+        "session": request["session"],
+        "release": request["release"],
+        "command": request["command"],
+        "args": request["args"],
+        "gpus": request["gpus"],
+    }
+
+
+def is_meant(own_tag: str, member: Member | None, tag: str | None, group: str | None) -> bool:
+    """A tag says it all. Without one, a command for a group means only that group's runs."""
+    if tag:
+        return own_tag == tag
+    return not group or bool(member and member["group"] == group)
+
+
+def history(
+    workspace: Workspace, tag: str | None = None, group: str | None = None
+) -> Iterator[Run]:
+    """Runs, the last to start first."""
+    turns = _turns(workspace)
+    for run_id in sorted(turns, key=turns.__getitem__, reverse=True):
+        run = Run.load(workspace, run_id)
+        if run and run.belongs(tag, group):
+            yield run
+
+
+def live_runs(workspace: Workspace) -> list[Run]:
+    marked = {process.environment().get(RUN_VARIABLE) for process in all_processes()}
+    return [run for run in history(workspace) if run.id in marked or run.supervisor()]
+
+
+def latest_run(workspace: Workspace, tag: str | None, group: str | None = None) -> Run:
+    if run := next(history(workspace, tag, group), None):
+        return run
+    if tags := sorted({run.tag for run in history(workspace)}):
+        asked = f"tag {tag}" if tag else f"group {group}"
+        raise NotFound(f"the {asked} has no run here", f"these have one: {some(tags, 10)}")
+    raise NotFound(
+        f"nothing was launched in {workspace.root} yet",
+        f"start a run with: dflashctl launch --tag {tag or 'NAME'}",
+    )
+
+
+def new_run_id(workspace: Workspace) -> str:
+    """A count, which orders runs whatever the clock does, and a random part."""
+    taken = [*ids_in(workspace.records), *ids_in(workspace.queue)]
+    return f"{max(map(number_of, taken), default=0) + 1}-{os.urandom(8).hex()}"
+
+
+def note_turn(workspace: Workspace, run_id: str) -> None:
+    """A queued run keeps its number, and may start after runs with higher ones."""
+    number, later = max(_turns(workspace).values(), default=(0, 0))
+    if number > number_of(run_id):
+        turns = {**_noted_turns(workspace), run_id: [number, later + 1]}
+        write_record(workspace.private / "turns.json", {"turns": turns})
+
+
+def ids_in(folder: Path) -> list[str]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return [name.removesuffix(".json") for name in names if name.partition("-")[0].isdigit()]
+
+
+def number_of(run_id: str) -> int:
+    return int(run_id.partition("-")[0])
+
+
+def _turns(workspace: Workspace) -> dict[str, tuple[int, ...]]:
+    noted = _noted_turns(workspace)
+    return {
+        run_id: tuple(noted.get(run_id) or (number_of(run_id), 0))
+        for run_id in ids_in(workspace.records)
+    }
+
+
+def _noted_turns(workspace: Workspace) -> dict[str, list[int]]:
+    record = read_record(workspace.private / "turns.json")
+    return dict(record["turns"]) if record else {}

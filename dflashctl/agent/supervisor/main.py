@@ -1,0 +1,259 @@
+"""The agent's long-lived mode, which tmux runs: own the job, act on verdicts, record its end."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.errors import HostError
+from ..common.messages import Finding, RunStatus, State
+from ..common.text import duration
+from ..handlers.rendezvous import Tie
+from ..handlers.stop import STOP_NOTICE, wait_for_gpu_memory
+from ..logs.analyzer import RESTART_LINE
+from ..logs.diagnosis import finding, is_degraded
+from ..store.runs import Outcome, Run
+from ..store.workspace import Workspace
+from ..system.locks import shared
+from ..system.terminate import terminate
+from . import handoff
+from .attempt import Attempt
+from .monitor import Monitor
+from .notify import Notifier
+from .restarts import Restarts, obstacle
+
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL = 0.1
+# Threads die together, and a job may be about to end by itself. One verdict should cover it all.
+_SETTLING_SECONDS = 2.0
+_SECONDS_BETWEEN_TRIES = 2.0
+_LONGEST_WAIT = 30 * 60.0
+_OF_THE_RUN = ("memory-pressure", "restarted", "not-restarted", "notify-failed")
+
+
+def main(archive: Path, run_id: str) -> None:
+    signals = _Signals()
+    with handoff.connect(run_id) as channel:
+        job: handoff.Job = channel.receive()
+        run = Run.load(Workspace.of_agent(archive), run_id)
+        assert run, "launch saves the record before it hands over the job"
+        notifier = Notifier(run, job)
+        # Whatever loses its parent becomes our child, and so stays in sight.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        supervisor = Supervisor(run, job, signals, notifier)
+        with suppress(OSError):
+            channel.send("started")
+    supervisor.supervise()
+
+
+class _Signals:
+    """SIGTERM, Ctrl-C in the pane and `tmux kill-session` all stop the job as `stop` would."""
+
+    def __init__(self) -> None:
+        self.stopping_since: float | None = None
+        self.must_terminate = False
+        self.interrupted_by: str | None = None
+        for number in (STOP_NOTICE, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._handle)
+        for number in (signal.SIGQUIT, signal.SIGTSTP):
+            signal.signal(number, lambda *_: None)
+
+    @property
+    def stopping(self) -> bool:
+        return self.stopping_since is not None
+
+    def _handle(self, number: int, _: object) -> None:
+        # In a shutdown, the SIGHUP of the dying tmux may come before our own SIGTERM.
+        if self.interrupted_by and number == signal.SIGTERM:
+            self.interrupted_by = "SIGTERM"
+        if number != STOP_NOTICE and not self.stopping:
+            self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
+        self.stopping_since = time.monotonic()
+
+
+class Supervisor:
+    def __init__(self, run: Run, job: handoff.Job, signals: _Signals, notifier: Notifier) -> None:
+        self._run, self._job, self._signals, self._notifier = run, job, signals, notifier
+        self._policy = job["policy"]
+        self._monitor = Monitor(run, job)
+        self._restarts = Restarts(self._policy["restarts"])
+        self._told: State = "running"
+        self._degraded_since: float | None = None
+        self._attempt = self._start()
+
+    def supervise(self) -> None:
+        with suppress(OSError):
+            os.set_blocking(1, False)  # a pane that nobody drains must not hold us up
+        self._follow()
+        while self._restart():
+            self._follow()
+        outcome = self._outcome()
+        with suppress(OSError):
+            self._run.release_reserve()
+            self._monitor.save()
+            self._run.save_outcome(outcome)
+        self._notifier.send(self._monitor.verdict(outcome))
+        self._terminate()  # the workers that a failed command left, with their GPUs
+
+    def _start(self) -> Attempt:
+        self._told, self._degraded_since = "running", None
+        self._tie = Tie(self._run.record.get("member") if self._restarts.most else None)
+        attempt = Attempt(self._run, self._job)
+        if not self._signals.stopping:
+            attempt.start()
+        return attempt
+
+    def _follow(self) -> None:
+        """An attempt lasts until its last process ends, so a script may background its job."""
+        signals, attempt = self._signals, self._attempt
+        while attempt.reap() and (signals.stopping or not attempt.command_failed):
+            if signals.must_terminate or self._stop_was_abandoned():
+                self._terminate()
+            self._monitor.look()
+            self._tie.keep()
+            if not signals.stopping and self._must_intervene():
+                self._terminate()
+                attempt.reap()
+                break
+            time.sleep(_POLL)
+        self._monitor.look(final=True)
+
+    def _stop_was_abandoned(self) -> bool:
+        """The agent that began to stop the job has died, and a checkpoint has had its time."""
+        began = self._signals.stopping_since
+        if began is None or time.monotonic() - began < self._job["stop_timeout"]:
+            return False
+        with suppress(OSError), shared(self._run.folder) as alone:
+            return alone()
+        return False
+
+    def _must_intervene(self) -> bool:
+        """Judge the live job, and tell of a change. Returns whether `on_unhealthy` ends it."""
+        monitor = self._monitor
+        monitor.check_for_a_stall()
+        stall = monitor.supervision["stall"]
+        degraded = is_degraded(monitor.health)
+        self._degraded_since = (self._degraded_since or time.monotonic()) if degraded else None
+        if self._degraded_since and time.monotonic() - self._degraded_since < _SETTLING_SECONDS:
+            return False
+        state: State = "degraded" if degraded else "stalled" if stall else "running"
+        if state != self._told:
+            if degraded:
+                monitor.save_stacks()
+            self._told = state
+            self._notifier.send(monitor.verdict())
+        certain = degraded or (stall and stall["certain"] and self._attempt.writes_to_the_log())
+        if not certain or self._policy["on_unhealthy"] == "keep":
+            return False
+        monitor.supervision["intervention"] = {
+            "state": "degraded" if degraded else "stalled",
+            "findings": _of_the_attempt(monitor.verdict()),
+        }
+        monitor.save()
+        return True
+
+    def _restart(self) -> bool:
+        """Start the command again, if that is allowed and can help."""
+        monitor, supervision = self._monitor, self._monitor.supervision
+        if supervision["intervention"]:
+            wanted = self._policy["on_unhealthy"] == "restart"
+        else:
+            wanted = self._restarts.most > 0
+        status = monitor.verdict(self._outcome())
+        if not wanted or status["state"] != "failed":
+            return False
+        found = _of_the_attempt(status)
+        errors = [one for one in found if one["severity"] == "error"]
+        supervision["gave_up"] = self._restarts.refusal(errors, monitor.health.pace, supervision)
+        if supervision["gave_up"] or not self._wait(found, errors):
+            return False
+        number, cause = len(supervision["restarts"]) + 1, errors[0]["id"]
+        try:
+            self._run.reserve_outcome()
+            self._run.append_to_log(
+                f"{RESTART_LINE}{number} of {self._restarts.most}, after {cause}"
+            )
+        except OSError as error:
+            supervision["gave_up"] = f"the workspace cannot be written: {error.strerror}"
+            return False
+        monitor.look()
+        supervision["restarts"].append(cause)
+        monitor.begin_attempt()
+        monitor.save()
+        self._attempt = self._start()
+        return True
+
+    def _wait(self, found: list[Finding], errors: list[Finding]) -> bool:
+        """Clear the way for a restart. Returns whether it is clear."""
+        monitor, place, delay = self._monitor, self._job["place"], self._restarts.delay()
+        number = len(monitor.supervision["restarts"]) + 1
+
+        def announce(when: str) -> None:
+            note = finding("restarted", f"restart {number} of {self._restarts.most} follows {when}")
+            monitor.supervision["intervention"] = {"state": "queued", "findings": [*found, note]}
+            monitor.save()
+
+        told = bool(monitor.supervision["intervention"])
+        announce(f"in {duration(delay)}")
+        if not told:
+            self._notifier.send(monitor.verdict())
+        due = time.monotonic() + delay
+        self._terminate()
+        self._attempt.reap()
+        self._run.release_reserve()  # so that the wait can be recorded on a full disk
+        gpus = self._run.record["gpus"]
+        wait_for_gpu_memory(
+            place, lambda card: not gpus or card["index"] in gpus, self._say, self._stopping
+        )
+        while not self._stopping():
+            if time.monotonic() >= due:
+                if not (lacking := obstacle(self._run, place, errors) or self._tie.held()):
+                    return True
+                if time.monotonic() > due + _LONGEST_WAIT:
+                    reason = f"it waited {duration(_LONGEST_WAIT)} in vain for {lacking}"
+                    monitor.supervision["gave_up"] = reason
+                    return False
+                announce(f"once {lacking} is free")
+                self._sleep(_SECONDS_BETWEEN_TRIES)
+            self._sleep(_POLL)
+        return False
+
+    def _sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._stopping():
+            time.sleep(_POLL)
+
+    def _stopping(self) -> bool:
+        return self._signals.stopping
+
+    def _terminate(self) -> None:
+        self._signals.must_terminate = False
+        with suppress(HostError):
+            terminate(self._run.job, self._job["stop_timeout"], self._say)
+
+    def _say(self, text: str) -> None:
+        self._monitor.show(text + "\n")
+
+    def _outcome(self) -> Outcome:
+        outcome: Outcome = {
+            "state": "succeeded",
+            "exit_code": self._attempt.exit_code,
+            "ended": time.time(),
+            "interrupted_by": self._signals.interrupted_by,
+        }
+        # After our signal, the exit code is that of the bash around the job, and says nothing.
+        if self._signals.stopping:
+            outcome["state"], outcome["exit_code"] = "stopped", None
+        elif self._monitor.supervision["intervention"]:
+            outcome["state"], outcome["exit_code"] = "failed", None
+        elif self._attempt.exit_code or is_degraded(self._monitor.health):
+            outcome["state"] = "failed"
+        return outcome
+
+
+def _of_the_attempt(status: RunStatus) -> list[Finding]:
+    return [found for found in status["findings"] if found["id"] not in _OF_THE_RUN]

@@ -1,0 +1,105 @@
+"""The supervisor's eyes: read the log, time its pauses, sample the machine, keep the records."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..common.files import write_record
+from ..common.messages import RunStatus
+from ..common.text import redact
+from ..handlers.stacks import take_stacks
+from ..health.stalls import StallWatch
+from ..health.supervisor_state import unsupervised
+from ..health.verdict import allowance_of, judge_run
+from ..logs.analyzer import SNAPSHOT_FORMAT, LogHealth
+from ..store.runs import Outcome, Run
+from ..system.processes import all_processes
+from ..system.resources import full_disks, memory_cgroup, read_memory
+from .handoff import Job
+
+_SECONDS_BETWEEN_SNAPSHOTS = 2.0
+_SECONDS_BETWEEN_SAMPLES = 5.0
+# One sample of memory pressure may be a checkpoint that is being written.
+_STARVED_SAMPLES = 3
+_PANE_BYTES = 1 << 14
+
+
+class Monitor:
+    def __init__(self, run: Run, job: Job) -> None:
+        self._run, self._job = run, job
+        log = run.log()
+        self.health = LogHealth(
+            lambda: log, None, job["policy"]["progress_pattern"], job["secrets"]
+        )
+        self.supervision = unsupervised(time.time())
+        self._cgroup = memory_cgroup()
+        self._written: dict[Path, str] = {}
+        self._saved_at = self._sampled_at = 0.0
+        self.begin_attempt()
+
+    def begin_attempt(self) -> None:
+        restarts = self.supervision["restarts"]
+        self.supervision = {**unsupervised(time.time()), "restarts": restarts}
+        self._stalls = StallWatch(lambda: self._run.job(all_processes()), time.time())
+        self._first_memory = self._memory = read_memory(self._cgroup)
+        self._starved_samples = 0
+
+    def look(self, final: bool = False) -> None:
+        with suppress(OSError):  # a log that cannot be read must not end the supervision
+            self.health.catch_up(final, self.show)
+        if final or time.monotonic() - self._sampled_at > _SECONDS_BETWEEN_SAMPLES:
+            self._sample()
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SNAPSHOTS:
+            self.save()
+
+    def check_for_a_stall(self) -> None:
+        supervision = self.supervision
+        allowed = allowance_of(self._run, self.health, supervision)
+        known = supervision["stall"]
+        lasting = known if known and allowed.since < known["at"] else None
+        if lasting and lasting["certain"]:
+            return
+        stall = self._stalls.check(self.health.pace, allowed, time.time())
+        if lasting and not (stall and stall["certain"]):
+            return
+        if stall:
+            self.save_stacks()  # first, so that whoever reads `stalled` finds them
+        if stall != supervision["stall"]:
+            supervision["stall"] = stall
+            self.save()
+
+    def verdict(self, outcome: Outcome | None = None) -> RunStatus:
+        return judge_run(self._run, self.health, self.supervision, outcome, alive=not outcome)
+
+    def save_stacks(self) -> None:
+        with suppress(OSError):
+            write_record(self._run.stacks_path, take_stacks(self._run, self._job["place"]))
+
+    def save(self) -> None:
+        self._saved_at = time.monotonic()
+        self._write(self._run.health_path, self.health.snapshot(), SNAPSHOT_FORMAT)
+        self._write(self._run.supervision_path, self.supervision, 1)
+
+    def show(self, text: str) -> None:
+        """In the pane."""
+        with suppress(OSError):
+            os.write(1, redact(text, self._job["secrets"]).encode(errors="replace")[-_PANE_BYTES:])
+
+    def _write(self, path: Path, record: Any, version: int) -> None:
+        with suppress(OSError):  # nor must a full disk
+            if (text := repr(record)) != self._written.get(path):
+                write_record(path, record, version)
+                self._written[path] = text
+
+    def _sample(self) -> None:
+        self._sampled_at = time.monotonic()
+        earlier, self._memory = self._memory, read_memory(self._cgroup)
+        starved = self._memory.starved_since(earlier)
+        self._starved_samples = self._starved_samples + 1 if starved else 0
+        self.supervision["starved"] = self._starved_samples >= _STARVED_SAMPLES
+        self.supervision["oom_kills"] = self._memory.oom_kills - self._first_memory.oom_kills
+        self.supervision["full_disks"] = full_disks(self._run.disks())

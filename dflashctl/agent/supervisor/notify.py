@@ -1,0 +1,116 @@
+"""Run the user's `notify` command on each verdict, where it can harm nothing.
+
+The commands are started by a process that is no descendant of the supervisor and carries no run's
+id. So the run never waits for them, and stopping the run does not cut its last notice short.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+from contextlib import suppress
+from typing import IO
+
+from ..common.files import write_record
+from ..common.messages import RunStatus
+from ..common.status_text import in_words
+from ..common.text import duration, redact
+from ..store.runs import Run
+from .handoff import Job
+
+_PATIENCE = 30.0
+# Notices keep their order, unless one takes longer than this.
+_HEAD_START = 2.0
+_KEPT_OUTPUT = 300
+
+
+class Notifier:
+    def __init__(self, run: Run, job: Job) -> None:
+        """It must be made before the supervisor becomes a subreaper."""
+        self._run, self._job = run, job
+        self._pipe = self._start() if job["policy"]["notify"] else None
+
+    def send(self, status: RunStatus) -> None:
+        if self._pipe is None:
+            return
+        host = self._job["policy"]["host"]
+        verdict = {"host": host, **status, "text": in_words(host, status)}
+        with suppress(OSError), open(self._pipe, "wb", closefd=False) as pipe:
+            pipe.write(json.dumps(verdict).encode() + b"\n")
+
+    def _start(self) -> int:
+        reading, writing = os.pipe()
+        if child := os.fork():
+            os.close(reading)
+            os.waitpid(child, 0)
+            return writing
+        try:
+            os.setsid()
+            if not os.fork():
+                os.dup2(reading, 0)
+                for number in (1, 2):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+                os.closerange(3, 256)
+                self._serve()
+        finally:
+            os._exit(0)
+
+    def _serve(self) -> None:
+        threads: list[threading.Thread] = []
+        with open(0, "rb") as verdicts:
+            for verdict in verdicts:
+                threads = [thread for thread in threads if thread.is_alive()]
+                threads.append(threading.Thread(target=self._deliver, args=(verdict,)))
+                threads[-1].start()
+                threads[-1].join(_HEAD_START)
+        for thread in threads:
+            thread.join()
+
+    def _deliver(self, verdict: bytes) -> None:
+        try:
+            problem = self._call(verdict)
+        except (OSError, ValueError) as error:
+            problem = f"did not start: {error}"
+        with suppress(OSError):
+            if problem:
+                write_record(self._run.notify_path, {"message": f"`notify` {problem}"})
+            else:
+                self._run.notify_path.unlink(missing_ok=True)
+
+    def _call(self, verdict: bytes) -> str | None:
+        """What went wrong, if anything."""
+        job = self._job
+        # Not a pipe, which something that the command leaves in the background would hold open.
+        with _scratch_file() as output:
+            command = subprocess.Popen(
+                [job["argv"][0], "-o", "pipefail", "-c", job["policy"]["notify"] or ""],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=output,
+                cwd=self._run.workspace.tag_folder(self._run.tag),
+                env=job["env"],
+                start_new_session=True,
+            )
+            try:
+                command.communicate(verdict, _PATIENCE)
+            except subprocess.TimeoutExpired:
+                os.killpg(command.pid, signal.SIGKILL)
+                command.wait(_PATIENCE)
+                return f"gave no answer in {duration(_PATIENCE)}, and was ended"
+            if not command.returncode:
+                return None
+            output.seek(0)
+            said = redact(output.read(1 << 20).decode(errors="replace"), job["secrets"])
+        said = " ".join(said.split())[-_KEPT_OUTPUT:]
+        return f"exited with code {command.returncode}" + (f": {said}" if said else "")
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory where it can be, since a full disk is one of the things to tell of."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("notify"), "w+b")
+    return tempfile.TemporaryFile()

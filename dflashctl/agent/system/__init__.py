@@ -1,0 +1,1 @@
+"""The host's operating system: processes, paths, locks, tmux, cgroups and GPUs."""

@@ -1,0 +1,87 @@
+"""The environment of the job, and of the programs that the agent runs."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.errors import HostError
+from ..common.messages import Member, Place, Setting
+from ..store.workspace import home, host_path
+
+# Every process of a run carries the run's id in this variable.
+RUN_VARIABLE = "DFLASHCTL_RUN"
+TAG_VARIABLE = "DFLASHCTL_TAG"
+
+# `pct exec` and a bare ssh command leave these off the PATH.
+_LOCAL_BINS = ["/usr/local/sbin", "/usr/local/bin"]
+# What `pct exec` leaks from the Proxmox host names things that the container does not have.
+_LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "MAIL", "OLDPWD")
+
+
+def base_environment(place: Place) -> dict[str, str]:
+    env = dict(os.environ)
+    for name in ("TMUX", "TMUX_PANE", RUN_VARIABLE, TAG_VARIABLE):
+        env.pop(name, None)
+    path = env.get("PATH", os.defpath).split(":")
+    missing = [folder for folder in _LOCAL_BINS if folder not in path]
+    env["PATH"] = ":".join(missing + path if place["in_container"] else path + missing)
+    env["HOME"] = str(home(place))
+    if place["in_container"]:
+        env = {name: value for name, value in env.items() if not name.startswith(_LEAKED)}
+        with suppress(KeyError):
+            user = pwd.getpwuid(os.getuid())
+            env.update(USER=user.pw_name, LOGNAME=user.pw_name, SHELL=user.pw_shell)
+    return env
+
+
+def find_program(name: str, place: Place, first: Path | None = None) -> str | None:
+    path = base_environment(place)["PATH"]
+    return shutil.which(name, path=f"{first}:{path}" if first else path)
+
+
+def job_environment(
+    setting: Setting,
+    python: Path | None,
+    place: Place,
+    tag: str | None = None,
+    gpus: list[int] | None = None,
+) -> dict[str, str]:
+    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **setting["env"]}
+    if python:
+        env["PATH"] = f"{python.parent}:{env['PATH']}"
+    if tag:
+        env[TAG_VARIABLE] = tag
+    if gpus is not None:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
+        # By default CUDA numbers the fastest card first, unlike nvidia-smi and `gpus`.
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    return env
+
+
+def with_rendezvous(env: dict[str, str], member: Member) -> dict[str, str]:
+    """torchrun reads each of its options from a variable that starts with PET_."""
+    values = {
+        "NNODES": str(member["nodes"]),
+        "NODE_RANK": str(member["node_rank"]),
+        "MASTER_ADDR": member["address"],
+        "MASTER_PORT": str(member["port"]),
+    }
+    # Gloo goes by the hostname, which in a container usually resolves to the loopback.
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    interfaces = dict.fromkeys(names, member["interface"]) if member["interface"] else {}
+    return {**interfaces, **env, **values, **{f"PET_{name}": v for name, v in values.items()}}
+
+
+def find_interpreter(name: str, place: Place) -> Path:
+    """The job's Python, with links left as they are: a virtual environment is known by its link."""
+    found = shutil.which(host_path(name, place)) if "/" in name else find_program(name, place)
+    if not found:
+        raise HostError(
+            f"the job's interpreter {name} is not on the host",
+            "point `python` in hosts.yaml at one that is, or make it with `dflashctl setup`",
+        )
+    return Path(found)

@@ -1,0 +1,151 @@
+"""Ask nvidia-smi about the cards, and /proc about who has them open."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.errors import HostError
+from ..common.messages import Gpu, GpuProcess, Place
+from .environment import find_program
+from .processes import Process
+
+# Only long-stable fields, since one unknown field fails the query. A name may hold commas.
+_CARDS = (
+    "--query-gpu=index,uuid,driver_version,memory.used,memory.total,utilization.gpu,"
+    "temperature.gpu,power.draw,power.limit,name"
+)
+_APPS = "--query-compute-apps=gpu_uuid,pid,used_memory,process_name"
+_PATIENCE = 10
+_NO_DEVICE = 6
+_HINTS = {
+    "version mismatch": "install the same version of the NVIDIA libraries here as the kernel "
+    "module in /proc/driver/nvidia/version; after a driver upgrade, reboot",
+    "couldn't communicate": "load the driver with `modprobe nvidia` (for a container: on the "
+    "Proxmox host), and check that /dev/nvidia* is passed through",
+    "couldn't find libnvidia-ml": "install the driver's libraries here, in the module's version",
+}
+_DEVICE = re.compile(r"/dev/nvidia(\d+)$")
+
+
+def read_cards(place: Place) -> list[Gpu]:
+    """No nvidia-smi, or no device, means no cards. A broken driver is a HostError."""
+    program = find_program("nvidia-smi", place)
+    if not program:
+        return []
+    deadline = time.monotonic() + _PATIENCE
+    cards_query, apps_query = _Query(program, _CARDS), _Query(program, _APPS)
+    try:
+        code, output = cards_query.answer(deadline)
+        apps_code, apps = apps_query.answer(deadline)
+    finally:
+        cards_query.abandon()
+        apps_query.abandon()
+    if code == _NO_DEVICE:
+        return []
+    if code != 0:
+        hint = next((hint for text, hint in _HINTS.items() if text in output), None)
+        raise HostError(
+            f"nvidia-smi failed with exit code {code}: {' '.join(output.split())}",
+            hint or "look for `Xid` in `dmesg` on the machine with the cards; it may need a reboot",
+        )
+    cards = [_card(cells) for cells in _rows(output, 10) if cells[0].isdigit()]
+    for uuid, pid, memory, name in _rows(apps if apps_code == 0 else "", 4):
+        process: GpuProcess = {
+            "pid": int(pid) if pid.isdigit() else 0,
+            "name": _text(name),
+            "memory_used_mib": _whole(memory),
+        }
+        for card in cards:
+            if card["uuid"] == uuid:
+                card["processes"].append(process)
+    return cards
+
+
+def open_devices(process: Process) -> set[int]:
+    """The N of each /dev/nvidiaN that a process has open."""
+    return {int(found[1]) for found in map(_DEVICE.match, process.open_files()) if found}
+
+
+def device_number(card: Gpu) -> int:
+    """The N of a card's /dev/nvidiaN, which is not always its index."""
+    for information in Path("/proc/driver/nvidia/gpus").glob("*/information"):
+        text = information.read_text(errors="replace")
+        if card["uuid"] and card["uuid"] in text and (n := re.search(r"Minor:\s*(\d+)", text)):
+            return int(n[1])
+    return card["index"]
+
+
+class _Query:
+    """One call of nvidia-smi. It can hang past SIGKILL, so nothing here waits without a limit."""
+
+    def __init__(self, program: str, query: str) -> None:
+        self._process = subprocess.Popen(
+            [program, query, "--format=csv,noheader,nounits"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def answer(self, deadline: float) -> tuple[int, str]:
+        assert self._process.stdout
+        descriptor, output = self._process.stdout.fileno(), b""
+        with suppress(subprocess.TimeoutExpired):
+            while select.select([descriptor], [], [], max(0, deadline - time.monotonic()))[0]:
+                if not (chunk := os.read(descriptor, 1 << 16)):
+                    code = self._process.wait(max(0.1, deadline - time.monotonic()))
+                    return code, output.decode(errors="replace")
+                output += chunk
+        raise HostError(
+            f"nvidia-smi gave no answer in {_PATIENCE} s",
+            "the driver is stuck: look for `Xid` in `dmesg` on the machine with the cards",
+        )
+
+    def abandon(self) -> None:
+        assert self._process.stdout
+        self._process.kill()
+        self._process.stdout.close()
+
+
+def _rows(output: str, width: int) -> list[list[str]]:
+    rows = ([cell.strip() for cell in line.split(",", width - 1)] for line in output.splitlines())
+    return [row for row in rows if len(row) == width]
+
+
+def _card(cells: list[str]) -> Gpu:
+    index, uuid, driver, used, total, load, temperature, power, limit, name = cells
+    return {
+        "index": int(index),
+        "uuid": _text(uuid),
+        "name": _text(name),
+        "driver_version": _text(driver),
+        "memory_used_mib": _whole(used),
+        "memory_total_mib": _whole(total),
+        "utilization": _whole(load),
+        "temperature_c": _whole(temperature),
+        "power_w": _number(power),
+        "power_limit_w": _number(limit),
+        "fault": next((cell[1:-1] for cell in cells if cell.startswith("[GPU ")), None),
+        "processes": [],
+        "holders": [],
+    }
+
+
+def _text(cell: str) -> str | None:
+    """A cell such as `[N/A]` or `[GPU is lost]` is unknown, and never zero."""
+    return None if cell.startswith("[") or not cell else cell
+
+
+def _number(cell: str) -> float | None:
+    return float(cell) if re.fullmatch(r"\d+(\.\d+)?", cell) else None
+
+
+def _whole(cell: str) -> int | None:
+    number = _number(cell)
+    return None if number is None else round(number)

@@ -1,0 +1,61 @@
+"""End processes: SIGTERM, time for a checkpoint, SIGKILL, and a wait until they are gone."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable
+
+from ..common.errors import HostError
+from ..common.text import count, duration, some
+from .processes import Process, all_processes, with_descendants
+from .terminate_order import ask_next_wave
+
+# Picks a job's processes out of all that exist now.
+Finder = Callable[[list[Process]], set[Process]]
+
+_POLL = 0.05
+_SAY_AFTER = 1.0
+_KILL_PATIENCE = 60.0
+
+
+def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> None:
+    def survivors(known: set[Process]) -> set[Process]:
+        # A process that was once seen stays in the set, though it loses its parent.
+        processes = all_processes()
+        return with_descendants(known | find(processes), processes)
+
+    began = time.monotonic()
+    left = survivors(set())
+    asked: set[Process] = set()
+    said = False
+    while left and time.monotonic() - began < timeout:
+        # What a job starts while it saves, such as an upload, is left alone until the job is gone.
+        if not left & asked:
+            asked = ask_next_wave(left)
+        if not said and time.monotonic() - began > _SAY_AFTER:
+            said = True
+            notice(
+                f"waiting up to {duration(timeout)} for {_labels(left & asked)} to save and exit"
+            )
+        time.sleep(_POLL)
+        left = survivors(left)
+
+    if left and timeout:
+        notice(f"killing {_labels(left)}: still alive {duration(timeout)} after SIGTERM")
+    deadline = time.monotonic() + _KILL_PATIENCE
+    while left:
+        if time.monotonic() > deadline:
+            raise HostError(
+                f"{count(len(left), 'process')} outlived SIGKILL: "
+                + some([f"{process.label()} (pid {process.pid})" for process in left]),
+                "it belongs to another user, or is stuck in a driver: see `dmesg` on the host",
+            )
+        for process in left:
+            process.signal(signal.SIGKILL)
+        time.sleep(_POLL)
+        left = survivors(left)
+
+
+def _labels(processes: set[Process]) -> str:
+    return some(sorted({process.label() for process in processes}), 3) or "the job"

@@ -1,0 +1,1 @@
+"""The Proxmox node: its `pct` command and its containers."""

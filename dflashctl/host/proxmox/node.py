@@ -1,0 +1,87 @@
+"""What the machine itself can tell: who logged in, and on Proxmox, about its containers."""
+
+import re
+import shlex
+from typing import NamedTuple, TypedDict
+
+from dflashctl.agent.common.errors import HostError
+from dflashctl.host.machine import Machine
+from dflashctl.host.proxmox.pct import Pct, explain_access
+from dflashctl.host.shell.scripts import Answer, run_outside
+
+# A user who is not root has no /usr/sbin on the PATH.
+IS_PROXMOX = "{ command -v pct >/dev/null || test -x /usr/sbin/pct || test -d /etc/pve/nodes; }"
+
+_LOOK = f"""
+echo "user=$(id -un)"; echo "uid=$(id -u)"
+{IS_PROXMOX} && echo proxmox=yes
+for d in /dev/nvidia*; do test -c "$d" && echo "device=$d"; done
+"""
+_ROW = re.compile(r"(\d+) +(\w+) +(?:(\S+) +)?(\S+) *")
+
+
+class Node(NamedTuple):
+    user: str
+    is_root: bool
+    is_proxmox: bool
+    nvidia_devices: list[str]
+
+
+class Container(TypedDict):
+    id: int
+    status: str
+    lock: str | None
+    name: str
+
+
+def look_at_node(machine: Machine) -> Node:
+    answer = run_outside(machine, _LOOK)
+    return Node(
+        answer.value("user"),
+        answer.value("uid") == "0",
+        bool(answer.value("proxmox")),
+        answer.values("device"),
+    )
+
+
+def list_containers(machine: Machine, sudo: bool) -> list[Container]:
+    answer = run_outside(machine, "sudo -n pct list" if sudo else "pct list")
+    _require_success(machine, answer, "list")
+    return [
+        {"id": int(row[1]), "status": row[2], "lock": row[3], "name": row[4]}
+        for row in map(_ROW.fullmatch, answer.lines)
+        if row
+    ]
+
+
+def container_config(machine: Machine, pct: Pct) -> dict[str, str] | None:
+    """None if this node has no such container. It raises only if pct itself does not run."""
+    answer = run_outside(machine, shlex.join(pct.query("config")))
+    if re.search(r"^Configuration file '.*' does not exist", answer.text, re.MULTILINE):
+        return None
+    _require_success(machine, answer, "config")
+    return dict(re.findall(r"^([\w.]+): (.*)", answer.text, re.MULTILINE))
+
+
+def container_state(machine: Machine, pct: Pct) -> str:
+    answer = run_outside(machine, shlex.join(pct.query("status")))
+    _require_success(machine, answer, "status")
+    found = re.search(r"^status: (\w+)", answer.text, re.MULTILINE)
+    return found[1] if found else "unknown"
+
+
+def node_of(machine: Machine, container: int) -> str | None:
+    """The node of the cluster that holds it. Only root can read that."""
+    script = (
+        f'for f in /etc/pve/nodes/*/lxc/{container}.conf; do test -e "$f" && echo "at=$f"; done'
+    )
+    path = run_outside(machine, script).value("at")
+    return path.split("/")[4] if path else None
+
+
+def _require_success(machine: Machine, answer: Answer, verb: str) -> None:
+    if answer.code != 0:
+        raise explain_access(answer.text, machine.name) or HostError(
+            f"pct {verb} failed on {machine.name}: {answer.text or f'exit code {answer.code}'}",
+            f"check that this works: {machine.spell_outside('pct', 'list')}",
+        )

@@ -1,0 +1,107 @@
+"""Proxmox's `pct`: its command lines, and what its failures mean."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from dflashctl.agent.common.errors import HostError
+from dflashctl.host.transport import Command, Transport, UploadFailed
+
+_STAGED = b"dflashctl-stage "
+# This shell owns the staging folder. It waits on stdin while the file is copied, so the folder goes
+# however the deploy ends, a dropped connection included.
+_STAGE_AND_PUSH = (
+    'd=$(mktemp -d "${TMPDIR:-/var/tmp}/dflashctl.XXXXXXXX") || exit; '
+    """trap 'rm -rf "$d"' EXIT; trap exit HUP INT TERM PIPE; """
+    f'echo "{_STAGED.decode()}$d"; to=$1; shift; read -r go && "$@" "$d/bundle" "$to" >&2'
+)
+_PUSH_PATIENCE = 3600
+
+
+class Pct:
+    def __init__(self, container: int, sudo: bool, machine: str, shell: str) -> None:
+        """`shell` is what a person types to run a command on the Proxmox host, if anything."""
+        self._id, self._machine, self._shell = str(container), machine, shell
+        self._pct = ["sudo", "-n", "pct"] if sudo else ["pct"]
+
+    def exec(self, argv: list[str]) -> list[str]:
+        return [*self._pct, "exec", self._id, "--", *argv]
+
+    def typed(self, *words: str) -> str:
+        """A pct command as a person would type it on the laptop."""
+        return " ".join(filter(None, [self._shell, *self.words(*words)]))
+
+    def words(self, verb: str, *rest: str) -> list[str]:
+        """A pct command as a person would type it on the Proxmox host."""
+        return [*(word for word in self._pct if word != "-n"), verb, self._id, *rest]
+
+    def query(self, verb: str) -> list[str]:
+        return [*self._pct, verb, self._id]
+
+    def push(self, transport: Transport, source: Path, destination: str) -> str:
+        """Returns what pct said. It exits 0 when the copy fails, so only a hash proves it."""
+        if not destination.isascii():
+            raise UploadFailed("pct garbles a path that is not ASCII")
+        script = ["sh", "-c", _STAGE_AND_PUSH, "sh", destination, *self._pct, "push", self._id]
+        command, patience = transport.start(script), 1
+        try:
+            if folder := _staging_folder(command):
+                transport.upload(source, f"{folder}/bundle")
+                with suppress(OSError):
+                    command.write(b"go\n")
+                patience = _PUSH_PATIENCE
+        finally:
+            code, errors = command.finish(patience)
+        if not folder:
+            raise UploadFailed(errors.strip() or "no staging folder")
+        if code != 0:
+            raise self.explain(errors) or HostError(
+                f"pct push failed: {errors.strip() or 'the connection was lost'}",
+                "the current release is unchanged: deploy again",
+            )
+        return " ".join(line for line in errors.splitlines() if line.startswith("failed to"))
+
+    def explain(self, errors: str) -> HostError | None:
+        """By its text: pct's exit codes vary, and overlap with those of ssh and the command."""
+        container = f"container {self._id} on {self._machine}"
+        if "not running!" in errors or "to a running CT" in errors:
+            return HostError(f"{container} is stopped", f"start it with: {self.typed('start')}")
+        if re.search(r"Configuration file '.*' does not exist", errors):
+            find = f"{self._shell} ls /etc/pve/nodes/*/lxc/{self._id}.conf".strip()
+            return HostError(
+                f"there is no {container}",
+                f"check `container`; if it is on another node, this names the node: {find}",
+            )
+        if "can't lock file" in errors:
+            return HostError(
+                f"{container} is locked by another Proxmox task, such as a backup",
+                "wait for it, or set `transfer: stream`, which takes no lock",
+            )
+        return explain_access(errors, self._machine)
+
+
+def explain_access(errors: str, machine: str) -> HostError | None:
+    """Why pct does not run at all."""
+    if "please run as root" in errors or "ipcc_send_rec" in errors:
+        return HostError(f"pct needs root on {machine}", "connect as root, or set `sudo: true`")
+    if re.search(r"pct: (command )?not found|not found: pct", errors):
+        return HostError(
+            f"there is no pct on the PATH of {machine}",
+            "is it a Proxmox host? A user who is not root needs `sudo: true`",
+        )
+    if refusal := re.search(r"sudo: (a password is required|.*not found)|.*sudoers.*", errors):
+        return HostError(
+            f"sudo does not run pct on {machine}: {refusal[0].strip()}",
+            "connect as root, or add to sudoers there: USER ALL=(root) NOPASSWD: /usr/sbin/pct",
+        )
+    return None
+
+
+def _staging_folder(command: Command) -> str | None:
+    """The line that names it may follow a login shell's banner."""
+    seen = b""
+    while chunk := command.read(4096):
+        seen += chunk
+        if found := re.search(re.escape(_STAGED) + rb"(.+)\n", seen):
+            return found[1].decode(errors="replace")
+    return None

@@ -1,0 +1,1 @@
+"""Shell scripts for work that cannot use the agent, as on a host with no Python yet."""

@@ -1,0 +1,102 @@
+"""Shell scripts, for what cannot wait for the agent: a host with no Python, and the Proxmox host.
+
+A script travels on the stdin of `sh`, so it shows in no command line, and pct cannot garble it.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from dflashctl.agent.common.errors import HostError
+from dflashctl.agent.common.text import clean_bytes
+from dflashctl.host.machine import Machine
+from dflashctl.host.transport import Command, no_answer
+
+_BEGIN, _END = "dflashctl-script-begins", "dflashctl-script-ends "
+# If the connection drops, the second `cat` takes the output, so that dpkg is not cut off midway.
+_FRAME = """{{ trap '' HUP; echo {begin}
+{{ (
+{script}
+); printf '\\n{end}%s\\n' $?; }} </dev/null 2>&1 | {{ cat || cat >/dev/null; }}
+exit; }}
+"""
+_PATIENCE = 90
+
+
+class Answer(NamedTuple):
+    code: int
+    lines: list[str]  # stdout and stderr together, without the empty ones
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def values(self, key: str) -> list[str]:
+        """Of the lines that read `key=value`."""
+        return [line[len(key) + 1 :] for line in self.lines if line.startswith(f"{key}=")]
+
+    def value(self, key: str) -> str:
+        return next(iter(self.values(key)), "")
+
+
+def run_outside(machine: Machine, script: str) -> Answer:
+    """On the machine itself, which for a container is the Proxmox host."""
+    return _converse(machine, machine.transport.start(["sh", "-s"]), script, None, _PATIENCE)
+
+
+def run_inside(
+    machine: Machine,
+    script: str,
+    on_line: Callable[[str], None] | None = None,
+    sudo: bool = False,
+) -> Answer:
+    """Where the jobs run. With `on_line` a person sees it work, so it has no deadline."""
+    command = machine.start([*(["sudo", "-n"] if sudo else []), "sh", "-s"])
+    return _converse(machine, command, script, on_line, None if on_line else _PATIENCE)
+
+
+def _converse(
+    machine: Machine,
+    command: Command,
+    script: str,
+    on_line: Callable[[str], None] | None,
+    patience: float | None,
+) -> Answer:
+    timer = threading.Timer(patience or 0, command.abandon)
+    timer.daemon = True
+    if patience:
+        timer.start()
+    lines: list[str] = []
+    begun = False
+    try:
+        with suppress(OSError, EOFError):  # the read that follows finds out why
+            framed = _FRAME.format(begin=_BEGIN, end=_END, script=script)
+            command.write(framed.encode(errors="surrogateescape"))
+        for line in _lines(command):
+            if not begun:  # a login shell may print first
+                begun = line.endswith(_BEGIN)
+            elif line.startswith(_END):
+                return Answer(int(line.removeprefix(_END)), lines)
+            elif line.strip():
+                lines.append(line)
+                if on_line:
+                    on_line(line)
+        late = timer.finished.wait(0.05)
+    finally:
+        timer.cancel()
+        code, errors = command.finish(timeout=1)
+    if late and patience:
+        raise no_answer(patience)
+    raise machine.explain_route(code, errors) or HostError(
+        f"the host's shell ended early: {errors.strip() or f'exit code {code}'}",
+        f"check that this works: {machine.typed('true')}",
+    )
+
+
+def _lines(command: Command) -> Iterator[str]:
+    rest = b""
+    with suppress(OSError):
+        while chunk := command.read(1 << 16):
+            *whole, rest = (rest + chunk).replace(b"\r", b"\n").split(b"\n")
+            yield from map(clean_bytes, whole)

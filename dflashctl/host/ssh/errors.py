@@ -1,0 +1,54 @@
+"""The ways that ssh fails, in the same words on both transports."""
+
+import os
+import shlex
+
+from dflashctl.agent.common.errors import HostError
+from dflashctl.host.ssh.config import SshTarget
+
+
+class Untrusted(HostError):
+    """One end refused the other. Trying again cannot help, and may get the laptop banned."""
+
+
+def unknown_host_key(target: SshTarget, key_line: str | None = None) -> HostError:
+    files = [path for path in target.known_hosts_files()[:1] if str(path) != os.devnull]
+    connect = target.command_line("-o", "StrictHostKeyChecking=ask")
+    hint = f"connect once, compare the fingerprint and accept it: {connect} true"
+    if not files:
+        hint = f"give it a UserKnownHostsFile that keeps keys, in your ssh config; then {hint}"
+    elif key_line:
+        hint += f"\nwith no ssh client, check this key and add the line to {files[0]}:\n{key_line}"
+    return Untrusted(f"the host key of {target.key_name} is not known", hint)
+
+
+def changed_host_key(target: SshTarget, file: str) -> HostError:
+    remove = shlex.join(["ssh-keygen", "-f", file, "-R", target.key_name])
+    return Untrusted(
+        f"the host key of {target.key_name} has changed: the machine was reinstalled, "
+        "or another one is answering",
+        f"if you know why, remove the old key: {remove}\n"
+        f"then connect once and accept the new one: {target.command_line()} true",
+    )
+
+
+def revoked_host_key(target: SshTarget) -> HostError:
+    return Untrusted(
+        f"the host key of {target.key_name} is marked as revoked in known_hosts",
+        "ask whoever runs that machine to give it a new key",
+    )
+
+
+def login_refused(target: SshTarget) -> HostError:
+    return Untrusted(
+        f"{target.hostname} refused the login of {target.user}",
+        f"make `{target.command_line()}` work (ssh-copy-id installs a key, ssh-add unlocks one), "
+        "or check `password` in hosts.yaml",
+    )
+
+
+def unreachable(target: SshTarget, reason: str) -> HostError:
+    return HostError(
+        f"cannot reach {target.hostname} on port {target.port}: {reason}",
+        f"check `ssh` in hosts.yaml, and that this works: {target.command_line()} true",
+    )

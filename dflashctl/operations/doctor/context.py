@@ -1,0 +1,71 @@
+"""What the checks of one host share: the way to ask it, and what earlier checks have learned."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from dflashctl.agent.common.errors import HostError
+from dflashctl.agent.common.host_facts import Cuda, Driver, Interpreter, Question, Torch
+from dflashctl.agent.common.messages import Setting
+from dflashctl.host.connection import Host
+from dflashctl.host.proxmox.node import Node
+
+CheckState = Literal["ok", "warning", "error", "skipped"]
+
+
+class Verdict(NamedTuple):
+    state: CheckState
+    message: str
+    fix: str | None = None
+
+
+@dataclass
+class Visit:
+    host: Host
+    patience: float
+    job: Setting
+    ssh_failure: HostError | None = None
+    node: Node | None = None
+    container: dict[str, str] | None = None  # its Proxmox config
+    python: Interpreter | None = None
+    driver: Driver | None = None
+    has_gpu: bool = False
+    cuda: Cuda | None = None
+    torch: Torch | None = None
+    states: dict[str, CheckState] = field(default_factory=dict)
+
+    def ask(self, subject: str, argument: str = "") -> Any:
+        question = Question(
+            subject=subject, argument=argument, job=self.job, patience=self.patience
+        )
+        return self.host.request("examine", question)
+
+    def inside(self, *argv: str) -> str:
+        """A command for where the jobs run, as typed on the laptop."""
+        return self.host.machine.spell(*argv)
+
+    def outside(self, *argv: str) -> str:
+        """A command that needs root on the machine itself."""
+        sudo = ["sudo"] if self.node and not self.node.is_root else []
+        return self.host.machine.spell_outside(*sudo, *argv)
+
+    def pct(self, verb: str, *rest: str) -> str | None:
+        machine = self.host.machine
+        return machine.spell_outside(*machine.pct.words(verb, *rest)) if machine.pct else None
+
+    def as_root(self, *argv: str) -> str:
+        return self.inside(*argv) if self.host.machine.pct else self.outside(*argv)
+
+    def pip(self, *arguments: str) -> str:
+        assert self.python
+        return self.inside(self.python["path"], "-m", "pip", "install", *arguments)
+
+    @property
+    def setup(self) -> str:
+        return shlex.join(["dflashctl", "setup", "-H", self.host.config.name])
+
+    def install(self, *packages: str) -> str:
+        by_hand = self.as_root("apt-get", "install", "-y", *packages)
+        if self.node and self.node.is_proxmox and not self.host.machine.pct:
+            return by_hand  # setup refuses a Proxmox node
+        return f"{self.setup}\nor by hand: {by_hand}"

@@ -1,0 +1,99 @@
+"""`exec`, `shell` and `attach`: a command on the host, joined to streams here."""
+
+import io
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Protocol, TypedDict
+
+from dflashctl.agent.common.messages import ExecuteKind, ExecuteRequest, Terminal, TerminalSize
+from dflashctl.host.connection import Host
+from dflashctl.operations.job_env import job_setting
+
+_CHUNK = 1 << 18
+_CHUNKS_UNDER_WAY = 64
+
+
+class Executed(TypedDict):
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+
+
+class Streams(Protocol):
+    """The laptop's end of a command. Stream 1 is its stdout, and 2 its stderr."""
+
+    terminal: Terminal | None
+
+    def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
+        """The command has started, so no password prompt is to come."""
+
+    def read(self, size: int) -> bytes: ...
+
+    def write(self, stream: int, data: bytes) -> None: ...
+
+
+class Captured:
+    terminal: Terminal | None = None
+
+    def __init__(self, given: bytes) -> None:
+        self._streams = [io.BytesIO(given), io.BytesIO(), io.BytesIO()]
+
+    def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
+        pass
+
+    def read(self, size: int) -> bytes:
+        return self._streams[0].read(size)
+
+    def write(self, stream: int, data: bytes) -> None:
+        self._streams[stream].write(data)
+
+    def output(self, stream: int) -> bytes:
+        return self._streams[stream].getvalue()
+
+
+def execute(
+    host: Host,
+    kind: ExecuteKind,
+    tag: str | None,
+    argv: Sequence[str],
+    streams: Streams,
+    read_only: bool = False,
+) -> int:
+    """Returns the command's exit code."""
+    request: ExecuteRequest = {
+        **job_setting(host.config),
+        "kind": kind,
+        "tag": tag,
+        "argv": list(argv),
+        "terminal": streams.terminal,
+        "read_only": read_only,
+    }
+    room, ended = threading.Semaphore(_CHUNKS_UNDER_WAY), threading.Event()
+    codes: list[int] = []
+
+    def send_input() -> None:
+        with suppress(OSError):
+            while room.acquire() and (chunk := streams.read(_CHUNK)) and not ended.is_set():
+                host.send(chunk)
+        if not ended.is_set():
+            host.send(b"")
+
+    def on_event(event: str, data: Any) -> None:
+        if event == "bytes":
+            streams.write(data[0], data[1:])
+        elif event == "taken":
+            room.release()
+        elif event == "started":
+            streams.begin(stack, host.send)
+            threading.Thread(target=send_input, daemon=True).start()
+        else:
+            codes.append(data)
+            ended.set()
+            room.release()
+            host.send("done")
+
+    with ExitStack() as stack:
+        stack.callback(ended.set)
+        host.request("execute", request, on_event)
+    return codes[0]

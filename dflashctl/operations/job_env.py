@@ -1,0 +1,14 @@
+"""The job's interpreter and variables, with the laptop's environment read afresh."""
+
+from dflashctl.agent.common.messages import Setting
+from dflashctl.config.load import HostConfig
+from dflashctl.config.variables import expand, secrets_in
+
+
+def job_setting(config: HostConfig) -> Setting:
+    env = config.settings.env
+    return {
+        "python": config.python,
+        "env": {name: expand(value, f"`env` {name}") for name, value in env.items()},
+        "secrets": secrets_in(env.values()),
+    }

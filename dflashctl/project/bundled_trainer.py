@@ -1,0 +1,40 @@
+"""The bundled trainer and its recipes, as files to copy. They are never imported."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from dflashctl.agent.common.errors import UsageError
+
+_PACKAGE = Path(__file__).parents[1]
+_PROMPTS = "examples/prompts.jsonl"
+
+
+class Starter(NamedTuple):
+    files: dict[str, bytes]
+    recipe: str
+    requirements: bytes
+    missing_data: str | None  # what the recipe trains on, if that has yet to be made
+
+
+def starter(recipe: str) -> Starter:
+    source = _source()
+    known = sorted(path.stem for path in (source / "examples").glob("*.yaml"))
+    name = recipe.removeprefix("examples/").removesuffix(".yaml")
+    if name not in known:
+        raise UsageError(f"there is no recipe {recipe!r}", f"pick one of {', '.join(known)}")
+    recipe = f"examples/{name}.yaml"
+    code = sorted(path.relative_to(source).as_posix() for path in source.glob("trainer/**/*.py"))
+    files = {path: (source / path).read_bytes() for path in (*code, recipe, _PROMPTS)}
+    data = yaml.safe_load(files[recipe])["data"]
+    requirements = Path(__file__).with_name("trainer-requirements.txt").read_bytes()
+    return Starter(files, recipe, requirements, None if data in files else data)
+
+
+def _source() -> Path:
+    """A wheel has a copy inside the package, since the top-level `trainer` may be another's."""
+    for folder in (_PACKAGE / "bundled", _PACKAGE.parent):
+        if (folder / _PROMPTS).is_file():
+            return folder
+    raise UsageError("this installation lacks the bundled trainer", "reinstall dflashctl")
