@@ -11,7 +11,7 @@ from dflashctl.config.settings import Settings
 from dflashctl.config.values import Destination, parse_duration
 from dflashctl.config.variables import expand, secrets_in
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SAMPLE = """\
 default: lab
 command: python train.py

@@ -54,7 +54,7 @@ def test_the_schema_and_the_loader_agree(line, tmp_path):
 
 
 def test_whole_files():
-    VALIDATOR.validate(yaml.safe_load((Path(__file__).parents[2] / "hosts.yaml").read_text()))
+    VALIDATOR.validate(yaml.safe_load((Path(__file__).parents[3] / "hosts.yaml").read_text()))
     VALIDATOR.validate({"hosts": {"a": {}, "b": None}, "groups": {"all": ["a", "b"]}})
     assert not VALIDATOR.is_valid({"hosts": {"a": {}}, "groups": ["a"]})
     assert not VALIDATOR.is_valid({"hosts": {}})

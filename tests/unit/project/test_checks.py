@@ -164,3 +164,32 @@ def test_syntax_of_a_newer_python_is_only_a_warning_unless_it_is_broken_too(chec
 )
 def test_a_mistake_that_looks_like_newer_syntax_is_refused(check, text):
     assert brief(check({"a.py": text})) == [("refused", "syntax", 1)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        codecs.BOM_UTF8 + b"x = 1\r\n\r\n",
+        b"# coding: latin-1\nx = '\xe9'\n",
+        b"x = '\\d'\n",
+        b"",
+    ],
+)
+def test_sources_that_python_runs_pass(source):
+    assert check_python("a.py", source) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "said"),
+    [
+        (b"if x:\r\npass\r\n", 2, "indented block"),
+        ("x = 1".encode("utf-16"), 1, "UTF-16"),
+        (b"x = 1\n\0", 2, "NUL"),
+        (b"x = 1\ny = '\xe9'\n", 2, "utf-8"),
+        (b"x = 1\n<<<<<<< HEAD\n", 2, "invalid syntax"),
+    ],
+)
+def test_faults_name_their_line(source, line, said):
+    fault = check_python("a.py", source)
+    assert fault["line"] == line
+    assert said.lower() in fault["message"].lower()

@@ -7,7 +7,7 @@ from dflashctl.agent.common.errors import UsageError
 from dflashctl.project.requirements import read_requirements
 from tests.unit.test_layers import imports
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TEXT = "# caf\xe9\n--pre\ntorch>=2.11  # why\n\nidna==3.7 \\\n  --hash=sha256:ab\n"
 PYPROJECT = """
 [project]

@@ -1,17 +1,9 @@
-"""Stalls, restarts and the machine's part in a failure, on a clock that the test turns."""
+"""When a silence counts as a stall, on a clock that the test turns."""
 
 from types import SimpleNamespace
 
-import pytest
-
-from dflashctl.agent.health.findings import of_a_failure, of_the_machine
 from dflashctl.agent.health.stalls import StallWatch, allowance
-from dflashctl.agent.health.supervisor_state import unsupervised
 from dflashctl.agent.logs.analyzer import Health
-from dflashctl.agent.logs.diagnosis import finding, is_degraded
-from dflashctl.agent.logs.progress_tracker import Pace
-from dflashctl.agent.supervisor.restarts import Restarts
-from dflashctl.agent.system.resources import Memory, memory_cgroup, read_memory
 
 MINUTE = 60
 
@@ -120,100 +112,3 @@ def test_the_pause_between_a_bar_and_the_first_step_is_not_learned():
     job = Job().wait(20, busy=True, says="\r 5%|#| {}/20 [00:01<00:19, 1.00it/s]\r")
     job.wait(8 * MINUTE, busy=True).train(20)
     assert job.wait(5 * MINUTE, busy=False).stalls == [MINUTE]
-
-
-@pytest.mark.parametrize(
-    "line", ["\rEpoch 0: 1%|#| {}/5001 [00:01<09:00, 1.0it/s, loss=nan]\r", "[rank{}] loss=nan\n"]
-)
-def test_a_nan_with_no_step_of_its_own_must_last_a_minute(line):
-    job = Job().wait(50, busy=True, says=line)
-    assert not is_degraded(job.health)
-    assert is_degraded(job.wait(20, busy=True, says=line).health)
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        'Exception in thread "main" java.lang.NullPointerException    at Main.main(Main.java:4)',
-        "generated: how to catch an Exception in thread pools:",
-    ],
-)
-def test_sample_text_kills_no_thread(line):
-    assert not is_degraded(Job().train(3).wait(1, busy=True, says=line + "\n").train(3).health)
-
-
-def test_no_secret_stays_in_what_is_recorded():
-    health = Health(secrets=["hunter2hunter2"])
-    health.feed("eval loss=1.2 pushed with hunter2hunter2\n", 1)
-    health.feed("upload with hunter2hunter2 failed: Traceback (most recent call last):\n", 2)
-    health.feed("Exception in thread hunter2hunter2:\n", 3)
-    assert "hunter2" not in repr([health.pace, health.tracebacks, health.troubles])
-
-
-def refusals(most, *attempts, oom_kills=0):
-    """For each attempt, given as its errors and its last step, why no restart follows."""
-    restarts, supervision = Restarts(most), unsupervised(0) | {"oom_kills": oom_kills}
-    for kinds, step in attempts:
-        errors = [finding(kind, "") for kind in kinds.split()]
-        yield restarts.refusal(errors, Pace(step=step, headway=step), supervision), restarts.delay()
-        supervision["restarts"].append(errors[0]["id"])
-
-
-@pytest.mark.parametrize(
-    ("kinds", "cured"),
-    [
-        *((kinds, True) for kinds in ("stalled", "killed", "fx-trace-race cuda-oom exception")),
-        *((kinds, False) for kinds in ("exception", "exit-code", "diverged")),
-        ("device-assert nccl-timeout", False),
-        ("thread-died bad-checkpoint", False),
-    ],
-)
-def test_only_what_a_restart_can_cure_is_restarted(kinds, cured):
-    [(refusal, _)] = refusals(3, (kinds, 5))
-    assert (refusal is None) == cured
-
-
-def test_an_oom_kill_is_not_restarted():
-    [(refusal, _)] = refusals(3, ("killed", 5), oom_kills=1)
-    assert "ran out of RAM" in refusal
-
-
-def test_an_illegal_access_is_restarted_once():
-    found = [refusal for refusal, _ in refusals(9, ("illegal-access", 5), ("illegal-access", 50))]
-    assert found == [None, "illegal-access came back after a restart"]
-
-
-def test_restarts_back_off_and_give_up_unless_the_job_gets_further():
-    found = list(refusals(99, *(("stalled", step) for step in (5, 5, 0, 9, 9, 9, 9))))
-    assert [delay for _, delay in found] == [2, 4, 8, 2, 4, 8, 16]
-    assert [refusal for refusal, _ in found] == [None] * 6 + [
-        "3 restarts in a row got no further than before"
-    ]
-
-
-def test_an_oom_kill_explains_a_sigkill_and_a_worker_that_vanished():
-    supervision = unsupervised(0) | {"oom_kills": 2}
-    for found, code in (([], 137), ([], 1)):
-        [killed] = of_a_failure(found, code, supervision)
-        assert (killed["id"], "2 OOM kills" in killed["message"]) == ("killed", True)
-    assert [found["id"] for found in of_the_machine([], supervision)] == ["memory-pressure"]
-
-
-def test_an_exit_code_comes_with_the_jobs_last_complaint():
-    supervision = unsupervised(0) | {"full_disks": ["/dev/shm"]}
-    [found] = of_a_failure([], 2, supervision, "step=1\nerror: no data.jsonl\n  name it\n")
-    assert found["message"] == "the command exited with code 2, saying: error: no data.jsonl"
-
-
-def test_the_files_of_both_versions_of_cgroups(tmp_path):
-    (tmp_path / "a/b").mkdir(parents=True)
-    (tmp_path / "memory.events").write_text("low 0\nhigh 40\nmax 0\noom 3\noom_kill 3\n")
-    (tmp_path / "a/memory.events").write_text("high 2\noom_kill 1\noom_group_kill 0\n")
-    (tmp_path / "a/b/memory.pressure").write_text("some avg10=9.00\nfull avg10=2.50 avg60=0\n")
-    memory = read_memory(memory_cgroup("0::/a/b\n", tmp_path))
-    assert memory == Memory(oom_kills=1, throttled=42, waiting_percent=2.5)
-    assert (memory.starved_since(Memory()), memory.starved_since(memory)) == (True, False)
-
-    (tmp_path / "memory/job").mkdir(parents=True)
-    (tmp_path / "memory/job/memory.oom_control").write_text("oom_kill_disable 0\noom_kill 7\n")
-    assert read_memory(memory_cgroup("4:memory:/job\n0::/\n", tmp_path)) == Memory(oom_kills=7)

@@ -1,0 +1,34 @@
+"""A log reads the same however its bytes arrive."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dflashctl.agent.logs.analyzer import Health
+from dflashctl.agent.logs.diagnosis import diagnose
+from dflashctl.agent.logs.reader import pieces_of
+from tests.unit.strategies import in_pieces, seeded, sizes
+
+LOG_PARTS = [
+    "step=3/9 loss=1.5\n",
+    "step=4/9 loss=1.25\r\n",
+    "\x1b[31mé☃ noise\x1b[0m\n",
+    " 50%|#####     | 5/10 [00:01<00:01,  5.0it/s]\r",
+    'Exception in thread d-1:\nTraceback (most recent call last):\n  File "a.py", line 1, in f\n'
+    "    f()\nRuntimeError: CUDA out of memory.\n",
+    "OSError: [Errno 28] No space left on device\n",
+    "\n",
+]
+
+
+@seeded
+@given(st.lists(st.sampled_from(LOG_PARTS), max_size=8), sizes)
+def test_a_log_reads_the_same_under_any_chunking(parts, lengths):
+    def read(chunks):
+        health, pieces = Health(), list(pieces_of(chunks))
+        for piece in pieces:
+            health.feed(piece)
+        progress = health.pace.progress
+        return "".join(pieces), health.lines, progress["step"], progress["loss"], diagnose(health)
+
+    data = "".join(parts).encode()
+    assert read(iter(in_pieces(data, lengths), b"")) == read([data])
