@@ -106,8 +106,8 @@ def cpu_seconds(process: Process) -> float:
 
 
 def diagnose(folder: Path) -> None:
-    wordings = [regex_of(wording) for failure in IN_THE_LOG for wording in failure.wordings]
-    patterns = [*wordings, r"Traceback \(most recent call last\)", "Exception in thread"]
+    signatures = [regex_of(wording) for failure in IN_THE_LOG for wording in failure.signatures]
+    patterns = [*signatures, r"Traceback \(most recent call last\)", "Exception in thread"]
     (folder / "patterns").write_text("\n".join(patterns) + "\n")
     grep = ["grep", "-E", "-c", "-f", "patterns", "log"]
     print(

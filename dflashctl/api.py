@@ -286,10 +286,10 @@ class Client:
         self, *, patience: float | str | None = None, on_check: Callable[[Check], None] = _ignore
     ) -> DoctorReport:
         """Check each link from the laptop to torch on one host. The result has `fit`."""
-        from dflashctl.operations.doctor.checklist import PATIENCE, doctor
+        from dflashctl.operations.doctor.checklist import DEFAULT_TIMEOUT, doctor
 
         return doctor(
-            self._one, on_check, parsed("--patience", parse_duration, patience) or PATIENCE
+            self._one, on_check, parsed("--patience", parse_duration, patience) or DEFAULT_TIMEOUT
         )
 
     def plan_setup(

@@ -37,7 +37,7 @@ class _HeadStart:
                 self._waiting += [
                     subprocess.Popen(argv, bufsize=0, stdin=_PIPE, stdout=_PIPE, stderr=_PIPE)
                     for control_socket, argv in known["commands"]
-                    if _lingers(control_socket)
+                    if _is_alive(control_socket)
                 ]
 
     def take(self, control_socket: str, argv: list[str]) -> "subprocess.Popen[bytes] | None":
@@ -95,6 +95,6 @@ def _stamp(path: str) -> list[int]:
     return [info.st_size, info.st_ctime_ns, info.st_ino]
 
 
-def _lingers(control_socket: str) -> bool:
+def _is_alive(control_socket: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(control_socket) == 0

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from .common.errors import DflashctlError, explained, kind_of
-from .common.protocol import GREETING, Channel, write_all
+from .common.protocol import HANDSHAKE, Channel, write_all
 from .common.text import redact
 from .store.context import Context
 
@@ -42,7 +42,7 @@ def serve() -> None:
     os.chdir("/")
     channel = Channel(sys.stdin.buffer.read, partial(write_all, 1))
     with ExitStack() as cleanup, suppress(EOFError, BrokenPipeError):
-        write_all(1, GREETING)
+        write_all(1, HANDSHAKE)
         request = channel.receive()
         context = Context(channel, request["place"], cleanup)
         if request["verbose"]:

@@ -34,7 +34,7 @@ def _destination(text: str) -> str | None:
 
 def _ask_container(options: InitOptions) -> InitOptions:
     try:
-        proxmox = operation.look_for_containers(options, console.notice)
+        proxmox = operation.find_containers(options, console.notice)
     except HostError as error:
         error.hint += "\nor have init write the file unasked, with no connection: --yes"
         raise
@@ -60,7 +60,7 @@ def _ask_container(options: InitOptions) -> InitOptions:
 
 def _ask_python(options: InitOptions) -> InitOptions:
     try:
-        found = operation.look_for_pythons(options, console.notice)
+        found = operation.list_pythons(options, console.notice)
     except HostError as error:
         console.notice(f"cannot look for Python: {error.message}")
         found = []

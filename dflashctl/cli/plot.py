@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from dflashctl.api import Client
 
 _PICTURES = (".png", ".svg")
-_MOST_TAGS = 10
+_MAX_TAGS = 10
 
 
 class Metric(str, Enum):
@@ -102,8 +102,8 @@ def plot(
         from dflashctl.views.plot_terminal import LABELS, Chart
 
         wanted = [*(named or ()), *(tags or ())]
-        if len(set(wanted)) > _MOST_TAGS:
-            raise UsageError(f"a plot holds at most {_MOST_TAGS} tags", "name fewer")
+        if len(set(wanted)) > _MAX_TAGS:
+            raise UsageError(f"a plot holds at most {_MAX_TAGS} tags", "name fewer")
         if output and output.suffix.lower() not in _PICTURES:
             raise UsageError(f"--output: {output} is neither .png nor .svg", "name it loss.png")
         curves = _curves(client, wanted)

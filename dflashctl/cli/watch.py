@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dflashctl.agent.common.messages import WatchResult
     from dflashctl.api import Client
 
-_MOST_LINES = 100_000
+_MAX_LINES = 100_000
 _TIMED_OUT = 4
 
 
@@ -27,7 +27,7 @@ def watch(
     ] = None,
     lines: Annotated[
         int,
-        typer.Option("--lines", "-n", metavar="N", min=0, max=_MOST_LINES, help="Earlier matches."),
+        typer.Option("--lines", "-n", metavar="N", min=0, max=_MAX_LINES, help="Earlier matches."),
     ] = 15,
     once: Annotated[
         bool, typer.Option("--once", help="Print the lines, the verdict and the GPUs, and return.")
@@ -102,15 +102,15 @@ def _look_once(
     if not as_json:
         result = start(on_lines=Follower(StatusLine(), patterns, labels).lines)
         show(verdict(result["status"]))
-        cards = beside_a_verdict(client)
-        show(gpu_reports(cards) if client.is_group else gpu_report(cards[client.name]))
+        gpus = beside_a_verdict(client)
+        show(gpu_reports(gpus) if client.is_group else gpu_report(gpus[client.name]))
         return result
     lines: list[str] = []
     result = start(on_lines=lambda host, new: lines.extend(labels.get(host, "") + n for n in new))
-    cards = beside_a_verdict(client)
-    keys: dict[str, Any] = {**result["status"], **cards.get(client.name, {})}
+    gpus = beside_a_verdict(client)
+    keys: dict[str, Any] = {**result["status"], **gpus.get(client.name, {})}
     for member in keys.get("members", ()):
-        member.update(cards[member["host"]])
+        member.update(gpus[member["host"]])
     show_json({"host": client.name, **keys, "lines": lines, "matched": result["matched"]})
     return result
 

@@ -13,7 +13,7 @@ from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.settings import Settings
 from dflashctl.config.yaml_file import Location, YamlFile
 
-MOST_MEMBERS = 128
+MAX_MEMBERS = 128
 
 _EXAMPLE = "a small one is:\n  command: python train.py\n  hosts:\n    local: {}"
 
@@ -117,9 +117,9 @@ class Inventory:
         where = f"{self._file.where(('groups', group))}: the group {group!r}"
         if group in self.hosts:
             raise UsageError(f"{where} has the name of a host", "rename one of the two")
-        if not isinstance(members, list) or not 0 < len(members) <= MOST_MEMBERS:
+        if not isinstance(members, list) or not 0 < len(members) <= MAX_MEMBERS:
             raise UsageError(
-                f"{where} is not a list of 1 to {MOST_MEMBERS} hosts", f"write {group}: [a, b]"
+                f"{where} is not a list of 1 to {MAX_MEMBERS} hosts", f"write {group}: [a, b]"
             )
         places: dict[object, str] = {}
         for name in map(str, members):

@@ -17,7 +17,7 @@ _COMMENTS = {
     "python": "the job's interpreter; `dflashctl setup` makes it",
 }
 _PLAIN = re.compile(r"(~/|[\w./])[\w./@=+ -]*(?<! )", re.ASCII)
-_WIDEST = 40
+_MAX_WIDTH = 40
 
 
 def hosts_yaml(name: str, settings: Settings, files: Sequence[str] = ()) -> str:
@@ -26,7 +26,7 @@ def hosts_yaml(name: str, settings: Settings, files: Sequence[str] = ()) -> str:
         for key, comment in _COMMENTS.items()
         if (value := getattr(settings, key))
     }
-    width = min(max(map(len, own), default=0), _WIDEST)
+    width = min(max(map(len, own), default=0), _MAX_WIDTH)
     here = "" if settings.ssh or settings.container else "  # no ssh or container: this machine"
     listed = ", ".join(map(_scalar, files))
     lines = [

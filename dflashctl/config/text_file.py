@@ -13,15 +13,15 @@ _MARKED = {
 }
 
 
-def read_at_most(most: int, path: Path, name: str, hint: str) -> bytes:
+def read_at_most(limit: int, path: Path, name: str, hint: str) -> bytes:
     """`name` and `hint` are for the errors."""
     try:
         with path.open("rb") as file:
-            data = file.read(most + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}", hint) from None
-    if len(data) > most:
-        raise UsageError(f"{name} is over {most:,} bytes", "is it the right file?")
+    if len(data) > limit:
+        raise UsageError(f"{name} is over {limit:,} bytes", "is it the right file?")
     return data
 
 

@@ -12,9 +12,9 @@ from dflashctl.config.text_file import read_at_most, wide_encoding
 
 Location = tuple[str | int, ...]
 
-MOST_BYTES = 1_000_000
-MOST_VALUES = 100_000  # with aliases expanded
-_DEEPEST = 20
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000  # with aliases expanded
+_MAX_DEPTH = 20
 _QUOTE = (
     "indent with spaces, and quote a value that holds ': ' or ' #' or starts with one of "
     "* & ! % @ { ["
@@ -49,7 +49,7 @@ class YamlFile:
 
     def _read(self) -> str:
         hint = "check --config or DFLASHCTL_CONFIG"
-        data = read_at_most(MOST_BYTES, self.path, str(self.path), hint)
+        data = read_at_most(MAX_BYTES, self.path, str(self.path), hint)
         try:
             return data.decode(wide_encoding(data) or "utf-8-sig")
         except UnicodeDecodeError as error:
@@ -58,9 +58,9 @@ class YamlFile:
 
     def _convert(self, node: yaml.Node, location: Location) -> object:
         self._values += 1
-        if self._values > MOST_VALUES or len(location) > _DEEPEST:
+        if self._values > MAX_VALUES or len(location) > _MAX_DEPTH:
             raise UsageError(
-                f"{self.path} expands to over {MOST_VALUES:,} values or {_DEEPEST} levels",
+                f"{self.path} expands to over {MAX_VALUES:,} values or {_MAX_DEPTH} levels",
                 "look for aliases that repeat each other",
             )
         if isinstance(node, yaml.MappingNode):

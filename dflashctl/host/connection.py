@@ -13,17 +13,17 @@ from typing import Any
 from dflashctl.agent.common import errors
 from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.messages import Place
-from dflashctl.agent.common.protocol import GREETING, Channel
+from dflashctl.agent.common.protocol import HANDSHAKE, Channel
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload
 from dflashctl.host.transport import Command, no_answer
 
 # On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
-_GREETING_PATIENCE = 60
+_HANDSHAKE_TIMEOUT = 60
 _INSTALL = "install it with: "
 # sshd drops logins at random once ten are under way.
-_MOST_LOGINS = 8
+_MAX_LOGINS = 8
 _LOGINS: dict[str | None, threading.Semaphore] = {}
 
 _log = logging.getLogger(__name__)
@@ -120,12 +120,12 @@ class Host:
         config = self.config
         workspace = config.root / os.path.expanduser(config.workspace) if config.is_local else None
         payload = partial(agent_payload, str(workspace or config.workspace))
-        patience = config.settings.connect_timeout + _GREETING_PATIENCE
+        timeout = config.settings.connect_timeout + _HANDSHAKE_TIMEOUT
         failures = []
         for python in self.machine.interpreters():
-            with _LOGINS.setdefault(self.config.settings.ssh, threading.Semaphore(_MOST_LOGINS)):
+            with _LOGINS.setdefault(self.config.settings.ssh, threading.Semaphore(_MAX_LOGINS)):
                 agent = _Agent(self.machine.start([python, *ARGUMENTS]))
-                if agent.greet(payload(), first_request, patience):
+                if agent.greet(payload(), first_request, timeout):
                     return agent
             failures.append(self.machine.explain(*agent.command.finish(timeout=5)))
             if not isinstance(failures[-1], NoPython):
@@ -136,10 +136,10 @@ class Host:
         try:
             return agent.channel.receive()
         except (EOFError, OSError):
-            _, said = agent.command.finish(timeout=5)
-            last_words = "".join(f"\n{line}" for line in said.strip().splitlines()[-20:])
+            _, detail = agent.command.finish(timeout=5)
+            last_words = "".join(f"\n{line}" for line in detail.strip().splitlines()[-20:])
             # An agent that crashed would do so again.
-            raise (HostError if "Traceback (most" in said else ConnectionLost)(
+            raise (HostError if "Traceback (most" in detail else ConnectionLost)(
                 f"lost the connection to {self.config.place}{last_words}",
                 "a run goes on without it, and so does a launch that has begun: "
                 "see `dflashctl status`",
@@ -165,9 +165,9 @@ class _Agent:
             self.channel.send(request)
             self.channel.send_frames(frames)
 
-    def greet(self, payload: bytes, request: object, patience: float) -> bool:
+    def greet(self, payload: bytes, request: object, timeout: float) -> bool:
         """Whether the agent has started. What a login shell prints before it is dropped."""
-        timer = threading.Timer(patience, self.command.abandon)
+        timer = threading.Timer(timeout, self.command.abandon)
         timer.daemon = True
         timer.start()
         try:
@@ -175,12 +175,12 @@ class _Agent:
                 self.command.write(payload)
             self.send(request)
             seen = b""
-            while GREETING not in seen and (chunk := self.command.read(4096)):
-                seen = seen[-len(GREETING) :] + chunk
-            self._early = seen.partition(GREETING)[2]
-            if GREETING not in seen and timer.finished.wait(0.05):
-                raise no_answer(patience)
-            return GREETING in seen
+            while HANDSHAKE not in seen and (chunk := self.command.read(4096)):
+                seen = seen[-len(HANDSHAKE) :] + chunk
+            self._early = seen.partition(HANDSHAKE)[2]
+            if HANDSHAKE not in seen and timer.finished.wait(0.05):
+                raise no_answer(timeout)
+            return HANDSHAKE in seen
         finally:
             timer.cancel()
 

@@ -59,9 +59,9 @@ def can_ask() -> bool:
         return False
 
 
-def no_answer(patience: float) -> HostError:
+def no_answer(timeout: float) -> HostError:
     return HostError(
-        f"the host gave no answer in {patience:.0f} s",
+        f"the host gave no answer in {timeout:.0f} s",
         "check that it is up, and that its shell start-up files ask nothing",
     )
 

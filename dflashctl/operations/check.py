@@ -7,7 +7,7 @@ from typing import TypedDict
 from dflashctl.config.load import HostConfig
 from dflashctl.operations.redaction import Mask
 from dflashctl.project.checks.faults import Fault, FaultsFound
-from dflashctl.project.checks.warnings import advise
+from dflashctl.project.checks.warnings import find_warnings
 from dflashctl.project.scan import Scan, scan
 
 
@@ -46,7 +46,7 @@ def checked_scan(
 
 
 def warnings_on(config: HostConfig, scanned: Scan) -> list[Fault]:
-    return _masked(config, advise(config, scanned))
+    return _masked(config, find_warnings(config, scanned))
 
 
 def _masked(config: HostConfig, faults: list[Fault]) -> list[Fault]:

@@ -22,7 +22,7 @@ from dflashctl.project import bundle
 from dflashctl.project.checks.faults import Fault
 from dflashctl.project.git import git_state
 
-_WORTH_A_NOTICE = 10_000_000
+_LARGE_TRANSFER = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,15 @@ class Deployed(TypedDict):
 
 
 def deploy(host: Host, options: DeployOptions) -> Deployed:
-    shipment = Shipment(host, options)
-    delivery = Delivery(host, shipment)
-    delivery.plan(options.dry_run)
+    release = LocalRelease(host, options)
+    deployment = HostDeploy(host, release)
+    deployment.plan(options.dry_run)
     if not options.dry_run:
-        delivery.commit(activate=True)
-    return delivery.result()
+        deployment.commit(activate=True)
+    return deployment.result()
 
 
-class Shipment:
+class LocalRelease:
     """The checked files. What cannot refuse them is worked out while the host's agent starts."""
 
     def __init__(self, host: Host, options: DeployOptions) -> None:
@@ -72,20 +72,20 @@ class Shipment:
         return {**state, "dirty": True} if state and self.options.paths else state
 
 
-class Delivery:
+class HostDeploy:
     """One shipment's way to one host."""
 
     _plan: DeployPlan
 
-    def __init__(self, host: Host, shipment: Shipment) -> None:
-        self.host, self._shipment = host, shipment
+    def __init__(self, host: Host, release: LocalRelease) -> None:
+        self.host, self._release = host, release
         self._bytes_sent = 0
         self._stored = False
 
     def plan(self, dry_run: bool) -> DeployPlan:
-        shipment = self._shipment
+        release = self._release
         request = DeployRequest(
-            files=shipment.files, overlay=bool(shipment.options.paths), dry_run=dry_run
+            files=release.files, overlay=bool(release.options.paths), dry_run=dry_run
         )
         plan: DeployPlan = self.host.request("plan_deploy", request)
         self._plan = plan
@@ -93,22 +93,22 @@ class Delivery:
 
     def commit(self, activate: bool) -> None:
         """Send what the host lacks, unless an earlier call has."""
-        shipment, settings = self._shipment, self.host.config.settings
+        release, settings = self._release, self.host.config.settings
         sent, frames = (None, iter(())) if self._stored or not self._plan["inbox"] else self._send()
         request = CommitRequest(
             bundle=sent,
             activate=activate,
-            git=shipment.git.result(),
+            git=release.git.result(),
             keep={"releases": settings.keep_releases, "runs": settings.keep_runs},
-            python=self.host.config.python if shipment.options.checks else None,
+            python=self.host.config.python if release.options.checks else None,
             checked_by=list(sys.version_info[:2]),
-            unchecked=shipment.unchecked,
+            unchecked=release.unchecked,
         )
         self._plan = self.host.request("commit_deploy", request, frames=frames)
         self._stored = True
 
     def result(self) -> Deployed:
-        plan, shipment = self._plan, self._shipment
+        plan, release = self._plan, self._release
         return {
             "release": plan["release"],
             "previous": plan["previous"],
@@ -116,29 +116,29 @@ class Delivery:
             "changed": plan["changed"],
             "removed": plan["removed"],
             "bytes_sent": self._bytes_sent,
-            "dry_run": shipment.options.dry_run,
-            "git": shipment.git.result(),
-            "warnings": shipment.warnings.result(),
+            "dry_run": release.options.dry_run,
+            "git": release.git.result(),
+            "warnings": release.warnings.result(),
         }
 
     def _send(self) -> tuple[Bundle, Iterable[bytes]]:
         """Push the bundle, or else return the frames that are to follow the request."""
         host, paths, inbox = self.host, self._plan["missing"], self._plan["inbox"]
-        total = sum(self._shipment.files[path]["size"] for path in paths)
-        if total > _WORTH_A_NOTICE:
+        total = sum(self._release.files[path]["size"] for path in paths)
+        if total > _LARGE_TRANSFER:
             host.notice(f"sending {size(total)}")
         if inbox and host.machine.pct and host.config.settings.transfer == "push":
             try:
                 with bundle.saved(self._frames()) as file:
-                    said = host.machine.pct.push(host.machine.transport, file, inbox)
-                return Bundle(paths=paths, pushed=self._bytes_sent, push_output=said), ()
+                    detail = host.machine.pct.push(host.machine.transport, file, inbox)
+                return Bundle(paths=paths, pushed=self._bytes_sent, push_output=detail), ()
             except UploadFailed as error:
                 host.notice(f"cannot push ({error.message}), so using `transfer: stream`")
         return Bundle(paths=paths, pushed=None, push_output=""), self._frames()
 
     def _frames(self) -> Iterator[bytes]:
         self._bytes_sent = 0
-        files, paths = self._shipment.files, self._plan["missing"]
+        files, paths = self._release.files, self._plan["missing"]
         for frame in bundle.frames(self.host.config.root, files, paths):
             self._bytes_sent += len(frame)
             yield frame

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol, TypedDict
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.messages import Finding, Progress, RunQuery, RunStatus
 from dflashctl.agent.logs import diagnosis
-from dflashctl.agent.logs.analyzer import Health
+from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.reader import CHUNK, pieces_of
 from dflashctl.config.text_file import wide_encoding
 from dflashctl.config.variables import secrets_in
@@ -57,12 +57,14 @@ def of_run(host: "Host", tag: str | None = None) -> RunStatus:
 
 def of_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
     """`-` is stdin. A host's settings, if there are any, give the pattern and the secrets."""
-    health = Health()
+    analyzer = LogAnalyzer()
     if config:
-        health = Health(config.settings.progress_pattern, secrets_in(config.settings.env.values()))
+        analyzer = LogAnalyzer(
+            config.settings.progress_pattern, secrets_in(config.settings.env.values())
+        )
     try:
         for text in pieces_of(_as_utf8(path)):
-            health.feed(text.replace("\xa0", " "))  # as pasted from a web page or a chat
+            analyzer.feed(text.replace("\xa0", " "))  # as pasted from a web page or a chat
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(
@@ -71,9 +73,9 @@ def of_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
         ) from None
     return {
         "file": str(path),
-        "lines": health.lines,
-        "progress": health.pace.progress,
-        "findings": diagnosis.diagnose(health),
+        "lines": analyzer.lines,
+        "progress": analyzer.tracker.progress,
+        "findings": diagnosis.diagnose(analyzer),
     }
 
 

@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypedDict
 
 from dflashctl.agent.common.messages import ExecuteKind, ExecuteRequest, Terminal, TerminalSize
 from dflashctl.host.connection import Host
-from dflashctl.operations.job_env import job_setting
+from dflashctl.operations.job_env import job_env
 
 _CHUNK = 1 << 18
-_CHUNKS_UNDER_WAY = 64
+_MAX_CHUNKS_IN_FLIGHT = 64
 
 
 class Executed(TypedDict):
@@ -62,14 +62,14 @@ def execute(
 ) -> int:
     """Returns the command's exit code."""
     request: ExecuteRequest = {
-        **job_setting(host.config),
+        **job_env(host.config),
         "kind": kind,
         "tag": tag,
         "argv": list(argv),
         "terminal": streams.terminal,
         "read_only": read_only,
     }
-    room, ended = threading.Semaphore(_CHUNKS_UNDER_WAY), threading.Event()
+    room, ended = threading.Semaphore(_MAX_CHUNKS_IN_FLIGHT), threading.Event()
     codes: list[int] = []
 
     def send_input() -> None:

@@ -20,7 +20,7 @@ from dflashctl.host.connection import Host
 from dflashctl.host.proxmox import node
 from dflashctl.host.shell.pythons import Python, find_pythons
 from dflashctl.operations.setup import default_python
-from dflashctl.project.bundled_trainer import starter
+from dflashctl.project.bundled_trainer import bundled_trainer
 
 DEFAULT_RECIPE = "smollm2"
 
@@ -78,17 +78,17 @@ def check_clear(options: InitOptions) -> None:
     _conflicts(target.parent, _contents(options)[0], options.force)
 
 
-def look_for_containers(options: InitOptions, notice: Callable[[str], None]) -> Proxmox | None:
+def find_containers(options: InitOptions, notice: Callable[[str], None]) -> Proxmox | None:
     """None if the machine is not a Proxmox node."""
     with Host(draft(replace(options, container=None)), notice) as host:
-        found = node.look_at_node(host.machine)
+        found = node.survey_node(host.machine)
         if not found.is_proxmox:
             return None
         sudo = options.sudo or not found.is_root
         return {"sudo": sudo, "containers": node.list_containers(host.machine, sudo)}
 
 
-def look_for_pythons(options: InitOptions, notice: Callable[[str], None]) -> list[Python]:
+def list_pythons(options: InitOptions, notice: Callable[[str], None]) -> list[Python]:
     config = draft(options)
     with Host(config, notice) as host:
         return find_pythons(host.machine, str(config.root) if config.is_local else None)
@@ -138,7 +138,7 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
     files: dict[str, bytes] = {}
     command, setup, sent = options.command, "dflashctl setup", []
     if options.recipe:
-        bundled = starter(options.recipe)
+        bundled = bundled_trainer(options.recipe)
         files |= bundled.files
         name = "requirements.txt"
         theirs = (config.root / "pyproject.toml").exists() or (config.root / name).exists()

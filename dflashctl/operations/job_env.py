@@ -1,11 +1,11 @@
 """The job's interpreter and variables, with the laptop's environment read afresh."""
 
-from dflashctl.agent.common.messages import Setting
+from dflashctl.agent.common.messages import JobEnv
 from dflashctl.config.load import HostConfig
 from dflashctl.config.variables import expand, secrets_in
 
 
-def job_setting(config: HostConfig) -> Setting:
+def job_env(config: HostConfig) -> JobEnv:
     env = config.settings.env
     return {
         "python": config.python,

@@ -21,7 +21,7 @@ from dflashctl.agent.common.messages import (
 from dflashctl.agent.common.text import duration, some
 from dflashctl.host.connection import Host
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
-from dflashctl.operations.job_env import job_setting
+from dflashctl.operations.job_env import job_env
 from dflashctl.operations.redaction import Mask
 from dflashctl.project.scan import scan
 
@@ -102,7 +102,7 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
             "add one to hosts.yaml, or give it here: dflashctl launch --tag T -- python train.py",
         )
     return {
-        **job_setting(host.config),
+        **job_env(host.config),
         "release": "",
         "tag": options.tag or "",
         "session": options.session or settings.session,

@@ -12,8 +12,8 @@ from dflashctl.agent.common.errors import CheckFailed, NotFound, UsageError
 from dflashctl.agent.common.messages import Output, Outputs, OutputsQuery
 from dflashctl.agent.common.text import some
 from dflashctl.host.connection import ConnectionLost, Host
-from dflashctl.project.cache import Memo
-from dflashctl.project.pull_folder import Target, default_folder
+from dflashctl.project.cache import JsonCache
+from dflashctl.project.pull_folder import PullFolder, default_folder
 
 _TRIES = 3
 
@@ -75,9 +75,9 @@ def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -
     config = host.config
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with Memo("pulled", str(folder.resolve())) as memo, ExitStack() as files:
+        with JsonCache("pulled", str(folder.resolve())) as cache, ExitStack() as files:
             source = f"{config.place} {config.workspace} {outputs['tag']}"
-            receiver = _Receiver(host, Target(folder, memo, source), files, on_progress)
+            receiver = _Receiver(host, PullFolder(folder, cache, source), files, on_progress)
             receiver.fetch(outputs["files"])
     except OSError as error:
         raise _unwritable(error, folder) from None
@@ -110,7 +110,7 @@ class _Receiver:
     _digest: "hashlib._Hash"
 
     def __init__(
-        self, host: Host, target: Target, files: ExitStack, on_progress: OnProgress
+        self, host: Host, target: PullFolder, files: ExitStack, on_progress: OnProgress
     ) -> None:
         self._host, self._target, self._files = host, target, files
         self._on_progress = on_progress

@@ -3,10 +3,10 @@
 import time
 
 from dflashctl.agent.common.errors import HostError
-from dflashctl.host.ssh.errors import Untrusted
+from dflashctl.host.ssh.errors import AuthError
 
 _FIRST_DELAY = 0.1
-_LONGEST_DELAY = 10.0
+_MAX_DELAY = 10.0
 
 
 class Backoff:
@@ -23,7 +23,7 @@ class Backoff:
 
     def delay(self, error: HostError) -> float | None:
         """The wait before the next try, or None if no try can succeed."""
-        delay, self._delay = self._delay, min(2 * self._delay, _LONGEST_DELAY)
+        delay, self._delay = self._delay, min(2 * self._delay, _MAX_DELAY)
         # A login that is cut in two reads as refused, so one refusal is not final.
-        self._refusals = self._refusals + 1 if isinstance(error, Untrusted) else 0
+        self._refusals = self._refusals + 1 if isinstance(error, AuthError) else 0
         return None if self._refusals > 1 else delay

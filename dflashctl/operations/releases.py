@@ -10,10 +10,10 @@ from dflashctl.agent.common.messages import NamedManifest, ReleaseInfo, Rollback
 from dflashctl.host.connection import Host
 from dflashctl.operations.redaction import Mask
 
-LARGEST_COMPARED = 1_000_000
-_MOST_BYTES = 50_000_000
+MAX_COMPARED_BYTES = 1_000_000
+_MAX_BYTES = 50_000_000
 # difflib's time grows with the product of the two lengths, at its worst.
-_MOST_LINE_PAIRS = 10_000**2
+_MAX_LINE_PAIRS = 10_000**2
 
 
 class FileChange(TypedDict):
@@ -46,10 +46,10 @@ def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Diff
     after: NamedManifest | None = host.request("manifest", new) if new else None
     a, b = before["files"], after["files"] if after else scan(host.config).files
     paths = sorted({*changed_paths(a, b), *changed_paths(b, a)})
-    shown, room = [], 0 if names_only else _MOST_BYTES
+    shown, room = [], 0 if names_only else _MAX_BYTES
     for path in paths:
         size = max(side[path]["size"] for side in (a, b) if path in side)
-        if size <= LARGEST_COMPARED and size < room and not is_env_file(path):
+        if size <= MAX_COMPARED_BYTES and size < room and not is_env_file(path):
             shown.append(path)
             room -= size
     stored = _contents(host, (s[p] for s in ([a, b] if after else [a]) for p in shown if p in s))
@@ -95,7 +95,7 @@ def _unified(path: str, old: bytes | None, new: bytes | None) -> str | None:
     if b"\0" in (old or b"") + (new or b""):
         return None
     a, b = ((side or b"").splitlines(keepends=True) for side in (old, new))
-    if len(a) * len(b) > _MOST_LINE_PAIRS:
+    if len(a) * len(b) > _MAX_LINE_PAIRS:
         return None
     names = _heading(f"a/{path}", old), _heading(f"b/{path}", new)
     texts = ([line.decode(errors="replace") for line in side] for side in (a, b))

@@ -9,13 +9,13 @@ from typing import Literal, TypedDict
 
 from dflashctl.agent.common.errors import CheckFailed, HostError, UsageError
 from dflashctl.agent.common.host_facts import EnvironmentRequest, EnvironmentState
-from dflashctl.agent.common.messages import Setting
+from dflashctl.agent.common.messages import JobEnv
 from dflashctl.agent.common.text import some
 from dflashctl.config.load import HostConfig
 from dflashctl.host.connection import Host
 from dflashctl.host.machine import NoPython
 from dflashctl.host.shell import packages as system
-from dflashctl.operations.job_env import job_setting
+from dflashctl.operations.job_env import job_env
 from dflashctl.operations.redaction import Mask
 from dflashctl.project.requirements import Requirements, read_requirements
 
@@ -59,7 +59,7 @@ def plan(
     """Changes nothing. Without `environment`, it covers the system's packages alone."""
     config = host.config
     wanted = read_requirements(config.root, files, extras) if environment else Requirements()
-    job = job_setting(config)
+    job = job_env(config)
     found = system.survey(host.machine)
     if found.is_proxmox:
         raise HostError(
@@ -106,7 +106,7 @@ def plan(
 def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = None) -> SetupResult:
     """`on_line` gets what apt and pip print, with secrets masked."""
     config, steps = host.config, plan["steps"]
-    job, wanted = job_setting(config), Requirements()
+    job, wanted = job_env(config), Requirements()
     if "requirements" in steps:
         wanted = read_requirements(config.root, list(map(Path, plan["files"])), plan["extras"])
         if _digest(wanted) != plan["digest"]:
@@ -128,17 +128,17 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = N
     return {"done": steps, "python": plan["python"]}
 
 
-def _existing(config: HostConfig, job: Setting) -> Setting:
+def _existing(config: HostConfig, job: JobEnv) -> JobEnv:
     """With no environment to make, the headers that count are those of the host's own Python."""
     return job if config.is_local and not config.settings.python else {**job, "python": "python3"}
 
 
-def _request(job: Setting, wanted: Requirements) -> EnvironmentRequest:
+def _request(job: JobEnv, wanted: Requirements) -> EnvironmentRequest:
     return {"job": job, "requirements": wanted.lines, "constraints": wanted.constraints}
 
 
 def _state(
-    host: Host, job: Setting, wanted: Requirements, found: system.System
+    host: Host, job: JobEnv, wanted: Requirements, found: system.System
 ) -> EnvironmentState | None:
     """None if the host has no Python yet."""
     has_python3 = "python3" in found.programs
@@ -201,7 +201,7 @@ def _needs_sudo(host: Host, found: system.System, packages: list[str]) -> bool:
 
 
 def _install_packages(
-    host: Host, plan: SetupPlan, job: Setting, tell: Callable[[str], None]
+    host: Host, plan: SetupPlan, job: JobEnv, tell: Callable[[str], None]
 ) -> None:
     machine = host.machine
     tell(f"$ apt-get update && apt-get install {' '.join(plan['packages'])}")

@@ -38,11 +38,11 @@ def survey(configs: Sequence[HostConfig], follow: bool) -> "queue.Queue[HostRepo
     """The reports as they come: one of each host, or with `follow`, one a second for ever."""
     reports: queue.Queue[HostReport] = queue.Queue(maxsize=2 * len(configs))
     for config in configs:
-        threading.Thread(target=_survey, args=(config, follow, reports), daemon=True).start()
+        threading.Thread(target=_poll_host, args=(config, follow, reports), daemon=True).start()
     return reports
 
 
-def _survey(config: HostConfig, follow: bool, reports: "queue.Queue[HostReport]") -> None:
+def _poll_host(config: HostConfig, follow: bool, reports: "queue.Queue[HostReport]") -> None:
     MAY_PROMPT.set(False)
     mask = Mask(config)
     outage: Backoff | None = None

@@ -14,7 +14,7 @@ from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.reconnect import Backoff
 from dflashctl.operations.redaction import Mask
 
-_LONGEST_OUTAGE = 15 * 60.0
+_MAX_OUTAGE = 15 * 60.0
 
 
 def watch_request(
@@ -84,7 +84,7 @@ def watch(
                 host.notice(f"lost the connection to {host.config.place}; connecting again")
             on_outage(error)
             delay = outage.delay(error)
-            if delay is None or (outage.seconds > _LONGEST_OUTAGE and not request["forever"]):
+            if delay is None or (outage.seconds > _MAX_OUTAGE and not request["forever"]):
                 raise
             time.sleep(max(0, min(delay, deadline - time.monotonic())))
             if time.monotonic() >= deadline:

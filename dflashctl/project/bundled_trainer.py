@@ -11,14 +11,14 @@ _PACKAGE = Path(__file__).parents[1]
 _PROMPTS = "examples/prompts.jsonl"
 
 
-class Starter(NamedTuple):
+class BundledTrainer(NamedTuple):
     files: dict[str, bytes]
     recipe: str
     requirements: bytes
     missing_data: str | None  # what the recipe trains on, if that has yet to be made
 
 
-def starter(recipe: str) -> Starter:
+def bundled_trainer(recipe: str) -> BundledTrainer:
     source = _source()
     known = sorted(path.stem for path in (source / "examples").glob("*.yaml"))
     name = recipe.removeprefix("examples/").removesuffix(".yaml")
@@ -29,7 +29,7 @@ def starter(recipe: str) -> Starter:
     files = {path: (source / path).read_bytes() for path in (*code, recipe, _PROMPTS)}
     data = yaml.safe_load(files[recipe])["data"]
     requirements = Path(__file__).with_name("trainer-requirements.txt").read_bytes()
-    return Starter(files, recipe, requirements, None if data in files else data)
+    return BundledTrainer(files, recipe, requirements, None if data in files else data)
 
 
 def _source() -> Path:

@@ -10,7 +10,7 @@ from dflashctl.agent.common.files import replacing
 from dflashctl.head_start import cache_folder
 
 
-class Memo:
+class JsonCache:
     """It only saves work, so one that cannot be read or written is done without."""
 
     def __init__(self, *about: object) -> None:
@@ -21,7 +21,7 @@ class Memo:
         with suppress(OSError, ValueError, TypeError):
             self.known = dict(json.loads(self._path.read_bytes()))
 
-    def __enter__(self) -> "Memo":
+    def __enter__(self) -> "JsonCache":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -11,9 +11,9 @@ from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.agent.common.manifest import parents
 from dflashctl.project.git import git
 
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 
-_NEVER = frozenset({".git", ".dflashctl", "__pycache__"})
+_ALWAYS_EXCLUDED = frozenset({".git", ".dflashctl", "__pycache__"})
 # What marks a folder as a virtual environment, a conda environment or a workspace.
 _MARKERS = ("pyvenv.cfg", "conda-meta", ".dflashctl/workspace.json")
 
@@ -35,7 +35,7 @@ class Tree:
 
     def forbidden(self, path: str) -> bool:
         """Whether this is, or lies in, something that no release ever holds."""
-        return path.rpartition("/")[2] in _NEVER or any(map(self._forbids, parents(path)))
+        return path.rpartition("/")[2] in _ALWAYS_EXCLUDED or any(map(self._forbids, parents(path)))
 
     def unignored(self, folder: str, with_ignored: bool) -> Listing:
         """`folder` is empty, or ends in a slash."""
@@ -62,7 +62,7 @@ class Tree:
 
     def _forbids(self, folder: str) -> bool:
         if folder not in self._forbidden:
-            self._forbidden[folder] = folder.rpartition("/")[2] in _NEVER or any(
+            self._forbidden[folder] = folder.rpartition("/")[2] in _ALWAYS_EXCLUDED or any(
                 os.path.exists(self.root / folder / marker) for marker in _MARKERS
             )
         return self._forbidden[folder]
@@ -113,9 +113,9 @@ def is_pattern(line: str) -> bool:
 
 
 def check_count(files: int) -> None:
-    if files > MOST_FILES:
+    if files > MAX_FILES:
         raise CheckFailed(
-            f"a release holds at most {MOST_FILES:,} files, and this one would hold more",
+            f"a release holds at most {MAX_FILES:,} files, and this one would hold more",
             "narrow `files` or `exclude` in hosts.yaml, and reach data on the host with `links`",
         )
 

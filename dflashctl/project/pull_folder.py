@@ -10,7 +10,7 @@ from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.files import unused_path
 from dflashctl.agent.common.hashing import hash_file, hash_start
 from dflashctl.agent.common.messages import Output, Wanted
-from dflashctl.project.cache import Memo
+from dflashctl.project.cache import JsonCache
 
 OUTPUTS = "outputs"
 
@@ -35,18 +35,18 @@ def pulled_folders(root: Path) -> tuple[str, ...]:
     return ()
 
 
-class Target:
+class PullFolder:
     """`memo` holds, for each file that a pull wrote, its stamp here and its stamp on the host."""
 
-    def __init__(self, folder: Path, memo: Memo, source: str) -> None:
-        self.folder, self._memo, self._source = folder, memo, source
+    def __init__(self, folder: Path, cache: JsonCache, source: str) -> None:
+        self.folder, self._cache, self._source = folder, cache, source
         self._real = folder.resolve()
 
     def wanted(self, output: Output) -> Wanted | None:
         """What to ask for; nothing, if neither side has changed since the last pull."""
         path = self._path(output["path"])
         here = _stamp(path)
-        if here and self._memo.known.get(output["path"]) == [here, self._origin(output)]:
+        if here and self._cache.known.get(output["path"]) == [here, self._origin(output)]:
             return None
         whole = hash_file(path) if here and here[0] == output["size"] else None
         offset, start = 0, None
@@ -83,13 +83,13 @@ class Target:
         return kept
 
     def note(self, output: Output) -> None:
-        self._memo.note(output["path"], [_stamp(self._path(output["path"])), self._origin(output)])
+        self._cache.note(output["path"], [_stamp(self._path(output["path"])), self._origin(output)])
 
     def _replaceable(self, output: Output, path: Path) -> bool:
         """It is as a pull from the same place left it, or the new file starts with all of it."""
         if not (here := _stamp(path)):
             return False
-        known = self._memo.known.get(output["path"])
+        known = self._cache.known.get(output["path"])
         if known and known[0] == here and known[1][0] == self._source:
             return True
         with _partial(path).open("rb") as file:

@@ -23,7 +23,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-MOST_BYTES = 10_000_000
+MAX_BYTES = 10_000_000
 
 _OPTION = re.compile(r"(-[a-zA-Z]|--[a-z-]+)[\s=]*(.*)")
 _LONG = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-f": "--find-links"}
@@ -174,7 +174,7 @@ class _Reader:
 
     def _read(self, path: Path) -> str:
         name = self._name(path)
-        data = read_at_most(MOST_BYTES, path, name, "check --from and --extra")
+        data = read_at_most(MAX_BYTES, path, name, "check --from and --extra")
         # In an older encoding, what is not ASCII is most likely in a comment.
         text = data.decode(wide_encoding(data) or "utf-8-sig", errors="replace")
         if "\0" in text:

@@ -14,7 +14,7 @@ from dflashctl import __version__
 from dflashctl.agent.common.hashing import CHUNK
 from dflashctl.agent.common.manifest import Manifest
 from dflashctl.config.load import HostConfig
-from dflashctl.project.cache import Memo
+from dflashctl.project.cache import JsonCache
 from dflashctl.project.checks.data import check_yaml
 from dflashctl.project.checks.faults import Fault
 from dflashctl.project.checks.python import check_python, is_python
@@ -22,7 +22,7 @@ from dflashctl.project.checks.shell import check_shell, is_shell
 from dflashctl.project.listing import patterns
 from dflashctl.project.selection import select, unreadable
 
-LARGEST_CHECKED = 5_000_000
+MAX_CHECKED_BYTES = 5_000_000
 
 # A file this new could change again without its times moving.
 _SETTLED_SECONDS = 2
@@ -51,8 +51,8 @@ class _Read(NamedTuple):
 def scan(config: HostConfig, paths: Sequence[Path] = ()) -> Scan:
     selection = select(config, paths)
     try:
-        with Memo("scan", str(config.root), sys.version, __version__) as memo:
-            read = {p: _look_up(memo, config.root, p, info) for p, info in selection.files.items()}
+        with JsonCache("scan", str(config.root), sys.version, __version__) as cache:
+            read = {p: _look_up(cache, config.root, p, info) for p, info in selection.files.items()}
         found = [file.fault for file in read.values() if file.fault]
         found += _check_recipes(config, read)
     except OSError as error:
@@ -82,19 +82,19 @@ def _check_recipes(config: HostConfig, read: dict[str, _Read]) -> list[Fault]:
     """Broken YAML may be a fixture or a draft, but not where `command` names it."""
     named = re.findall(r"[^\s\"'=]+\.ya?ml\b", config.settings.command or "")
     paths = sorted({name.removeprefix("./") for name in named} & read.keys())
-    small = (path for path in paths if read[path].size <= LARGEST_CHECKED)
+    small = (path for path in paths if read[path].size <= MAX_CHECKED_BYTES)
     found = (check_yaml(path, (config.root / path).read_bytes()) for path in small)
     return [{**one, "severity": "error"} for one in found if one]
 
 
-def _look_up(memo: Memo, root: Path, path: str, info: os.stat_result) -> _Read:
+def _look_up(cache: JsonCache, root: Path, path: str, info: os.stat_result) -> _Read:
     stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} {info.st_ino}"
-    if (known := memo.known.get(path)) and known[0] == stamp:
+    if (known := cache.known.get(path)) and known[0] == stamp:
         return _Read._make(known[1])
     settled = time.time() - max(info.st_mtime, info.st_ctime) > _SETTLED_SECONDS
     read = _read(root, path, info.st_size)
     if settled:
-        memo.note(path, [stamp, read])
+        cache.note(path, [stamp, read])
     return read
 
 
@@ -103,7 +103,7 @@ def _read(root: Path, path: str, expected_size: int) -> _Read:
     with (root / path).open("rb") as file:
         head = file.read(256)
         python = is_python(path, head)
-        shell = is_shell(path, head) and expected_size <= LARGEST_CHECKED
+        shell = is_shell(path, head) and expected_size <= MAX_CHECKED_BYTES
         data = head + file.read() if python or shell else head
         digest, size = hashlib.sha256(data), len(data)
         while chunk := file.read(CHUNK):

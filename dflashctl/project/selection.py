@@ -15,11 +15,11 @@ from dflashctl.config.load import HostConfig
 from dflashctl.project.listing import Tree, check_count, is_pattern
 from dflashctl.project.pull_folder import pulled_folders
 
-LARGEST_UNNAMED = 50_000_000
-MOST_BYTES = 50_000_000_000
+MAX_UNNAMED_BYTES = 50_000_000
+MAX_BYTES = 50_000_000_000
 
 _ENV_FILE = re.compile(r"\.env(\.(?!example$|sample$|template$).*)?", re.IGNORECASE)
-_NAME_IT = "name it in `files` to send it"
+_HOW_TO_SEND = "name it in `files` to send it"
 _GLOB = re.compile(r"[*?\[]")
 
 
@@ -100,18 +100,18 @@ class _Selector:
             elif not stat.S_ISREG(info.st_mode):
                 self._left_out[path] = "not a plain file"
             elif is_env_file(path):
-                self._left_out[path] = f"it may hold secrets; {_NAME_IT}"
-            elif info.st_size > LARGEST_UNNAMED:
-                self._left_out[path] = f"over {size(LARGEST_UNNAMED)}; {_NAME_IT}"
+                self._left_out[path] = f"it may hold secrets; {_HOW_TO_SEND}"
+            elif info.st_size > MAX_UNNAMED_BYTES:
+                self._left_out[path] = f"over {size(MAX_UNNAMED_BYTES)}; {_HOW_TO_SEND}"
             else:
                 self._files[path] = info
 
     def finish(self) -> Selection:
         check_count(len(self._files))
         total = sum(info.st_size for info in self._files.values())
-        if total > MOST_BYTES:
+        if total > MAX_BYTES:
             raise CheckFailed(
-                f"a release holds at most {size(MOST_BYTES)}, and this one has {size(total)}",
+                f"a release holds at most {size(MAX_BYTES)}, and this one has {size(total)}",
                 "keep data and weights on the host, and reach them with `links`",
             )
         if not self._files:
@@ -134,7 +134,7 @@ class _Selector:
 
         listing = self.tree.unignored(folder, with_ignored=True)
         if found := matching(listing.files):
-            reason = f"git ignores it; {_NAME_IT}, or in `exclude` to drop this notice"
+            reason = f"git ignores it; {_HOW_TO_SEND}, or in `exclude` to drop this notice"
             self._left_out |= dict.fromkeys(matching(listing.ignored), reason)
         else:
             pulled = () if folder else pulled_folders(self.tree.root)

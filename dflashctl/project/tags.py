@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from dflashctl.project.cache import Memo
+from dflashctl.project.cache import JsonCache
 
 
 def known_tags(root: Path) -> list[str]:
-    return sorted(Memo("tags", str(root)).known)
+    return sorted(JsonCache("tags", str(root)).known)
 
 
 def remember_tags(root: Path, tags: Iterable[str | None]) -> None:
-    with Memo("tags", str(root)) as memo:
+    with JsonCache("tags", str(root)) as cache:
         for tag in filter(None, tags):
-            memo.note(tag, True)
+            cache.note(tag, True)

@@ -34,10 +34,10 @@ def show(renderable: RenderableType, console: Console = out) -> None:
     console.print(renderable, soft_wrap=isinstance(renderable, Text | Segments))
 
 
-def first_lines(lines: Sequence[str], most: int, indent: str = "  ") -> list[Text]:
+def first_lines(lines: Sequence[str], limit: int, indent: str = "  ") -> list[Text]:
     """And one that counts the rest."""
-    rest = [Text(f"{indent}and {len(lines) - most:,} more", "dim")] if len(lines) > most else []
-    return [*(plain(indent + line) for line in lines[:most]), *rest]
+    rest = [Text(f"{indent}and {len(lines) - limit:,} more", "dim")] if len(lines) > limit else []
+    return [*(plain(indent + line) for line in lines[:limit]), *rest]
 
 
 def labels(names: Sequence[str]) -> dict[str, str]:

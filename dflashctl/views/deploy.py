@@ -10,9 +10,9 @@ from dflashctl.operations.deploy import Deployed
 from dflashctl.project.checks.faults import Fault
 from dflashctl.views.console import first_lines, plain
 
-_MOST_PATHS = 20
-_MOST_WARNINGS = 10
-_LONGEST_LINE = 200
+_MAX_PATHS = 20
+_MAX_WARNINGS = 10
+_MAX_LINE_LENGTH = 200
 
 
 def deployed(result: Deployed) -> Text:
@@ -56,7 +56,7 @@ def commit(git: GitState | None) -> str:
 
 
 def warnings(found: list[Fault], every: bool = False) -> list[Text]:
-    rows = [fault(one) for one in (found if every else found[:_MOST_WARNINGS])]
+    rows = [fault(one) for one in (found if every else found[:_MAX_WARNINGS])]
     if rest := len(found) - len(rows):
         rows.append(Text(f"and {count(rest, 'more warning')}: `dflashctl check` lists all", "dim"))
     return rows
@@ -65,7 +65,7 @@ def warnings(found: list[Fault], every: bool = False) -> list[Text]:
 def _paths(result: Deployed | RolledBack, every: bool) -> list[Text]:
     rows = [f"changed  {path}" for path in result["changed"]]
     rows += [f"removed  {path}" for path in result["removed"]]
-    return first_lines(rows, len(rows) if every else _MOST_PATHS)
+    return first_lines(rows, len(rows) if every else _MAX_PATHS)
 
 
 def fault(found: Fault) -> Text:
@@ -75,7 +75,7 @@ def fault(found: Fault) -> Text:
     text += plain(found["message"], "not bold")
     line, column = found["text"].replace("\t", " "), found["column"]
     if line.strip():
-        text += plain(f"\n    {line[:_LONGEST_LINE]}", "not bold")
-        if column and column <= min(len(line) + 1, _LONGEST_LINE):
+        text += plain(f"\n    {line[:_MAX_LINE_LENGTH]}", "not bold")
+        if column and column <= min(len(line) + 1, _MAX_LINE_LENGTH):
             text += Text(f"\n    {' ' * cell_len(line[: column - 1])}^", "red")
     return text

@@ -41,14 +41,14 @@ Letter case does not matter. `...` is a gap, and `^` and `$` are the ends of a l
 
 
 def page() -> str:
-    worded = [failure for failure in failures.IN_THE_LOG if failure.wordings]
+    worded = [failure for failure in failures.IN_THE_LOG if failure.signatures]
     return _PAGE.format(
         in_the_log=_table(failures.IN_THE_LOG),
         on_the_host=_table(failures.ON_THE_HOST),
-        wordings="\n".join(f"| `{one.id}` | {_quoted(one.wordings)} |" for one in worded),
-        echoes=_quoted(failures.ECHOES),
-        before=_quoted(failures.EXCUSES_WHAT_FOLLOWS),
-        after=_quoted(failures.EXCUSES_WHAT_CAME_BEFORE),
+        signatures="\n".join(f"| `{one.id}` | {_quoted(one.signatures)} |" for one in worded),
+        echoes=_quoted(failures.SECONDARY_ERRORS),
+        before=_quoted(failures.HARMLESS_IF_BEFORE),
+        after=_quoted(failures.HARMLESS_IF_AFTER),
     )
 
 
@@ -61,8 +61,8 @@ def _table(rows: Iterable[Failure]) -> str:
     return "\n".join(lines)
 
 
-def _quoted(wordings: Iterable[str]) -> str:
-    return ", ".join(f"`` {text} ``" if "`" in text else f"`{text}`" for text in wordings)
+def _quoted(signatures: Iterable[str]) -> str:
+    return ", ".join(f"`` {text} ``" if "`" in text else f"`{text}`" for text in signatures)
 
 
 if __name__ == "__main__":

@@ -26,11 +26,11 @@ def gpu_report(report: GpuReport) -> RenderableType:
     if wide:
         table.add_column("processes")
     below = []
-    for card in report["gpus"]:
-        processes = plain(_processes(card))
-        table.add_row(*_cells(card, bar=10 if out.width >= 100 else 6), *[processes] * wide)
+    for gpu in report["gpus"]:
+        processes = plain(_processes(gpu))
+        table.add_row(*_cells(gpu, bar=10 if out.width >= 100 else 6), *[processes] * wide)
         if processes and not wide:
-            below.append(Text.assemble((f"GPU {card['index']}: ", "dim"), processes))
+            below.append(Text.assemble((f"GPU {gpu['index']}: ", "dim"), processes))
     return Group(table, *below, *warnings)
 
 
@@ -42,11 +42,11 @@ def gpu_reports(reports: dict[str, GpuReport]) -> RenderableType:
 
 def gpu_lines(report: GpuReport) -> list[Text]:
     """One line for each card and each warning, for where lines are scarce."""
-    cards = [_cells(card, bar=10 if out.width >= 100 else 6) for card in report["gpus"]]
+    gpus = [_cells(gpu, bar=10 if out.width >= 100 else 6) for gpu in report["gpus"]]
     return [
         Text.assemble("GPU ", index, " ", name, "  mem ", memory, "  load ", load, "  ", heat)
         + Text.assemble("  ", power, " W")
-        for index, name, memory, load, heat, power in cards
+        for index, name, memory, load, heat, power in gpus
     ] + _warnings(report)
 
 
@@ -54,17 +54,17 @@ def _warnings(report: GpuReport) -> list[Text]:
     return [Text.assemble(("warning: ", "yellow"), plain(text)) for text in report["warnings"]]
 
 
-def _cells(card: Gpu, bar: int) -> list[Text]:
-    used, total, load = card["memory_used_mib"], card["memory_total_mib"], card["utilization"]
+def _cells(gpu: Gpu, bar: int) -> list[Text]:
+    used, total, load = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["utilization"]
     share = used / total if used is not None and total else None
     colour = "red" if share and share >= NEARLY_FULL else "cyan"
     return [
-        Text(str(card["index"])),
-        plain((card["name"] or _UNKNOWN).removeprefix("NVIDIA ")),
+        Text(str(gpu["index"])),
+        plain((gpu["name"] or _UNKNOWN).removeprefix("NVIDIA ")),
         _bar(share, bar, colour) + f" {_number(used):>6}/{_number(total)}",
         _bar(None if load is None else load / 100, bar, "green") + f" {_number(load, '%'):>4}",
-        Text(_number(card["temperature_c"], "C")),
-        Text(f"{_number(card['power_w']):>3}/{_number(card['power_limit_w'])}"),
+        Text(_number(gpu["temperature_c"], "C")),
+        Text(f"{_number(gpu['power_w']):>3}/{_number(gpu['power_limit_w'])}"),
     ]
 
 
@@ -80,20 +80,20 @@ def _number(value: float | None, unit: str = "") -> str:
     return _UNKNOWN if value is None else f"{value:.0f}{unit}"
 
 
-def _processes(card: Gpu) -> str:
+def _processes(gpu: Gpu) -> str:
     """Those that can be seen from here by name, then nvidia-smi's, whose pids may be foreign."""
-    memory = {process["pid"]: process["memory_used_mib"] for process in card["processes"]}
+    memory = {process["pid"]: process["memory_used_mib"] for process in gpu["processes"]}
     parts = []
-    for holder in card["holders"]:
+    for holder in gpu["holders"]:
         facts = [f"pid {holder['pid']}", *[f"tag {holder['tag']}"] * bool(holder["tag"])]
         if used := memory.pop(holder["pid"], None):
             facts.append(f"{used} MiB")
         parts.append(f"{holder['command']} ({', '.join(facts)})")
-    for process in card["processes"]:
+    for process in gpu["processes"]:
         if process["pid"] in memory:
             name = (process["name"] or "process").rpartition("/")[2]
             used_text = _number(process["memory_used_mib"], " MiB")
             parts.append(f"{name} (host pid {process['pid']}, {used_text})")
-    if not parts and (card["memory_used_mib"] or 0) > HELD_MIB:
+    if not parts and (gpu["memory_used_mib"] or 0) > HELD_MIB:
         return "none visible from here"
     return "; ".join(parts)

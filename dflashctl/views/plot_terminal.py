@@ -16,7 +16,7 @@ LABELS = {"loss": "loss", "tokens_per_s": "tok/s"}
 _COLOURS = ("cyan", "magenta", "yellow", "green", "blue", "red")
 _MARKS = "*o+x#@%&=~"
 _BLANK = 0x2800
-_WIDEST = 160
+_MAX_WIDTH = 160
 
 
 class Chart:
@@ -40,7 +40,7 @@ class Chart:
         low, high = map(self._scaled, (lowest, highest))
         labels = self._labels(low, high)
         margin = max(map(len, labels))
-        columns = max(4, min(options.max_width, _WIDEST) - margin - 1)
+        columns = max(4, min(options.max_width, _MAX_WIDTH) - margin - 1)
         # Several curves need colours or else marks to tell them apart.
         marked = options.ascii_only or (len(self._series) > 1 and not console.color_system)
         grid = [[(" ", "")] * columns for _ in range(self._rows)]

@@ -10,7 +10,7 @@ from dflashctl.agent.common.text import count, size
 from dflashctl.operations.pull import OnProgress, Pulled
 from dflashctl.views.console import err, first_lines, plain
 
-_MOST_PATHS = 20
+_MAX_PATHS = 20
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def pulled(result: Pulled) -> Text:
     fetched, skipped = result["fetched"], result["skipped"]
     if not fetched and not skipped:
         return plain(f"{result['tag']} has no such files yet")
-    rows = first_lines([f"fetched  {path}" for path in fetched], _MOST_PATHS)
+    rows = first_lines([f"fetched  {path}" for path in fetched], _MAX_PATHS)
     summary = f"pulled {count(len(fetched), 'file')}, {size(result['bytes_received'])}"
     summary += f", into {result['to']}" + f"; {len(skipped):,} already here" * bool(skipped)
     return Text("\n").join([*rows, plain(summary, "green")])

@@ -6,7 +6,7 @@ from dflashctl.agent.common.text import some
 from dflashctl.operations.setup import SetupPlan, SetupResult
 from dflashctl.views.console import first_lines, plain
 
-_MOST_REQUIREMENTS = 40
+_MAX_REQUIREMENTS = 40
 _DONE = {
     "packages": "installed the system's packages",
     "environment": "made the environment",
@@ -28,7 +28,7 @@ def setup_plan(plan: SetupPlan) -> Text:
     if "requirements" in steps:
         rows.append(plain(f"  pip install for {plan['python']}, from {some(plan['sources'])}:"))
         lines = [line.partition(" --hash")[0].strip() for line in plan["requirements"]]
-        rows += first_lines(lines, _MOST_REQUIREMENTS, "    ")
+        rows += first_lines(lines, _MAX_REQUIREMENTS, "    ")
     rows += [plain(f"note: {note}", "yellow") for note in plan["notes"]]
     return Text("\n").join(rows)
 

@@ -62,7 +62,7 @@ class Labelled:
 
     terminal: Terminal | None = None
     _writing = threading.Lock()
-    _LONGEST_LINE = 1 << 16
+    _MAX_LINE_LENGTH = 1 << 16
 
     def __init__(self, label: str) -> None:
         self._label, self._own = label.encode(), OwnStreams(tty=False)
@@ -79,7 +79,7 @@ class Labelled:
         *lines, self._unfinished[stream] = (self._unfinished[stream] + data).split(b"\n")
         with self._writing:
             self._own.write(stream, b"".join(self._label + line + b"\n" for line in lines))
-        if len(self._unfinished[stream]) > self._LONGEST_LINE:
+        if len(self._unfinished[stream]) > self._MAX_LINE_LENGTH:
             self._finish(stream)
 
     def _finish(self, stream: int) -> None:

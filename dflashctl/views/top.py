@@ -15,8 +15,8 @@ from dflashctl.views.gpus import gpu_lines
 from dflashctl.views.plot_terminal import LABELS, Chart
 from dflashctl.views.status import finding_lines, headline
 
-_LOWEST_CHART, _TALLEST_CHART = 5, 12
-_LEAST_TAIL = 3
+_MIN_CHART, _MAX_CHART = 5, 12
+_MIN_TAIL = 3
 _PRINTED_LINES = 16
 
 
@@ -56,8 +56,8 @@ def _details(run: RunOverview, room: int) -> list[RenderableType]:
     curves = {"loss": run["curves"]["loss"], "tokens_per_s": run["curves"]["tokens_per_s"]}
     curves = {name: points for name, points in curves.items() if points}
     parts: list[RenderableType] = []
-    if curves and room >= _LOWEST_CHART:
-        height = max(_LOWEST_CHART, min(_TALLEST_CHART, room - _LEAST_TAIL, room * 3 // 5))
+    if curves and room >= _MIN_CHART:
+        height = max(_MIN_CHART, min(_MAX_CHART, room - _MIN_TAIL, room * 3 // 5))
         grid = Table.grid(expand=True, padding=(0, 2))
         for _ in curves:
             grid.add_column(ratio=1)

@@ -64,7 +64,7 @@ class Follower:
         self._labels = labels
         self._status_line = status_line
         self._patterns = [re.compile(pattern) for pattern in patterns]
-        self._told: object = None
+        self._reported: object = None
 
     def lines(self, host: str, lines: list[str]) -> None:
         label = self._labels.get(host, "")
@@ -88,8 +88,8 @@ class Follower:
         self._status_line.update(status)
 
     def _is_news(self, status: RunStatus) -> bool:
-        told, self._told = self._told, verdict_of(status)
-        return told != self._told
+        told, self._reported = self._reported, verdict_of(status)
+        return told != self._reported
 
 
 class JsonFollower(Follower):

@@ -24,7 +24,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def is_litter(name: str) -> bool:
+def is_temporary(name: str) -> bool:
     """Bytecode, or the draft of a writer that was killed."""
     return name == "__pycache__" or name.startswith(".dflashctl-")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, TypedDict
 
-from .messages import Setting
+from .messages import JobEnv
 
 # Module name: the package that holds it.
 EXTENSIONS = {
@@ -21,15 +21,15 @@ EXTENSIONS = {
 class Question(TypedDict):
     subject: str
     argument: str
-    job: Setting
-    patience: float
+    job: JobEnv
+    timeout: float
 
 
 class Failure(TypedDict):
     """Of a child process."""
 
     kind: Literal["failed", "crashed", "hung"]
-    said: str
+    detail: str
 
 
 class Interpreter(TypedDict):
@@ -65,7 +65,7 @@ class MemoryFacts(TypedDict):
 
 class Driver(TypedDict):
     version: str | None  # of the kernel module
-    cards_on_bus: int
+    gpus_on_bus: int
     has_devices: bool
 
 
@@ -99,7 +99,7 @@ class Compiler(TypedDict):
 
 
 class EnvironmentRequest(TypedDict):
-    job: Setting
+    job: JobEnv
     requirements: list[str]
     constraints: list[str]
 

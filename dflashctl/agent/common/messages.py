@@ -252,7 +252,7 @@ class Policy(TypedDict):
     python_hook: bool
 
 
-class Setting(TypedDict):
+class JobEnv(TypedDict):
     """What the job's environment is made from."""
 
     python: str
@@ -260,7 +260,7 @@ class Setting(TypedDict):
     secrets: list[str]
 
 
-class LaunchRequest(Setting):
+class LaunchRequest(JobEnv):
     release: str
     tag: str
     session: str
@@ -372,7 +372,7 @@ class Terminal(TerminalSize):
 ExecuteKind = Literal["exec", "shell", "attach"]
 
 
-class ExecuteRequest(Setting):
+class ExecuteRequest(JobEnv):
     kind: ExecuteKind
     tag: str | None
     argv: list[str]

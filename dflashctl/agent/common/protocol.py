@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 # What the agent prints first. Everything before it came from a login shell.
-GREETING = b"\x00dflashctl-agent\x00"
+HANDSHAKE = b"\x00dflashctl-agent\x00"
 
 _HEADER = struct.Struct(">cI")
 _MESSAGE, _DATA, _PACKED_DATA = b"M", b"D", b"Z"

@@ -9,7 +9,7 @@ from .text import duration, some
 
 # Their message says all that the id would.
 _UNNAMED = frozenset({"exception", "thread-died", "exit-code"})
-_LONGEST_MESSAGE = 300
+_MAX_MESSAGE_LENGTH = 300
 
 
 class Paragraph(NamedTuple):
@@ -77,8 +77,8 @@ def _paragraph(group: list[Finding]) -> Paragraph:
         who = f"{where}, {who}" if who else where
     names = [who, "" if first["id"] in _UNNAMED else first["id"]]
     message = first["message"]
-    if len(message) > _LONGEST_MESSAGE:
-        message = message[:_LONGEST_MESSAGE].rsplit(" ", 1)[0] + " ..."
+    if len(message) > _MAX_MESSAGE_LENGTH:
+        message = message[:_MAX_MESSAGE_LENGTH].rsplit(" ", 1)[0] + " ..."
     message += f" (log line {first['line']})" if first["line"] else ""
     title = "".join(f"{name}: " for name in names if name)
     return Paragraph(first["severity"], title, message, first["advice"])

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 # Masking a value such as "1" or "0,1" would garble a log and hide nothing.
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 
 _ESCAPE = (
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
@@ -37,7 +37,7 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     # By line, because logs are read by line and a key can span several.
     parts = {line for secret in secrets for line in secret.splitlines()}
     for part in sorted(parts, key=len, reverse=True):
-        if len(part) >= _SHORTEST_SECRET:
+        if len(part) >= _MIN_SECRET_LENGTH:
             text = text.replace(part, "***")
     return text
 
@@ -47,10 +47,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
+def some(names: Sequence[str], limit: int = 5) -> str:
     """`a, b, c and 4 more`."""
-    rest = len(names) - most
-    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+    rest = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def duration(seconds: float) -> str:

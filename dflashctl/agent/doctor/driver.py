@@ -21,7 +21,7 @@ _VERSION = r"\d{3,}\.\d+(?:\.\d+)?"
 def read_driver() -> Driver:
     """A container shares the kernel, so this is the Proxmox host's module."""
     version = re.search(rf"NVRM version:.*?\s({_VERSION})\s", _text("/proc/driver/nvidia/version"))
-    cards = [
+    gpus = [
         device
         for device in glob.glob("/sys/bus/pci/devices/*")
         if _text(f"{device}/vendor").startswith(_NVIDIA)
@@ -29,17 +29,17 @@ def read_driver() -> Driver:
     ]
     return {
         "version": version[1] if version else None,
-        "cards_on_bus": len(cards),
+        "gpus_on_bus": len(gpus),
         "has_devices": any(path.is_char_device() for path in Path("/dev").glob("nvidia[0-9]*")),
     }
 
 
-def find_library(env: dict[str, str], patience: float) -> Library | None:
+def find_library(env: dict[str, str], timeout: float) -> Library | None:
     """The one that the loader would take. It is not loaded, since a wrong one may not load."""
     folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
     paths = [f"{folder}/{_LIBRARY}" for folder in folders]
     if ldconfig := shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin"):
-        cache = run([ldconfig, "-p"], env, patience).output
+        cache = run([ldconfig, "-p"], env, timeout).output
         paths += re.findall(rf"{re.escape(_LIBRARY)} \([^)]*64[^)]*\) => (.+)", cache)
     usual = (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib")
     paths += [f"{folder}/{_LIBRARY}" for folder in usual]

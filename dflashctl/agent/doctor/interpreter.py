@@ -9,11 +9,11 @@ from ..common.host_facts import EXTENSIONS, Interpreter
 from .subprocesses import probe
 
 
-def describe(python: Path, env: dict[str, str], patience: float) -> Interpreter:
-    answer, failure = probe(python, env, patience, "interpreter", "pip", "torch", *EXTENSIONS)
+def describe(python: Path, env: dict[str, str], timeout: float) -> Interpreter:
+    answer, failure = probe(python, env, timeout, "interpreter", "pip", "torch", *EXTENSIONS)
     if failure:
         raise HostError(
-            f"the job's interpreter {python} does not run: {failure['said']}",
+            f"the job's interpreter {python} does not run: {failure['detail']}",
             "repair it, or set another `python` in hosts.yaml",
         )
     facts: Interpreter = answer

@@ -76,8 +76,8 @@ def torch() -> object:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = module.cuda.is_available()
-        cards = range(module.cuda.device_count() if available else 0)
-        capabilities = [module.cuda.get_device_capability(card) for card in cards]
+        gpus = range(module.cuda.device_count() if available else 0)
+        capabilities = [module.cuda.get_device_capability(gpu) for gpu in gpus]
     return {
         "version": str(module.__version__),
         "cuda": module.version.cuda,

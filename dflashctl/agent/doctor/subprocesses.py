@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
 
-def run(argv: list[str], env: dict[str, str], patience: float, stdin: bytes = b"") -> Outcome:
+def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b"") -> Outcome:
     """`stdin` has to fit in a pipe."""
     try:
         child = subprocess.Popen(
@@ -40,12 +40,12 @@ def run(argv: list[str], env: dict[str, str], patience: float, stdin: bytes = b"
             start_new_session=True,
         )
     except OSError as error:
-        return Outcome("", {"kind": "failed", "said": str(error.strerror)})
+        return Outcome("", {"kind": "failed", "detail": str(error.strerror)})
     assert child.stdin
     assert child.stdout
     with suppress(OSError), child.stdin:
         child.stdin.write(stdin)
-    deadline, data = time.monotonic() + patience, b""
+    deadline, data = time.monotonic() + timeout, b""
     with child.stdout:
         while time.monotonic() < deadline:
             ended = child.poll() is not None
@@ -59,11 +59,11 @@ def run(argv: list[str], env: dict[str, str], patience: float, stdin: bytes = b"
                 time.sleep(0.005)
     with suppress(OSError):
         os.killpg(child.pid, signal.SIGKILL)
-    return Outcome("", {"kind": "hung", "said": f"no answer in {duration(patience)}"})
+    return Outcome("", {"kind": "hung", "detail": f"no answer in {duration(timeout)}"})
 
 
 def probe(
-    python: Path, env: dict[str, str], patience: float, *arguments: str
+    python: Path, env: dict[str, str], timeout: float, *arguments: str
 ) -> tuple[Any, Failure | None]:
     """Call a function of probes.py in this interpreter. What it caches goes with it."""
     source = pkgutil.get_data(__package__, "probes.py") or b""
@@ -72,18 +72,18 @@ def probe(
             scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dflashctl-"))
             env = {**env, **dict.fromkeys(_CACHES, scratch)}
         env = {**env, "PYTHONDONTWRITEBYTECODE": "1"}
-        output, failure = run([str(python), "-", _ANSWER, *arguments], env, patience, source)
+        output, failure = run([str(python), "-", _ANSWER, *arguments], env, timeout, source)
     for line in output.splitlines():
         if line.startswith(_ANSWER):
             return json.loads(line[len(_ANSWER) :]), None
-    return None, failure or {"kind": "failed", "said": "it ended with no answer"}
+    return None, failure or {"kind": "failed", "detail": "it ended with no answer"}
 
 
 def _failure(code: int, output: str) -> Failure | None:
     if code < 0:
-        return {"kind": "crashed", "said": f"it crashed ({signal.strsignal(-code)})"}
+        return {"kind": "crashed", "detail": f"it crashed ({signal.strsignal(-code)})"}
     if code == 0:
         return None
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     telling = [line for line in lines if "error" in line.lower()] or lines
-    return {"kind": "failed", "said": telling[-1] if telling else f"exit code {code}"}
+    return {"kind": "failed", "detail": telling[-1] if telling else f"exit code {code}"}

@@ -51,8 +51,8 @@ class _Deploy:
         self._context, self._request = context, request
         workspace = context.workspace
         workspace.create(context.place)
-        if exposure := workspace.exposure():
-            context.notice(f"warning: {exposure}")
+        if permission_warning := workspace.permission_warning():
+            context.notice(f"warning: {permission_warning}")
         self._releases = Releases(workspace)
         self._bundle = workspace.inbox / str(os.getpid()) / "bundle"
         self._held = context.cleanup.enter_context(ExitStack())

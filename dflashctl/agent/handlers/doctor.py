@@ -28,7 +28,7 @@ from ..doctor.subprocesses import probe, run
 from ..store.context import Context
 from ..store.workspace import home, host_path
 from ..system.environment import find_interpreter, find_program, job_environment
-from ..system.nvidia import read_cards
+from ..system.nvidia import read_gpus
 
 
 def examine(context: Context, question: Question) -> object:
@@ -42,7 +42,7 @@ class _Examination:
     def __init__(self, context: Context, question: Question) -> None:
         self._context, self._place = context, context.place
         self._job, self._argument = question["job"], question["argument"]
-        self._patience = question["patience"]
+        self._timeout = question["timeout"]
         self._python: Path | None = None
         with suppress(HostError):  # `interpreter` reports it
             self._python = find_interpreter(self._job["python"], self._place)
@@ -54,10 +54,10 @@ class _Examination:
     def program(self) -> tuple[str, Failure | None] | None:
         name, flag = self._argument.split()
         path = find_program(name, self._place)
-        return run([path, flag], self._env, self._patience) if path else None
+        return run([path, flag], self._env, self._timeout) if path else None
 
     def interpreter(self) -> Interpreter | None:
-        return describe(self._python, self._env, self._patience) if self._python else None
+        return describe(self._python, self._env, self._timeout) if self._python else None
 
     def workspace(self) -> str:
         root = host_path(self._place["workspace"], self._place)
@@ -84,17 +84,17 @@ class _Examination:
         return driver.read_driver()
 
     def devices(self) -> object:
-        return probe(Path(sys.executable), {}, self._patience, "devices")
+        return probe(Path(sys.executable), {}, self._timeout, "devices")
 
     def library(self) -> Library | None:
-        return driver.find_library(self._env, self._patience)
+        return driver.find_library(self._env, self._timeout)
 
-    def cards(self) -> list[Gpu] | None:
-        return read_cards(self._place) if find_program("nvidia-smi", self._place) else None
+    def gpus(self) -> list[Gpu] | None:
+        return read_gpus(self._place) if find_program("nvidia-smi", self._place) else None
 
     def probe(self) -> object:
         python = self._python or Path(sys.executable)
-        return probe(python, self._env, self._patience, *self._argument.split())
+        return probe(python, self._env, self._timeout, *self._argument.split())
 
     def compiler(self) -> Compiler:
         """The one that Triton would pick. With an argument, on the Python.h in that folder."""
@@ -106,6 +106,6 @@ class _Examination:
             include = ["-I", self._argument] if self._argument else []
             source = b"#include <Python.h>\n" if include else b"#include <stdlib.h>\n"
             argv = [found, *include, "-fsyntax-only", "-x", "c", "-"]
-            failure = run(argv, {**self._env, "LC_ALL": "C"}, self._patience, source).failure
+            failure = run(argv, {**self._env, "LC_ALL": "C"}, self._timeout, source).failure
         has_cxx = bool(shutil.which(self._env.get("CXX") or "g++", path=path))
         return {"name": names[0], "path": found, "failure": failure, "has_cxx": has_cxx}

@@ -32,7 +32,7 @@ from ..system.tmux import Tmux
 
 _CHUNK = 1 << 18
 _POLL = 0.05
-_SECONDS_TO_LEAVE = 5.0
+_EXIT_TIMEOUT = 5.0
 _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "~/.terminfo")
 
 
@@ -187,7 +187,7 @@ class _Command:
             if self._process.poll() is None:
                 with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
                     os.killpg(self._process.pid, number)
-                    self._process.wait(_SECONDS_TO_LEAVE)
+                    self._process.wait(_EXIT_TIMEOUT)
 
 
 def _read(descriptor: int) -> bytes:

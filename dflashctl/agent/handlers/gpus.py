@@ -8,7 +8,7 @@ from ..common.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
 from ..common.text import some
 from ..store.context import Context
 from ..system.environment import TAG_VARIABLE, find_program
-from ..system.nvidia import device_number, open_devices, read_cards
+from ..system.nvidia import device_number, open_devices, read_gpus
 from ..system.processes import all_processes
 
 _BUSY_PERCENT = 50
@@ -16,27 +16,27 @@ _IDLE_PERCENT = 5
 
 
 def gpus(context: Context, _: object) -> GpuReport:
-    cards = read_cards(context.place)
-    if cards:
-        add_holders(cards)
-    warnings = card_warnings(cards)
+    gpus = read_gpus(context.place)
+    if gpus:
+        add_holders(gpus)
+    warnings = gpu_warnings(gpus)
     if not find_program("nvidia-smi", context.place) and glob.glob("/dev/nvidia[0-9]*"):
         warnings.append("/dev/nvidia* exists but nvidia-smi does not: install the driver's tools")
-    return {"gpus": cards, "warnings": warnings}
+    return {"gpus": gpus, "warnings": warnings}
 
 
-def card_warnings(cards: list[Gpu]) -> list[str]:
-    busy = [str(card["index"]) for card in cards if (card["utilization"] or 0) >= _BUSY_PERCENT]
+def gpu_warnings(gpus: list[Gpu]) -> list[str]:
+    busy = [str(gpu["index"]) for gpu in gpus if (gpu["utilization"] or 0) >= _BUSY_PERCENT]
     warnings = []
-    for card in cards:
+    for gpu in gpus:
         name, used, total = (
-            f"GPU {card['index']}",
-            card["memory_used_mib"],
-            card["memory_total_mib"],
+            f"GPU {gpu['index']}",
+            gpu["memory_used_mib"],
+            gpu["memory_total_mib"],
         )
-        load = card["utilization"]
-        if card["fault"]:
-            warnings.append(f"{name} reports '{card['fault']}': reset it, or reboot its machine")
+        load = gpu["utilization"]
+        if gpu["fault"]:
+            warnings.append(f"{name} reports '{gpu['fault']}': reset it, or reboot its machine")
         if busy and used and used >= HELD_MIB and load is not None and load <= _IDLE_PERCENT:
             others = f"GPU {busy[0]} is" if len(busy) == 1 else f"GPUs {some(busy, 16)} are"
             warnings.append(
@@ -50,8 +50,8 @@ def card_warnings(cards: list[Gpu]) -> list[str]:
     return warnings
 
 
-def add_holders(cards: list[Gpu]) -> None:
-    by_device = {device_number(card): card for card in cards}
+def add_holders(gpus: list[Gpu]) -> None:
+    by_device = {device_number(gpu): gpu for gpu in gpus}
     for process in all_processes():
         if process.name == "nvidia-smi":
             continue

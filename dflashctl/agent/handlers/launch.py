@@ -21,7 +21,7 @@ from ..launch.start import exclusive, replace_run
 from ..launch.takeover import Takeover
 from ..logs.search import Search
 from ..store.context import Context
-from ..store.queue import Entry, entries, launch_of
+from ..store.queue import QueuedLaunch, entries, launch_of
 from ..store.runs import Run, history, new_run_id
 from ..system.tmux import Tmux
 from .status import Judge
@@ -35,7 +35,7 @@ _TAIL_LINES = 15
 def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
     context.secrets = request["secrets"]
     tmux = Tmux(context.place, request["secrets"])
-    started: Run | Entry
+    started: Run | QueuedLaunch
     with exclusive(context, tmux):
         takeover = Takeover(context, tmux, request)
         plan = check_ready(context, request, takeover.staying)
@@ -51,15 +51,15 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
             started = enqueue(context, tmux, request, waits_for)
         else:
             started = replace_run(context, tmux, takeover, plan, new_run_id(context.workspace))
-    if isinstance(started, Entry) and request["wait"]:
+    if isinstance(started, QueuedLaunch) and request["wait"]:
         started = await_turn(context, started, None)
-    if isinstance(started, Entry):
+    if isinstance(started, QueuedLaunch):
         status = started.status()
         return {"status": status, "failed": status["state"] != "queued", "tail": []}
     status = _confirm(context, started, request["wait"])
     failed = failed_to_start(status)
-    troubled = failed or any(finding["id"] == "exception" for finding in status["findings"])
-    tail = Search(started.log).history(_TAIL_LINES, True) if troubled else []
+    after_error = failed or any(finding["id"] == "exception" for finding in status["findings"])
+    tail = Search(started.log).history(_TAIL_LINES, True) if after_error else []
     return {"status": status, "failed": failed, "tail": tail}
 
 
@@ -75,7 +75,10 @@ def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | 
 
 def past_run(context: Context, name: str) -> PastRun:
     """By its id, its number, its group's id or its tag. One that never started counts too."""
-    known: list[Run | Entry] = [*history(context.workspace), *entries(context.workspace)[::-1]]
+    known: list[Run | QueuedLaunch] = [
+        *history(context.workspace),
+        *entries(context.workspace)[::-1],
+    ]
     numbered = [one for one in known if name in (one.id, str(one.number), launch_of(one))]
     if not (found := numbered or [one for one in known if one.tag == name]):
         raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
@@ -97,7 +100,7 @@ def _confirm(context: Context, run: Run, wait: bool) -> RunStatus:
     deadline = time.monotonic() + _CONFIRM_SECONDS
     while True:
         status = settled(context, judge)
-        progressed = judge.health.pace.first_progress is not None
+        progressed = judge.analyzer.tracker.first_progress is not None
         if status["state"] != "running" or (
             time.monotonic() > deadline and (progressed or not wait)
         ):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from ..common.errors import CheckFailed
-from ..common.files import is_litter
+from ..common.files import is_temporary
 from ..common.hashing import chunks_of, hash_start
 from ..common.messages import Output, Outputs, OutputsQuery, Wanted
 from ..common.text import some
@@ -19,7 +19,7 @@ from ..store.checkout import Checkout
 from ..store.context import Context
 from ..store.runs import latest_run
 
-MOST_PULLED = 200_000
+MAX_FILES = 200_000
 
 
 def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
@@ -106,7 +106,7 @@ def _walk(path: Path, follow: bool) -> Iterator[Path]:
     if not path.is_dir() or (path.is_symlink() and not follow):
         yield path
     else:
-        for name in sorted(filterfalse(is_litter, os.listdir(path))):
+        for name in sorted(filterfalse(is_temporary, os.listdir(path))):
             yield from _walk(path / name, follow=False)
 
 
@@ -123,8 +123,8 @@ def _described(name: str, info: os.stat_result) -> Output:
 
 
 def _check_count(files: int) -> None:
-    if files > MOST_PULLED:
+    if files > MAX_FILES:
         raise CheckFailed(
-            f"one pull takes at most {MOST_PULLED:,} files",
+            f"one pull takes at most {MAX_FILES:,} files",
             "name fewer, or pack them first: dflashctl exec -- tar cf all.tar FOLDER",
         )

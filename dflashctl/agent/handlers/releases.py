@@ -21,7 +21,7 @@ from ..store.releases import Current, Releases
 from ..store.runs import history
 from ..system.locks import locked
 
-_SHORTEST_PREFIX = 4
+_MIN_PREFIX_LENGTH = 4
 
 
 def current_release(context: Context, query: ReleaseQuery) -> CurrentRelease:
@@ -106,7 +106,7 @@ def _find(context: Context, name: str) -> str:
     if name == "current":
         return _current(context).release
     found = [one for one in names if one.startswith(name.lower())]
-    if len(found) == 1 and len(name) >= _SHORTEST_PREFIX:
+    if len(found) == 1 and len(name) >= _MIN_PREFIX_LENGTH:
         return found[0]
     if found:
         raise UsageError(f"{name} is too short to name a release", f"it starts {some(found)}")

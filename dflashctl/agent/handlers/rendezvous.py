@@ -22,7 +22,7 @@ from ..store.context import Context
 # Below the ports that the kernel hands out. A new one for each launch keeps it from an old run.
 _PORTS = range(20_000, 29_000)
 _SIOCGIFADDR = 0x8915
-_PATIENCE = 4.0
+_TIMEOUT = 4.0
 _SECONDS_BETWEEN_TRIES = 0.5
 
 
@@ -51,7 +51,7 @@ def reach_rendezvous(context: Context, offer: Offer) -> dict[str, tuple[bool, st
 
     def reach(address: str) -> None:
         try:
-            with socket.create_connection((address, offer["port"]), _PATIENCE) as peer:
+            with socket.create_connection((address, offer["port"]), _TIMEOUT) as peer:
                 if peer.recv(len(offer["token"]), socket.MSG_WAITALL) == offer["token"].encode():
                     found[address] = True, interfaces.get(peer.getsockname()[0])
                 else:
@@ -62,7 +62,7 @@ def reach_rendezvous(context: Context, offer: Offer) -> dict[str, tuple[bool, st
     threads = [threading.Thread(target=reach, args=(one,), daemon=True) for one in found]
     for thread in threads:
         thread.start()
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     for thread in threads:
         # Once one works, another that is silent for a second is behind a firewall.
         if any(reached for reached, _ in found.values()):
@@ -76,7 +76,7 @@ def close_rendezvous(context: Context, _: object) -> None:
         listener.shutdown(socket.SHUT_RDWR)
 
 
-class Tie:
+class MasterLink:
     """An idle connection to the first member's torchrun, by which another member sees it end.
 
     A member that restarted sooner would join the old attempt's store, and fail on what it holds.

@@ -31,7 +31,7 @@ from ..system.locks import locked
 from ..system.processes import all_processes
 
 _RECORD = "dflashctl-setup.json"
-_PATIENCE = 120
+_TIMEOUT = 120
 _PIP = ("-m", "pip", "install", "--no-input", "--disable-pip-version-check", "--no-cache-dir")
 _HINTS = {
     "No space left on device": "free some space, and run setup again. pip unpacks in /tmp, "
@@ -90,7 +90,7 @@ class _Environment:
         return self.python.exists()
 
     def describe(self, python: Path) -> Interpreter:
-        return describe(python, self._env, _PATIENCE)
+        return describe(python, self._env, _TIMEOUT)
 
     def base(self) -> Path:
         """The interpreter to make it from, once it is known that it may be made."""

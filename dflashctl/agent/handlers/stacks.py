@@ -22,12 +22,12 @@ from ..store.runs import Run, latest_run
 from ..system.environment import find_program
 from ..system.processes import Process, all_processes
 
-_HOOK_PATIENCE = 3.0
-_DUMP_PATIENCE = 1.0
-_SPY_PATIENCE = 5.0
-_MOST_PROCESSES = 128
-_MOST_THREADS = 256
-_LARGEST_SOURCE = 2_000_000
+_HOOK_TIMEOUT = 3.0
+_DUMP_TIMEOUT = 1.0
+_SPY_TIMEOUT = 5.0
+_MAX_PROCESSES = 128
+_MAX_THREADS = 256
+_MAX_SOURCE_BYTES = 2_000_000
 _STATES = {"R": "running", "S": "sleeping", "D": "waiting for a device", "T": "stopped"}
 _DUMPED_THREAD = re.compile(r"^(?:Current t|T)hread (0x\w+)(?: \[(.*)\])?.*\n((?:  .*\n)*)", re.M)
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -48,19 +48,19 @@ def stacks(context: Context, query: StacksQuery) -> StacksReport:
 
 
 def take_stacks(run: Run, place: Place) -> StacksReport:
-    processes = sorted(run.job(all_processes()), key=lambda p: (p.started, p.pid))[:_MOST_PROCESSES]
+    processes = sorted(run.job(all_processes()), key=lambda p: (p.started, p.pid))[:_MAX_PROCESSES]
     hooks = {process: hook for process in processes if (hook := _Hook.of(process))}
-    found = _collect([hook for hook in hooks.values() if hook.ask()], _HOOK_PATIENCE)
+    found = _collect([hook for hook in hooks.values() if hook.ask()], _HOOK_TIMEOUT)
 
     spy = find_program("py-spy", place, Path(run.record["python"]).parent)
-    deadline = time.monotonic() + _SPY_PATIENCE
+    deadline = time.monotonic() + _SPY_TIMEOUT
     for process in processes:
         python = process in hooks or process.name.startswith(("python", "pt_"))
         if spy and python and process not in found and (spied := _spy(spy, process, deadline)):
             found[process] = spied
 
     silent = [hook for process, hook in hooks.items() if process not in found]
-    found.update(_collect([hook for hook in silent if hook.dump()], _DUMP_PATIENCE))
+    found.update(_collect([hook for hook in silent if hook.dump()], _DUMP_TIMEOUT))
     return {
         "run": run.id,
         "tag": run.tag,
@@ -126,9 +126,9 @@ class _Hook:
         return None
 
 
-def _collect(hooks: list[_Hook], patience: float) -> dict[Process, ProcessStacks]:
+def _collect(hooks: list[_Hook], timeout: float) -> dict[Process, ProcessStacks]:
     found: dict[Process, ProcessStacks] = {}
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while hooks and time.monotonic() < deadline:
         time.sleep(0.02)
         found.update((hook.process, answer) for hook in hooks if (answer := hook.answer()))
@@ -177,7 +177,7 @@ def _stacks_of(process: Process, source: Any, threads: Iterable[Any]) -> Process
             "state": _STATES.get(process.thread_state(task)),
             "frames": [_frame(process, *frame) for frame in frames],
         }
-        for name, task, frames in list(threads)[:_MOST_THREADS]
+        for name, task, frames in list(threads)[:_MAX_THREADS]
     ]
     described.sort(key=lambda thread: (thread["name"] != "MainThread", thread["name"]))
     return {"pid": process.pid, "command": process.label(), "source": source, "threads": described}
@@ -186,6 +186,6 @@ def _stacks_of(process: Process, source: Any, threads: Iterable[Any]) -> Process
 def _frame(process: Process, function: str, file: str, line: int | None) -> Frame:
     code, path = "", Path(f"/proc/{process.pid}/cwd", file)
     with suppress(OSError, ValueError):
-        if line and path.is_file() and path.stat().st_size < _LARGEST_SOURCE:
+        if line and path.is_file() and path.stat().st_size < _MAX_SOURCE_BYTES:
             code = linecache.getline(str(path), line).strip()[:200]
     return {"function": function, "file": file, "line": line, "code": code}

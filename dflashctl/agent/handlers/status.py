@@ -10,16 +10,16 @@ from pathlib import Path
 from ..common.files import read_record
 from ..common.messages import Finding, RunQuery, RunsQuery, RunStatus
 from ..health import findings
-from ..health.supervisor_state import Supervision, unsupervised
+from ..health.supervisor_state import SupervisorState, unsupervised
 from ..health.verdict import judge_log, judge_run
-from ..logs.analyzer import SNAPSHOT_FORMAT, LogHealth
+from ..logs.analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..store.context import Context
-from ..store.queue import Entry, entries, meant, part_in
+from ..store.queue import QueuedLaunch, entries, meant, part_in
 from ..store.runs import Run, history
 from ..system.processes import all_processes
 from ..system.resources import full_disks
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_RECHECK_SECONDS = 1.0
 
 
 def status(context: Context, query: RunQuery) -> RunStatus:
@@ -35,13 +35,13 @@ def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
     if tag:
         meant(workspace, tag, None)
     unstarted = [entry for entry in entries(workspace) if entry.belongs(tag, None)]
-    listed: list[Run | Entry] = [*unstarted, *islice(history(workspace, tag), limit)]
+    listed: list[Run | QueuedLaunch] = [*unstarted, *islice(history(workspace, tag), limit)]
     listed.sort(key=lambda one: one.number, reverse=True)
     return [{**status_of(one), "stacks": []} for one in listed[:limit]]
 
 
-def status_of(one: Run | Entry) -> RunStatus:
-    if isinstance(one, Entry) and not one.waiting():
+def status_of(one: Run | QueuedLaunch) -> RunStatus:
+    if isinstance(one, QueuedLaunch) and not one.waiting():
         one = one.refreshed()  # it may have started a moment ago
     return Judge(one).status() if isinstance(one, Run) else one.status()
 
@@ -55,8 +55,8 @@ class Judge:
         self.run = run
         self._log = log
         self._pattern = run.record.get("progress_pattern") if run else pattern
-        self._supervision: Supervision | None = None
-        self.health = self._from_snapshot()
+        self._supervision: SupervisorState | None = None
+        self.analyzer = self._from_snapshot()
         self._elsewhere: list[Finding] = []
         self._next_look = 0.0
 
@@ -68,8 +68,8 @@ class Judge:
     def status(self) -> RunStatus:
         run = self.run
         if not run:
-            self.health.catch_up()
-            return judge_log(self.log(), self.health)
+            self.analyzer.catch_up()
+            return judge_log(self.log(), self.analyzer)
         # In this order: a supervisor records the outcome before it exits, and after the last line.
         outcome = run.outcome()
         alive = not outcome and run.alive()
@@ -77,39 +77,39 @@ class Judge:
         supervision = self._read_supervision(run)
         if alive:  # the supervisor cannot record this of its own disk
             supervision["full_disks"] = full_disks(run.disks())
-        self.health.catch_up(final=bool(outcome) or not alive)
+        self.analyzer.catch_up(final=bool(outcome) or not alive)
 
-        status = judge_run(run, self.health, supervision, outcome, alive)
+        status = judge_run(run, self.analyzer, supervision, outcome, alive)
         status["log"] = str(self.log())
         if status["member"] and status["failed_at"]:
             findings.add_rank(status["findings"], self.log())
         if alive and not run.supervisor() and not run.outcome():
             status["findings"].append(findings.unsupervised())
-        if alive and not self._log and self.health.pace.first_progress is None:
+        if alive and not self._log and self.analyzer.tracker.first_progress is None:
             status["findings"] += self._output_elsewhere(run)
         return status
 
-    def _from_snapshot(self) -> LogHealth:
+    def _from_snapshot(self) -> FileAnalyzer:
         snapshot = None
         if self.run and not self._log:
-            snapshot = read_record(self.run.health_path, SNAPSHOT_FORMAT)
-        return LogHealth(self.log, snapshot, self._pattern)
+            snapshot = read_record(self.run.snapshot_path, SNAPSHOT_FORMAT)
+        return FileAnalyzer(self.log, snapshot, self._pattern)
 
-    def _read_supervision(self, run: Run) -> Supervision:
-        supervision: Supervision = read_record(run.supervision_path) or unsupervised(
+    def _read_supervision(self, run: Run) -> SupervisorState:
+        supervision: SupervisorState = read_record(run.supervision_path) or unsupervised(
             run.record["started"]
         )
         # A stall is about the times at which the supervisor saw the lines, so take those over.
         stall, known = supervision["stall"], self._supervision
         if stall and not self._log and not (known and known["stall"] == stall):
-            self.health = self._from_snapshot()
+            self.analyzer = self._from_snapshot()
         self._supervision = supervision
         return supervision
 
     def _output_elsewhere(self, run: Run) -> list[Finding]:
         """For a job with no progress yet, whose Python has its stderr in another file."""
         if time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            self._next_look = time.monotonic() + _RECHECK_SECONDS
             log = os.path.realpath(self.log())
             pythons = [p for p in run.job(all_processes()) if p.name.startswith("python")]
             labels = {process.descriptor(2): process.label() for process in pythons}

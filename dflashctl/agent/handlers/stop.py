@@ -11,22 +11,22 @@ from ..common.errors import HostError, NotFound, UsageError
 from ..common.messages import HELD_MIB, Gpu, Place, StopRequest, StopResult
 from ..common.text import some
 from ..store.context import Context
-from ..store.queue import Entry, entries, launch_of, meant, part_in
+from ..store.queue import QueuedLaunch, entries, launch_of, meant, part_in
 from ..store.runs import Run, history, live_runs
 from ..store.workspace import Workspace
 from ..system.locks import shared
-from ..system.nvidia import device_number, open_devices, read_cards
+from ..system.nvidia import device_number, open_devices, read_gpus
 from ..system.processes import Process, all_processes
 from ..system.terminate import terminate
 from .status import status_of
 
 # Tells a supervisor that its job is about to be stopped by someone else, and a queued launch that
 # it is cancelled.
-STOP_NOTICE = signal.SIGUSR1
+STOP_SIGNAL = signal.SIGUSR1
 
-_SUPERVISOR_PATIENCE = 10.0
-_DRAIN_PATIENCE = 5.0  # without a fall
-_LONGEST_DRAIN = 50.0
+_SUPERVISOR_TIMEOUT = 10.0
+_DRAIN_TIMEOUT = 5.0  # without a fall
+_MAX_DRAIN_SECONDS = 50.0
 
 
 def stop(context: Context, request: StopRequest) -> StopResult:
@@ -35,7 +35,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     if launch := request["launch"]:
         part_in(workspace, launch)
 
-    def named(one: Run | Entry) -> bool:
+    def named(one: Run | QueuedLaunch) -> bool:
         if launch:
             return launch_of(one) == launch
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
@@ -53,7 +53,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     if runs := live():
         _require_one(runs)
         stop_run(context, runs[0], request["timeout"])
-    unstarted = [entry for entry in waiting if isinstance(entry.refreshed(), Entry)]
+    unstarted = [entry for entry in waiting if isinstance(entry.refreshed(), QueuedLaunch)]
     latest = next(filter(named, history(workspace)), None)
     shown = runs[0] if runs else unstarted[0] if unstarted else latest
     return {
@@ -76,9 +76,9 @@ def _check_names(workspace: Workspace, tag: str | None, session: str | None) -> 
             )
 
 
-def _require_one(live: Sequence[Run | Entry]) -> None:
+def _require_one(live: Sequence[Run | QueuedLaunch]) -> None:
     if len(live) > 1:
-        queued = [one for one in live if isinstance(one, Entry)]
+        queued = [one for one in live if isinstance(one, QueuedLaunch)]
         names = [
             f"{one.tag} ({'queued in ' * (one in queued)}session {one.session})" for one in live
         ]
@@ -88,12 +88,12 @@ def _require_one(live: Sequence[Run | Entry]) -> None:
         raise UsageError(f"several runs are live: {some(names, 10)}", hint)
 
 
-def _cancel(context: Context, waiting: list[Entry]) -> None:
+def _cancel(context: Context, waiting: list[QueuedLaunch]) -> None:
     """The last first, so that none takes the turn of one that has just gone."""
     for entry in reversed(waiting):
         if waiter := entry.waiting():
             context.notice(f"cancelling the queued launch of {entry.tag}")
-            waiter.signal(STOP_NOTICE)
+            waiter.signal(STOP_SIGNAL)
             waiter.signal(signal.SIGCONT)
             while waiter.alive():  # at once, unless it has begun to launch
                 time.sleep(0.02)
@@ -105,10 +105,10 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
     supervisor = run.supervisor()
     with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
         if supervisor:
-            supervisor.signal(STOP_NOTICE)
+            supervisor.signal(STOP_SIGNAL)
         terminate(run.job, timeout, context.notice)
         if supervisor:
-            _see_off(supervisor, run, context)
+            _await_supervisor(supervisor, run, context)
     if not run.outcome():
         with suppress(OSError):  # a full disk must not keep a run from being stopped
             run.save_outcome(
@@ -121,9 +121,9 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
             )
 
 
-def _see_off(supervisor: Process, run: Run, context: Context) -> None:
+def _await_supervisor(supervisor: Process, run: Run, context: Context) -> None:
     supervisor.signal(signal.SIGCONT)
-    deadline = time.monotonic() + _SUPERVISOR_PATIENCE
+    deadline = time.monotonic() + _SUPERVISOR_TIMEOUT
     while supervisor.alive() and time.monotonic() < deadline:
         time.sleep(0.02)
     terminate(lambda processes: run.job(processes) | {supervisor}, 0, context.notice)
@@ -136,7 +136,7 @@ def gpu_memory_released(context: Context, leaving: set[Process]) -> Iterator[Non
     yield
     if devices:
         wait_for_gpu_memory(
-            context.place, lambda card: device_number(card) in devices, context.notice
+            context.place, lambda gpu: device_number(gpu) in devices, context.notice
         )
 
 
@@ -154,11 +154,11 @@ def wait_for_gpu_memory(
     lowest = None
     while not cancelled():
         try:
-            cards = list(filter(ours, read_cards(place)))
+            gpus = list(filter(ours, read_gpus(place)))
         except HostError as error:
             notice(f"cannot tell whether the GPU memory is free: {error.message}")
             return
-        held = {c["index"]: used for c in cards if (used := c["memory_used_mib"] or 0) >= HELD_MIB}
+        held = {c["index"]: used for c in gpus if (used := c["memory_used_mib"] or 0) >= HELD_MIB}
         if not held:
             return
         now, amounts = time.monotonic(), ", ".join(f"{m} MiB on GPU {i}" for i, m in held.items())
@@ -166,7 +166,7 @@ def wait_for_gpu_memory(
             notice(f"waiting for GPU memory to be released: {amounts}")
         if lowest is None or sum(held.values()) < lowest:
             lowest, last_fall = sum(held.values()), now
-        if now - last_fall > _DRAIN_PATIENCE or now - began > _LONGEST_DRAIN:
+        if now - last_fall > _DRAIN_TIMEOUT or now - began > _MAX_DRAIN_SECONDS:
             notice(f"something else holds {amounts}: see `dflashctl gpus`")
             return
         time.sleep(0.2)

@@ -24,21 +24,21 @@ from .status import Judge
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
 _POINTS = 240
 _TAIL_LINES = 30
-_LONGEST_LINE = 500
-_MOST_EARLIER_RUNS = 20
+_MAX_LINE_LENGTH = 500
+_MAX_EARLIER_RUNS = 20
 
 
 def overview(context: Context, follow: bool) -> Overview:
     """With `follow`, it sends one each second and never returns."""
-    cards = _Cards(context)
+    gpus = _GpuPoller(context)
     panels: dict[str, _Panel] = {}
     while True:
-        cards.ask()
+        gpus.ask()
         workspace = context.workspace
         shown = live_runs(workspace) or list(filter(None, [next(history(workspace), None)]))
         panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
         runs = [panel.look() for panel in panels.values()]
-        report = cards.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
+        report = gpus.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
         current: Overview = {"runs": runs, "gpus": report["gpus"], "warnings": report["warnings"]}
         if not follow:
             return current
@@ -57,7 +57,7 @@ def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:
     """The latest run that trained, after the earlier ones that it resumed."""
     loss: list[Point] = []
     rate: list[Point] = []
-    for _, run in zip(range(_MOST_EARLIER_RUNS), history(context.workspace, tag)):
+    for _, run in zip(range(_MAX_EARLIER_RUNS), history(context.workspace, tag)):
         context.pause(0)
         own = _reader(run, points).curves(final=bool(run.outcome()))
         start = min((series[0][0] for series in (loss, rate) if series), default=None)
@@ -88,19 +88,19 @@ class _Panel:
         self._tail_of: object = None
 
     def look(self) -> RunOverview:
-        status, reader = self._judge.status(), self._judge.health.reader
+        status, reader = self._judge.status(), self._judge.analyzer.reader
         if (end := (reader.offset, reader.mark, reader.unfinished())) != self._tail_of:
             lines = Search(self._run.log).history(_TAIL_LINES, final=True)
             self._tail, self._tail_of = lines[-_TAIL_LINES:], end
         # Cut after a space, so that no half of a secret is left for the laptop to miss.
         tail = [
-            line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE].rpartition(" ")[0]
+            line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH].rpartition(" ")[0]
             for line in self._tail
         ]
         return {**status, "stacks": [], "curves": self._curves.curves(), "tail": tail}
 
 
-class _Cards:
+class _GpuPoller:
     """nvidia-smi may take seconds, or hang, and the runs must not wait for it."""
 
     def __init__(self, context: Context) -> None:
@@ -113,9 +113,9 @@ class _Cards:
             self._thread = threading.Thread(target=self._read, daemon=True)
             self._thread.start()
 
-    def latest(self, patience: float | None) -> GpuReport:
+    def latest(self, timeout: float | None) -> GpuReport:
         if self._thread and not self._report:
-            self._thread.join(patience)
+            self._thread.join(timeout)
         return self._report or {"gpus": [], "warnings": ["nvidia-smi has not answered yet"]}
 
     def _read(self) -> None:

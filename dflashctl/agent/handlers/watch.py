@@ -17,7 +17,7 @@ from ..common.messages import (
 )
 from ..logs.search import Search
 from ..store.context import Context
-from ..store.queue import Entry, meant
+from ..store.queue import QueuedLaunch, meant
 from ..store.runs import Run, history, latest_run
 from ..store.workspace import host_path
 from .status import Judge
@@ -26,9 +26,9 @@ POLL = 0.1
 _SECONDS_BETWEEN_STATUSES = 0.5
 # A chained exception follows its cause at once, so a short silence ends a traceback.
 _SILENCE = 0.25
-_TRACEBACK_PATIENCE = 1.5
+_TRACEBACK_TIMEOUT = 1.5
 # Whoever waited for a run to start wants it from its first line.
-_LINES_OF_A_START = 1000
+_LINES_AFTER_QUEUE = 1000
 
 
 class Reporter:
@@ -51,12 +51,12 @@ class Reporter:
 
 def settled(context: Context, judge: Judge) -> RunStatus:
     """The status, once the traceback that is being written is whole."""
-    deadline = time.monotonic() + _TRACEBACK_PATIENCE
+    deadline = time.monotonic() + _TRACEBACK_TIMEOUT
     status, offset = judge.status(), -1
     while status["state"] == "degraded" and time.monotonic() < deadline:
-        now = judge.health.reader.offset
-        if judge.health.tracebacks.idle or (
-            now == offset and not judge.health.tracebacks.unfinished
+        now = judge.analyzer.reader.offset
+        if judge.analyzer.tracebacks.idle or (
+            now == offset and not judge.analyzer.tracebacks.unfinished
         ):
             break
         offset = now
@@ -70,9 +70,9 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
         return _Watch(context, request, None).run()
     began = time.monotonic()
     one = meant(context.workspace, request["tag"], context.place["group"])
-    if isinstance(one, Entry) and not request["once"]:
+    if isinstance(one, QueuedLaunch) and not request["once"]:
         one = await_turn(context, one, request["timeout"])
-        request["lines"] = max(request["lines"], _LINES_OF_A_START)
+        request["lines"] = max(request["lines"], _LINES_AFTER_QUEUE)
         if request["timeout"] is not None:
             request["timeout"] -= time.monotonic() - began
     if isinstance(one, Run):
@@ -84,7 +84,7 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
     return {"status": status, "reason": "timeout" if one.waiting() else "verdict", "matched": None}
 
 
-def await_turn(context: Context, entry: Entry, timeout: float | None) -> Run | Entry:
+def await_turn(context: Context, entry: QueuedLaunch, timeout: float | None) -> Run | QueuedLaunch:
     """Until a queued launch starts, or never will."""
     reporter = Reporter(context)
     deadline = math.inf if timeout is None else time.monotonic() + timeout

@@ -14,10 +14,10 @@ from ..logs.analyzer import RESTART_LINE
 from ..logs.diagnosis import as_warning, finding
 from ..logs.failures import FAILURES
 from ..store.runs import SCRATCH_DISKS
-from .supervisor_state import Supervision
+from .supervisor_state import SupervisorState
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
-_COMPLAINT = re.compile(r"\b(?:error|fatal|failed|cannot|can't|not found|denied|no such)\b", re.I)
+_ERROR_WORDS = re.compile(r"\b(?:error|fatal|failed|cannot|can't|not found|denied|no such)\b", re.I)
 _LAST_LINES = 5
 _ROOT_CAUSE = re.compile(rb"Root Cause \(first observed failure\):.{0,400}?rank +: (\d+) ", re.S)
 _REPORT_BYTES = 1 << 16
@@ -25,7 +25,7 @@ _UNKNOWN = ("exception", "thread-died")
 
 
 def of_a_failure(
-    found: list[Finding], exit_code: int, supervision: Supervision, ending: str = ""
+    found: list[Finding], exit_code: int, supervision: SupervisorState, ending: str = ""
 ) -> list[Finding]:
     """What the log says of a command that failed, with what its exit code and the machine add."""
     name, kills = _signal_name(exit_code), supervision["oom_kills"]
@@ -50,7 +50,7 @@ def of_a_failure(
     return (errors or [_exit_code(exit_code, name, ending)]) + warnings
 
 
-def of_the_machine(found: list[Finding], supervision: Supervision) -> list[Finding]:
+def of_the_machine(found: list[Finding], supervision: SupervisorState) -> list[Finding]:
     """Warnings, of what the errors do not already say."""
     notes = []
     if supervision["oom_kills"] and not _has(found, "killed"):
@@ -64,7 +64,7 @@ def of_the_machine(found: list[Finding], supervision: Supervision) -> list[Findi
     return notes
 
 
-def of_restarts(supervision: Supervision) -> list[Finding]:
+def of_restarts(supervision: SupervisorState) -> list[Finding]:
     notes = []
     if causes := supervision["restarts"]:
         message = f"restarted {count(len(causes), 'time')}, the last after {causes[-1]}"
@@ -133,6 +133,6 @@ def _exit_code(exit_code: int, signal_name: str | None, ending: str) -> Finding:
             "or point `python` in hosts.yaml at a virtual environment"
         )
     after = f", as after {signal_name}" if signal_name else ""
-    if complaints := list(filter(_COMPLAINT.search, ending.splitlines()[-_LAST_LINES:])):
+    if complaints := list(filter(_ERROR_WORDS.search, ending.splitlines()[-_LAST_LINES:])):
         after += f", saying: {complaints[-1].strip()}"
     return finding("exit-code", f"the command exited with code {exit_code}{after}", advice)

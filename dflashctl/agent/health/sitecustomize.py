@@ -18,8 +18,8 @@ from contextlib import suppress
 REPORT_NAME = "dflashctl-stacks"
 # For when the thread cannot answer, because another holds the GIL and will not let go.
 DUMP_SIGNAL = 61
-_MOST_FRAMES = 100
-_MILLISECONDS_BETWEEN_LOOKS = 3000
+_MAX_FRAMES = 100
+_POLL_MILLISECONDS = 3000
 
 _descriptors = {}  # type: dict[int, int]
 _pythons_own = getattr(threading, "excepthook", None)
@@ -96,7 +96,7 @@ def _answer(questions: int, report: int) -> None:
         waiting, looks = select.poll(), 0
         waiting.register(questions, select.POLLIN)
         while _is_ours(questions):
-            if waiting.poll(_MILLISECONDS_BETWEEN_LOOKS):
+            if waiting.poll(_POLL_MILLISECONDS):
                 if not (_is_ours(questions) and os.read(questions, 4096) and _is_ours(report)):
                     return
                 os.write(report, (ascii(_stacks()) + "\n").encode())
@@ -122,7 +122,7 @@ def _stacks() -> "list[object]":
     stacks = []  # type: list[object]
     for ident, innermost in sys._current_frames().items():
         frames, frame = [], innermost  # type: ignore[var-annotated]
-        while frame and len(frames) < _MOST_FRAMES:
+        while frame and len(frames) < _MAX_FRAMES:
             frames.append((frame.f_code.co_name, frame.f_code.co_filename, frame.f_lineno))
             frame = frame.f_back  # type: ignore[assignment]
         if ident != threading.get_ident():

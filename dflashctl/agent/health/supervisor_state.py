@@ -15,7 +15,7 @@ class Intervention(TypedDict):
     findings: list[Finding]
 
 
-class Supervision(TypedDict):
+class SupervisorState(TypedDict):
     attempt_started: float
     restarts: list[str]  # the id of each one's cause
     stall: Stall | None
@@ -26,7 +26,7 @@ class Supervision(TypedDict):
     full_disks: list[str]
 
 
-def unsupervised(started: float) -> Supervision:
+def unsupervised(started: float) -> SupervisorState:
     return {
         "attempt_started": started,
         "restarts": [],

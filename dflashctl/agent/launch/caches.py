@@ -52,9 +52,11 @@ def find_caches(
     return [Cache(one, "outputs" if may_hold_outputs(one) else "listed") for one in listed]
 
 
-def check_clearable(context: Context, folder: Path, tag: str, precious: Mapping[Path, str]) -> None:
+def check_clearable(
+    context: Context, folder: Path, tag: str, protected: Mapping[Path, str]
+) -> None:
     """Refuse a folder that cannot be just a cache. `precious` adds paths, each with what it is."""
-    if problem := _problem(context, folder, tag, precious):
+    if problem := _problem(context, folder, tag, protected):
         raise UsageError(
             f"`clear` refuses {folder}: {problem}",
             "name the cache's own folder in `clear` or TORCHINDUCTOR_CACHE_DIR, "
@@ -110,7 +112,7 @@ def _clear(context: Context, cache: Cache) -> None:
             folder.rmdir()
 
 
-def _problem(context: Context, folder: Path, tag: str, precious: Mapping[Path, str]) -> str | None:
+def _problem(context: Context, folder: Path, tag: str, protected: Mapping[Path, str]) -> str | None:
     workspace, real = context.workspace, folder.resolve()
     if folder.is_symlink() and folder.lstat().st_uid != os.getuid():
         return "it is another user's link"
@@ -124,7 +126,7 @@ def _problem(context: Context, folder: Path, tag: str, precious: Mapping[Path, s
         workspace.root: "the workspace",
         own_folder: "the tag's folder",
         home(context.place) / ".ssh": "your ssh keys",
-        **precious,
+        **protected,
     }
     for path, what in kept.items():
         if path.resolve().is_relative_to(real):

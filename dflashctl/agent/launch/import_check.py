@@ -22,9 +22,9 @@ from ..system.environment import find_interpreter
 if TYPE_CHECKING:
     from .preflight import Plan
 
-_PATIENCE = 10
-_MOST_WARNINGS = 8
-_LARGEST_SCRIPT = 1_000_000
+_TIMEOUT = 10
+_MAX_WARNINGS = 8
+_MAX_SCRIPT_BYTES = 1_000_000
 
 
 def warn_of_syntax(context: Context, python: str, files: Manifest, checked_by: list[int]) -> None:
@@ -65,7 +65,7 @@ def _named_in(context: Context, text: str, files: Manifest, seen: set[str]) -> I
         if path and path not in seen:
             seen.add(path)
             yield path
-            if path.endswith(".sh") and files[path]["size"] < _LARGEST_SCRIPT:
+            if path.endswith(".sh") and files[path]["size"] < _MAX_SCRIPT_BYTES:
                 script = Releases(context.workspace).content(files[path])
                 yield from _named_in(context, script.read_text(errors="replace"), files, seen)
 
@@ -84,10 +84,10 @@ def _ask(
             capture_output=True,
             env=env,
             cwd="/",
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
         warnings = json.loads(done.stdout.splitlines()[-1])
-        for warning in warnings[:_MOST_WARNINGS]:
+        for warning in warnings[:_MAX_WARNINGS]:
             context.notice(f"warning: {warning}")
-        if warnings[_MOST_WARNINGS:]:
-            context.notice(f"warning: and {len(warnings) - _MOST_WARNINGS:,} more like these")
+        if warnings[_MAX_WARNINGS:]:
+            context.notice(f"warning: and {len(warnings) - _MAX_WARNINGS:,} more like these")

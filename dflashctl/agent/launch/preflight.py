@@ -20,11 +20,11 @@ from ..store.releases import Releases
 from ..store.runs import Run
 from ..store.workspace import host_path, require_space
 from ..system.environment import find_interpreter, find_program, job_environment, with_rendezvous
-from ..system.nvidia import read_cards
+from ..system.nvidia import read_gpus
 from .caches import Cache, check_clearable, find_caches
 
 _USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
-_PATIENCE = 30
+_TIMEOUT = 30
 
 
 class Plan(NamedTuple):
@@ -70,9 +70,9 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         _check_writable(destination)
         require_space(destination, _bytes_to_write(destination, plan.files))
     if not request["keep_cache"]:
-        precious = _precious(context, plan)
+        protected = _protected_paths(context, plan)
         for cache in plan.caches:
-            check_clearable(context, cache.folder, request["tag"], precious)
+            check_clearable(context, cache.folder, request["tag"], protected)
     return plan
 
 
@@ -117,15 +117,13 @@ def _takes_arguments_at_its_end(command: str) -> bool:
 
 def _check_runs(argv: list[str], problem: str) -> None:
     try:
-        done = subprocess.run(
-            argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
-        )
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
         if done.returncode == 0:
             return
-        said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
+        detail = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
     except (OSError, subprocess.TimeoutExpired) as error:
-        said = str(error)
-    raise HostError(f"{problem}: {said}", "repair it, or set another `python` in hosts.yaml")
+        detail = str(error)
+    raise HostError(f"{problem}: {detail}", "repair it, or set another `python` in hosts.yaml")
 
 
 def _check_links(plan: Plan) -> None:
@@ -144,7 +142,7 @@ def _check_links(plan: Plan) -> None:
 
 
 def _check_gpus(context: Context, wanted: list[int] | None) -> None:
-    present = [card["index"] for card in read_cards(context.place)] if wanted else []
+    present = [gpu["index"] for gpu in read_gpus(context.place)] if wanted else []
     if present and (absent := [str(index) for index in wanted or [] if index not in present]):
         raise UsageError(
             f"--gpus names {some(absent)}, and the host has {some(list(map(str, present)), 16)}",
@@ -197,12 +195,12 @@ def _bytes_to_write(folder: Path, files: Manifest) -> int:
     return sum(n for path, n in sizes.items() if not (folder / path).exists()) + max(sizes.values())
 
 
-def _precious(context: Context, plan: Plan) -> dict[Path, str]:
-    precious = {plan.python.parent: "the job's interpreter"}
-    precious |= {target: f"the target of the link {name}" for name, target in plan.links.items()}
-    precious |= {plan.folder / p: "files of the release" for f in plan.files for p in parents(f)}
+def _protected_paths(context: Context, plan: Plan) -> dict[Path, str]:
+    protected = {plan.python.parent: "the job's interpreter"}
+    protected |= {target: f"the target of the link {name}" for name, target in plan.links.items()}
+    protected |= {plan.folder / p: "files of the release" for f in plan.files for p in parents(f)}
     if plan.copy_to:
-        precious[plan.copy_to] = "`copy_to`"
+        protected[plan.copy_to] = "`copy_to`"
     if root := context.place["project_root"]:
-        precious[Path(root)] = "the project"
-    return precious
+        protected[Path(root)] = "the project"
+    return protected

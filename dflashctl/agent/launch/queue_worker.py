@@ -13,10 +13,10 @@ from ..common.errors import CheckFailed, DflashctlError, explained
 from ..common.messages import LaunchRequest, Place
 from ..common.protocol import Channel
 from ..common.text import redact
-from ..handlers.stop import STOP_NOTICE
+from ..handlers.stop import STOP_SIGNAL
 from ..store.context import Context
-from ..store.queue import Ending, Entry, entries
-from ..store.runs import Run, new_run_id, number_of, order_of
+from ..store.queue import Ending, QueuedLaunch, entries
+from ..store.runs import Run, new_run_id, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..system.processes import Process
@@ -26,7 +26,7 @@ from .start import exclusive, in_tmux, replace_run, store_agent
 from .takeover import Takeover
 
 _POLL = 0.2
-_SECONDS_BETWEEN_LOOKS = 2.0
+_RECHECK_SECONDS = 2.0
 
 
 class Obstacle(NamedTuple):
@@ -34,8 +34,10 @@ class Obstacle(NamedTuple):
     process: Process | None  # while this lives, there is no need to look again
 
 
-def obstacle(workspace: Workspace, takeover: Takeover, own: Entry | None = None) -> Obstacle | None:
-    for entry in reversed(_rivals(workspace, takeover.request)):
+def obstacle(
+    workspace: Workspace, takeover: Takeover, own: QueuedLaunch | None = None
+) -> Obstacle | None:
+    for entry in reversed(_competing(workspace, takeover.request)):
         if (not own or entry.number < own.number) and (waiter := entry.waiting()):
             return Obstacle(f"the queued launch of {entry.tag}", waiter)
     return next((Obstacle(*occupant) for occupant in takeover.occupants()), None)
@@ -43,8 +45,8 @@ def obstacle(workspace: Workspace, takeover: Takeover, own: Entry | None = None)
 
 def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
     """Behind anything else, this member's turn would not come with the others'."""
-    queue = _rivals(workspace, takeover.request)
-    ahead: list[Run | Entry] = [*takeover.leaving, *queue]
+    queue = _competing(workspace, takeover.request)
+    ahead: list[Run | QueuedLaunch] = [*takeover.leaving, *queue]
     if len(takeover.occupants()) > len(takeover.leaving) or not all(
         one.belongs(None, group) for one in ahead
     ):
@@ -54,21 +56,23 @@ def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str
         )
 
 
-def _rivals(workspace: Workspace, request: LaunchRequest) -> list[Entry]:
+def _competing(workspace: Workspace, request: LaunchRequest) -> list[QueuedLaunch]:
     waiting = (entry for entry in entries(workspace) if entry.waiting())
     return [e for e in waiting if e.session == request["session"] or e.tag == request["tag"]]
 
 
-def enqueue(context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obstacle) -> Entry:
+def enqueue(
+    context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obstacle
+) -> QueuedLaunch:
     workspace = context.workspace
     run_id, archive = new_run_id(workspace), store_agent(workspace)
     session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
     context.pause(0)
     with in_tmux(tmux, session, archive, "wait", run_id) as (waiter, channel):
-        entry = Entry(
+        entry = QueuedLaunch(
             workspace,
             {
-                **order_of(run_id, request),
+                **run_spec(run_id, request),
                 "member": request["member"],
                 "queued": time.time(),
                 "waiter": waiter.identity(),
@@ -85,7 +89,7 @@ def enqueue(context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obs
 def main(archive: Path, run_id: str) -> None:
     with handoff.connect(run_id) as channel:
         given = channel.receive()
-        entry = Entry.load(Workspace.of_agent(archive), run_id)
+        entry = QueuedLaunch.load(Workspace.of_agent(archive), run_id)
         assert entry, "launch saves the record before it hands over the request"
         context = _Waiting(given["place"], given["request"]["secrets"])
         # The job gets what it would have got from the command that queued it, and not from tmux.
@@ -104,7 +108,7 @@ def main(archive: Path, run_id: str) -> None:
         _end(entry, {"state": "failed", "message": message, "hint": hint})
 
 
-def _launch_in_turn(context: _Waiting, entry: Entry, request: LaunchRequest) -> None:
+def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchRequest) -> None:
     tmux = Tmux(context.place, request["secrets"])
     while True:
         with exclusive(context, tmux):
@@ -121,12 +125,12 @@ def _launch_in_turn(context: _Waiting, entry: Entry, request: LaunchRequest) -> 
                 entry.save()
         context.show(f"{entry.tag} waits for {waits_for.text}")
         if not waits_for.process:
-            context.pause(_SECONDS_BETWEEN_LOOKS)
+            context.pause(_RECHECK_SECONDS)
         while waits_for.process and waits_for.process.alive():
             context.pause(_POLL)
 
 
-def _end(entry: Entry, ending: Ending) -> None:
+def _end(entry: QueuedLaunch, ending: Ending) -> None:
     entry.record["ending"] = ending
     entry.save()
 
@@ -143,7 +147,7 @@ class _Waiting(Context):
         self.secrets = secrets
         self.cancellable = self._cancelled = False
         self._shown = ""
-        for number in (STOP_NOTICE, signal.SIGINT, signal.SIGHUP):
+        for number in (STOP_SIGNAL, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._cancel)
 
     def notice(self, text: str) -> None:

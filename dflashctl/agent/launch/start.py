@@ -20,7 +20,7 @@ from ..common.protocol import Channel
 from ..common.text import some
 from ..store.checkout import Checkout
 from ..store.context import Context
-from ..store.runs import Run, RunRecord, history, note_turn, order_of
+from ..store.runs import Run, RunRecord, history, record_start_order, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..system.locks import locked, shared
@@ -55,7 +55,7 @@ def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, ru
     _keep_old_log(context, request["tag"])
     job = _job(context, archive, request, plan)
     with in_tmux(tmux, request["session"], archive, "supervise", run_id) as (supervisor, channel):
-        note_turn(context.workspace, run_id)
+        record_start_order(context.workspace, run_id)
         run = Run(context.workspace, _record(run_id, request, plan, supervisor))
         run.save()
         run.reserve_outcome()
@@ -150,7 +150,7 @@ def _job(context: Context, archive: Path, request: LaunchRequest, plan: Plan) ->
 
 def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process) -> RunRecord:
     return {
-        **order_of(run_id, request),
+        **run_spec(run_id, request),
         "python": str(plan.python),
         "copy_to": str(plan.copy_to) if plan.copy_to else None,
         # Not the default cache: its path may come from the laptop's environment.

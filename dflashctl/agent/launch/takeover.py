@@ -17,7 +17,7 @@ from ..system.processes import Process, all_processes, with_descendants
 from ..system.terminate import terminate
 from ..system.tmux import Pane, Tmux
 
-_VALUABLE_AFTER = 30 * 60
+_CONFIRM_AFTER = 30 * 60
 
 
 class Takeover:
@@ -66,8 +66,8 @@ class Takeover:
     def check(self) -> None:
         request, processes = self.request, all_processes()
         foreign = self._pane_processes(processes)
-        doomed = foreign.union(*(run.job(processes) for run in self.leaving))
-        if any(process.pid == os.getpid() for process in doomed):
+        to_end = foreign.union(*(run.job(processes) for run in self.leaving))
+        if any(process.pid == os.getpid() for process in to_end):
             raise UsageError(
                 f"this command runs inside what it would stop, in session {request['session']}",
                 "run it from another terminal, or pick another --session",
@@ -105,10 +105,10 @@ class Takeover:
                 f"{session} holds what dflashctl did not start: {some(labels) or 'a dead pane'}"
             )
         for run in self._own:
-            if run.tag != self.request["tag"] and _is_valuable(run):
+            if run.tag != self.request["tag"] and _is_long_running(run):
                 reasons.append(
                     f"{session} runs {run.tag}, which is healthy and has made progress for over "
-                    f"{_VALUABLE_AFTER // 60} minutes"
+                    f"{_CONFIRM_AFTER // 60} minutes"
                 )
         return reasons
 
@@ -137,9 +137,9 @@ def supervised_run(pane: Pane) -> Run | None:
     return Run.load(Workspace.of_agent(Path(words[-3])), words[-1])
 
 
-def _is_valuable(run: Run) -> bool:
+def _is_long_running(run: Run) -> bool:
     judge = Judge(run)
     if judge.status()["state"] != "running":
         return False
-    first, last = judge.health.pace.first_progress, judge.health.pace.last_progress
-    return first is not None and last is not None and last - first > _VALUABLE_AFTER
+    first, last = judge.analyzer.tracker.first_progress, judge.analyzer.tracker.last_progress
+    return first is not None and last is not None and last - first > _CONFIRM_AFTER

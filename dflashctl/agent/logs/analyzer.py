@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..common.text import redact
-from .error_events import Moment, Troubles, new_trouble
-from .patterns import TooSlow, compile_pattern, time_limit
-from .prefilter import Sieve
+from .error_events import ErrorEvents, Moment, new_event
+from .patterns import PatternTimeout, compile_pattern, time_limit
+from .prefilter import Prefilter
 from .progress import Parser, custom_parser, may_hold_progress, parse_progress
-from .progress_tracker import Pace, no_progress
+from .progress_tracker import ProgressTracker, no_progress
 from .reader import LogReader
 from .signatures import HINTS, identify
 from .tracebacks import MARKS, Tracebacks
@@ -34,24 +34,24 @@ _TAIL = 4096
 _TRIES = 200
 
 
-class Health:
+class LogAnalyzer:
     def __init__(self, pattern: str | None = None, secrets: Sequence[str] = ()) -> None:
-        self.pace, self.troubles, self.tracebacks = Pace(), Troubles(), Tracebacks()
+        self.tracker, self.errors, self.tracebacks = ProgressTracker(), ErrorEvents(), Tracebacks()
         self.lines = 0
         self.ending = ""
         self.pattern_too_slow = False
         self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
         self._secrets = secrets
         not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
-        self._sieve = Sieve([*HINTS, *MARKS, RESTART_LINE], not_finite)
+        self._prefilter = Prefilter([*HINTS, *MARKS, RESTART_LINE], not_finite)
 
     def feed(self, text: str, now: float | None = None) -> None:
         """Take in whole lines, which arrived at `now`."""
-        self.pace.last_output = now
+        self.tracker.last_output = now
         self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
-        suspects = self._sieve.suspects(text)
+        suspects = self._prefilter.suspects(text)
         if not suspects and self.tracebacks.idle:
-            self._skim(text, now)
+            self._scan_for_progress(text, now)
             return
         lines = text.replace("\r", "\n").split("\n")[:-1]
         index = start = 0  # of the first line that is not yet taken in
@@ -59,24 +59,24 @@ class Health:
             while index <= suspect and index < len(lines):
                 if index < suspect and self.tracebacks.idle:
                     end = start + sum(map(len, lines[index:suspect])) + suspect - index
-                    self._skim(text[start:end], now)
+                    self._scan_for_progress(text[start:end], now)
                     index, start = suspect, end
                     continue
                 line, end = lines[index], start + len(lines[index])
                 if line or text[end] == "\n":
-                    self._study(line, index == suspect, now)
+                    self._inspect(line, index == suspect, now)
                 self.lines += text[end] == "\n"
                 index, start = index + 1, end + 1
 
-    def glance(self, unfinished: str, now: float) -> None:
+    def peek(self, unfinished: str, now: float) -> None:
         """A bar's newest frame has no line end until the next one is drawn."""
         reading = self._limited(lambda parse: parse(unfinished)) if unfinished else None
         if reading and ("step" in reading or "aside" in reading):
-            self.pace.note(reading, now, self.lines + 1)
+            self.tracker.note(reading, now, self.lines + 1)
 
-    def _study(self, line: str, suspect: bool, now: float | None) -> None:
+    def _inspect(self, line: str, suspect: bool, now: float | None) -> None:
         if _RESTART.match(line):
-            self.pace, self.troubles = self.pace.after_restart(), Troubles()
+            self.tracker, self.errors = self.tracker.after_restart(), ErrorEvents()
             self.tracebacks = Tracebacks()
             return
         line = self._mask(line)
@@ -86,23 +86,23 @@ class Health:
             reading = self._limited(lambda parse: parse(line))
             # An error that names its step is no sign of life.
             if reading and (reading.get("bar") or not suspect or not identify(placement.body)):
-                self.pace.note(reading, now, self.lines + 1)
+                self.tracker.note(reading, now, self.lines + 1)
         if suspect or placement.inside:
-            at = Moment(self.lines + 1, self.pace.headway, now)
-            self.troubles.note(line, placement, self.tracebacks, at)
+            at = Moment(self.lines + 1, self.tracker.headway, now)
+            self.errors.note(line, placement, self.tracebacks, at)
 
-    def _skim(self, text: str, now: float | None) -> None:
+    def _scan_for_progress(self, text: str, now: float | None) -> None:
         self.lines += text.count("\n")
         if text and (self._custom or may_hold_progress(text)):
             for reading in self._limited(lambda parse: _last_readings(text, parse)):
-                self.pace.note(reading, now)
+                self.tracker.note(reading, now)
 
     def _limited(self, work: Callable[[Parser], Any]) -> Any:
         if self._custom and not self.pattern_too_slow:
             try:
                 with time_limit():
                     return work(self._custom)
-            except TooSlow:
+            except PatternTimeout:
                 self.pattern_too_slow = True
         return work(parse_progress)
 
@@ -128,7 +128,7 @@ def _last_readings(text: str, parse: Parser) -> list[Any]:
     return readings[::-1]
 
 
-class LogHealth(Health):
+class FileAnalyzer(LogAnalyzer):
     """The health of a file that grows."""
 
     def __init__(
@@ -145,10 +145,14 @@ class LogHealth(Health):
         if snapshot:
             self.reader = LogReader(locate, snapshot["offset"], snapshot.get("mark"))
             self.lines = snapshot["lines"]
-            known = {f.name: snapshot[f.name] for f in fields(Pace) if f.name in snapshot}
-            self.pace = Pace(**known | {"progress": no_progress() | snapshot["progress"]})
+            known = {
+                f.name: snapshot[f.name] for f in fields(ProgressTracker) if f.name in snapshot
+            }
+            self.tracker = ProgressTracker(
+                **known | {"progress": no_progress() | snapshot["progress"]}
+            )
             if "troubles" in snapshot:
-                self.troubles = Troubles(**snapshot["troubles"])
+                self.errors = ErrorEvents(**snapshot["troubles"])
                 self.tracebacks = Tracebacks(**snapshot["tracebacks"])
                 self.pattern_too_slow, self.ending = (
                     snapshot["pattern_too_slow"],
@@ -167,8 +171,8 @@ class LogHealth(Health):
             if on_text:
                 on_text(text)
         if (unfinished := self.reader.unfinished()) != self._unfinished:
-            self._unfinished, self.pace.last_output = unfinished, self._arrival(now)
-            self.glance(unfinished, self._arrival(now))
+            self._unfinished, self.tracker.last_output = unfinished, self._arrival(now)
+            self.peek(unfinished, self._arrival(now))
         self._following = True
 
     def snapshot(self) -> dict[str, Any]:
@@ -177,8 +181,8 @@ class LogHealth(Health):
             "offset": self.reader.offset,
             "mark": self.reader.mark,
             "lines": self.lines,
-            **asdict(self.pace),
-            "troubles": asdict(self.troubles),
+            **asdict(self.tracker),
+            "troubles": asdict(self.errors),
             "tracebacks": asdict(self.tracebacks),
             "ending": self.ending,
             "pattern_too_slow": self.pattern_too_slow,
@@ -189,11 +193,11 @@ class LogHealth(Health):
         return now if self._following else min(now, self.reader.modified)
 
     def _adopt_format_1(self, snapshot: dict[str, Any]) -> None:
-        self.pace.moved = self.pace.last_output = self.pace.last_progress
+        self.tracker.moved = self.tracker.last_output = self.tracker.last_progress
         for crash in filter(None, [*snapshot["dead_threads"], snapshot["last_exception"]]):
             message = crash["exception"] or ""
             known = identify(message)
             kind = known[0].id if known else None
-            trouble = new_trouble(kind, message, None, Moment(crash["line"], 0, None))
-            trouble["thread"], trouble["fatal"] = crash["thread"], bool(crash["thread"])
-            self.troubles.found.append(trouble)
+            event = new_event(kind, message, None, Moment(crash["line"], 0, None))
+            event["thread"], event["fatal"] = crash["thread"], bool(crash["thread"])
+            self.errors.found.append(event)

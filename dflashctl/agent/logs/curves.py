@@ -9,7 +9,7 @@ from ..common.messages import Curves, Point
 from .analyzer import RESTART_LINE
 from .patterns import compile_pattern, time_limit
 from .progress import custom_parser, parse_progress
-from .progress_tracker import Pace
+from .progress_tracker import ProgressTracker
 from .reader import LogReader, split_lines
 
 # A longer stretch of log is sampled, at this many evenly spaced places.
@@ -24,7 +24,7 @@ class CurveReader:
         self._locate, self._points = locate, points
         self._reader = LogReader(locate)
         self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
-        self._pace = Pace()
+        self._tracker = ProgressTracker()
         self._loss, self._rate = _Series(points), _Series(points)
         self._readings = 0
         self._first_epoch: int | None = None
@@ -64,25 +64,25 @@ class CurveReader:
 
     def _note(self, line: str) -> None:
         if line.startswith(RESTART_LINE):
-            self._pace, self._restarted = self._pace.after_restart(), True
-        reading, pace = (self._custom or parse_progress)(line), self._pace
+            self._tracker, self._restarted = self._tracker.after_restart(), True
+        reading, tracker = (self._custom or parse_progress)(line), self._tracker
         if not reading:
             return
-        laps, last = pace.laps, pace.progress["total_steps"] or pace.step or 0
-        pace.note(reading, None)
-        if "epoch" in reading and not pace.counts_in_lines:
+        laps, last = tracker.laps, tracker.progress["total_steps"] or tracker.step or 0
+        tracker.note(reading, None)
+        if "epoch" in reading and not tracker.counts_in_lines:
             if self._first_epoch is None:
                 self._first_epoch = reading["epoch"]
             done = reading["epoch"] - self._first_epoch
             self._earlier_laps = done * reading.get("total_steps", last)
-        elif pace.laps > laps and self._readings:
+        elif tracker.laps > laps and self._readings:
             self._earlier_laps += last
         loss, rate = reading.get("loss"), reading.get("tokens_per_s")
         # At 0, an epoch's bar still shows the loss of the one before.
         if (loss is None and rate is None) or (reading.get("bar") and not reading["step"]):
             return
         self._readings += 1
-        step = self._readings if pace.step is None else self._earlier_laps + pace.step
+        step = self._readings if tracker.step is None else self._earlier_laps + tracker.step
         for series, value in ((self._loss, loss), (self._rate, rate)):
             if self._restarted:
                 series.rewind(step)
@@ -94,8 +94,8 @@ class CurveReader:
 class _Series:
     """Neighbouring readings are averaged, more of them as the run gets longer."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._width = most, 1
+    def __init__(self, limit: int) -> None:
+        self._limit, self._width = limit, 1
         self._buckets: list[tuple[int, float, int]] = []  # last step, sum, count
 
     def add(self, step: int, value: float) -> None:
@@ -103,7 +103,7 @@ class _Series:
         if count < self._width or step == last:
             self._buckets[-1] = (step, total + value, count + 1)
             return
-        if len(self._buckets) >= self._most:
+        if len(self._buckets) >= self._limit:
             pairs = zip(self._buckets[::2], self._buckets[1::2])
             odd = self._buckets[-1:] if len(self._buckets) % 2 else []
             self._buckets = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs] + odd

@@ -6,15 +6,15 @@ import re
 import shlex
 
 from ..common.messages import Finding
-from .analyzer import Health
-from .error_events import Trouble, is_lasting
+from .analyzer import LogAnalyzer
+from .error_events import ErrorEvent, is_lasting
 from .failures import FAILURES
 from .prefilter import shape
-from .signatures import ECHO
+from .signatures import SECONDARY
 
 # In units of headway: the job got past a trouble, or is so far past that no rank was just late.
-_CARRIED_ON = 2
-_LONG_PAST = 8
+_RECOVERED_AFTER = 2
+_UNRELATED_AFTER = 8
 # An unknown exception further than this from the log's end is one that the job carried on from.
 _LINES_AFTER_A_FATAL_EXCEPTION = 50
 _BAD_LOSSES = 5
@@ -48,59 +48,61 @@ def as_warning(found: Finding) -> Finding:
     return {**found, "severity": "warning"}
 
 
-def is_degraded(health: Health) -> bool:
+def is_degraded(analyzer: LogAnalyzer) -> bool:
     """Whether the log proves that the job is broken, though it may still run."""
-    return health.troubles.has_dead_thread or health.pace.bad_losses >= _BAD_LOSSES
+    return analyzer.errors.has_dead_thread or analyzer.tracker.bad_losses >= _BAD_LOSSES
 
 
-def open_troubles(health: Health, failed: bool = False) -> list[Trouble]:
+def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]:
     """Those that the job has not got past. `failed` says that something did end it."""
-    troubles = [t for t in health.troubles.found if _role(t) != "warning"]
+    errors = [t for t in analyzer.errors.found if _role(t) != "warning"]
 
-    def since(trouble: Trouble) -> int:
-        return health.pace.headway - trouble["headway"]
+    def since(event: ErrorEvent) -> int:
+        return analyzer.tracker.headway - event["headway"]
 
-    last = [t for t in troubles if since(t) < _CARRIED_ON]
-    if not any(health.lines - t["last_line"] < _LINES_AFTER_A_FATAL_EXCEPTION for t in last):
+    last = [t for t in errors if since(t) < _RECOVERED_AFTER]
+    if not any(analyzer.lines - t["last_line"] < _LINES_AFTER_A_FATAL_EXCEPTION for t in last):
         last = [t for t in last if t["id"]]
     # When only consequences are left, their cause lies a little further back: other ranks go on
     # for a step or two, and a buffered stdout is written after the traceback.
-    recent = [t for t in troubles if _CARRIED_ON <= since(t) <= _LONG_PAST and not is_lasting(t)]
-    if (last or failed) and all(_is_echo(t) or _role(t) == "follows" for t in last):
+    recent = [
+        t for t in errors if _RECOVERED_AFTER <= since(t) <= _UNRELATED_AFTER and not is_lasting(t)
+    ]
+    if (last or failed) and all(_is_secondary(t) or _role(t) == "follows" for t in last):
         last += recent[-1:]
     if last:
         last += [t for t in recent if _role(t) == "follows"]
     kept = set(map(id, last))
-    return [t for t in troubles if t["fatal"] or id(t) in kept]
+    return [t for t in errors if t["fatal"] or id(t) in kept]
 
 
 def diagnose(
-    health: Health, python: str = "python3", ended: bool = True, failed: bool = False
+    analyzer: LogAnalyzer, python: str = "python3", ended: bool = True, failed: bool = False
 ) -> list[Finding]:
-    troubles = open_troubles(health, failed)
-    causes = [t for t in troubles if not _is_echo(t)]
-    errors = [_finding(trouble, python) for trouble in causes or troubles[:1]]
-    guessed = [found for found, trouble in zip(errors, causes) if trouble["guessed"]]
+    events = open_errors(analyzer, failed)
+    causes = [t for t in events if not _is_secondary(t)]
+    errors = [_finding(event, python) for event in causes or events[:1]]
+    guessed = [found for found, event in zip(errors, causes) if event["guessed"]]
     for found in guessed if len(set(map(_kind, guessed))) > 1 else ():
         found["advice"] += "; tracebacks are interleaved here, so check which thread had which"
-    if health.pace.bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
+    if analyzer.tracker.bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
         diverged = finding("diverged", "the loss is NaN or infinite, and has stayed so")
-        errors.append({**diverged, "line": health.pace.first_bad_line})
-    lasting = [t for t in health.troubles.found if is_lasting(t) and t not in troubles]
-    warnings = [as_warning(_finding(trouble, python)) for trouble in lasting]
-    if health.pattern_too_slow:
+        errors.append({**diverged, "line": analyzer.tracker.first_bad_line})
+    lasting = [t for t in analyzer.errors.found if is_lasting(t) and t not in events]
+    warnings = [as_warning(_finding(event, python)) for event in lasting]
+    if analyzer.pattern_too_slow:
         warnings.append(finding("pattern-too-slow", "`progress_pattern` never finished on a line"))
     return _fold(_causes_first(errors) + warnings)
 
 
-def _role(trouble: Trouble) -> str:
-    failure = FAILURES.get(trouble["id"] or "")
+def _role(event: ErrorEvent) -> str:
+    failure = FAILURES.get(event["id"] or "")
     return failure.role if failure else "cause"
 
 
-def _is_echo(trouble: Trouble) -> bool:
-    message = trouble["message"]
-    return not (trouble["id"] or trouble["thread"]) and bool(ECHO.search(message, shape(message)))
+def _is_secondary(event: ErrorEvent) -> bool:
+    message = event["message"]
+    return not (event["id"] or event["thread"]) and bool(SECONDARY.search(message, shape(message)))
 
 
 def _causes_first(errors: list[Finding]) -> list[Finding]:
@@ -133,23 +135,23 @@ def _kind(found: Finding) -> object:
     return shape(found["message"]) if found["id"] in ("exception", "thread-died") else found["id"]
 
 
-def _finding(trouble: Trouble, python: str) -> Finding:
-    unknown = "exception" if trouble["thread"] in (None, "MainThread") else "thread-died"
-    kind = trouble["id"] if trouble["id"] in FAILURES else unknown
-    message = trouble["message"] or "a traceback that was cut short"
-    found = finding(kind or unknown, message, _closer_advice(trouble, python))
-    found["line"], found["thread"] = trouble["line"], trouble["thread"]
-    found["count"] = trouble["repeats"]
-    found["ranks"] = [] if trouble["rank"] is None else [trouble["rank"]]
+def _finding(event: ErrorEvent, python: str) -> Finding:
+    unknown = "exception" if event["thread"] in (None, "MainThread") else "thread-died"
+    kind = event["id"] if event["id"] in FAILURES else unknown
+    message = event["message"] or "a traceback that was cut short"
+    found = finding(kind or unknown, message, _specific_advice(event, python))
+    found["line"], found["thread"] = event["line"], event["thread"]
+    found["count"] = event["repeats"]
+    found["ranks"] = [] if event["rank"] is None else [event["rank"]]
     return found
 
 
-def _closer_advice(trouble: Trouble, python: str) -> str | None:
+def _specific_advice(event: ErrorEvent, python: str) -> str | None:
     """Where the message itself says which of the next steps applies."""
-    message = trouble["message"]
-    if trouble["id"] == "cuda-oom":
+    message = event["message"]
+    if event["id"] == "cuda-oom":
         return _memory_advice(message)
-    if trouble["id"] or not (missing := _MISSING_MODULE.search(message)):
+    if event["id"] or not (missing := _MISSING_MODULE.search(message)):
         return None
     install = f"{shlex.quote(python)} -m pip install"
     if package := _PACKAGES.get(missing[1]):

@@ -11,13 +11,13 @@ from typing import NamedTuple, TypedDict
 
 from .failures import FAILURES, Failure
 from .prefilter import shape
-from .signatures import EXCUSE_AFTER, EXCUSE_BEFORE, identify, is_quoted
+from .signatures import HARMLESS_AFTER, HARMLESS_BEFORE, identify, is_quoted
 from .tracebacks import Origin, Placement, Tracebacks, is_source, rank_of
 
-MOST_THREADS = 100
-_MOST_OTHERS = 100
-_LONGEST_MESSAGE = 800
-_BEFORE_THE_WORDING = 200
+MAX_THREADS = 100
+_MAX_OTHER_EVENTS = 100
+_MAX_MESSAGE_LENGTH = 800
+_CONTEXT_LENGTH = 200
 # How far an excuse reaches, and how far after its exception a message may still go on.
 _NEARBY_LINES = 4
 # What torch and others log at the level of a warning, they have caught.
@@ -27,7 +27,7 @@ _WARNED = re.compile(r":\d+: [A-Z]\w{0,40}Warning: ")
 _UNCAUGHT = re.compile(r"\[rank\d+\]: Traceback")
 
 
-class Trouble(TypedDict):
+class ErrorEvent(TypedDict):
     id: str | None  # of the failure, if it is a known one
     line: int
     last_line: int
@@ -49,36 +49,36 @@ class Moment(NamedTuple):
 
 
 @dataclass
-class Troubles:
-    found: list[Trouble] = field(default_factory=list)
+class ErrorEvents:
+    found: list[ErrorEvent] = field(default_factory=list)
     excused_until: int = 0
     excused_serial: int | None = None
 
     @property
     def has_dead_thread(self) -> bool:
-        return any(trouble["thread"] for trouble in self.found)
+        return any(event["thread"] for event in self.found)
 
     def note(self, line: str, placement: Placement, tracebacks: Tracebacks, at: Moment) -> None:
         shaped, rank = shape(line), rank_of(line)
         for origin in placement.opens:
             self._open(origin, line, at)
         for origin, text in placement.exceptions:
-            if trouble := self._of(origin):
-                trouble["guessed"] = origin["overlaps"]
-                self._explain(trouble, text, at)
+            if event := self._of(origin):
+                event["guessed"] = origin["overlaps"]
+                self._explain(event, text, at)
         if placement.opens or placement.exceptions:
             return
         body = placement.body
         if not placement.inside or not is_source(body):
-            if EXCUSE_BEFORE.search(body, shaped):
+            if HARMLESS_BEFORE.search(body, shaped):
                 self.excused_until = at.line + _NEARBY_LINES
                 return
-            if not tracebacks.open and EXCUSE_AFTER.search(body, shaped):
-                self._excuse(at, rank)
+            if not tracebacks.open and HARMLESS_AFTER.search(body, shaped):
+                self._drop_recent(at, rank)
                 return
         latest = tracebacks.latest(rank)
-        if placement.inside and not tracebacks.open and (trouble := self._of(latest)):
-            trouble["last_line"] = at.line
+        if placement.inside and not tracebacks.open and (event := self._of(latest)):
+            event["last_line"] = at.line
         if not (known := identify(body)):
             return
         failure, start = known
@@ -102,71 +102,71 @@ class Troubles:
         if not fatal and (at.line <= self.excused_until or _CAUGHT.match(line)):
             self.excused_until, self.excused_serial = 0, origin["serial"]
             return
-        if thread and sum(bool(trouble["thread"]) for trouble in self.found) >= MOST_THREADS:
+        if thread and sum(bool(event["thread"]) for event in self.found) >= MAX_THREADS:
             return
-        trouble = new_trouble(None, "", origin["rank"], at)
-        trouble["thread"], trouble["serial"], trouble["fatal"] = thread, origin["serial"], fatal
-        self._keep(trouble)
+        event = new_event(None, "", origin["rank"], at)
+        event["thread"], event["serial"], event["fatal"] = thread, origin["serial"], fatal
+        self._keep(event)
 
-    def _of(self, origin: Origin | None) -> Trouble | None:
+    def _of(self, origin: Origin | None) -> ErrorEvent | None:
         serial = origin["serial"] if origin else -1
         return next((t for t in reversed(self.found) if t["serial"] == serial), None)
 
-    def _explain(self, trouble: Trouble, exception: str, at: Moment) -> None:
+    def _explain(self, event: ErrorEvent, exception: str, at: Moment) -> None:
         """Of a chain, the first known failure counts, and else the last exception."""
-        trouble["last_line"], trouble["headway"] = at.line, at.headway
-        if trouble["id"]:
+        event["last_line"], event["headway"] = at.line, at.headway
+        if event["id"]:
             return
         known = identify(exception)
         if known and known[0].role != "warning":
-            trouble["id"] = known[0].id
-        trouble["message"] = _excerpt(exception, known[1] if known else 0)
-        if not trouble["thread"]:
-            trouble["line"] = at.line
+            event["id"] = known[0].id
+        event["message"] = _excerpt(exception, known[1] if known else 0)
+        if not event["thread"]:
+            event["line"] = at.line
 
     def _name_open(self, failure: Failure, message: str, among: Tracebacks, at: Moment) -> None:
         """A wording amid unfinished tracebacks: in a failed assert, or torn from its exception."""
-        troubles = [t for t in map(self._of, [*among.closed[-1:], *among.open]) if t]
-        torn = (t for t in troubles if not t["id"] and ": " not in t["message"].rstrip(": "))
-        if trouble := next(torn, None):
-            trouble["id"], trouble["message"] = failure.id, message
-        elif troubles:
+        errors = [t for t in map(self._of, [*among.closed[-1:], *among.open]) if t]
+        torn = (t for t in errors if not t["id"] and ": " not in t["message"].rstrip(": "))
+        if event := next(torn, None):
+            event["id"], event["message"] = failure.id, message
+        elif errors:
             self._add(failure, message, None, at)
 
     def _go_on(
         self, origin: Origin, failure: Failure, message: str, quoted: bool, at: Moment
     ) -> None:
         """A wording just after an exception is the rest of its message, if that named no cause."""
-        trouble = self._of(origin)
+        event = self._of(origin)
         if quoted or origin["serial"] == self.excused_serial:
             return
-        if trouble and not trouble["id"] and trouble["headway"] == at.headway:
+        if event and not event["id"] and event["headway"] == at.headway:
             if failure.role != "follows":
-                trouble["id"], trouble["message"] = failure.id, message
+                event["id"], event["message"] = failure.id, message
                 return
-        elif trouble and trouble["id"] == failure.id:
+        elif event and event["id"] == failure.id:
             return
         self._add(failure, message, origin["rank"], at)
 
     def _add(self, failure: Failure, message: str, rank: int | None, at: Moment) -> None:
         lasting = failure.role in ("warning", "lingers")
-        for trouble in self.found:
-            same = (trouble["id"], trouble["rank"], trouble["serial"]) == (failure.id, rank, None)
-            if same and (lasting or trouble["headway"] == at.headway):
-                trouble["repeats"] += 1
-                trouble["last_line"], trouble["headway"] = at.line, at.headway
+        for event in self.found:
+            same = (event["id"], event["rank"], event["serial"]) == (failure.id, rank, None)
+            if same and (lasting or event["headway"] == at.headway):
+                event["repeats"] += 1
+                event["last_line"], event["headway"] = at.line, at.headway
                 return
-        self._keep(new_trouble(failure.id, message, rank, at))
+        self._keep(new_event(failure.id, message, rank, at))
 
-    def _keep(self, trouble: Trouble) -> None:
-        self.found.append(trouble)
+    def _keep(self, event: ErrorEvent) -> None:
+        self.found.append(event)
         others = [t for t in self.found if not t["thread"] and not is_lasting(t)]
-        if len(others) > _MOST_OTHERS:
+        if len(others) > _MAX_OTHER_EVENTS:
             # One that the job got past; else one from the middle, between cause and last words.
-            passed = (t for t in others if t["headway"] < trouble["headway"] and not t["fatal"])
-            self.found.remove(next(passed, others[_MOST_OTHERS // 2]))
+            passed = (t for t in others if t["headway"] < event["headway"] and not t["fatal"])
+            self.found.remove(next(passed, others[_MAX_OTHER_EVENTS // 2]))
 
-    def _excuse(self, at: Moment, rank: int | None) -> None:
+    def _drop_recent(self, at: Moment, rank: int | None) -> None:
         self.excused_until = 0
         self.found = [
             t
@@ -178,13 +178,13 @@ class Troubles:
         ]
 
 
-def is_lasting(trouble: Trouble) -> bool:
+def is_lasting(event: ErrorEvent) -> bool:
     """Whether it is still worth a word after the job has carried on."""
-    failure = FAILURES.get(trouble["id"] or "")
-    return bool(failure and not trouble["serial"] and failure.role in ("warning", "lingers"))
+    failure = FAILURES.get(event["id"] or "")
+    return bool(failure and not event["serial"] and failure.role in ("warning", "lingers"))
 
 
-def new_trouble(kind: str | None, message: str, rank: int | None, at: Moment) -> Trouble:
+def new_event(kind: str | None, message: str, rank: int | None, at: Moment) -> ErrorEvent:
     return {
         "id": kind,
         "line": at.line,
@@ -204,4 +204,4 @@ def new_trouble(kind: str | None, message: str, rank: int | None, at: Moment) ->
 def _excerpt(line: str, start: int) -> str:
     """The part of a line around its wording, without a bar that it was glued to."""
     bar_end = line.rfind("]", 0, start) + 1 if "%|" in line[:start] else 0
-    return line[max(bar_end, start - _BEFORE_THE_WORDING) :][:_LONGEST_MESSAGE].strip()
+    return line[max(bar_end, start - _CONTEXT_LENGTH) :][:_MAX_MESSAGE_LENGTH].strip()

@@ -13,7 +13,7 @@ class Failure(NamedTuple):
     id: str
     meaning: str
     advice: str
-    wordings: tuple[str, ...] = ()
+    signatures: tuple[str, ...] = ()
     # "freed": once the card, disk or port is free again.
     restart: Literal["no", "yes", "once", "freed"] = "no"
     # "follows": usually the consequence of another error. "lingers": still worth a warning when
@@ -21,11 +21,15 @@ class Failure(NamedTuple):
     role: Literal["cause", "follows", "lingers", "warning"] = "cause"
 
 
-_READ_IT = "read its traceback (of a run: dflashctl watch --once --grep Traceback)"
+_READ_TRACEBACK = "read its traceback (of a run: dflashctl watch --once --grep Traceback)"
 
 IN_THE_LOG = (
-    Failure("thread-died", "A thread died, of no cause that is listed here.", _READ_IT, (), "yes"),
-    Failure("exception", "Any other traceback that the job did not carry on from.", _READ_IT),
+    Failure(
+        "thread-died", "A thread died, of no cause that is listed here.", _READ_TRACEBACK, (), "yes"
+    ),
+    Failure(
+        "exception", "Any other traceback that the job did not carry on from.", _READ_TRACEBACK
+    ),
     Failure(
         "fx-trace-race",
         "One thread called compiled code while another was tracing.",
@@ -416,7 +420,7 @@ ON_THE_HOST = (
 FAILURES = {failure.id: failure for failure in (*IN_THE_LOG, *ON_THE_HOST)}
 
 # Exceptions that only report another process's death. They are shown when nothing else is.
-ECHOES = (
+SECONDARY_ERRORS = (
     *("ChildFailedError", "ProcessExitedException", "CalledProcessError", "SignalException"),
     *("Connection closed by peer", "Connection reset by peer", "BrokenPipeError"),
     *("DataLoader worker ...exited unexpectedly", "NCCL communicator was aborted"),
@@ -424,11 +428,11 @@ ECHOES = (
 )
 
 # Each makes an error harmless: on its own line, and in the lines that come after or before it.
-EXCUSES_WHAT_FOLLOWS = (
+HARMLESS_IF_BEFORE = (
     *("error during autotuning", "Exception ...for benchmark choice", "Exception ignored "),
     *("--- Logging error ---", "WON'T CONVERT"),
 )
-EXCUSES_WHAT_CAME_BEFORE = (
+HARMLESS_IF_AFTER = (
     *("Ignoring this choice", "Retrying in ", "Trying to resume download", ", retrying"),
     *("; retrying", ". Retrying", "^Retrying", "will retry", "skipping batch"),
     "attempting to recover from OOM",

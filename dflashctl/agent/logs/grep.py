@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .tracebacks import Tracebacks
 
-_LONGEST_TRACEBACK = 2000
+_MAX_TRACEBACK_LINES = 2000
 
 
 class Shown(NamedTuple):
@@ -23,7 +23,9 @@ class Filter:
     def __init__(self, patterns: Sequence[re.Pattern[str]]) -> None:
         self._patterns = patterns
         self.tracebacks = Tracebacks()
-        self._held: deque[str] = deque(maxlen=_LONGEST_TRACEBACK)  # the block, until a line matches
+        self._held: deque[str] = deque(
+            maxlen=_MAX_TRACEBACK_LINES
+        )  # the block, until a line matches
         self._gap: list[str] = []  # unshown lines since then, which a chained exception may claim
         self._showing = False
 
@@ -62,7 +64,7 @@ class Tail:
 
     def add(self, shown: Shown) -> None:
         if shown.continues:
-            if len(self._traceback) < _LONGEST_TRACEBACK:
+            if len(self._traceback) < _MAX_TRACEBACK_LINES:
                 self._traceback += shown.lines
             return
         if self._after_frame and shown.is_frame and self._entries:

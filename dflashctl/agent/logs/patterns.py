@@ -13,7 +13,7 @@ from ..common.errors import UsageError
 _SECONDS = 10
 
 
-class TooSlow(UsageError):
+class PatternTimeout(UsageError):
     pass
 
 
@@ -31,7 +31,7 @@ def time_limit() -> Iterator[None]:
     """Keep a pattern that backtracks without end from spinning on the host."""
 
     def refuse(*_: object) -> None:
-        raise TooSlow(
+        raise PatternTimeout(
             f"a pattern took over {_SECONDS} s on one piece of the log",
             "remove nested repeats such as (a+)+ from it",
         )

@@ -19,7 +19,7 @@ def shape(text: str) -> bytes:
     return text.encode(errors="replace").translate(_FOLDED, _DROPPED)
 
 
-class Sieve:
+class Prefilter:
     def __init__(self, texts: Iterable[str], pattern: bytes) -> None:
         """It catches each line that holds one of `texts`, or whose shape matches `pattern`."""
         hints = set(map(shape, texts))

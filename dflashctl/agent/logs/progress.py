@@ -42,9 +42,11 @@ _BAR = re.compile(
 )
 _BAR_RATE = re.compile(r"(\d{1,9}\.?\d{0,9})(?:(it|steps?|batch|ba)/s|s/(?:it|step|batch|ba))")
 _TRAINING = re.compile(r"train|epoch|step|iter|tun(?:e|ing)|^[\W\d]*$|^\[rank\d+\]\W*$", re.I)
-_CHORE = re.compile(r"load|fetch|map\b|tokeniz|generat|sanity|predict|sav|writ|process|split", re.I)
+_NOT_TRAINING = re.compile(
+    r"load|fetch|map\b|tokeniz|generat|sanity|predict|sav|writ|process|split", re.I
+)
 _HINTS = ("step", "loss", "Step", "Loss", "STEP", "LOSS", "%|", "it [")
-_LONGEST = 4096
+_MAX_LINE_LENGTH = 4096
 
 
 class Reading(TypedDict, total=False):
@@ -69,7 +71,7 @@ def parse_progress(line: str) -> Reading:
     """What the line states, which is nothing unless it is a progress line."""
     if not may_hold_progress(line):
         return {}
-    line = line[:_LONGEST]
+    line = line[:_MAX_LINE_LENGTH]
     if bar := _BAR.search(line):
         glued = _parse_text(line[bar.end() :])
         return glued if "loss" in glued and "step" in glued else _with(_parse_bar(bar), glued)
@@ -80,7 +82,7 @@ def custom_parser(pattern: re.Pattern[str]) -> Parser:
     """For a pattern with any of the groups `step`, `total`, `loss` and `tokens_per_s`."""
 
     def parse(line: str) -> Reading:
-        found = pattern.search(line[:_LONGEST])
+        found = pattern.search(line[:_MAX_LINE_LENGTH])
         values = {}
         for name, text in found.groupdict().items() if found else ():
             with suppress(ValueError, AttributeError):
@@ -130,7 +132,7 @@ def _parse_bar(bar: re.Match[str]) -> Reading:
     label, done, total = bar.string[: bar.start()], bar[1] or bar[3], bar[2]
     reading, rate = _measures(bar[4]), _BAR_RATE.search(bar[4])
     counts_steps = done.isdigit() and (total or "0").isdigit() and "B/s" not in bar[4]
-    named = "loss" in reading or (_TRAINING.search(label) and not _CHORE.search(label))
+    named = "loss" in reading or (_TRAINING.search(label) and not _NOT_TRAINING.search(label))
     if not counts_steps or not named or _EVALUATION.search(label) or "examples/s" in bar[4]:
         return {"aside": f"{label[:100]}{done}"}
     reading["step"], reading["bar"] = int(done), True

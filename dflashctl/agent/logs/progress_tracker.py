@@ -13,7 +13,7 @@ _KEPT_GAPS = 15
 _UNTYPICAL_GAPS = 2
 _SECONDS_BETWEEN_MARKS = 10.0
 _KEPT_MARKS = 30
-_SHORTEST_SPAN = 1.0
+_MIN_SPAN = 1.0
 # A bar redraws one NaN many times, and each rank may print it. Past the first few, a NaN that
 # comes with no step of its own counts only this long after the last.
 _BAD_LOSSES_AT_ONCE = 2
@@ -32,7 +32,7 @@ def no_progress() -> Progress:
 
 
 @dataclass
-class Pace:
+class ProgressTracker:
     """Times are Unix times, and None for a file that is read after the fact."""
 
     progress: Progress = field(default_factory=no_progress)
@@ -60,11 +60,11 @@ class Pace:
         return bool(total and self.step is not None and self.step >= total)
 
     @property
-    def usual_gap(self) -> float:
+    def median_gap(self) -> float:
         return sorted(self.gaps)[len(self.gaps) // 2]
 
-    def after_restart(self) -> Pace:
-        return Pace(
+    def after_restart(self) -> ProgressTracker:
+        return ProgressTracker(
             progress={**self.progress, "steps_per_s": None, "eta_seconds": None},
             first_progress=self.first_progress,
             last_output=self.last_output,
@@ -152,7 +152,7 @@ class Pace:
         if not self.marks or now - self.marks[-1][0] >= _SECONDS_BETWEEN_MARKS:
             self.marks = [*self.marks, (now, step)][-_KEPT_MARKS:]
         then, earlier = self.marks[0]
-        moved = now - then >= _SHORTEST_SPAN and step > earlier
+        moved = now - then >= _MIN_SPAN and step > earlier
         return (step - earlier) / (now - then) if moved else None
 
     def _arrive(self, now: float | None) -> None:

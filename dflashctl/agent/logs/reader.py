@@ -13,7 +13,7 @@ from ..common.text import clean_bytes
 
 CHUNK = 1 << 18
 # A longer line is handed on in pieces.
-_LONGEST_LINE = 1 << 16
+_MAX_LINE_LENGTH = 1 << 16
 _MARKED_BYTES = 256
 LINE = re.compile(r"([^\r\n]*)([\r\n])")
 
@@ -109,9 +109,9 @@ def _cut(data: bytes, final: bool) -> tuple[int, str]:
         return whole, _decode(data[:whole])
     if final and data:
         return len(data), _decode(data).rstrip("\r") + "\n"
-    if len(data) > _LONGEST_LINE:
+    if len(data) > _MAX_LINE_LENGTH:
         # The end waits for the next piece, in case an error is glued to it.
-        used = len(data) - _LONGEST_LINE // 2
+        used = len(data) - _MAX_LINE_LENGTH // 2
         return used, _decode(data[:used]) + "\r"
     return 0, ""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from .failures import ECHOES, EXCUSES_WHAT_CAME_BEFORE, EXCUSES_WHAT_FOLLOWS, IN_THE_LOG, Failure
+from .failures import HARMLESS_IF_AFTER, HARMLESS_IF_BEFORE, IN_THE_LOG, SECONDARY_ERRORS, Failure
 from .prefilter import shape
 
 _SAMPLE = re.compile(
@@ -18,48 +18,48 @@ _ALARM = re.compile(r"error|fatal|critical|exception|warn|what\(\)", re.IGNORECA
 _LOOK_BACK = 400
 
 
-def regex_of(wording: str) -> str:
+def regex_of(signature: str) -> str:
     """In the syntax that both Python and `grep -E` read."""
-    parts = (re.sub(r"[][\\.*+?(){}|]", r"\\\g<0>", part) for part in wording.split("..."))
+    parts = (re.sub(r"[][\\.*+?(){}|]", r"\\\g<0>", part) for part in signature.split("..."))
     return ".{0,120}".join(parts)
 
 
-def hint_of(wording: str) -> str:
+def hint_of(signature: str) -> str:
     """Text that every line with this wording holds."""
-    return max(wording.strip("^$").split("..."), key=len)
+    return max(signature.strip("^$").split("..."), key=len)
 
 
-class Wordings:
-    def __init__(self, wordings: Iterable[str]) -> None:
-        self._wordings = [(shape(hint_of(wording)), wording) for wording in wordings]
+class Signatures:
+    def __init__(self, signatures: Iterable[str]) -> None:
+        self._signatures = [(shape(hint_of(signature)), signature) for signature in signatures]
 
     def search(self, line: str, shaped: bytes) -> re.Match[str] | None:
-        for hint, wording in self._wordings:
-            if hint in shaped and (found := re.search(regex_of(wording), line, re.IGNORECASE)):
+        for hint, signature in self._signatures:
+            if hint in shaped and (found := re.search(regex_of(signature), line, re.IGNORECASE)):
                 return found
         return None
 
 
-ECHO = Wordings(ECHOES)
-EXCUSE_BEFORE = Wordings(EXCUSES_WHAT_FOLLOWS)
-EXCUSE_AFTER = Wordings(EXCUSES_WHAT_CAME_BEFORE)
-_KNOWN = [(failure, Wordings(failure.wordings)) for failure in IN_THE_LOG]
+SECONDARY = Signatures(SECONDARY_ERRORS)
+HARMLESS_BEFORE = Signatures(HARMLESS_IF_BEFORE)
+HARMLESS_AFTER = Signatures(HARMLESS_IF_AFTER)
+_KNOWN = [(failure, Signatures(failure.signatures)) for failure in IN_THE_LOG]
 HINTS = [
-    hint_of(wording)
+    hint_of(signature)
     for group in (
-        *(failure.wordings for failure in IN_THE_LOG),
-        EXCUSES_WHAT_FOLLOWS,
-        EXCUSES_WHAT_CAME_BEFORE,
+        *(failure.signatures for failure in IN_THE_LOG),
+        HARMLESS_IF_BEFORE,
+        HARMLESS_IF_AFTER,
     )
-    for wording in group
+    for signature in group
 ]
 
 
 def identify(line: str) -> tuple[Failure, int] | None:
     """The failure that this line states, and where its wording begins."""
     shaped = shape(line)
-    for failure, wordings in _KNOWN:
-        if found := wordings.search(line, shaped):
+    for failure, signatures in _KNOWN:
+        if found := signatures.search(line, shaped):
             return failure, found.start()
     return None
 

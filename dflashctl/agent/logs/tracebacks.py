@@ -18,11 +18,11 @@ _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
 # Not anchored: these get glued to a progress bar, or to each other. Quoted, they are only text,
 # and it is Java that quotes a thread's name.
 _HEADER = r"""(?<!["'`])Exception in thread (?!")"""
-_ANOTHERS = r"Exception in thread |Traceback \(|  "
-_NAME = rf"((?!\s|:)(?:(?!{_ANOTHERS}).){{1,200}}?)(?::\s*$|:?(?={_ANOTHERS}))"
+_OTHER_THREADS_TEXT = r"Exception in thread |Traceback \(|  "
+_NAME = rf"((?!\s|:)(?:(?!{_OTHER_THREADS_TEXT}).){{1,200}}?)(?::\s*$|:?(?={_OTHER_THREADS_TEXT}))"
 _THREAD = re.compile(_HEADER + _NAME)
 # Python writes a header, its name and its colon apart, so another thread may get in between.
-_TORN_HEADER = re.compile(rf"{_HEADER}(?=[:\s]|$|{_ANOTHERS})")
+_TORN_HEADER = re.compile(rf"{_HEADER}(?=[:\s]|$|{_OTHER_THREADS_TEXT})")
 _TORN_NAME = re.compile(rf"(?![^:]*: |During handling|The above){_NAME}")
 _START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\)(?::(?!\\n)| ─)""")
 # An exception whose message is the traceback of a worker, and ends in the real one.
@@ -41,11 +41,11 @@ _MESSAGE_GOES_ON = (
     *("Set TORCH", "from user code:", "Exception raised from", "frame #", "Last error:"),
 )
 _SENTENCE = re.compile(r"[A-Z][a-z']*(?: \S+){3}")
-_MOST_SENTENCES = 6
-_MOST_STRAYS = 100
-_MOST_OPEN = 256
-_LONGEST_GAP = 30
-_LONGEST_PREFIX = 200
+_MAX_SENTENCES = 6
+_MAX_STRAY_LINES = 100
+_MAX_OPEN = 256
+_MAX_GAP_LINES = 30
+_MAX_PREFIX_LENGTH = 200
 MARKS = ("Traceback (most", "Exception in thread", '  File "')
 
 
@@ -59,7 +59,7 @@ def _quotes_a_header(line: str) -> bool:
 
 
 def rank_of(line: str) -> int | None:
-    found = _RANK.search(line, 0, _LONGEST_PREFIX)
+    found = _RANK.search(line, 0, _MAX_PREFIX_LENGTH)
     return int(found[1]) if found else None
 
 
@@ -134,7 +134,7 @@ class Tracebacks:
             self.after_colon = placement.body.endswith(":")
         elif self.gap is not None:
             self.gap += 1
-            if self.gap > (_MOST_STRAYS if self.open else _LONGEST_GAP):
+            if self.gap > (_MAX_STRAY_LINES if self.open else _MAX_GAP_LINES):
                 self.gap, self.announced, self.unnamed, self.prefix = None, 0, 0, ""
                 self.open, self.closed = [], []
         return placement
@@ -174,14 +174,14 @@ class Tracebacks:
                 self.open.append(outer)
             else:
                 opens.append(self._origin(None, rank))
-        self.open = (self.open + opens)[-_MOST_OPEN:]
+        self.open = (self.open + opens)[-_MAX_OPEN:]
         rivals = [o for o in self.open if o["thread"] and o["rank"] == rank]
         for origin in rivals if len(rivals) > 1 else ():
             origin["overlaps"] = True
         return Placement(body, inside=True, new_block=new_block, opens=tuple(opens))
 
     def _learn_prefix(self, text: str) -> None:
-        if text.strip() and len(text) <= _LONGEST_PREFIX and not _PREFIX.fullmatch(text):
+        if text.strip() and len(text) <= _MAX_PREFIX_LENGTH and not _PREFIX.fullmatch(text):
             self.prefix = re.sub(r"\d+", r"\\d+", re.escape(text.rstrip())) + " ?"
 
     def _origin(self, thread: str | None, rank: int | None) -> Origin:
@@ -211,7 +211,7 @@ class Tracebacks:
         origin = next((o for o in reversed(own) if o["cut_in"]), own[0])
         self.open.remove(origin)
         others = [o for o in self.closed if o["rank"] != origin["rank"]]
-        self.closed = [*others, origin][-_MOST_OPEN:]
+        self.closed = [*others, origin][-_MAX_OPEN:]
         self.sentences, self.announced = 0, min(self.announced, len(self.open))
         return origin
 
@@ -221,7 +221,7 @@ class Tracebacks:
         goes_on = self.after_colon or body[:1].isspace() or not body
         if self.gap == 0 and (goes_on or body.startswith(_MESSAGE_GOES_ON)):
             return Placement(body, inside=not parse_progress(body))
-        if self.gap == 0 and self.sentences < _MOST_SENTENCES and _is_sentence(body):
+        if self.gap == 0 and self.sentences < _MAX_SENTENCES and _is_sentence(body):
             self.sentences += 1
             return Placement(body, inside=True)
         return Placement(body)
@@ -229,6 +229,6 @@ class Tracebacks:
     def _chain(self, body: str, rank: int | None) -> Placement:
         rejoins = not self.open
         if earlier := self.latest(rank):
-            self.open = [*self.open, earlier][-_MOST_OPEN:]
+            self.open = [*self.open, earlier][-_MAX_OPEN:]
             self.announced += 1
         return Placement(body, inside=True, rejoins=rejoins)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from ..common.files import is_litter, read_record, replacing, write_record
+from ..common.files import is_temporary, read_record, replacing, write_record
 from ..common.hashing import hash_file
 from ..common.manifest import FileEntry, Manifest, parents
 from ..common.text import some
@@ -44,7 +44,7 @@ class Checkout:
                 path = prefix + entry.name
                 if path in folders and entry.is_dir():
                     yield from walk(path + "/")
-                elif not (path in self._files or path in self._links or is_litter(entry.name)):
+                elif not (path in self._files or path in self._links or is_temporary(entry.name)):
                     yield path + "/" * entry.is_dir()
 
         return list(walk("")) if self.folder.is_dir() else []

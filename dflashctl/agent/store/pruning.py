@@ -15,7 +15,7 @@ from .runs import history, live_runs
 from .workspace import Workspace
 
 # What an interrupted deploy has stored spares its repeat the transfer, for this long.
-_ORPHANS_LAST = 24 * 3600
+_ORPHAN_LIFETIME = 24 * 3600
 
 
 def prune(workspace: Workspace, keep: Retention) -> list[str]:
@@ -27,8 +27,8 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
     needed = {*names[: keep["releases"]], *releases.earlier()[:1], current and current.release}
     needed |= {run.record["release"] for run in history(workspace)}
     needed |= {entry.record["release"] for entry in entries(workspace) if not entry.cancelled()}
-    doomed = [name for name in names if name not in needed and not releases.is_held(name)]
-    if not doomed:
+    to_end = [name for name in names if name not in needed and not releases.is_held(name)]
+    if not to_end:
         return []
 
     def hashes(names: list[str]) -> set[str]:
@@ -36,26 +36,26 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
         texts = (releases.manifest_path(name).read_text() for name in names)
         return {found for text in texts for found in re.findall(r'"sha256": ?"(\w+)"', text)}
 
-    released = hashes(doomed)
+    released = hashes(to_end)
     # Manifests first, so that an interruption leaves no release that lacks a file.
-    for name in doomed:
+    for name in to_end:
         releases.manifest_path(name).unlink()
     for name in set(os.listdir(workspace.objects)) - hashes(releases.names()):
         path = workspace.objects / name
-        if name in released or time.time() - path.stat().st_mtime > _ORPHANS_LAST:
+        if name in released or time.time() - path.stat().st_mtime > _ORPHAN_LIFETIME:
             path.unlink()
-    return doomed
+    return to_end
 
 
-def _forget_runs(workspace: Workspace, most: int) -> None:
+def _forget_runs(workspace: Workspace, limit: int) -> None:
     runs = list(history(workspace))
     latest_of_tag = {run.tag: run.id for run in reversed(runs)}
     kept = {*latest_of_tag.values(), *(run.id for run in live_runs(workspace))}
-    for run in islice(runs, most, None):
+    for run in islice(runs, limit, None):
         if run.id not in kept:
             (run.folder / "run.json").unlink()  # first, so that no reader finds half a run
             shutil.rmtree(run.folder)
-    oldest = min(run.number for run in runs[:most]) if len(runs) >= most else 0
+    oldest = min(run.number for run in runs[:limit]) if len(runs) >= limit else 0
     for entry in entries(workspace):
         if entry.number < oldest and not entry.waiting():
             entry.path.unlink()

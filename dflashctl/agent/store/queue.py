@@ -16,7 +16,7 @@ from ..common.messages import Member, RunStatus, State
 from ..logs.diagnosis import finding
 from ..logs.progress_tracker import no_progress
 from ..system.processes import Process, ProcessId
-from .runs import Order, Run, history, ids_in, is_meant, latest_run, number_of
+from .runs import Run, RunSpec, history, ids_in, is_meant, latest_run, number_of
 from .workspace import Workspace
 
 
@@ -26,7 +26,7 @@ class Ending(TypedDict):
     hint: str
 
 
-class EntryRecord(Order):
+class QueueRecord(RunSpec):
     member: Member | None
     queued: float
     waiter: ProcessId
@@ -34,15 +34,15 @@ class EntryRecord(Order):
     ending: Ending | None
 
 
-class Entry:
-    def __init__(self, workspace: Workspace, record: EntryRecord) -> None:
+class QueuedLaunch:
+    def __init__(self, workspace: Workspace, record: QueueRecord) -> None:
         self.workspace, self.record = workspace, record
         self.id, self.tag, self.session = record["id"], record["tag"], record["session"]
         self.number = number_of(self.id)
         self.path = workspace.queue / f"{self.id}.json"
 
     @classmethod
-    def load(cls, workspace: Workspace, run_id: str) -> Entry | None:
+    def load(cls, workspace: Workspace, run_id: str) -> QueuedLaunch | None:
         record = read_record(workspace.queue / f"{run_id}.json")
         return cls(workspace, record) if record else None
 
@@ -59,9 +59,9 @@ class Entry:
     def belongs(self, tag: str | None, group: str | None) -> bool:
         return is_meant(self.tag, self.record["member"], tag, group)
 
-    def refreshed(self) -> Run | Entry:
+    def refreshed(self) -> Run | QueuedLaunch:
         """As it is now. In this order, since the run's record comes before the entry goes."""
-        entry = Entry.load(self.workspace, self.id)
+        entry = QueuedLaunch.load(self.workspace, self.id)
         return Run.load(self.workspace, self.id) or entry or self
 
     def status(self) -> RunStatus:
@@ -97,14 +97,14 @@ class Entry:
         }
 
 
-def entries(workspace: Workspace) -> list[Entry]:
+def entries(workspace: Workspace) -> list[QueuedLaunch]:
     """Those that have not started, the oldest first."""
     ids = sorted(ids_in(workspace.queue), key=number_of)
-    found = (Entry.load(workspace, name) for name in ids if not Run.load(workspace, name))
+    found = (QueuedLaunch.load(workspace, name) for name in ids if not Run.load(workspace, name))
     return list(filter(None, found))
 
 
-def meant(workspace: Workspace, tag: str | None, group: str | None) -> Run | Entry:
+def meant(workspace: Workspace, tag: str | None, group: str | None) -> Run | QueuedLaunch:
     """What a command is about: the latest run while it lives, and else what comes after it."""
     unstarted = [entry for entry in entries(workspace) if entry.belongs(tag, group)]
     run = next(history(workspace, tag, group), None)
@@ -112,21 +112,21 @@ def meant(workspace: Workspace, tag: str | None, group: str | None) -> Run | Ent
         if waiting := next((entry for entry in unstarted if entry.waiting()), None):
             return waiting
         last = unstarted[-1].refreshed()
-        cancelled = isinstance(last, Entry) and last.cancelled()
+        cancelled = isinstance(last, QueuedLaunch) and last.cancelled()
         if not run or (last.number > run.number and not cancelled):
             return last
     return run or latest_run(workspace, tag, group)
 
 
-def launch_of(one: Run | Entry) -> str | None:
+def launch_of(one: Run | QueuedLaunch) -> str | None:
     """The id that all members of a group have for it."""
     member = one.record.get("member")
     return member["launch"] if member else None
 
 
-def part_in(workspace: Workspace, launch: str) -> Run | Entry:
+def part_in(workspace: Workspace, launch: str) -> Run | QueuedLaunch:
     # The queue first, since an entry may become a run meanwhile.
-    known: Iterator[Run | Entry] = chain(entries(workspace), history(workspace))
+    known: Iterator[Run | QueuedLaunch] = chain(entries(workspace), history(workspace))
     if found := next((one for one in known if launch_of(one) == launch), None):
         return found
     raise NotFound("the launch has not reached this host", "see `dflashctl status` there")

@@ -24,7 +24,7 @@ SCRATCH_DISKS = ("/tmp", "/dev/shm")
 _SPARE_BYTES = 1 << 18
 
 
-class _Later(TypedDict, total=False):
+class _AddedKeys(TypedDict, total=False):
     """Older records lack these."""
 
     stall_after: float | None
@@ -32,7 +32,7 @@ class _Later(TypedDict, total=False):
     member: Member | None
 
 
-class Order(TypedDict):
+class RunSpec(TypedDict):
     """What a launch asked for, as both a run and the queue record it."""
 
     id: str
@@ -44,7 +44,7 @@ class Order(TypedDict):
     gpus: list[int] | None
 
 
-class RunRecord(Order, _Later):
+class RunRecord(RunSpec, _AddedKeys):
     python: str
     copy_to: str | None
     clear: list[str]
@@ -67,7 +67,7 @@ class Run:
         self.id, self.tag, self.session = record["id"], record["tag"], record["session"]
         self.number = number_of(self.id)
         self.folder = workspace.records / self.id
-        self.health_path = self.folder / "health.json"
+        self.snapshot_path = self.folder / "health.json"
         self.supervision_path = self.folder / "supervision.json"
         self.stacks_path = self.folder / "stacks.json"
         self.notify_path = self.folder / "notify.json"
@@ -139,7 +139,7 @@ class Run:
         return bool(self.supervisor() or self.job(all_processes()))
 
 
-def order_of(run_id: str, request: LaunchRequest) -> Order:
+def run_spec(run_id: str, request: LaunchRequest) -> RunSpec:
     return {
         "id": run_id,
         "tag": request["tag"],
@@ -162,7 +162,7 @@ def history(
     workspace: Workspace, tag: str | None = None, group: str | None = None
 ) -> Iterator[Run]:
     """Runs, the last to start first."""
-    turns = _turns(workspace)
+    turns = _start_order(workspace)
     for run_id in sorted(turns, key=turns.__getitem__, reverse=True):
         run = Run.load(workspace, run_id)
         if run and run.belongs(tag, group):
@@ -192,11 +192,11 @@ def new_run_id(workspace: Workspace) -> str:
     return f"{max(map(number_of, taken), default=0) + 1}-{os.urandom(8).hex()}"
 
 
-def note_turn(workspace: Workspace, run_id: str) -> None:
+def record_start_order(workspace: Workspace, run_id: str) -> None:
     """A queued run keeps its number, and may start after runs with higher ones."""
-    number, later = max(_turns(workspace).values(), default=(0, 0))
+    number, later = max(_start_order(workspace).values(), default=(0, 0))
     if number > number_of(run_id):
-        turns = {**_noted_turns(workspace), run_id: [number, later + 1]}
+        turns = {**_recorded_order(workspace), run_id: [number, later + 1]}
         write_record(workspace.private / "turns.json", {"turns": turns})
 
 
@@ -209,14 +209,14 @@ def number_of(run_id: str) -> int:
     return int(run_id.partition("-")[0])
 
 
-def _turns(workspace: Workspace) -> dict[str, tuple[int, ...]]:
-    noted = _noted_turns(workspace)
+def _start_order(workspace: Workspace) -> dict[str, tuple[int, ...]]:
+    noted = _recorded_order(workspace)
     return {
         run_id: tuple(noted.get(run_id) or (number_of(run_id), 0))
         for run_id in ids_in(workspace.records)
     }
 
 
-def _noted_turns(workspace: Workspace) -> dict[str, list[int]]:
+def _recorded_order(workspace: Workspace) -> dict[str, list[int]]:
     record = read_record(workspace.private / "turns.json")
     return dict(record["turns"]) if record else {}

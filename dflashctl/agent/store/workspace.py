@@ -82,7 +82,7 @@ class Workspace:
                     ignore.write("\n*\n")
             write_record(self._identity, {"project": place["project"]})
 
-    def exposure(self) -> str | None:
+    def permission_warning(self) -> str | None:
         """A warning, if another user could put a folder of theirs in the place of ours."""
         info = self.root.stat()
         if info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX:

@@ -12,8 +12,8 @@ from ..store.runs import Run
 from ..system.environment import RUN_VARIABLE
 from .handoff import Job
 
-_POLITE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
-_DISMISSAL_SECONDS = 5.0
+_CLEANUP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
+_CLEANUP_SECONDS = 5.0
 
 
 class Attempt:
@@ -70,11 +70,9 @@ class Attempt:
                 self.exit_code, self.command_failed = code, code != 0
                 self._command.returncode, self._exited = code, time.monotonic()
             # Once the command has exited 0, the first failure of what it left speaks for the run.
-            elif self.exit_code == 0 and not self._dismissed_by_the_script(code):
+            elif self.exit_code == 0 and not self._ended_by_the_script(code):
                 self.exit_code = code
 
-    def _dismissed_by_the_script(self, code: int) -> bool:
+    def _ended_by_the_script(self, code: int) -> bool:
         """Such as a tensorboard that `trap 'kill $(jobs -p)' EXIT` ends."""
-        return (
-            code - 128 in _POLITE_SIGNALS and time.monotonic() - self._exited < _DISMISSAL_SECONDS
-        )
+        return code - 128 in _CLEANUP_SIGNALS and time.monotonic() - self._exited < _CLEANUP_SECONDS

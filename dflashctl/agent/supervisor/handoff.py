@@ -16,7 +16,7 @@ from typing import TypedDict
 from ..common.messages import Place, Policy
 from ..common.protocol import Channel
 
-_PATIENCE = 30
+_TIMEOUT = 30
 
 Timeout = socket.timeout  # not yet TimeoutError on Python 3.9
 
@@ -36,7 +36,7 @@ def listening(run_id: str) -> Iterator[socket.socket]:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(_address(run_id))
         listener.listen()
-        listener.settimeout(_PATIENCE)
+        listener.settimeout(_TIMEOUT)
         yield listener
 
 
@@ -46,7 +46,7 @@ def accept(listener: socket.socket, pid: int) -> Iterator[Channel]:
     while True:
         with listener.accept()[0] as peer:
             if _credentials(peer)[0] == pid:
-                peer.settimeout(_PATIENCE)
+                peer.settimeout(_TIMEOUT)
                 yield Channel(peer.recv, peer.sendall)
                 return
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
 from ..common.text import duration
-from ..handlers.rendezvous import Tie
-from ..handlers.stop import STOP_NOTICE, wait_for_gpu_memory
+from ..handlers.rendezvous import MasterLink
+from ..handlers.stop import STOP_SIGNAL, wait_for_gpu_memory
 from ..logs.analyzer import RESTART_LINE
 from ..logs.diagnosis import finding, is_degraded
 from ..store.runs import Outcome, Run
@@ -31,7 +31,7 @@ _POLL = 0.1
 # Threads die together, and a job may be about to end by itself. One verdict should cover it all.
 _SETTLING_SECONDS = 2.0
 _SECONDS_BETWEEN_TRIES = 2.0
-_LONGEST_WAIT = 30 * 60.0
+_MAX_WAIT = 30 * 60.0
 _OF_THE_RUN = ("memory-pressure", "restarted", "not-restarted", "notify-failed")
 
 
@@ -57,7 +57,7 @@ class _Signals:
         self.stopping_since: float | None = None
         self.must_terminate = False
         self.interrupted_by: str | None = None
-        for number in (STOP_NOTICE, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (STOP_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._handle)
         for number in (signal.SIGQUIT, signal.SIGTSTP):
             signal.signal(number, lambda *_: None)
@@ -70,7 +70,7 @@ class _Signals:
         # In a shutdown, the SIGHUP of the dying tmux may come before our own SIGTERM.
         if self.interrupted_by and number == signal.SIGTERM:
             self.interrupted_by = "SIGTERM"
-        if number != STOP_NOTICE and not self.stopping:
+        if number != STOP_SIGNAL and not self.stopping:
             self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
         self.stopping_since = time.monotonic()
 
@@ -81,7 +81,7 @@ class Supervisor:
         self._policy = job["policy"]
         self._monitor = Monitor(run, job)
         self._restarts = Restarts(self._policy["restarts"])
-        self._told: State = "running"
+        self._reported: State = "running"
         self._degraded_since: float | None = None
         self._attempt = self._start()
 
@@ -100,8 +100,10 @@ class Supervisor:
         self._terminate()  # the workers that a failed command left, with their GPUs
 
     def _start(self) -> Attempt:
-        self._told, self._degraded_since = "running", None
-        self._tie = Tie(self._run.record.get("member") if self._restarts.most else None)
+        self._reported, self._degraded_since = "running", None
+        self._master_link = MasterLink(
+            self._run.record.get("member") if self._restarts.limit else None
+        )
         attempt = Attempt(self._run, self._job)
         if not self._signals.stopping:
             attempt.start()
@@ -114,7 +116,7 @@ class Supervisor:
             if signals.must_terminate or self._stop_was_abandoned():
                 self._terminate()
             self._monitor.look()
-            self._tie.keep()
+            self._master_link.keep()
             if not signals.stopping and self._must_intervene():
                 self._terminate()
                 attempt.reap()
@@ -136,15 +138,15 @@ class Supervisor:
         monitor = self._monitor
         monitor.check_for_a_stall()
         stall = monitor.supervision["stall"]
-        degraded = is_degraded(monitor.health)
+        degraded = is_degraded(monitor.analyzer)
         self._degraded_since = (self._degraded_since or time.monotonic()) if degraded else None
         if self._degraded_since and time.monotonic() - self._degraded_since < _SETTLING_SECONDS:
             return False
         state: State = "degraded" if degraded else "stalled" if stall else "running"
-        if state != self._told:
+        if state != self._reported:
             if degraded:
                 monitor.save_stacks()
-            self._told = state
+            self._reported = state
             self._notifier.send(monitor.verdict())
         certain = degraded or (stall and stall["certain"] and self._attempt.writes_to_the_log())
         if not certain or self._policy["on_unhealthy"] == "keep":
@@ -162,20 +164,22 @@ class Supervisor:
         if supervision["intervention"]:
             wanted = self._policy["on_unhealthy"] == "restart"
         else:
-            wanted = self._restarts.most > 0
+            wanted = self._restarts.limit > 0
         status = monitor.verdict(self._outcome())
         if not wanted or status["state"] != "failed":
             return False
         found = _of_the_attempt(status)
         errors = [one for one in found if one["severity"] == "error"]
-        supervision["gave_up"] = self._restarts.refusal(errors, monitor.health.pace, supervision)
+        supervision["gave_up"] = self._restarts.refusal(
+            errors, monitor.analyzer.tracker, supervision
+        )
         if supervision["gave_up"] or not self._wait(found, errors):
             return False
         number, cause = len(supervision["restarts"]) + 1, errors[0]["id"]
         try:
             self._run.reserve_outcome()
             self._run.append_to_log(
-                f"{RESTART_LINE}{number} of {self._restarts.most}, after {cause}"
+                f"{RESTART_LINE}{number} of {self._restarts.limit}, after {cause}"
             )
         except OSError as error:
             supervision["gave_up"] = f"the workspace cannot be written: {error.strerror}"
@@ -193,7 +197,9 @@ class Supervisor:
         number = len(monitor.supervision["restarts"]) + 1
 
         def announce(when: str) -> None:
-            note = finding("restarted", f"restart {number} of {self._restarts.most} follows {when}")
+            note = finding(
+                "restarted", f"restart {number} of {self._restarts.limit} follows {when}"
+            )
             monitor.supervision["intervention"] = {"state": "queued", "findings": [*found, note]}
             monitor.save()
 
@@ -207,14 +213,14 @@ class Supervisor:
         self._run.release_reserve()  # so that the wait can be recorded on a full disk
         gpus = self._run.record["gpus"]
         wait_for_gpu_memory(
-            place, lambda card: not gpus or card["index"] in gpus, self._say, self._stopping
+            place, lambda gpu: not gpus or gpu["index"] in gpus, self._say, self._stopping
         )
         while not self._stopping():
             if time.monotonic() >= due:
-                if not (lacking := obstacle(self._run, place, errors) or self._tie.held()):
+                if not (lacking := obstacle(self._run, place, errors) or self._master_link.held()):
                     return True
-                if time.monotonic() > due + _LONGEST_WAIT:
-                    reason = f"it waited {duration(_LONGEST_WAIT)} in vain for {lacking}"
+                if time.monotonic() > due + _MAX_WAIT:
+                    reason = f"it waited {duration(_MAX_WAIT)} in vain for {lacking}"
                     monitor.supervision["gave_up"] = reason
                     return False
                 announce(f"once {lacking} is free")
@@ -250,7 +256,7 @@ class Supervisor:
             outcome["state"], outcome["exit_code"] = "stopped", None
         elif self._monitor.supervision["intervention"]:
             outcome["state"], outcome["exit_code"] = "failed", None
-        elif self._attempt.exit_code or is_degraded(self._monitor.health):
+        elif self._attempt.exit_code or is_degraded(self._monitor.analyzer):
             outcome["state"] = "failed"
         return outcome
 

@@ -15,7 +15,7 @@ from ..handlers.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import unsupervised
 from ..health.verdict import allowance_of, judge_run
-from ..logs.analyzer import SNAPSHOT_FORMAT, LogHealth
+from ..logs.analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..store.runs import Outcome, Run
 from ..system.processes import all_processes
 from ..system.resources import full_disks, memory_cgroup, read_memory
@@ -32,7 +32,7 @@ class Monitor:
     def __init__(self, run: Run, job: Job) -> None:
         self._run, self._job = run, job
         log = run.log()
-        self.health = LogHealth(
+        self.analyzer = FileAnalyzer(
             lambda: log, None, job["policy"]["progress_pattern"], job["secrets"]
         )
         self.supervision = unsupervised(time.time())
@@ -50,7 +50,7 @@ class Monitor:
 
     def look(self, final: bool = False) -> None:
         with suppress(OSError):  # a log that cannot be read must not end the supervision
-            self.health.catch_up(final, self.show)
+            self.analyzer.catch_up(final, self.show)
         if final or time.monotonic() - self._sampled_at > _SECONDS_BETWEEN_SAMPLES:
             self._sample()
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SNAPSHOTS:
@@ -58,12 +58,12 @@ class Monitor:
 
     def check_for_a_stall(self) -> None:
         supervision = self.supervision
-        allowed = allowance_of(self._run, self.health, supervision)
+        allowed = allowance_of(self._run, self.analyzer, supervision)
         known = supervision["stall"]
         lasting = known if known and allowed.since < known["at"] else None
         if lasting and lasting["certain"]:
             return
-        stall = self._stalls.check(self.health.pace, allowed, time.time())
+        stall = self._stalls.check(self.analyzer.tracker, allowed, time.time())
         if lasting and not (stall and stall["certain"]):
             return
         if stall:
@@ -73,7 +73,7 @@ class Monitor:
             self.save()
 
     def verdict(self, outcome: Outcome | None = None) -> RunStatus:
-        return judge_run(self._run, self.health, self.supervision, outcome, alive=not outcome)
+        return judge_run(self._run, self.analyzer, self.supervision, outcome, alive=not outcome)
 
     def save_stacks(self) -> None:
         with suppress(OSError):
@@ -81,7 +81,7 @@ class Monitor:
 
     def save(self) -> None:
         self._saved_at = time.monotonic()
-        self._write(self._run.health_path, self.health.snapshot(), SNAPSHOT_FORMAT)
+        self._write(self._run.snapshot_path, self.analyzer.snapshot(), SNAPSHOT_FORMAT)
         self._write(self._run.supervision_path, self.supervision, 1)
 
     def show(self, text: str) -> None:

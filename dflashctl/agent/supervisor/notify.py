@@ -22,7 +22,7 @@ from ..common.text import duration, redact
 from ..store.runs import Run
 from .handoff import Job
 
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 # Notices keep their order, unless one takes longer than this.
 _HEAD_START = 2.0
 _KEPT_OUTPUT = 300
@@ -96,17 +96,17 @@ class Notifier:
                 start_new_session=True,
             )
             try:
-                command.communicate(verdict, _PATIENCE)
+                command.communicate(verdict, _TIMEOUT)
             except subprocess.TimeoutExpired:
                 os.killpg(command.pid, signal.SIGKILL)
-                command.wait(_PATIENCE)
-                return f"gave no answer in {duration(_PATIENCE)}, and was ended"
+                command.wait(_TIMEOUT)
+                return f"gave no answer in {duration(_TIMEOUT)}, and was ended"
             if not command.returncode:
                 return None
             output.seek(0)
-            said = redact(output.read(1 << 20).decode(errors="replace"), job["secrets"])
-        said = " ".join(said.split())[-_KEPT_OUTPUT:]
-        return f"exited with code {command.returncode}" + (f": {said}" if said else "")
+            detail = redact(output.read(1 << 20).decode(errors="replace"), job["secrets"])
+        detail = " ".join(detail.split())[-_KEPT_OUTPUT:]
+        return f"exited with code {command.returncode}" + (f": {detail}" if detail else "")
 
 
 def _scratch_file() -> IO[bytes]:

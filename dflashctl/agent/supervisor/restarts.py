@@ -8,34 +8,38 @@ from contextlib import suppress
 from ..common.errors import HostError
 from ..common.messages import HELD_MIB, Finding, Place
 from ..common.text import count
-from ..health.supervisor_state import Supervision
+from ..health.supervisor_state import SupervisorState
 from ..logs.failures import FAILURES
-from ..logs.progress_tracker import Pace
+from ..logs.progress_tracker import ProgressTracker
 from ..store.runs import Run
-from ..system.nvidia import read_cards
+from ..system.nvidia import read_gpus
 from ..system.resources import full_disks, is_listening
 
-_MOST_FRUITLESS = 3
+_MAX_WITHOUT_PROGRESS = 3
 _FIRST_DELAY = 2.0
-_LONGEST_DELAY = 300.0
-_ROOM_FOR_A_RESTART = 100_000_000
+_MAX_DELAY = 300.0
+_RESTART_FREE_BYTES = 100_000_000
 _PORT = re.compile(r"(?:port: |:)(\d{2,5})\b(?=,| \(errno)")
-_CARD = re.compile(r"\bGPU (\d+)(?: has|;)")
+_GPU_INDEX = re.compile(r"\bGPU (\d+)(?: has|;)")
 
 
 class Restarts:
-    def __init__(self, most: int) -> None:
-        self.most = most
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self._furthest: int | None = None
-        self._fruitless = 0  # restarts in a row that got no further than the attempts before
+        self._without_progress = 0  # restarts in a row that got no further than the attempts before
 
     def delay(self) -> float:
-        return min(_FIRST_DELAY * 2.0**self._fruitless, _LONGEST_DELAY)
+        return min(_FIRST_DELAY * 2.0**self._without_progress, _MAX_DELAY)
 
-    def refusal(self, errors: list[Finding], pace: Pace, supervision: Supervision) -> str | None:
+    def refusal(
+        self, errors: list[Finding], tracker: ProgressTracker, supervision: SupervisorState
+    ) -> str | None:
         """Why the attempt that has just ended gets no successor, if it gets none."""
         done = supervision["restarts"]
-        self._fruitless = 0 if self._got_further(pace) or not done else self._fruitless + 1
+        self._without_progress = (
+            0 if self._got_further(tracker) or not done else self._without_progress + 1
+        )
         for number, error in enumerate(errors):
             kind, restart = error["id"], FAILURES[error["id"]].restart
             # An unknown exception after the first error is how the rest of the job learned of it.
@@ -47,20 +51,20 @@ class Restarts:
                 return "a restart cannot cure this: the job ran out of RAM"
             if restart == "once" and not number and kind in done:
                 return f"{kind} came back after a restart"
-        if len(done) >= self.most:
-            return f"`restarts` allows {count(self.most, 'restart')}, and no more"
-        if self._fruitless >= _MOST_FRUITLESS:
-            return f"{count(self._fruitless, 'restart')} in a row got no further than before"
+        if len(done) >= self.limit:
+            return f"`restarts` allows {count(self.limit, 'restart')}, and no more"
+        if self._without_progress >= _MAX_WITHOUT_PROGRESS:
+            return f"{count(self._without_progress, 'restart')} in a row got no further than before"
         return None
 
-    def _got_further(self, pace: Pace) -> bool:
-        if not pace.headway:
+    def _got_further(self, tracker: ProgressTracker) -> bool:
+        if not tracker.headway:
             return False
         # Where the log counts no steps, or counts them anew each epoch, any progress has to do.
-        if pace.step is None or pace.laps:
+        if tracker.step is None or tracker.laps:
             return True
-        further = self._furthest is None or pace.step > self._furthest
-        self._furthest = max(self._furthest or 0, pace.step)
+        further = self._furthest is None or tracker.step > self._furthest
+        self._furthest = max(self._furthest or 0, tracker.step)
         return further
 
 
@@ -68,22 +72,22 @@ def obstacle(run: Run, place: Place, errors: list[Finding]) -> str | None:
     """What the failure needs freed, and still is not."""
     for error in errors:
         kind, message = error["id"], error["message"]
-        if kind == "disk-full" and (full := full_disks(run.disks(), _ROOM_FOR_A_RESTART)):
+        if kind == "disk-full" and (full := full_disks(run.disks(), _RESTART_FREE_BYTES)):
             return f"space on the disk at {full[0]}"
         port = _PORT.search(message) if kind == "port-in-use" else None
         if port and is_listening(int(port[1])):
             return f"port {port[1]}"
-        if kind == "cuda-oom" and (card := _held_card(run, place, message)) is not None:
-            return f"the memory of GPU {card}"
+        if kind == "cuda-oom" and (gpu := _held_gpu(run, place, message)) is not None:
+            return f"the memory of GPU {gpu}"
     return None
 
 
-def _held_card(run: Run, place: Place, message: str) -> int | None:
+def _held_gpu(run: Run, place: Place, message: str) -> int | None:
     """The card that ran out, if another process still holds it. Unnamed, any free one will do."""
     with suppress(HostError, IndexError):
-        used = {card["index"]: card["memory_used_mib"] or 0 for card in read_cards(place)}
+        used = {gpu["index"]: gpu["memory_used_mib"] or 0 for gpu in read_gpus(place)}
         visible = run.record["gpus"] or sorted(used)
-        named = _CARD.search(message)
+        named = _GPU_INDEX.search(message)
         suspects = [visible[int(named[1])]] if named else visible
         if all(used.get(index, 0) >= HELD_MIB for index in suspects):
             return suspects[0]

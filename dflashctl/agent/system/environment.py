@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import HostError
-from ..common.messages import Member, Place, Setting
+from ..common.messages import JobEnv, Member, Place
 from ..store.workspace import home, host_path
 
 # Every process of a run carries the run's id in this variable.
@@ -44,7 +44,7 @@ def find_program(name: str, place: Place, first: Path | None = None) -> str | No
 
 
 def job_environment(
-    setting: Setting,
+    setting: JobEnv,
     python: Path | None,
     place: Place,
     tag: str | None = None,

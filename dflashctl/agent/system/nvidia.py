@@ -16,12 +16,12 @@ from .environment import find_program
 from .processes import Process
 
 # Only long-stable fields, since one unknown field fails the query. A name may hold commas.
-_CARDS = (
+_GPUS = (
     "--query-gpu=index,uuid,driver_version,memory.used,memory.total,utilization.gpu,"
     "temperature.gpu,power.draw,power.limit,name"
 )
 _APPS = "--query-compute-apps=gpu_uuid,pid,used_memory,process_name"
-_PATIENCE = 10
+_TIMEOUT = 10
 _NO_DEVICE = 6
 _HINTS = {
     "version mismatch": "install the same version of the NVIDIA libraries here as the kernel "
@@ -33,18 +33,18 @@ _HINTS = {
 _DEVICE = re.compile(r"/dev/nvidia(\d+)$")
 
 
-def read_cards(place: Place) -> list[Gpu]:
+def read_gpus(place: Place) -> list[Gpu]:
     """No nvidia-smi, or no device, means no cards. A broken driver is a HostError."""
     program = find_program("nvidia-smi", place)
     if not program:
         return []
-    deadline = time.monotonic() + _PATIENCE
-    cards_query, apps_query = _Query(program, _CARDS), _Query(program, _APPS)
+    deadline = time.monotonic() + _TIMEOUT
+    gpus_query, apps_query = _Query(program, _GPUS), _Query(program, _APPS)
     try:
-        code, output = cards_query.answer(deadline)
+        code, output = gpus_query.answer(deadline)
         apps_code, apps = apps_query.answer(deadline)
     finally:
-        cards_query.abandon()
+        gpus_query.abandon()
         apps_query.abandon()
     if code == _NO_DEVICE:
         return []
@@ -54,17 +54,17 @@ def read_cards(place: Place) -> list[Gpu]:
             f"nvidia-smi failed with exit code {code}: {' '.join(output.split())}",
             hint or "look for `Xid` in `dmesg` on the machine with the cards; it may need a reboot",
         )
-    cards = [_card(cells) for cells in _rows(output, 10) if cells[0].isdigit()]
+    gpus = [_gpu(cells) for cells in _rows(output, 10) if cells[0].isdigit()]
     for uuid, pid, memory, name in _rows(apps if apps_code == 0 else "", 4):
         process: GpuProcess = {
             "pid": int(pid) if pid.isdigit() else 0,
             "name": _text(name),
             "memory_used_mib": _whole(memory),
         }
-        for card in cards:
-            if card["uuid"] == uuid:
-                card["processes"].append(process)
-    return cards
+        for gpu in gpus:
+            if gpu["uuid"] == uuid:
+                gpu["processes"].append(process)
+    return gpus
 
 
 def open_devices(process: Process) -> set[int]:
@@ -72,13 +72,13 @@ def open_devices(process: Process) -> set[int]:
     return {int(found[1]) for found in map(_DEVICE.match, process.open_files()) if found}
 
 
-def device_number(card: Gpu) -> int:
+def device_number(gpu: Gpu) -> int:
     """The N of a card's /dev/nvidiaN, which is not always its index."""
     for information in Path("/proc/driver/nvidia/gpus").glob("*/information"):
         text = information.read_text(errors="replace")
-        if card["uuid"] and card["uuid"] in text and (n := re.search(r"Minor:\s*(\d+)", text)):
+        if gpu["uuid"] and gpu["uuid"] in text and (n := re.search(r"Minor:\s*(\d+)", text)):
             return int(n[1])
-    return card["index"]
+    return gpu["index"]
 
 
 class _Query:
@@ -103,7 +103,7 @@ class _Query:
                     return code, output.decode(errors="replace")
                 output += chunk
         raise HostError(
-            f"nvidia-smi gave no answer in {_PATIENCE} s",
+            f"nvidia-smi gave no answer in {_TIMEOUT} s",
             "the driver is stuck: look for `Xid` in `dmesg` on the machine with the cards",
         )
 
@@ -118,7 +118,7 @@ def _rows(output: str, width: int) -> list[list[str]]:
     return [row for row in rows if len(row) == width]
 
 
-def _card(cells: list[str]) -> Gpu:
+def _gpu(cells: list[str]) -> Gpu:
     index, uuid, driver, used, total, load, temperature, power, limit, name = cells
     return {
         "index": int(index),

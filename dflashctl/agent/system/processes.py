@@ -98,7 +98,7 @@ class Process:
         except OSError:
             return set()
 
-    def effort(self) -> tuple[float, int]:
+    def usage(self) -> tuple[float, int]:
         """The CPU seconds and the bytes read and written so far, with its dead children's."""
         ticks = moved = 0
         with suppress(OSError):

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from ..common.errors import HostError
 from ..common.text import count, duration, some
 from .processes import Process, all_processes, with_descendants
-from .terminate_order import ask_next_wave
+from .terminate_order import signal_next_group
 
 # Picks a job's processes out of all that exist now.
 Finder = Callable[[list[Process]], set[Process]]
 
 _POLL = 0.05
-_SAY_AFTER = 1.0
-_KILL_PATIENCE = 60.0
+_NOTICE_AFTER = 1.0
+_KILL_TIMEOUT = 60.0
 
 
 def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> None:
@@ -28,13 +28,13 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
     began = time.monotonic()
     left = survivors(set())
     asked: set[Process] = set()
-    said = False
+    detail = False
     while left and time.monotonic() - began < timeout:
         # What a job starts while it saves, such as an upload, is left alone until the job is gone.
         if not left & asked:
-            asked = ask_next_wave(left)
-        if not said and time.monotonic() - began > _SAY_AFTER:
-            said = True
+            asked = signal_next_group(left)
+        if not detail and time.monotonic() - began > _NOTICE_AFTER:
+            detail = True
             notice(
                 f"waiting up to {duration(timeout)} for {_labels(left & asked)} to save and exit"
             )
@@ -43,7 +43,7 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
 
     if left and timeout:
         notice(f"killing {_labels(left)}: still alive {duration(timeout)} after SIGTERM")
-    deadline = time.monotonic() + _KILL_PATIENCE
+    deadline = time.monotonic() + _KILL_TIMEOUT
     while left:
         if time.monotonic() > deadline:
             raise HostError(

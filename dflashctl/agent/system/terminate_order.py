@@ -11,24 +11,24 @@ _SHELLS = frozenset({"ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", 
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
-def ask_next_wave(processes: set[Process]) -> set[Process]:
+def signal_next_group(processes: set[Process]) -> set[Process]:
     """Signal all but those whose death would cut another's checkpoint short. Returns them."""
     shells = set(filter(_is_terminal_shell, processes))
     others = processes - shells
-    wave = others - _relays(processes) - _workers(processes) or others or shells
+    group = others - _relays(processes) - _workers(processes) or others or shells
     # When a terminal's shell dies, the kernel sends the job SIGHUP. So it has to live, but it must
     # not run on to a script's next line. tmux undoes a SIGSTOP; it does not see a tracer's stop.
-    for shell in shells - wave:
+    for shell in shells - group:
         _ptrace(_PTRACE_SEIZE, shell)
         _ptrace(_PTRACE_INTERRUPT, shell)
     # Parents first: a script that saw its child die would go on too.
-    for process in sorted(wave, key=lambda process: (process.started, process.pid)):
+    for process in sorted(group, key=lambda process: (process.started, process.pid)):
         process.signal(signal.SIGTERM)
         if process in shells:
             process.signal(signal.SIGHUP)
             _ptrace(_PTRACE_DETACH, process)
         process.signal(signal.SIGCONT)  # a suspended job cannot save
-    return wave
+    return group
 
 
 def _is_terminal_shell(process: Process) -> bool:

@@ -18,7 +18,7 @@ _PASSED_PREFIXES = ("LC_", "XDG_")
 # A server exits with its last session, and a client can catch it on the way out.
 _EXITING = ("server exited unexpectedly", "lost server")
 _NO_SERVER = ("no server running", "error connecting to", "no current target", *_EXITING)
-_PATIENCE = 30
+_TIMEOUT = 30
 
 
 class Pane(NamedTuple):
@@ -96,10 +96,10 @@ class Tmux:
                 errors="replace",
                 env=self.env,
                 cwd=self.env["HOME"] if os.path.isdir(self.env["HOME"]) else "/",
-                timeout=_PATIENCE,
+                timeout=_TIMEOUT,
             )
         except subprocess.TimeoutExpired:
-            raise HostError(f"tmux gave no answer in {_PATIENCE} s", hint) from None
+            raise HostError(f"tmux gave no answer in {_TIMEOUT} s", hint) from None
         if done.returncode == 0:
             return done.stdout
         if any(text in done.stderr for text in harmless):

@@ -12,7 +12,7 @@ from dflashctl.host.shell.scripts import Answer, run_outside
 # A user who is not root has no /usr/sbin on the PATH.
 IS_PROXMOX = "{ command -v pct >/dev/null || test -x /usr/sbin/pct || test -d /etc/pve/nodes; }"
 
-_LOOK = f"""
+_SURVEY = f"""
 echo "user=$(id -un)"; echo "uid=$(id -u)"
 {IS_PROXMOX} && echo proxmox=yes
 for d in /dev/nvidia*; do test -c "$d" && echo "device=$d"; done
@@ -34,8 +34,8 @@ class Container(TypedDict):
     name: str
 
 
-def look_at_node(machine: Machine) -> Node:
-    answer = run_outside(machine, _LOOK)
+def survey_node(machine: Machine) -> Node:
+    answer = run_outside(machine, _SURVEY)
     return Node(
         answer.value("user"),
         answer.value("uid") == "0",

@@ -15,7 +15,7 @@ _STAGE_AND_PUSH = (
     """trap 'rm -rf "$d"' EXIT; trap exit HUP INT TERM PIPE; """
     f'echo "{_STAGED.decode()}$d"; to=$1; shift; read -r go && "$@" "$d/bundle" "$to" >&2'
 )
-_PUSH_PATIENCE = 3600
+_PUSH_TIMEOUT = 3600
 
 
 class Pct:
@@ -43,15 +43,15 @@ class Pct:
         if not destination.isascii():
             raise UploadFailed("pct garbles a path that is not ASCII")
         script = ["sh", "-c", _STAGE_AND_PUSH, "sh", destination, *self._pct, "push", self._id]
-        command, patience = transport.start(script), 1
+        command, timeout = transport.start(script), 1
         try:
             if folder := _staging_folder(command):
                 transport.upload(source, f"{folder}/bundle")
                 with suppress(OSError):
                     command.write(b"go\n")
-                patience = _PUSH_PATIENCE
+                timeout = _PUSH_TIMEOUT
         finally:
-            code, errors = command.finish(patience)
+            code, errors = command.finish(timeout)
         if not folder:
             raise UploadFailed(errors.strip() or "no staging folder")
         if code != 0:

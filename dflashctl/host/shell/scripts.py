@@ -21,7 +21,7 @@ _FRAME = """{{ trap '' HUP; echo {begin}
 ); printf '\\n{end}%s\\n' $?; }} </dev/null 2>&1 | {{ cat || cat >/dev/null; }}
 exit; }}
 """
-_PATIENCE = 90
+_TIMEOUT = 90
 
 
 class Answer(NamedTuple):
@@ -42,7 +42,7 @@ class Answer(NamedTuple):
 
 def run_outside(machine: Machine, script: str) -> Answer:
     """On the machine itself, which for a container is the Proxmox host."""
-    return _converse(machine, machine.transport.start(["sh", "-s"]), script, None, _PATIENCE)
+    return _run_script(machine, machine.transport.start(["sh", "-s"]), script, None, _TIMEOUT)
 
 
 def run_inside(
@@ -53,19 +53,19 @@ def run_inside(
 ) -> Answer:
     """Where the jobs run. With `on_line` a person sees it work, so it has no deadline."""
     command = machine.start([*(["sudo", "-n"] if sudo else []), "sh", "-s"])
-    return _converse(machine, command, script, on_line, None if on_line else _PATIENCE)
+    return _run_script(machine, command, script, on_line, None if on_line else _TIMEOUT)
 
 
-def _converse(
+def _run_script(
     machine: Machine,
     command: Command,
     script: str,
     on_line: Callable[[str], None] | None,
-    patience: float | None,
+    timeout: float | None,
 ) -> Answer:
-    timer = threading.Timer(patience or 0, command.abandon)
+    timer = threading.Timer(timeout or 0, command.abandon)
     timer.daemon = True
-    if patience:
+    if timeout:
         timer.start()
     lines: list[str] = []
     begun = False
@@ -86,8 +86,8 @@ def _converse(
     finally:
         timer.cancel()
         code, errors = command.finish(timeout=1)
-    if late and patience:
-        raise no_answer(patience)
+    if late and timeout:
+        raise no_answer(timeout)
     raise machine.explain_route(code, errors) or HostError(
         f"the host's shell ended early: {errors.strip() or f'exit code {code}'}",
         f"check that this works: {machine.typed('true')}",

@@ -19,7 +19,7 @@ from dflashctl.agent.common.errors import HostError, UsageError
 from dflashctl.config.values import Destination
 
 _DEFAULT_KEYS = [f"~/.ssh/id_{kind}" for kind in ("rsa", "ecdsa", "ed25519")]
-_DEEPEST_INCLUDE = 16
+_MAX_INCLUDE_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ def _ask_ssh(target: SshTarget) -> dict[str, list[str]]:
     command = ["ssh", "-G", *target.arguments(), "--", target.destination.host]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode != 0:
-        said = done.stderr.decode(errors="replace").strip()
-        raise HostError(f"ssh cannot read its config: {said}", "correct that line")
+        detail = done.stderr.decode(errors="replace").strip()
+        raise HostError(f"ssh cannot read its config: {detail}", "correct that line")
     options: dict[str, list[str]] = {}
     for line in os.fsdecode(done.stdout).splitlines():
         name, _, value = line.partition(" ")
@@ -130,7 +130,7 @@ def _ask_paramiko(target: SshTarget) -> dict[str, list[str]]:
 
 def _flattened(file: Path, section: str, depth: int) -> Iterator[str]:
     """The file's lines with each Include in place and comments cut: paramiko does neither."""
-    if not file.is_file() or depth > _DEEPEST_INCLUDE:
+    if not file.is_file() or depth > _MAX_INCLUDE_DEPTH:
         return
     for line in file.read_text("utf-8-sig", errors="replace").splitlines():
         keyword, _, value = re.sub(r"\s*=\s*|\s+", " ", line.strip(), count=1).partition(" ")

@@ -7,7 +7,7 @@ from dflashctl.agent.common.errors import HostError
 from dflashctl.host.ssh.config import SshTarget
 
 
-class Untrusted(HostError):
+class AuthError(HostError):
     """One end refused the other. Trying again cannot help, and may get the laptop banned."""
 
 
@@ -19,12 +19,12 @@ def unknown_host_key(target: SshTarget, key_line: str | None = None) -> HostErro
         hint = f"give it a UserKnownHostsFile that keeps keys, in your ssh config; then {hint}"
     elif key_line:
         hint += f"\nwith no ssh client, check this key and add the line to {files[0]}:\n{key_line}"
-    return Untrusted(f"the host key of {target.key_name} is not known", hint)
+    return AuthError(f"the host key of {target.key_name} is not known", hint)
 
 
 def changed_host_key(target: SshTarget, file: str) -> HostError:
     remove = shlex.join(["ssh-keygen", "-f", file, "-R", target.key_name])
-    return Untrusted(
+    return AuthError(
         f"the host key of {target.key_name} has changed: the machine was reinstalled, "
         "or another one is answering",
         f"if you know why, remove the old key: {remove}\n"
@@ -33,14 +33,14 @@ def changed_host_key(target: SshTarget, file: str) -> HostError:
 
 
 def revoked_host_key(target: SshTarget) -> HostError:
-    return Untrusted(
+    return AuthError(
         f"the host key of {target.key_name} is marked as revoked in known_hosts",
         "ask whoever runs that machine to give it a new key",
     )
 
 
 def login_refused(target: SshTarget) -> HostError:
-    return Untrusted(
+    return AuthError(
         f"{target.hostname} refused the login of {target.user}",
         f"make `{target.command_line()}` work (ssh-copy-id installs a key, ssh-add unlocks one), "
         "or check `password` in hosts.yaml",

@@ -21,7 +21,7 @@ from dflashctl.host.transport import Command, Drain, UploadFailed, trace
 
 _KEEPALIVE = 10
 _DEAD_AFTER_MS = 40_000
-_MOST_JUMPS = 8
+_MAX_JUMPS = 8
 _FAILURES = (paramiko.SSHException, OSError, EOFError)
 
 # Else paramiko prints a traceback for each failure that is also raised, and reported, here.
@@ -63,7 +63,7 @@ class FabricSsh:
     def _connect(
         self, target: SshTarget, password: str | None, gateway: Any, depth: int = 0
     ) -> Any:
-        if depth > _MOST_JUMPS:
+        if depth > _MAX_JUMPS:
             raise ssh_errors.unreachable(self._target, "ProxyJump goes round in a circle")
         if gateway is None:
             for jump in filter(None, target.get("proxyjump").split(",")):

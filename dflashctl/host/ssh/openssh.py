@@ -31,9 +31,9 @@ _OPTIONS = {
     "RequestTTY": "no",
     "LogLevel": "ERROR",
 }
-_LINGER = "10m"
+_CONTROL_PERSIST = "10m"
 # A socket's path holds 104 bytes on macOS, and ssh adds 17 to it while it makes one.
-_LONGEST_SOCKET = 86
+_MAX_SOCKET_PATH = 86
 _SSH_FAILED = 255
 
 
@@ -44,7 +44,11 @@ class OpenSsh:
         options = dict(self._plain)
         self._socket = socket = _control_socket(target)
         if socket:
-            options |= {"ControlMaster": "auto", "ControlPath": socket, "ControlPersist": _LINGER}
+            options |= {
+                "ControlMaster": "auto",
+                "ControlPath": socket,
+                "ControlPersist": _CONTROL_PERSIST,
+            }
         if not can_ask() and not os.environ.get("SSH_ASKPASS"):
             options["BatchMode"] = "yes"
         self._options = _arguments(target, options)
@@ -96,9 +100,9 @@ class OpenSsh:
             if number:
                 options["ProxyJump"] = ",".join(jumps[:number])
             command = ["ssh", *_arguments(hop, options), "--", hop.destination.host, "true"]
-            code, said = Subprocess(command).finish(int(options["ConnectTimeout"]) * 2)
+            code, detail = Subprocess(command).finish(int(options["ConnectTimeout"]) * 2)
             if code == _SSH_FAILED:
-                return hop, said
+                return hop, detail
         return self._target, errors
 
 
@@ -116,7 +120,7 @@ def _control_socket(target: SshTarget) -> str | None:
         folder = Path(base or "", f"dflashctl-{os.getuid()}")
         path = str(folder / name)
         if (
-            len(path) <= _LONGEST_SOCKET
+            len(path) <= _MAX_SOCKET_PATH
             and re.fullmatch(r"/[\w./-]+", path, re.ASCII)
             and _private(folder)
         ):

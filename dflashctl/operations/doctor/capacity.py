@@ -3,63 +3,63 @@
 from dflashctl.agent.common.host_facts import Disk, MemoryFacts, SharedMemory
 from dflashctl.agent.common.messages import SPARE_BYTES
 from dflashctl.agent.common.text import count, size
-from dflashctl.operations.doctor.context import Verdict, Visit
+from dflashctl.operations.doctor.context import CheckResult, Checkup
 
 _SMALL_DISK = 10_000_000_000  # torch with CUDA, or one checkpoint
 _SMALL_SHM = 1_000_000_000
 _SMALL_MEMORY = 4_000_000_000
 
 
-def workspace(visit: Visit) -> Verdict:
-    return Verdict("ok", visit.ask("workspace"))
+def workspace(checkup: Checkup) -> CheckResult:
+    return CheckResult("ok", checkup.ask("workspace"))
 
 
-def disk(visit: Visit) -> Verdict:
-    disks: list[Disk] = visit.ask("disks")
+def disk(checkup: Checkup) -> CheckResult:
+    disks: list[Disk] = checkup.ask("disks")
     if not disks:
-        return Verdict("skipped", "the file systems do not say")
+        return CheckResult("skipped", "the file systems do not say")
     message = ", ".join(f"{size(disk['free'])} free at {disk['path']}" for disk in disks)
     least = min(disks, key=lambda disk: disk["free"])
     if least["free"] >= _SMALL_DISK:
-        return Verdict("ok", message)
-    fix = f"see what fills it: {visit.inside('du', '-xh', '--max-depth=2', least['path'])}"
-    if least["on_root"] and (resize := visit.pct("resize", "rootfs", "+50G")):
+        return CheckResult("ok", message)
+    fix = f"see what fills it: {checkup.inside('du', '-xh', '--max-depth=2', least['path'])}"
+    if least["on_root"] and (resize := checkup.pct("resize", "rootfs", "+50G")):
         fix += f"\nor enlarge it: {resize}"
-    return Verdict("error" if least["free"] < SPARE_BYTES else "warning", message, fix)
+    return CheckResult("error" if least["free"] < SPARE_BYTES else "warning", message, fix)
 
 
-def shared_memory(visit: Visit) -> Verdict:
-    shm: SharedMemory = visit.ask("shared_memory")
+def shared_memory(checkup: Checkup) -> CheckResult:
+    shm: SharedMemory = checkup.ask("shared_memory")
     if not shm["usable"]:
-        return Verdict(
+        return CheckResult(
             "error",
             "/dev/shm is missing or read-only, and data loaders and NCCL need it",
-            visit.as_root("mount", "--mkdir", "-t", "tmpfs", "-o", "size=16G", "shm", "/dev/shm"),
+            checkup.as_root("mount", "--mkdir", "-t", "tmpfs", "-o", "size=16G", "shm", "/dev/shm"),
         )
     if not shm["total"] or shm["free"] is None:
-        return Verdict("ok", "/dev/shm has no limit")
+        return CheckResult("ok", "/dev/shm has no limit")
     message = f"{size(shm['free'])} free of {size(shm['total'])}"
     if shm["free"] >= _SMALL_SHM:
-        return Verdict("ok", message)
-    fix = visit.as_root("mount", "-o", "remount,size=16G", "/dev/shm")
+        return CheckResult("ok", message)
+    fix = checkup.as_root("mount", "-o", "remount,size=16G", "/dev/shm")
     if shm["total"] >= 2 * _SMALL_SHM:
-        fix = f"see what fills it: {visit.inside('ls', '-lS', '/dev/shm')}"
-    return Verdict("warning", f"{message}, which is little for data loaders and NCCL", fix)
+        fix = f"see what fills it: {checkup.inside('ls', '-lS', '/dev/shm')}"
+    return CheckResult("warning", f"{message}, which is little for data loaders and NCCL", fix)
 
 
-def memory(visit: Visit) -> Verdict:
-    facts: MemoryFacts = visit.ask("memory")
+def memory(checkup: Checkup) -> CheckResult:
+    facts: MemoryFacts = checkup.ask("memory")
     # Proxmox sets its limit on a cgroup above those that the container sees.
-    configured = (visit.container or {}).get("memory", "")
+    configured = (checkup.container or {}).get("memory", "")
     limits = [facts["total"], facts["limit"], int(configured) << 20 if configured.isdigit() else 0]
     limit = min(filter(None, limits), default=None)
     if limit is None:
-        return Verdict("skipped", "the host does not say")
+        return CheckResult("skipped", "the host does not say")
     message = f"a job may use {size(limit)}"
-    fix = visit.pct("set", "--memory", str(max(32768, 2 * (limit >> 20))))
+    fix = checkup.pct("set", "--memory", str(max(32768, 2 * (limit >> 20))))
     fix = fix or "raise the memory limit of this user or machine"
     if limit < _SMALL_MEMORY:
-        return Verdict("warning", f"{message}, which is little for torch and a model", fix)
+        return CheckResult("warning", f"{message}, which is little for torch and a model", fix)
     if kills := facts["oom_kills"]:
-        return Verdict("warning", f"{message}, and it has had {count(kills, 'OOM kill')}", fix)
-    return Verdict("ok", message)
+        return CheckResult("warning", f"{message}, and it has had {count(kills, 'OOM kill')}", fix)
+    return CheckResult("ok", message)

@@ -7,10 +7,10 @@ from dflashctl.agent.common.errors import DflashctlError
 from dflashctl.config.variables import secrets_in
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.doctor import capacity, connection, gpu, tools, torch_stack
-from dflashctl.operations.doctor.context import CheckState, Verdict, Visit
+from dflashctl.operations.doctor.context import CheckResult, CheckState, Checkup
 from dflashctl.operations.redaction import Mask
 
-PATIENCE = 120.0
+DEFAULT_TIMEOUT = 120.0
 
 
 class Check(TypedDict):
@@ -27,11 +27,11 @@ class DoctorReport(TypedDict):
 
 class _Link(NamedTuple):
     id: str
-    judge: Callable[[Visit], Verdict]
+    judge: Callable[[Checkup], CheckResult]
     needs: str | None  # skipped when this one is an error, or was skipped because of one
 
 
-_CHAIN = (
+_CHECKS = (
     _Link("env", connection.variables, None),
     _Link("ssh", connection.ssh, None),
     _Link("host-key", connection.host_key, "ssh"),
@@ -57,31 +57,31 @@ _CHAIN = (
     _Link("headers", tools.headers, "python"),
     _Link("extensions", torch_stack.extensions, "torch"),
 )
-CHECK_IDS = tuple(link.id for link in _CHAIN)
+CHECK_IDS = tuple(link.id for link in _CHECKS)
 
 
 def doctor(
-    host: Host, on_check: Callable[[Check], None] | None = None, patience: float = PATIENCE
+    host: Host, on_check: Callable[[Check], None] | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> DoctorReport:
     """Every check, always in one order. `patience` is the seconds that one probe may take."""
     config, mask = host.config, Mask(host.config)
     secrets = secrets_in(config.settings.env.values())
-    visit = Visit(host, patience, {"python": config.python, "env": {}, "secrets": secrets})
+    checkup = Checkup(host, timeout, {"python": config.python, "env": {}, "secrets": secrets})
     checks: list[Check] = []
     causes: dict[str | None, str] = {}  # a check, and the error that it stands or falls with
     lost: str | None = None
-    for link in _CHAIN:
+    for link in _CHECKS:
         if cause := lost or causes.get(link.needs):
-            verdict = Verdict("skipped", f"`{cause}` failed")
+            verdict = CheckResult("skipped", f"`{cause}` failed")
         else:
             try:
-                verdict = link.judge(visit)
+                verdict = link.judge(checkup)
             except DflashctlError as error:
-                verdict = Verdict("error", error.message, error.hint)
+                verdict = CheckResult("error", error.message, error.hint)
                 lost = link.id if isinstance(error, ConnectionLost) else None
         if cause or verdict.state == "error":
             causes[link.id] = cause or link.id
-        visit.states[link.id] = verdict.state
+        checkup.states[link.id] = verdict.state
         check: Check = {
             "id": link.id,
             "state": verdict.state,

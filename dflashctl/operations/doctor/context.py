@@ -6,24 +6,24 @@ from typing import Any, Literal, NamedTuple
 
 from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.host_facts import Cuda, Driver, Interpreter, Question, Torch
-from dflashctl.agent.common.messages import Setting
+from dflashctl.agent.common.messages import JobEnv
 from dflashctl.host.connection import Host
 from dflashctl.host.proxmox.node import Node
 
 CheckState = Literal["ok", "warning", "error", "skipped"]
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     state: CheckState
     message: str
     fix: str | None = None
 
 
 @dataclass
-class Visit:
+class Checkup:
     host: Host
-    patience: float
-    job: Setting
+    timeout: float
+    job: JobEnv
     ssh_failure: HostError | None = None
     node: Node | None = None
     container: dict[str, str] | None = None  # its Proxmox config
@@ -35,9 +35,7 @@ class Visit:
     states: dict[str, CheckState] = field(default_factory=dict)
 
     def ask(self, subject: str, argument: str = "") -> Any:
-        question = Question(
-            subject=subject, argument=argument, job=self.job, patience=self.patience
-        )
+        question = Question(subject=subject, argument=argument, job=self.job, timeout=self.timeout)
         return self.host.request("examine", question)
 
     def inside(self, *argv: str) -> str:

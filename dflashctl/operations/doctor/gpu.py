@@ -6,9 +6,9 @@ from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.host_facts import Cuda, Driver, Library
 from dflashctl.agent.common.messages import Gpu
 from dflashctl.agent.common.text import count, some
-from dflashctl.operations.doctor.context import Verdict, Visit
+from dflashctl.operations.doctor.context import CheckResult, Checkup
 
-_NO_GPU = Verdict("skipped", "there is no GPU")
+_NO_GPU = CheckResult("skipped", "there is no GPU")
 _UVM = "/dev/nvidia-uvm"
 _ABSENT = {"ENOENT": "missing", "ENOTCHR": "an empty file, not a device"}
 _CLOSED = {
@@ -21,170 +21,176 @@ _NO_DEVICE, _NEEDS_FABRIC = 100, 802
 _WRONG_LIBRARY = (34, 803, 804)  # a stub, another version, a compatibility package
 
 
-def driver(visit: Visit) -> Verdict:
-    facts: Driver = visit.ask("driver")
-    visit.driver = facts
+def driver(checkup: Checkup) -> CheckResult:
+    facts: Driver = checkup.ask("driver")
+    checkup.driver = facts
     if facts["version"]:
-        visit.has_gpu = True
-        return Verdict("ok", f"the kernel module is {facts['version']}")
-    if facts["cards_on_bus"] or facts["has_devices"]:
-        visit.has_gpu = True
-        cards = count(facts["cards_on_bus"], "NVIDIA card")
-        sign = f"the machine has {cards}" if facts["cards_on_bus"] else "/dev/nvidia* exists"
-        return Verdict(
+        checkup.has_gpu = True
+        return CheckResult("ok", f"the kernel module is {facts['version']}")
+    if facts["gpus_on_bus"] or facts["has_devices"]:
+        checkup.has_gpu = True
+        gpus = count(facts["gpus_on_bus"], "NVIDIA card")
+        sign = f"the machine has {gpus}" if facts["gpus_on_bus"] else "/dev/nvidia* exists"
+        return CheckResult(
             "error",
             f"{sign}, but the kernel module is not loaded",
-            f"{visit.outside('modprobe', 'nvidia')}\n"
-            f"if that fails after a kernel upgrade: {visit.outside('dkms', 'autoinstall')}",
+            f"{checkup.outside('modprobe', 'nvidia')}\n"
+            f"if that fails after a kernel upgrade: {checkup.outside('dkms', 'autoinstall')}",
         )
     try:
-        visit.has_gpu = bool(visit.ask("cards"))
+        checkup.has_gpu = bool(checkup.ask("gpus"))
     except HostError:  # the tools of a driver, on a machine with no card
-        visit.has_gpu = False
-    if visit.has_gpu:  # as under WSL
-        return Verdict("ok", "nvidia-smi lists cards, though /proc shows no kernel module")
-    return Verdict(
+        checkup.has_gpu = False
+    if checkup.has_gpu:  # as under WSL
+        return CheckResult("ok", "nvidia-smi lists cards, though /proc shows no kernel module")
+    return CheckResult(
         "warning",
         "there is no NVIDIA GPU, so jobs run on the CPU",
-        f"if there should be one, look for it: {visit.outside('lspci', '-d', '10de:')}",
+        f"if there should be one, look for it: {checkup.outside('lspci', '-d', '10de:')}",
     )
 
 
-def devices(visit: Visit) -> Verdict:
-    if skipped := _without_module(visit):
+def devices(checkup: Checkup) -> CheckResult:
+    if skipped := _without_module(checkup):
         return skipped
-    faults, failure = visit.ask("devices")
+    faults, failure = checkup.ask("devices")
     if failure:
-        return Verdict("error", f"opening /dev/nvidia*: {failure['said']}", _look_for_xid(visit))
-    there = visit.node.nvidia_devices if visit.node else []
-    if not any(map(_is_card, faults)):
-        faults |= dict.fromkeys(list(filter(_is_card, there)) or ["/dev/nvidia0"], "ENOENT")
+        return CheckResult(
+            "error", f"opening /dev/nvidia*: {failure['detail']}", _look_for_xid(checkup)
+        )
+    there = checkup.node.nvidia_devices if checkup.node else []
+    if not any(map(_is_gpu_device, faults)):
+        faults |= dict.fromkeys(list(filter(_is_gpu_device, there)) or ["/dev/nvidia0"], "ENOENT")
     broken = {path: fault for path, fault in sorted(faults.items()) if fault}
     if not broken:
-        return Verdict("ok", f"{some(sorted(faults), 10)} open")
+        return CheckResult("ok", f"{some(sorted(faults), 10)} open")
     words = _ABSENT | _CLOSED
     message = "; ".join(f"{path} is {words.get(fault, fault)}" for path, fault in broken.items())
     # A job may have been given only some of the cards.
-    usable = any(_is_card(path) and not fault for path, fault in faults.items())
-    partly = usable and all(map(_is_card, broken))
-    return Verdict("warning" if partly else "error", message, _mend_devices(visit, broken, there))
+    usable = any(_is_gpu_device(path) and not fault for path, fault in faults.items())
+    partly = usable and all(map(_is_gpu_device, broken))
+    return CheckResult(
+        "warning" if partly else "error", message, _device_fix(checkup, broken, there)
+    )
 
 
-def libraries(visit: Visit) -> Verdict:
-    if skipped := _without_module(visit):
+def libraries(checkup: Checkup) -> CheckResult:
+    if skipped := _without_module(checkup):
         return skipped
-    assert visit.driver
-    module = visit.driver["version"]
-    library: Library | None = visit.ask("library")
+    assert checkup.driver
+    module = checkup.driver["version"]
+    library: Library | None = checkup.ask("library")
     if library is None:
         message = f"there is no libcuda.so.1 for the kernel module {module}"
-        return Verdict("error", message, _install_libraries(visit))
+        return CheckResult("error", message, _install_libraries(checkup))
     path, version = library["path"], library["version"]
     if "/stubs/" in path:
         fix = "take that folder out of LD_LIBRARY_PATH, under `env` in hosts.yaml"
-        return Verdict("error", f"{path} is the toolkit's stub, which is only for linking", fix)
+        return CheckResult("error", f"{path} is the toolkit's stub, which is only for linking", fix)
     # A forward-compatibility package differs on purpose, and cuInit judges it.
     if version and version != module and "/compat/" not in path:
         message = f"{path} is of driver {version}, and the kernel module is {module}"
-        return Verdict("error", message, _install_libraries(visit))
-    return Verdict("ok", path)
+        return CheckResult("error", message, _install_libraries(checkup))
+    return CheckResult("ok", path)
 
 
-def nvidia_smi(visit: Visit) -> Verdict:
-    if not visit.has_gpu:
+def nvidia_smi(checkup: Checkup) -> CheckResult:
+    if not checkup.has_gpu:
         return _NO_GPU
     try:
-        cards: list[Gpu] | None = visit.ask("cards")
+        gpus: list[Gpu] | None = checkup.ask("gpus")
     except HostError as error:
         if "version mismatch" not in error.message:
             raise
-        return Verdict("error", error.message, _install_libraries(visit))
-    if cards is None:
+        return CheckResult("error", error.message, _install_libraries(checkup))
+    if gpus is None:
         message = "nvidia-smi is not installed, so `gpus` and `top` show no cards"
-        return Verdict("warning", message, _install_libraries(visit))
-    if not cards:
-        return Verdict("error", "nvidia-smi finds no card", _earlier_cause(visit))
-    if lost := [f"GPU {card['index']}: {card['fault']}" for card in cards if card["fault"]]:
-        return Verdict("error", "; ".join(lost), _look_for_xid(visit))
-    names = dict.fromkeys(card["name"] or "unnamed" for card in cards)
-    return Verdict("ok", f"{count(len(cards), 'card')}: {', '.join(names)}")
+        return CheckResult("warning", message, _install_libraries(checkup))
+    if not gpus:
+        return CheckResult("error", "nvidia-smi finds no card", _earlier_cause(checkup))
+    if lost := [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"]]:
+        return CheckResult("error", "; ".join(lost), _look_for_xid(checkup))
+    names = dict.fromkeys(gpu["name"] or "unnamed" for gpu in gpus)
+    return CheckResult("ok", f"{count(len(gpus), 'card')}: {', '.join(names)}")
 
 
-def cuda(visit: Visit) -> Verdict:
-    if not visit.has_gpu:
+def cuda(checkup: Checkup) -> CheckResult:
+    if not checkup.has_gpu:
         return _NO_GPU
-    facts, failure = visit.ask("probe", "cuda")
+    facts, failure = checkup.ask("probe", "cuda")
     if failure:
-        return Verdict("error", f"cuInit: {failure['said']}", _look_for_xid(visit))
-    return judge_cuda(visit, facts)
+        return CheckResult("error", f"cuInit: {failure['detail']}", _look_for_xid(checkup))
+    return judge_cuda(checkup, facts)
 
 
-def judge_cuda(visit: Visit, facts: Cuda) -> Verdict:
+def judge_cuda(checkup: Checkup, facts: Cuda) -> CheckResult:
     if facts["load_error"]:
         message = f"the driver's library does not load: {facts['load_error']}"
-        return Verdict("error", message, _install_libraries(visit))
+        return CheckResult("error", message, _install_libraries(checkup))
     code = facts["code"]
     if code == 0:
-        visit.cuda = facts
+        checkup.cuda = facts
         version = f"{facts['version'] // 1000}.{facts['version'] % 1000 // 10}"
-        return Verdict("ok", f"cuInit finds {count(facts['devices'], 'card')}; CUDA {version}")
-    if code == _NO_DEVICE and "CUDA_VISIBLE_DEVICES" in visit.job["env"]:
+        return CheckResult("ok", f"cuInit finds {count(facts['devices'], 'card')}; CUDA {version}")
+    if code == _NO_DEVICE and "CUDA_VISIBLE_DEVICES" in checkup.job["env"]:
         fix = "correct CUDA_VISIBLE_DEVICES under `env` in hosts.yaml"
     elif code == _NEEDS_FABRIC:
-        fix = visit.outside("systemctl", "start", "nvidia-fabricmanager")
+        fix = checkup.outside("systemctl", "start", "nvidia-fabricmanager")
     elif code in _WRONG_LIBRARY:
-        fix = _install_libraries(visit)
+        fix = _install_libraries(checkup)
     else:
-        fix = _earlier_cause(visit)
-    return Verdict("error", f"cuInit fails with {facts['name'] or 'an error'} ({code})", fix)
+        fix = _earlier_cause(checkup)
+    return CheckResult("error", f"cuInit fails with {facts['name'] or 'an error'} ({code})", fix)
 
 
-def _without_module(visit: Visit) -> Verdict | None:
-    if not visit.has_gpu:
+def _without_module(checkup: Checkup) -> CheckResult | None:
+    if not checkup.has_gpu:
         return _NO_GPU
-    loaded = visit.driver and visit.driver["version"]
-    return None if loaded else Verdict("skipped", "there is no kernel module to compare with")
+    loaded = checkup.driver and checkup.driver["version"]
+    return None if loaded else CheckResult("skipped", "there is no kernel module to compare with")
 
 
-def _is_card(path: str) -> bool:
+def _is_gpu_device(path: str) -> bool:
     return bool(re.fullmatch(r"/dev/nvidia\d+", path))
 
 
-def _mend_devices(visit: Visit, broken: dict[str, str], there: list[str]) -> str:
+def _device_fix(checkup: Checkup, broken: dict[str, str], there: list[str]) -> str:
     steps = []
     if unmade := [path for path in broken if path not in there]:
         flags = ["-u"] if _UVM in unmade else []
-        steps.append(f"make them: {visit.outside('nvidia-modprobe', '-c', '0', *flags)}")
-    if visit.container is None:
-        return "\n".join(steps) or f"see who may open them: {visit.inside('ls', '-l', *broken)}"
-    passed = " ".join(v for key, v in visit.container.items() if re.fullmatch(r"dev\d+", key))
+        steps.append(f"make them: {checkup.outside('nvidia-modprobe', '-c', '0', *flags)}")
+    if checkup.container is None:
+        return "\n".join(steps) or f"see who may open them: {checkup.inside('ls', '-l', *broken)}"
+    passed = " ".join(v for key, v in checkup.container.items() if re.fullmatch(r"dev\d+", key))
     if new := [path for path in broken if path not in re.split(r"[ ,=]", passed)]:
-        free = (f"--dev{n}" for n in range(256) if f"dev{n}" not in visit.container)
+        free = (f"--dev{n}" for n in range(256) if f"dev{n}" not in checkup.container)
         words = [word for pair in zip(free, new, strict=False) for word in pair]
-        steps.append(f"pass them through: {visit.pct('set', *words)}")
-    return "\n".join([*steps, f"restart the container, which ends its runs: {visit.pct('reboot')}"])
+        steps.append(f"pass them through: {checkup.pct('set', *words)}")
+    return "\n".join(
+        [*steps, f"restart the container, which ends its runs: {checkup.pct('reboot')}"]
+    )
 
 
-def _install_libraries(visit: Visit) -> str:
-    version = visit.driver and visit.driver["version"]
+def _install_libraries(checkup: Checkup) -> str:
+    version = checkup.driver and checkup.driver["version"]
     if not version:
         return "load the kernel module first, and install the libraries of its version"
-    if visit.container is None:
+    if checkup.container is None:
         return (
-            f"after a driver upgrade, reboot: {visit.outside('reboot')}\n"
+            f"after a driver upgrade, reboot: {checkup.outside('reboot')}\n"
             f"else install the libraries of driver {version} there"
         )
     installer = f"NVIDIA-Linux-x86_64-{version}.run"
-    command = visit.inside("sh", f"/root/{installer}", "--no-kernel-module", "--silent")
+    command = checkup.inside("sh", f"/root/{installer}", "--no-kernel-module", "--silent")
     return f"put {installer} in the container's /root, then: {command}"
 
 
-def _earlier_cause(visit: Visit) -> str:
+def _earlier_cause(checkup: Checkup) -> str:
     for check in ("driver", "devices", "libraries"):
-        if visit.states.get(check) == "error":
+        if checkup.states.get(check) == "error":
             return f"mend `{check}` first"
-    return _look_for_xid(visit)
+    return _look_for_xid(checkup)
 
 
-def _look_for_xid(visit: Visit) -> str:
-    return f"look for Xid here; the machine may need a reboot: {visit.outside('dmesg', '-T')}"
+def _look_for_xid(checkup: Checkup) -> str:
+    return f"look for Xid here; the machine may need a reboot: {checkup.outside('dmesg', '-T')}"

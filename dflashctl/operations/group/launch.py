@@ -24,12 +24,7 @@ from dflashctl.operations import runs
 from dflashctl.operations.deploy import DeployOptions
 from dflashctl.operations.group.members import each, everywhere, results
 from dflashctl.operations.group.releases import deploy, require_one_release
-from dflashctl.operations.group.verdict import (
-    SECONDS_FOR_THE_CAUSE,
-    GroupStatus,
-    is_settled,
-    survey,
-)
+from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, GroupStatus, is_settled, survey
 from dflashctl.operations.launch import Hooks, LaunchOptions
 
 _UNTOUCHED = "nothing was stopped or started on any member"
@@ -167,7 +162,7 @@ def _await_start(hosts: Sequence[Host], launch_id: str, wait: bool, hooks: Hooks
         hooks.on_status(status)
         progress = [member.get("progress") for member in status["members"]]
         if failed_to_start(status) or None in progress:
-            deadline = deadline or time.monotonic() + SECONDS_FOR_THE_CAUSE
+            deadline = deadline or time.monotonic() + ROOT_CAUSE_TIMEOUT
             if is_settled(status) or time.monotonic() > deadline:
                 return status
         elif not wait or status["state"] in ENDED_STATES or any(map(_has_moved, progress)):

@@ -6,7 +6,7 @@ from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.messages import RolledBack
 from dflashctl.host.connection import Host
 from dflashctl.operations import releases as history
-from dflashctl.operations.deploy import Delivery, Deployed, DeployOptions, Shipment
+from dflashctl.operations.deploy import Deployed, DeployOptions, HostDeploy, LocalRelease
 from dflashctl.operations.group.members import Answer, each, everywhere, results, with_members
 
 _UNCHANGED = "no member's current release was changed"
@@ -14,15 +14,15 @@ _MIXED = "the other members have switched, so `launch` refuses the group until: 
 
 
 def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
-    shipments: dict[str, Shipment] = {}
-    deliveries = {}
+    releases: dict[str, LocalRelease] = {}
+    deployments = {}
     for host in hosts:
         settings = host.config.settings
         key = repr((settings.files, settings.exclude))
-        shipments[key] = shipments.get(key) or Shipment(host, options)
-        deliveries[host] = Delivery(host, shipments[key])
+        releases[key] = releases.get(key) or LocalRelease(host, options)
+        deployments[host] = HostDeploy(host, releases[key])
 
-    plans = everywhere(hosts, lambda host: deliveries[host].plan(dry_run=True), _UNCHANGED)
+    plans = everywhere(hosts, lambda host: deployments[host].plan(dry_run=True), _UNCHANGED)
     require_one_release(
         hosts,
         [plan["release"] for plan in plans],
@@ -30,13 +30,13 @@ def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
     )
 
     def stage(host: Host) -> None:
-        deliveries[host].plan(dry_run=False)
-        deliveries[host].commit(activate=False)
+        deployments[host].plan(dry_run=False)
+        deployments[host].commit(activate=False)
 
     if not options.dry_run:
         everywhere(hosts, stage, _UNCHANGED)
-        everywhere(hosts, lambda host: deliveries[host].commit(activate=True), _MIXED + "deploy")
-    done = [deliveries[host].result() for host in hosts]
+        everywhere(hosts, lambda host: deployments[host].commit(activate=True), _MIXED + "deploy")
+    done = [deployments[host].result() for host in hosts]
     combined = done[0].copy()
     combined["changed"] = sorted({path for one in done for path in one["changed"]})
     combined["removed"] = sorted({path for one in done for path in one["removed"]})

@@ -19,7 +19,7 @@ _WORST_FIRST: list[State] = [
 ]
 _CONSEQUENCES = ("nccl-timeout", "peer-lost")
 # How long a member's consequence waits for another's cause to show.
-SECONDS_FOR_THE_CAUSE = 15.0
+ROOT_CAUSE_TIMEOUT = 15.0
 
 Ask = Callable[[Host, str | None], RunStatus]
 

@@ -14,10 +14,10 @@ from dflashctl.host.connection import Host
 from dflashctl.operations import runs
 from dflashctl.operations import watch as single
 from dflashctl.operations.group.members import Answer, answer, each
-from dflashctl.operations.group.verdict import SECONDS_FOR_THE_CAUSE, Verdicts, is_settled
+from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, Verdicts, is_settled
 
 # After one member has gone wrong, the others get this long to show what they know of it.
-_SECONDS_FOR_THE_OTHERS = 3.0
+_GRACE_SECONDS = 3.0
 
 
 def watch(
@@ -105,8 +105,8 @@ def _merge(
         status = verdicts.combined()
         if (status["state"] in BAD_STATES or None in ends) and not request["forever"]:
             went_wrong = min(went_wrong, time.monotonic())
-            patience = _SECONDS_FOR_THE_OTHERS if is_settled(status) else SECONDS_FOR_THE_CAUSE
-            if time.monotonic() > went_wrong + patience:
+            timeout = _GRACE_SECONDS if is_settled(status) else ROOT_CAUSE_TIMEOUT
+            if time.monotonic() > went_wrong + timeout:
                 break
         elif matched is not None:
             break

@@ -9,11 +9,11 @@ import yaml
 from dflashctl.project.checks.faults import Fault, fault, line_at
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_DEEPEST = 200
+_MAX_DEPTH = 200
 _TEMPLATE = re.compile(rb"(?<!\$)\{[{%]")
 _COMMENT = re.compile(rb"^\s*(?://|/\*)", re.MULTILINE)
 _WEIGHTS = (".bin", ".ckpt", ".gguf", ".h5", ".onnx", ".pt", ".pth", ".safetensors")
-_SMALLEST_WEIGHTS = 100_000
+_MIN_WEIGHTS_BYTES = 100_000
 _SECRET_NAMES = (".netrc", ".git-credentials", ".pypirc", "kaggle.json")
 # Each starts with literal text, which makes the search quick.
 _SECRETS = {
@@ -36,7 +36,7 @@ def check_yaml(path: str, source: bytes) -> Fault | None:
         for event in yaml.parse(source, _LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > _DEEPEST:  # the parser's time grows with the square of it
+            if depth > _MAX_DEPTH:  # the parser's time grows with the square of it
                 break
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -77,7 +77,7 @@ def check_secret(path: str, source: bytes) -> Fault | None:
 
 
 def check_weights(path: str, size: int) -> Fault | None:
-    if size < _SMALLEST_WEIGHTS or not path.lower().endswith(_WEIGHTS):
+    if size < _MIN_WEIGHTS_BYTES or not path.lower().endswith(_WEIGHTS):
         return None
     message = "it looks like weights: add it to `exclude` and use `links`, or name it in `files`"
     return fault("weights", path, message)

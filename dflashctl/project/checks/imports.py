@@ -14,7 +14,7 @@ class LeftOut:
         self._root, self._files = root, files
         self._elsewhere = {*sys.stdlib_module_names, *(name.split("/")[0] for name in links)}
         self._listing = cache(self._list)
-        self._told: set[str] = set()
+        self._reported: set[str] = set()
 
     def check(self, path: str, imports: Iterable[tuple[int, int, str]]) -> Iterable[Fault]:
         """Each missing module once, at its first import."""
@@ -30,8 +30,8 @@ class LeftOut:
                 bases = [] if top in self._elsewhere else roots
             base = next((one for one in bases if top in self._listing(one)), None)
             missing = None if base is None else self._missing(base, name)
-            if missing and missing not in self._told:
-                self._told.add(missing)
+            if missing and missing not in self._reported:
+                self._reported.add(missing)
                 message = f"it imports {missing}, which the release leaves out: add it to `files`"
                 yield fault("left-out-import", path, message, line=line)
 

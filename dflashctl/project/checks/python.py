@@ -14,7 +14,7 @@ from typing import NamedTuple
 from dflashctl.agent.launch.import_probe import imports
 from dflashctl.project.checks.faults import Fault, fault, line_at
 
-_ALWAYS_THERE = {*dir(builtins), "__file__", "__path__", "__builtins__", "__annotations__"}
+_BUILTINS = {*dir(builtins), "__file__", "__path__", "__builtins__", "__annotations__"}
 _MAKES_NAMES = re.compile(rb"\b(?:globals|locals|vars)\(\)\s*(?:\[[^\n]*\]\s*=[^=]|\.update\b)")
 # Type parameters, `type`, `except*` and `except A, B`, f- and t-strings, x[*a], and lazy imports.
 _MAY_BE_NEWER = re.compile(
@@ -82,7 +82,7 @@ def _is_newer_syntax(source: bytes, found: Fault) -> bool:
     return False
 
 
-def study_python(path: str, source: bytes) -> tuple[list[Fault], list[Import]]:
+def inspect_python(path: str, source: bytes) -> tuple[list[Fault], list[Import]]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -97,7 +97,7 @@ def _has_unbound_name(source: bytes) -> bool:
     """The compiler's own table clears most files in a fraction of the time that pyflakes takes."""
     top = symtable.symtable(source, "<file>", "exec")  # type: ignore[arg-type]
     used: set[str] = set()
-    bound, pending = set(_ALWAYS_THERE), [top]
+    bound, pending = set(_BUILTINS), [top]
     while pending:
         table = pending.pop()
         pending += table.get_children()

@@ -11,8 +11,8 @@ from dflashctl.project.checks.faults import Fault, fault, line_at
 
 _SHEBANG = re.compile(rb"#! ?\S*(?:/env +(?:-S +)?|/)(?:ba|da)?sh\b")
 # After one of these, what bash cannot parse may be a payload, another language, or a template.
-_MAY_BE_MEANT = re.compile(rb"^(?:exit|exec [^0-9<>&]|alias )|\{[{%]|@[A-Z_]+@", re.MULTILINE)
-_PATIENCE = 10
+_MAY_NOT_BE_BASH = re.compile(rb"^(?:exit|exec [^0-9<>&]|alias )|\{[{%]|@[A-Z_]+@", re.MULTILINE)
+_TIMEOUT = 10
 
 
 def is_shell(path: str, head: bytes) -> bool:
@@ -43,16 +43,16 @@ def _bash_n(path: str, source: bytes) -> Fault | None:
     if sys.platform == "win32" or not shutil.which("bash"):
         return None
     done = _bash("-O", "extglob", "-n", source=source)
-    said = re.search(r"line (\d+): (?!warning)(.*)", done.stderr.decode(errors="replace"))
-    if done.returncode == 0 or not said:
+    detail = re.search(r"line (\d+): (?!warning)(.*)", done.stderr.decode(errors="replace"))
+    if done.returncode == 0 or not detail:
         return None
-    line = int(said[1])
+    line = int(detail[1])
     before = b"\n".join(source.split(b"\n")[:line])
     # At the end of the file, a last `exit` says nothing: the script has simply lost a `fi`.
-    if "end of file" in said[2] or "EOF" in said[2]:
+    if "end of file" in detail[2] or "EOF" in detail[2]:
         before = re.sub(rb"\nexit[^\n]*\s*$", b"", before)
-    certain = _is_recent() and not _MAY_BE_MEANT.search(before)
-    return fault("shell-syntax", path, f"bash -n: {said[2]}", source, line, certain=certain)
+    certain = _is_recent() and not _MAY_NOT_BE_BASH.search(before)
+    return fault("shell-syntax", path, f"bash -n: {detail[2]}", source, line, certain=certain)
 
 
 @cache
@@ -64,6 +64,6 @@ def _is_recent() -> bool:
 def _bash(*arguments: str, source: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
     argv = [shutil.which("bash") or "bash", *arguments]
     try:
-        return subprocess.run(argv, input=source, capture_output=True, env={}, timeout=_PATIENCE)
+        return subprocess.run(argv, input=source, capture_output=True, env={}, timeout=_TIMEOUT)
     except (OSError, subprocess.TimeoutExpired):
         return subprocess.CompletedProcess(argv, 1, b"", b"")

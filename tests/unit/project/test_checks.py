@@ -10,7 +10,7 @@ import pytest
 
 import dflashctl
 from dflashctl.project.checks.faults import FaultsFound
-from dflashctl.project.checks.python import check_python, study_python
+from dflashctl.project.checks.python import check_python, inspect_python
 
 TOKEN = "hf_" + "aB3" * 11 + "c"
 KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\n" + "b3BlbnNzaC1rZXktdjEAAAAABG5vbmU\n"
@@ -136,7 +136,7 @@ def test_a_sample_of_real_code_is_not_refused(need):
     assert len(paths) > 30
     for path in paths:
         assert check_python(path.name, path.read_bytes()) is None
-        assert study_python(path.name, path.read_bytes())[0] == []
+        assert inspect_python(path.name, path.read_bytes())[0] == []
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflashctl.agent.common.errors import CheckFailed
-from dflashctl.project.cache import Memo
-from dflashctl.project.pull_folder import Target
+from dflashctl.project.cache import JsonCache
+from dflashctl.project.pull_folder import PullFolder
 from tests.unit.strategies import names, seeded
 
 
@@ -20,7 +20,7 @@ def test_no_name_from_a_host_leads_out_of_the_folder_of_a_pull(parts):
         folder.mkdir(parents=True)
         (folder / "out").symlink_to(top)
         output = {"path": "/".join(parts), "size": 0, "modified": 0, "executable": False}
-        target = Target(folder, Memo(top), "")
+        target = PullFolder(folder, JsonCache(top), "")
         try:
             target.open(output, 0)[0].close()
             target.place(output)

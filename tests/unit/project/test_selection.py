@@ -92,7 +92,7 @@ def test_named_paths_start_at_the_current_folder(root, monkeypatch):
 
 
 def test_too_many_files(root, monkeypatch):
-    monkeypatch.setattr(listing, "MOST_FILES", 3)
+    monkeypatch.setattr(listing, "MAX_FILES", 3)
     with pytest.raises(CheckFailed, match="at most 3 files"):
         selected(root)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dflashctl.agent.health import sitecustomize as hook
+from dflashctl.agent.health import sitecustomize
 
 OUT_OF_DESCRIPTORS = """
 import resource, threading
@@ -29,7 +29,7 @@ raise RuntimeError("boom")
     ids=["out of descriptors", "outlived by a child"],
 )
 def test_the_dead_thread_is_named(tmp_path, script, thread):
-    shutil.copy(hook.__file__, tmp_path / "sitecustomize.py")
+    shutil.copy(sitecustomize.__file__, tmp_path / "sitecustomize.py")
     command, env = [sys.executable, "-c", script], {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert f"Exception in thread {thread}:\nTraceback" in done.stderr

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from dflashctl.agent.health.stalls import StallWatch, allowance
-from dflashctl.agent.logs.analyzer import Health
+from dflashctl.agent.logs.analyzer import LogAnalyzer
 
 MINUTE = 60
 
@@ -13,7 +13,7 @@ class Job:
 
     def __init__(self, stall_after=None):
         self.now, self.cpu, self.step = 1000.0, 0.0, 0
-        self.health, self.stall_after, self.stalls = Health(), stall_after, []
+        self.analyzer, self.stall_after, self.stalls = LogAnalyzer(), stall_after, []
         self.stall, self.flushing = None, False
         process = SimpleNamespace(
             effort=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing
@@ -24,9 +24,9 @@ class Job:
         for second in range(1, seconds + 1):
             self.now, self.cpu = self.now + 1, self.cpu + busy
             if says:
-                self.health.feed(says.format(second), self.now)
-            allowed = allowance(self.health.pace, 1000, self.stall_after, troubled=False)
-            stall = self.watch.check(self.health.pace, allowed, self.now)
+                self.analyzer.feed(says.format(second), self.now)
+            allowed = allowance(self.analyzer.tracker, 1000, self.stall_after, after_error=False)
+            stall = self.watch.check(self.analyzer.tracker, allowed, self.now)
             if stall and not self.stall:
                 self.stalls.append(second)
             self.stall = stall
@@ -36,7 +36,7 @@ class Job:
         for _ in range(steps):
             self.wait(every, busy=True)
             self.step += 1
-            self.health.feed(f"step={self.step}/999 loss=2\n", self.now)
+            self.analyzer.feed(f"step={self.step}/999 loss=2\n", self.now)
         return self
 
 

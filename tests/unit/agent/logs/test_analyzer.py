@@ -2,7 +2,7 @@
 
 import pytest
 
-from dflashctl.agent.logs.analyzer import Health
+from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.diagnosis import is_degraded
 from dflashctl.agent.supervisor.handoff import Job
 
@@ -12,8 +12,8 @@ from dflashctl.agent.supervisor.handoff import Job
 )
 def test_a_nan_with_no_step_of_its_own_must_last_a_minute(line):
     job = Job().wait(50, busy=True, says=line)
-    assert not is_degraded(job.health)
-    assert is_degraded(job.wait(20, busy=True, says=line).health)
+    assert not is_degraded(job.analyzer)
+    assert is_degraded(job.wait(20, busy=True, says=line).analyzer)
 
 
 @pytest.mark.parametrize(
@@ -24,12 +24,12 @@ def test_a_nan_with_no_step_of_its_own_must_last_a_minute(line):
     ],
 )
 def test_sample_text_kills_no_thread(line):
-    assert not is_degraded(Job().train(3).wait(1, busy=True, says=line + "\n").train(3).health)
+    assert not is_degraded(Job().train(3).wait(1, busy=True, says=line + "\n").train(3).analyzer)
 
 
 def test_no_secret_stays_in_what_is_recorded():
-    health = Health(secrets=["hunter2hunter2"])
-    health.feed("eval loss=1.2 pushed with hunter2hunter2\n", 1)
-    health.feed("upload with hunter2hunter2 failed: Traceback (most recent call last):\n", 2)
-    health.feed("Exception in thread hunter2hunter2:\n", 3)
-    assert "hunter2" not in repr([health.pace, health.tracebacks, health.troubles])
+    analyzer = LogAnalyzer(secrets=["hunter2hunter2"])
+    analyzer.feed("eval loss=1.2 pushed with hunter2hunter2\n", 1)
+    analyzer.feed("upload with hunter2hunter2 failed: Traceback (most recent call last):\n", 2)
+    analyzer.feed("Exception in thread hunter2hunter2:\n", 3)
+    assert "hunter2" not in repr([analyzer.tracker, analyzer.tracebacks, analyzer.errors])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflashctl.agent.common.status_text import paragraphs
-from dflashctl.agent.logs.analyzer import Health, LogHealth
+from dflashctl.agent.logs.analyzer import FileAnalyzer, LogAnalyzer
 from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.failures import IN_THE_LOG
 from dflashctl.operations.diagnose import of_file
@@ -29,9 +29,9 @@ def steps(first, last, loss="2.5"):
 
 
 def findings(text, **options):
-    health = Health()
-    health.feed(text)
-    return diagnose(health, **options)
+    analyzer = LogAnalyzer()
+    analyzer.feed(text)
+    return diagnose(analyzer, **options)
 
 
 def ids(text, **options):
@@ -107,7 +107,7 @@ def test_a_failure_with_no_traceback(line, expected):
 
 @pytest.mark.parametrize("failure", IN_THE_LOG, ids=lambda failure: failure.id)
 def test_no_wording_is_hidden_by_the_sieve_or_by_an_earlier_row(failure):
-    lines = [wording.strip("^$").replace("...", " 12 ") for wording in failure.wordings]
+    lines = [wording.strip("^$").replace("...", " 12 ") for wording in failure.signatures]
     assert [ids(f"{line}\n") for line in lines] == [[failure.id]] * len(lines)
 
 
@@ -268,10 +268,12 @@ def test_a_restart_leaves_the_past_behind():
 
 
 def test_a_flood_of_errors_takes_bounded_memory_and_keeps_the_first():
-    health = Health()
-    health.feed(crash(OOM) + "".join(crash(FX, thread=f"t{n}") + crash("E: x") for n in range(500)))
-    assert len(health.troubles.found) <= 200
-    assert diagnose(health)[0]["id"] == "cuda-oom"
+    analyzer = LogAnalyzer()
+    analyzer.feed(
+        crash(OOM) + "".join(crash(FX, thread=f"t{n}") + crash("E: x") for n in range(500))
+    )
+    assert len(analyzer.errors.found) <= 200
+    assert diagnose(analyzer)[0]["id"] == "cuda-oom"
 
 
 PARTS = [
@@ -295,7 +297,7 @@ def test_the_supervisor_a_command_and_a_file_agree(tmp_path_factory, parts, cuts
         log.write_bytes(
             "".join(f"{line}\n" for line in lines[: int(cut * (len(lines) - 1))]).encode()
         )
-        health = LogHealth(lambda: log, snapshot)
-        health.catch_up()
-        snapshot = json.loads(json.dumps(health.snapshot()))
-    assert diagnose(health) == of_file(log)["findings"]
+        analyzer = FileAnalyzer(lambda: log, snapshot)
+        analyzer.catch_up()
+        snapshot = json.loads(json.dumps(analyzer.snapshot()))
+    assert diagnose(analyzer) == of_file(log)["findings"]

@@ -1,7 +1,7 @@
 import pytest
 from tqdm import tqdm
 
-from dflashctl.agent.logs.analyzer import Health
+from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.config.values import parse_progress_pattern
 
 
@@ -10,9 +10,9 @@ def bar(done, total, label="", postfix=None, **options):
 
 
 def progress(text, pattern=None):
-    health = Health(pattern)
-    health.feed(text + "\n")
-    return health.pace.progress
+    analyzer = LogAnalyzer(pattern)
+    analyzer.feed(text + "\n")
+    return analyzer.tracker.progress
 
 
 def stated(text, pattern=None):
@@ -93,10 +93,10 @@ def test_rate_and_time_left_as_the_line_states_them(line, rate, left):
 
 
 def test_rate_and_time_left_by_the_clock_follow_a_change_of_pace():
-    health = Health()
+    analyzer = LogAnalyzer()
     for step in range(1, 401):
-        health.feed(f"step={step}/1000 loss=1\n", step if step < 200 else 4 * step - 600)
-    assert (health.pace.progress["steps_per_s"], health.pace.progress["eta_seconds"]) == (
+        analyzer.feed(f"step={step}/1000 loss=1\n", step if step < 200 else 4 * step - 600)
+    assert (analyzer.tracker.progress["steps_per_s"], analyzer.tracker.progress["eta_seconds"]) == (
         0.25,
         2400,
     )

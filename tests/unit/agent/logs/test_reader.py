@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflashctl.agent.logs.analyzer import Health
+from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.reader import pieces_of
 from tests.unit.strategies import in_pieces, seeded, sizes
@@ -24,11 +24,17 @@ LOG_PARTS = [
 @given(st.lists(st.sampled_from(LOG_PARTS), max_size=8), sizes)
 def test_a_log_reads_the_same_under_any_chunking(parts, lengths):
     def read(chunks):
-        health, pieces = Health(), list(pieces_of(chunks))
+        analyzer, pieces = LogAnalyzer(), list(pieces_of(chunks))
         for piece in pieces:
-            health.feed(piece)
-        progress = health.pace.progress
-        return "".join(pieces), health.lines, progress["step"], progress["loss"], diagnose(health)
+            analyzer.feed(piece)
+        progress = analyzer.tracker.progress
+        return (
+            "".join(pieces),
+            analyzer.lines,
+            progress["step"],
+            progress["loss"],
+            diagnose(analyzer),
+        )
 
     data = "".join(parts).encode()
     assert read(iter(in_pieces(data, lengths), b"")) == read([data])

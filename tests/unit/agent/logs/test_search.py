@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflashctl.agent.common.text import clean_bytes
-from dflashctl.agent.logs.analyzer import LogHealth
+from dflashctl.agent.logs.analyzer import FileAnalyzer
 from dflashctl.agent.logs.reader import LogReader
 from dflashctl.agent.logs.search import Search
 
@@ -58,13 +58,13 @@ def grep(log, text, pattern, count=15):
 
 def deaths(log, text):
     log.write_bytes(text.encode())
-    health = LogHealth(lambda: log)
-    health.catch_up(final=True)
-    return deaths_in(health)
+    analyzer = FileAnalyzer(lambda: log)
+    analyzer.catch_up(final=True)
+    return deaths_in(analyzer)
 
 
-def deaths_in(health):
-    return [(t["line"], t["thread"], t["message"]) for t in health.troubles.found if t["thread"]]
+def deaths_in(analyzer):
+    return [(t["line"], t["thread"], t["message"]) for t in analyzer.errors.found if t["thread"]]
 
 
 @pytest.mark.parametrize(
@@ -166,16 +166,16 @@ def test_how_the_log_arrives_changes_nothing(tmp_path_factory, cuts):
     data = INTERLEAVED.replace("first", "é☃\x1b[1m").replace("\n", "\r\n").encode()
     whole = grep(log, data.decode(), "Error|step=3"), deaths(log, data.decode())
     log.write_bytes(b"")
-    search, health, lines = Search(lambda: log, ["Error|step=3"]), LogHealth(lambda: log), []
+    search, analyzer, lines = Search(lambda: log, ["Error|step=3"]), FileAnalyzer(lambda: log), []
     for cut in [*sorted(cuts), len(data)]:
         log.write_bytes(data[:cut])
         lines += [line for batch in search.follow() for line in batch]
-        health.catch_up()
+        analyzer.catch_up()
         # At each cut, other readers take over, as after a snapshot or a dropped connection.
-        health = LogHealth(lambda: log, json.loads(json.dumps(health.snapshot())))
+        analyzer = FileAnalyzer(lambda: log, json.loads(json.dumps(analyzer.snapshot())))
         search, bookmark = Search(lambda: log, ["Error|step=3"]), search.bookmark()
         search.resume(bookmark)
-    assert (lines, deaths_in(health)) == whole
+    assert (lines, deaths_in(analyzer)) == whole
 
 
 def test_a_log_that_is_emptied_and_outgrows_its_old_size_is_read_from_its_start(log):

@@ -4,7 +4,7 @@ import pytest
 
 from dflashctl.agent.health.supervisor_state import unsupervised
 from dflashctl.agent.logs.diagnosis import finding
-from dflashctl.agent.logs.progress_tracker import Pace
+from dflashctl.agent.logs.progress_tracker import ProgressTracker
 from dflashctl.agent.supervisor.restarts import Restarts
 
 
@@ -13,7 +13,10 @@ def refusals(most, *attempts, oom_kills=0):
     restarts, supervision = Restarts(most), unsupervised(0) | {"oom_kills": oom_kills}
     for kinds, step in attempts:
         errors = [finding(kind, "") for kind in kinds.split()]
-        yield restarts.refusal(errors, Pace(step=step, headway=step), supervision), restarts.delay()
+        yield (
+            restarts.refusal(errors, ProgressTracker(step=step, headway=step), supervision),
+            restarts.delay(),
+        )
         supervision["restarts"].append(errors[0]["id"])
 
 

@@ -7,7 +7,7 @@ import pytest
 from dflashctl.config.load import HostConfig
 from dflashctl.config.settings import Settings
 from dflashctl.host.connection import Host
-from dflashctl.operations.doctor.context import Visit
+from dflashctl.operations.doctor.context import Checkup
 from dflashctl.operations.doctor.gpu import judge_cuda
 from dflashctl.operations.doctor.torch_stack import cuda_build
 
@@ -25,7 +25,7 @@ TORCH = {
 @pytest.fixture
 def visit():
     host = Host(HostConfig("lab", Path(), Settings(container=200)), print)
-    return Visit(
+    return Checkup(
         host,
         patience=1,
         job={"python": "python3", "env": {}, "secrets": []},
