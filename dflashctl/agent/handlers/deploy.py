@@ -17,8 +17,8 @@ from ..common.protocol import Channel
 from ..common.text import count, some
 from ..store.context import Context
 from ..store.releases import Releases
-from ..store.workspace import require_space
 from ..system.locks import locked, shared
+from ..system.paths import require_space
 from ..system.processes import Process
 
 

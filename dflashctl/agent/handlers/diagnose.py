@@ -5,6 +5,9 @@ from __future__ import annotations
 from ..common.errors import HostError
 from ..common.messages import ENDED_STATES, HELD_MIB, Finding, Gpu, RunQuery, RunStatus
 from ..common.text import some
+from ..health.gpus import add_holders
+from ..health.judge import Judge, status_of
+from ..health.reporting import settled
 from ..logs.diagnosis import as_warning, finding
 from ..logs.signatures import identify
 from ..store.context import Context
@@ -12,9 +15,6 @@ from ..store.queue import meant
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.processes import all_processes
-from .gpus import add_holders
-from .status import Judge, status_of
-from .watch import settled
 
 
 def diagnose(context: Context, query: RunQuery) -> RunStatus:

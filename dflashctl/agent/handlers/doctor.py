@@ -26,9 +26,9 @@ from ..doctor import capacity, driver
 from ..doctor.interpreter import describe
 from ..doctor.subprocesses import probe, run
 from ..store.context import Context
-from ..store.workspace import home, host_path
 from ..system.environment import find_interpreter, find_program, job_environment
 from ..system.nvidia import read_gpus
+from ..system.paths import home, host_path
 
 
 def examine(context: Context, question: Question) -> object:

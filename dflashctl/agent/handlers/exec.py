@@ -26,8 +26,8 @@ from ..common.protocol import write_all
 from ..launch.takeover import supervised_run
 from ..store.context import Context
 from ..store.runs import Run, history, latest_run
-from ..store.workspace import home
 from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
+from ..system.paths import home
 from ..system.tmux import Tmux
 
 _CHUNK = 1 << 18

@@ -14,6 +14,8 @@ from ..common.messages import (
     RunStatus,
     failed_to_start,
 )
+from ..health.judge import Judge
+from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import check_ready
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
@@ -24,8 +26,6 @@ from ..store.context import Context
 from ..store.queue import QueuedLaunch, entries, launch_of
 from ..store.runs import Run, history, new_run_id
 from ..system.tmux import Tmux
-from .status import Judge
-from .watch import POLL, Reporter, await_turn, settled
 
 # A command that is still alive after this long has started.
 _CONFIRM_SECONDS = 1.5

@@ -19,7 +19,6 @@ from ..common.host_facts import EnvironmentRequest, EnvironmentState, Interprete
 from ..common.text import clean_bytes, redact
 from ..doctor.interpreter import describe
 from ..store.context import Context
-from ..store.workspace import host_path
 from ..system.environment import (
     RUN_VARIABLE,
     TAG_VARIABLE,
@@ -28,6 +27,7 @@ from ..system.environment import (
     job_environment,
 )
 from ..system.locks import locked
+from ..system.paths import host_path
 from ..system.processes import all_processes
 
 _RECORD = "dflashctl-setup.json"

@@ -14,12 +14,12 @@ from ..common.messages import (
     RunOverview,
     TagCurves,
 )
+from ..health.gpus import gpu_report
+from ..health.judge import Judge
 from ..logs.curves import CurveReader
 from ..logs.search import Search
 from ..store.context import Context
 from ..store.runs import Run, history, latest_run, live_runs
-from .gpus import gpus
-from .status import Judge
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
 _POINTS = 240
@@ -120,6 +120,6 @@ class _GpuPoller:
 
     def _read(self) -> None:
         try:
-            self._report = gpus(self._context, None)
+            self._report = gpu_report(self._context.place)
         except HostError as error:
             self._report = {"gpus": [], "warnings": [f"{error.message}; {error.hint}"]}

@@ -6,63 +6,17 @@ import math
 import time
 
 from ..common.errors import UsageError
-from ..common.messages import (
-    BAD_STATES,
-    ENDED_STATES,
-    Cursor,
-    RunStatus,
-    WatchRequest,
-    WatchResult,
-    verdict_of,
-)
+from ..common.messages import BAD_STATES, ENDED_STATES, Cursor, RunStatus, WatchRequest, WatchResult
+from ..health.judge import Judge
+from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..logs.search import Search
 from ..store.context import Context
 from ..store.queue import QueuedLaunch, meant
 from ..store.runs import Run, history, latest_run
-from ..store.workspace import host_path
-from .status import Judge
+from ..system.paths import host_path
 
-POLL = 0.1
-_SECONDS_BETWEEN_STATUSES = 0.5
-# A chained exception follows its cause at once, so a short silence ends a traceback.
-_SILENCE = 0.25
-_TRACEBACK_TIMEOUT = 1.5
 # Whoever waited for a run to start wants it from its first line.
 _LINES_AFTER_QUEUE = 1000
-
-
-class Reporter:
-    """Sends the status when it changes, and progress no more than twice a second."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._verdict: object = None
-        self._progress: object = None
-        self._sent = 0.0
-
-    def report(self, status: RunStatus) -> None:
-        verdict = verdict_of(status)
-        due = time.monotonic() - self._sent > _SECONDS_BETWEEN_STATUSES
-        if verdict != self._verdict or (due and status["progress"] != self._progress):
-            self._verdict, self._progress = verdict, status["progress"]
-            self._sent = time.monotonic()
-            self._context.send(event="status", data=status)
-
-
-def settled(context: Context, judge: Judge) -> RunStatus:
-    """The status, once the traceback that is being written is whole."""
-    deadline = time.monotonic() + _TRACEBACK_TIMEOUT
-    status, offset = judge.status(), -1
-    while status["state"] == "degraded" and time.monotonic() < deadline:
-        now = judge.analyzer.reader.offset
-        if judge.analyzer.tracebacks.idle or (
-            now == offset and not judge.analyzer.tracebacks.unfinished
-        ):
-            break
-        offset = now
-        context.pause(_SILENCE)
-        status = judge.status()
-    return status
 
 
 def watch(context: Context, request: WatchRequest) -> WatchResult:
@@ -82,19 +36,6 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
         return {"status": status, "reason": "once", "matched": None}
     Reporter(context).report(status)
     return {"status": status, "reason": "timeout" if one.waiting() else "verdict", "matched": None}
-
-
-def await_turn(context: Context, entry: QueuedLaunch, timeout: float | None) -> Run | QueuedLaunch:
-    """Until a queued launch starts, or never will."""
-    reporter = Reporter(context)
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
-    while True:
-        waiting, now = entry.waiting(), entry.refreshed()
-        if isinstance(now, Run) or not waiting or time.monotonic() > deadline:
-            return now
-        if (status := now.status())["state"] == "queued":
-            reporter.report(status)
-        context.pause(POLL)
 
 
 class _TimedOut(Exception):

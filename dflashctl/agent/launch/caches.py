@@ -15,7 +15,7 @@ from ..common.errors import UsageError
 from ..common.text import count, some
 from ..store.context import Context
 from ..store.runs import Run
-from ..store.workspace import home
+from ..system.paths import home
 from ..system.processes import all_processes
 from .compile_cache import inductor_cache, remove_compiled
 

@@ -18,9 +18,9 @@ from ..logs.patterns import compile_pattern
 from ..store.context import Context
 from ..store.releases import Releases
 from ..store.runs import Run
-from ..store.workspace import host_path, require_space
 from ..system.environment import find_interpreter, find_program, job_environment, with_rendezvous
 from ..system.nvidia import read_gpus
+from ..system.paths import host_path, require_space
 from .caches import Cache, check_clearable, find_caches
 
 _USES_ARGUMENTS = re.compile(r"\$\{?[@*]")

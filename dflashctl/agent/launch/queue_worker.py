@@ -13,12 +13,12 @@ from ..common.errors import CheckFailed, DflashctlError, explained
 from ..common.messages import LaunchRequest, Place
 from ..common.protocol import Channel
 from ..common.text import redact
-from ..handlers.stop import STOP_SIGNAL
 from ..store.context import Context
 from ..store.queue import Ending, QueuedLaunch, entries
 from ..store.runs import Run, new_run_id, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
+from ..supervisor.stopping import STOP_SIGNAL
 from ..system.processes import Process
 from ..system.tmux import Tmux
 from .preflight import check_ready

@@ -8,11 +8,11 @@ from pathlib import Path
 from ..common.errors import NeedsConfirmation, UsageError
 from ..common.messages import LaunchRequest
 from ..common.text import some
-from ..handlers.status import Judge
-from ..handlers.stop import gpu_memory_released, stop_run
+from ..health.judge import Judge
 from ..store.context import Context
 from ..store.runs import Run, history, live_runs
 from ..store.workspace import Workspace
+from ..supervisor.stopping import gpu_memory_released, stop_run
 from ..system.processes import Process, all_processes, with_descendants
 from ..system.terminate import terminate
 from ..system.tmux import Pane, Tmux

@@ -12,8 +12,6 @@ from pathlib import Path
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
 from ..common.text import duration
-from ..handlers.rendezvous import MasterLink
-from ..handlers.stop import STOP_SIGNAL, wait_for_gpu_memory
 from ..logs.analyzer import RESTART_LINE
 from ..logs.diagnosis import finding, is_degraded
 from ..store.runs import Outcome, Run
@@ -22,9 +20,11 @@ from ..system.locks import shared
 from ..system.terminate import terminate
 from . import handoff
 from .attempt import Attempt
+from .master_link import MasterLink
 from .monitor import Monitor
 from .notify import Notifier
 from .restarts import Restarts, obstacle
+from .stopping import STOP_SIGNAL, wait_for_gpu_memory
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL = 0.1

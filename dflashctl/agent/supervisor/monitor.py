@@ -11,7 +11,7 @@ from typing import Any
 from ..common.files import write_record
 from ..common.messages import RunStatus
 from ..common.text import redact
-from ..handlers.stacks import take_stacks
+from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import unsupervised
 from ..health.verdict import allowance_of, judge_run

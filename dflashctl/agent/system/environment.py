@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..common.errors import HostError
 from ..common.messages import JobEnv, Member, Place
-from ..store.workspace import home, host_path
+from .paths import home, host_path
 
 # Every process of a run carries the run's id in this variable.
 RUN_VARIABLE = "DFLASHCTL_RUN"

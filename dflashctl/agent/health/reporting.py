@@ -1,0 +1,65 @@
+"""Report a run's status to the CLI while a command waits for that run."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from ..common.messages import RunStatus, verdict_of
+from ..store.context import Context
+from ..store.queue import QueuedLaunch
+from ..store.runs import Run
+from .judge import Judge
+
+POLL = 0.1
+_SECONDS_BETWEEN_STATUSES = 0.5
+# A chained exception follows its cause at once, so a short silence ends a traceback.
+_SILENCE = 0.25
+_TRACEBACK_TIMEOUT = 1.5
+
+
+class Reporter:
+    """Sends the status when it changes, and progress no more than twice a second."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._verdict: object = None
+        self._progress: object = None
+        self._sent = 0.0
+
+    def report(self, status: RunStatus) -> None:
+        verdict = verdict_of(status)
+        due = time.monotonic() - self._sent > _SECONDS_BETWEEN_STATUSES
+        if verdict != self._verdict or (due and status["progress"] != self._progress):
+            self._verdict, self._progress = verdict, status["progress"]
+            self._sent = time.monotonic()
+            self._context.send(event="status", data=status)
+
+
+def settled(context: Context, judge: Judge) -> RunStatus:
+    """The status, once the traceback that is being written is whole."""
+    deadline = time.monotonic() + _TRACEBACK_TIMEOUT
+    status, offset = judge.status(), -1
+    while status["state"] == "degraded" and time.monotonic() < deadline:
+        now = judge.analyzer.reader.offset
+        if judge.analyzer.tracebacks.idle or (
+            now == offset and not judge.analyzer.tracebacks.unfinished
+        ):
+            break
+        offset = now
+        context.pause(_SILENCE)
+        status = judge.status()
+    return status
+
+
+def await_turn(context: Context, entry: QueuedLaunch, timeout: float | None) -> Run | QueuedLaunch:
+    """Until a queued launch starts, or never will."""
+    reporter = Reporter(context)
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while True:
+        waiting, now = entry.waiting(), entry.refreshed()
+        if isinstance(now, Run) or not waiting or time.monotonic() > deadline:
+            return now
+        if (status := now.status())["state"] == "queued":
+            reporter.report(status)
+        context.pause(POLL)

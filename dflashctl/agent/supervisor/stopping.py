@@ -1,0 +1,97 @@
+"""Stop a run, and wait until its processes and their GPU memory are gone."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from ..common.errors import HostError
+from ..common.messages import HELD_MIB, Gpu, Place
+from ..store.context import Context
+from ..store.runs import Run
+from ..system.locks import shared
+from ..system.nvidia import device_number, open_devices, read_gpus
+from ..system.processes import Process, all_processes
+from ..system.terminate import terminate
+
+# Tells a supervisor that its job is about to be stopped by someone else, and a queued launch that
+# it is cancelled.
+STOP_SIGNAL = signal.SIGUSR1
+_SUPERVISOR_TIMEOUT = 10.0
+_DRAIN_TIMEOUT = 5.0  # without a fall
+_MAX_DRAIN_SECONDS = 50.0
+
+
+def stop_run(context: Context, run: Run, timeout: float) -> None:
+    """Its lock is shared, so `stop --now` can cut short another command's wait for a checkpoint."""
+    context.notice(f"stopping {run.tag} in session {run.session}")
+    supervisor = run.supervisor()
+    with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
+        if supervisor:
+            supervisor.signal(STOP_SIGNAL)
+        terminate(run.job, timeout, context.notice)
+        if supervisor:
+            _await_supervisor(supervisor, run, context)
+    if not run.outcome():
+        with suppress(OSError):  # a full disk must not keep a run from being stopped
+            run.save_outcome(
+                {
+                    "state": "stopped",
+                    "exit_code": None,
+                    "ended": time.time(),
+                    "interrupted_by": None,
+                }
+            )
+
+
+def _await_supervisor(supervisor: Process, run: Run, context: Context) -> None:
+    supervisor.signal(signal.SIGCONT)
+    deadline = time.monotonic() + _SUPERVISOR_TIMEOUT
+    while supervisor.alive() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    terminate(lambda processes: run.job(processes) | {supervisor}, 0, context.notice)
+
+
+@contextmanager
+def gpu_memory_released(context: Context, leaving: set[Process]) -> Iterator[None]:
+    """Afterwards, wait for the memory of the cards that these processes held."""
+    devices = {device for process in leaving for device in open_devices(process)}
+    yield
+    if devices:
+        wait_for_gpu_memory(
+            context.place, lambda gpu: device_number(gpu) in devices, context.notice
+        )
+
+
+def wait_for_gpu_memory(
+    place: Place,
+    ours: Callable[[Gpu], bool],
+    notice: Callable[[str], None],
+    cancelled: Callable[[], bool] = lambda: False,
+) -> None:
+    """Until the cards are empty, or stop emptying.
+
+    In a container nvidia-smi cannot say whose the memory is, so what stays is taken as another's.
+    """
+    began = last_fall = time.monotonic()
+    lowest = None
+    while not cancelled():
+        try:
+            gpus = list(filter(ours, read_gpus(place)))
+        except HostError as error:
+            notice(f"cannot tell whether the GPU memory is free: {error.message}")
+            return
+        held = {c["index"]: used for c in gpus if (used := c["memory_used_mib"] or 0) >= HELD_MIB}
+        if not held:
+            return
+        now, amounts = time.monotonic(), ", ".join(f"{m} MiB on GPU {i}" for i, m in held.items())
+        if lowest is None:
+            notice(f"waiting for GPU memory to be released: {amounts}")
+        if lowest is None or sum(held.values()) < lowest:
+            lowest, last_fall = sum(held.values()), now
+        if now - last_fall > _DRAIN_TIMEOUT or now - began > _MAX_DRAIN_SECONDS:
+            notice(f"something else holds {amounts}: see `dflashctl gpus`")
+            return
+        time.sleep(0.2)

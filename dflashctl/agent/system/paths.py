@@ -1,0 +1,36 @@
+"""Paths on the host: the home, paths from the settings, and free space."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+from pathlib import Path
+
+from ..common.errors import HostError
+from ..common.files import nearest_existing
+from ..common.messages import SPARE_BYTES, Place
+from ..common.text import size
+
+
+def home(place: Place) -> Path:
+    """The user's home. In a container, HOME is the Proxmox host's, or is not set."""
+    inherited = None if place["in_container"] else os.environ.get("HOME")
+    return Path(inherited or pwd.getpwuid(os.getuid()).pw_dir)
+
+
+def host_path(text: str, place: Place, base: Path | None = None) -> Path:
+    """A path from the settings. A relative one starts at `base`, else the project, else home."""
+    if text == "~" or text.startswith("~/"):
+        return home(place) / text[2:]
+    return Path(base or place["project_root"] or home(place), os.path.expanduser(text))
+
+
+def require_space(folder: Path, needed: int) -> None:
+    folder = nearest_existing(folder)
+    free = shutil.disk_usage(folder).free
+    if free < needed + SPARE_BYTES:
+        raise HostError(
+            f"the disk at {folder} has {size(free)} free, and needs {size(needed + SPARE_BYTES)}",
+            "free some space there, and try again",
+        )
