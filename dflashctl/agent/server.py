@@ -21,7 +21,7 @@ _HANDLERS = {
     "handlers.releases": ("current_release", "releases", "rollback", "manifest", "contents"),
     "handlers.launch": ("launch_defaults", "past_run", "launch"),
     "handlers.stop": ("stop",),
-    "handlers.status": ("status", "status_of_launch", "runs"),
+    "handlers.status": ("status", "launch_status", "runs"),
     "handlers.diagnose": ("diagnose",),
     "handlers.stacks": ("stacks",),
     "handlers.watch": ("watch",),

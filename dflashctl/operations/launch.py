@@ -135,16 +135,16 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
 
 
 def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, past: PastRun) -> None:
-    """Take over a past run's release, command, arguments and place."""
-    request["release"], request["command"] = past["release"], past["command"]
-    request["args"] = [*past["args"], *options.args]
-    request["tag"] = options.tag or past["tag"]
-    request["session"] = options.session or past["session"]
-    request["gpus"] = options.gpus or past["gpus"]
-    number = past["run"].partition("-")[0]
+    """Fill in the request with a past run's release, command, arguments, tag, session and GPUs."""
+    spec = past["spec"]
+    request["release"], request["command"] = spec["release"], spec["command"]
+    request["args"] = [*spec["args"], *options.args]
+    request["tag"] = options.tag or spec["tag"]
+    request["session"] = options.session or spec["session"]
+    request["gpus"] = options.gpus or spec["gpus"]
     host.notice(
-        f"repeating run {number} of {past['tag']} in session {request['session']}: "
-        f"release {past['release']}, {past['command']} {shlex.join(request['args'])}".rstrip()
+        f"repeating run {past['number']} of {spec['tag']} in session {request['session']}: "
+        f"release {spec['release']}, {spec['command']} {shlex.join(request['args'])}".rstrip()
     )
 
 

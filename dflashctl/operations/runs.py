@@ -25,11 +25,6 @@ def status(host: Host, tag: str | None = None) -> RunStatus:
     return Mask(host.config).status(result)
 
 
-def status_of_launch(host: Host, launch: str) -> RunStatus:
-    result: RunStatus = host.request("status_of_launch", launch)
-    return Mask(host.config).status(result)
-
-
 @dataclass(frozen=True)
 class StopOptions:
     tag: str | None = None

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from dflashctl.agent.common.messages import RunStatus
 from dflashctl.agent.common.text import count, duration
+from dflashctl.agent.logs.failures import errors_in
 from dflashctl.views.console import plain
 from dflashctl.views.status import state_text
 from dflashctl.views.tables import table
@@ -34,7 +35,7 @@ def run_table(runs: list[RunStatus]) -> RenderableType:
 
 def _verdict(run: RunStatus) -> Text:
     assert run["state"]
-    errors = [found["id"] for found in run["findings"] if found["severity"] == "error"]
+    errors = [found["id"] for found in errors_in(run["findings"])]
     cause = f": {errors[0]}" if errors and errors[0] != run["state"] else ""
     restarts = f", {count(run['restarts'], 'restart')}" if run["restarts"] else ""
     return Text.assemble(state_text(run["state"]), cause + restarts)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from dflashctl.agent.common.messages import BAD_STATES, Finding, RunStatus, State
-from dflashctl.agent.common.status_text import after_state, paragraphs, progress_parts
+from dflashctl.agent.common.status_text import after_state, progress_parts
 from dflashctl.agent.common.text import count
+from dflashctl.agent.logs.finding_text import paragraphs
 from dflashctl.views.console import plain
 from dflashctl.views.stacks import brief_stacks
 

@@ -113,11 +113,6 @@ def verdict_of(status: RunStatus) -> object:
     return status["run"], status["state"], status["findings"]
 
 
-def failed_to_start(status: RunStatus) -> bool:
-    kinds = {finding["id"] for finding in status["findings"]}
-    return status["state"] in BAD_STATES or bool(kinds & {"interrupted", "restarted"})
-
-
 class RunQuery(TypedDict):
     tag: str | None
 
@@ -289,6 +284,11 @@ class LaunchResult(TypedDict):
     tail: list[str]  # the log's last lines, when the run went wrong
 
 
+class LaunchStatus(TypedDict):
+    status: RunStatus
+    progressed: bool  # the log has shown a step or a loss
+
+
 class LaunchDefaults(TypedDict):
     tag: str
     session: str
@@ -300,12 +300,26 @@ class DefaultsQuery(TypedDict):
     live: bool  # only of a run that is
 
 
-class PastRun(LaunchDefaults):
-    run: str
-    launch: str | None
+class _AddedKeys(TypedDict, total=False):
+    member: Member | None  # older records lack it
+
+
+class RunSpec(_AddedKeys):
+    """What a launch asked for. The records of a run and of a queued launch both start with it."""
+
+    id: str
+    tag: str
+    session: str
     release: str
     command: str
     args: list[str]
+    gpus: list[int] | None
+
+
+class PastRun(TypedDict):
+    spec: RunSpec
+    number: int
+    launch: str | None  # the id of its group's launch, if it was part of one
 
 
 class Offer(TypedDict):

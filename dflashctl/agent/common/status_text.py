@@ -2,23 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from .messages import Finding, Progress, RunStatus
-from .text import duration, some
-
-# Their message says all that the id would.
-_UNNAMED = frozenset({"exception", "thread-died", "exit-code"})
-_MAX_MESSAGE_LENGTH = 300
-
-
-class Paragraph(NamedTuple):
-    """Findings of one kind, folded."""
-
-    severity: str
-    title: str  # such as `drafter-1, drafter-2: fx-trace-race: `
-    message: str
-    advice: str
+from .messages import Progress, RunStatus
+from .text import duration
 
 
 def after_state(status: RunStatus, later: float = 0) -> str:
@@ -47,38 +32,3 @@ def progress_parts(progress: Progress) -> list[str]:
     if progress["eta_seconds"]:
         parts.append(f"{duration(progress['eta_seconds'])} left")
     return parts
-
-
-def paragraphs(findings: list[Finding]) -> list[Paragraph]:
-    groups: dict[object, list[Finding]] = {}
-    for found in findings:
-        same_cause = found["thread"] and found["id"] not in _UNNAMED
-        key = (found["id"], found["severity"], None if same_cause else found["message"])
-        groups.setdefault(key, []).append(found)
-    return [_paragraph(group) for group in groups.values()]
-
-
-def in_words(host: str, status: RunStatus) -> str:
-    lines = [f"{status['tag']} on {host}: {status['state']}{after_state(status)}"]
-    for severity, title, message, advice in paragraphs(status["findings"]):
-        lines += [f"{severity}: {title}{message}", f"  {advice}"]
-    return "\n".join(lines)
-
-
-def _paragraph(group: list[Finding]) -> Paragraph:
-    first = group[0]
-    threads = sorted(found["thread"] for found in group if found["thread"])
-    ranks = sorted({rank for found in group for rank in found["ranks"]})
-    who = some(threads, 8)
-    if threads and first["id"] in _UNNAMED:
-        who = f"thread{'s' * (len(threads) > 1)} {who} died"
-    if ranks:
-        where = f"rank{'s' * (len(ranks) > 1)} {some(list(map(str, ranks)), 8)}"
-        who = f"{where}, {who}" if who else where
-    names = [who, "" if first["id"] in _UNNAMED else first["id"]]
-    message = first["message"]
-    if len(message) > _MAX_MESSAGE_LENGTH:
-        message = message[:_MAX_MESSAGE_LENGTH].rsplit(" ", 1)[0] + " ..."
-    message += f" (log line {first['line']})" if first["line"] else ""
-    title = "".join(f"{name}: " for name in names if name)
-    return Paragraph(first["severity"], title, message, first["advice"])

@@ -8,17 +8,17 @@ from ..common.text import some
 from ..health.gpus import add_holders
 from ..health.judge import Judge, status_of
 from ..health.reporting import settled
-from ..logs.diagnosis import as_warning, finding
+from ..logs.failures import as_warning, finding
 from ..logs.signatures import identify
 from ..store.context import Context
-from ..store.queue import meant
+from ..store.lookup import run_or_queued
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.processes import all_processes
 
 
 def diagnose(context: Context, query: RunQuery) -> RunStatus:
-    run = meant(context.workspace, query["tag"], context.place["group"])
+    run = run_or_queued(context, query["tag"])
     if not isinstance(run, Run):
         return status_of(run)
     status = settled(context, Judge(run))

@@ -25,7 +25,8 @@ from ..common.messages import ExecuteRequest, Terminal, TerminalSize
 from ..common.protocol import write_all
 from ..launch.takeover import supervised_run
 from ..store.context import Context
-from ..store.runs import Run, history, latest_run
+from ..store.lookup import latest_run, outputs_tag, require_run
+from ..store.runs import Run
 from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
 from ..system.paths import home
 from ..system.tmux import Tmux
@@ -67,10 +68,8 @@ def execute(context: Context, request: ExecuteRequest) -> None:
 
 def _command(context: Context, request: ExecuteRequest) -> tuple[list[str], Path, dict[str, str]]:
     workspace, place, tag = context.workspace, context.place, request["tag"]
-    run = next(history(workspace, tag, place["group"]), None)
-    if request["kind"] == "attach" or (tag and not workspace.tag_folder(tag).is_dir()):
-        run = latest_run(workspace, tag, place["group"])
-    tag = run.tag if run else tag
+    run = (require_run if request["kind"] == "attach" else latest_run)(context, tag)
+    tag = run.tag if run else tag and outputs_tag(context, tag)
     folder = workspace.tag_folder(tag) if tag else workspace.root
     if not folder.is_dir() or not tag:
         folder = workspace.root if workspace.root.is_dir() else home(place)

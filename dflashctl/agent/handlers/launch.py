@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from ..common.errors import NotFound, UsageError
+from ..common.errors import UsageError
 from ..common.messages import (
     DefaultsQuery,
     LaunchDefaults,
@@ -12,10 +12,10 @@ from ..common.messages import (
     LaunchResult,
     PastRun,
     RunStatus,
-    failed_to_start,
 )
-from ..health.judge import Judge
+from ..health.judge import Judge, status_of
 from ..health.reporting import POLL, Reporter, await_turn, settled
+from ..health.startup import start_state
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import check_ready
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
@@ -23,8 +23,9 @@ from ..launch.start import exclusive, replace_run
 from ..launch.takeover import Takeover
 from ..logs.search import Search
 from ..store.context import Context
-from ..store.queue import QueuedLaunch, entries, launch_of
-from ..store.runs import Run, history, new_run_id
+from ..store.lookup import by_name, latest_run
+from ..store.queue import QueuedLaunch
+from ..store.runs import Run, new_run_id
 from ..system.tmux import Tmux
 
 # A command that is still alive after this long has started.
@@ -54,10 +55,9 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
     if isinstance(started, QueuedLaunch) and request["wait"]:
         started = await_turn(context, started, None)
     if isinstance(started, QueuedLaunch):
-        status = started.status()
+        status = status_of(started)
         return {"status": status, "failed": status["state"] != "queued", "tail": []}
-    status = _confirm(context, started, request["wait"])
-    failed = failed_to_start(status)
+    status, failed = _confirm(context, started, request["wait"])
     after_error = failed or any(finding["id"] == "exception" for finding in status["findings"])
     tail = Search(started.log).history(_TAIL_LINES, True) if after_error else []
     return {"status": status, "failed": failed, "tail": tail}
@@ -65,7 +65,7 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
 
 def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | None:
     """The place of the latest run, or of a tag's."""
-    run = next(history(context.workspace, query["tag"], context.place["group"]), None)
+    run = latest_run(context, query["tag"])
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
     if not run or (query["live"] and not run.alive()):
@@ -74,36 +74,19 @@ def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | 
 
 
 def past_run(context: Context, name: str) -> PastRun:
-    """By its id, its number, its group's id or its tag. One that never started counts too."""
-    known: list[Run | QueuedLaunch] = [
-        *history(context.workspace),
-        *entries(context.workspace)[::-1],
-    ]
-    numbered = [one for one in known if name in (one.id, str(one.number), launch_of(one))]
-    if not (found := numbered or [one for one in known if one.tag == name]):
-        raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
-    record = found[0].record
-    return {
-        "run": record["id"],
-        "launch": launch_of(found[0]),
-        "tag": record["tag"],
-        "session": record["session"],
-        "gpus": record["gpus"],
-        "release": record["release"],
-        "command": record["command"],
-        "args": record["args"],
-    }
+    found = by_name(context.workspace, name)
+    return {"spec": found.spec, "number": found.number, "launch": found.group_launch}
 
 
-def _confirm(context: Context, run: Run, wait: bool) -> RunStatus:
+def _confirm(context: Context, run: Run, wait: bool) -> tuple[RunStatus, bool]:
+    """Watch the new run for a moment. Return its status, and whether it failed to start."""
     judge, reporter = Judge(run), Reporter(context)
     deadline = time.monotonic() + _CONFIRM_SECONDS
     while True:
         status = settled(context, judge)
-        progressed = judge.analyzer.tracker.first_progress is not None
-        if status["state"] != "running" or (
-            time.monotonic() > deadline and (progressed or not wait)
-        ):
-            return status
+        start = start_state(status, judge.analyzer.tracker.progressed)
+        confirmed = time.monotonic() > deadline and (start != "starting" or not wait)
+        if confirmed or status["state"] != "running":
+            return status, start == "failed"
         reporter.report(status)
         context.pause(POLL)

@@ -17,15 +17,13 @@ from ..common.messages import Output, Outputs, OutputsQuery, Wanted
 from ..common.text import some
 from ..store.checkout import Checkout
 from ..store.context import Context
-from ..store.runs import latest_run
+from ..store.lookup import outputs_tag
 
 MAX_FILES = 200_000
 
 
 def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
-    workspace, tag = context.workspace, query["tag"]
-    if not (tag and workspace.tag_folder(tag).is_dir()):
-        tag = latest_run(workspace, tag, context.place["group"]).tag
+    workspace, tag = context.workspace, outputs_tag(context, query["tag"])
     folder = workspace.tag_folder(tag)
     paths = query["paths"]
     if not paths and not query["log"]:

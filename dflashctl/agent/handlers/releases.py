@@ -16,9 +16,10 @@ from ..common.messages import (
 )
 from ..common.text import some
 from ..store.context import Context
-from ..store.queue import entries
+from ..store.queue import waiting_launches
 from ..store.releases import Current, Releases
-from ..store.runs import history
+from ..store.runs import Launch, history
+from ..store.workspace import Workspace
 from ..system.locks import locked
 
 _MIN_PREFIX_LENGTH = 4
@@ -35,7 +36,7 @@ def current_release(context: Context, query: ReleaseQuery) -> CurrentRelease:
 def releases(context: Context, limit: int) -> list[ReleaseInfo]:
     stored = Releases(context.workspace)
     current = stored.current()
-    users = _tags_and_releases(context)
+    users = _users(context.workspace)
     return [
         {
             "release": name,
@@ -44,7 +45,7 @@ def releases(context: Context, limit: int) -> list[ReleaseInfo]:
             "files": len(record["files"]),
             "bytes": sum(entry["size"] for entry in record["files"].values()),
             "git": record["git"],
-            "tags": sorted({tag for tag, release in users if release == name}),
+            "tags": sorted({one.tag for one in users if one.spec["release"] == name}),
         }
         for name in stored.names()[:limit]
         if (record := stored.record(name))
@@ -98,10 +99,10 @@ def _current(context: Context) -> Current:
 
 def _find(context: Context, name: str) -> str:
     """A release by its name, a tag that ran it, the start of its name, or the word `current`."""
-    names, users = Releases(context.workspace).names(), _tags_and_releases(context)
+    names, users = Releases(context.workspace).names(), _users(context.workspace)
     if name in names:
         return name
-    if release := next((release for tag, release in users if tag == name), None):
+    if release := next((one.spec["release"] for one in users if one.tag == name), None):
         return release
     if name == "current":
         return _current(context).release
@@ -116,10 +117,6 @@ def _find(context: Context, name: str) -> str:
     )
 
 
-def _tags_and_releases(context: Context) -> list[tuple[str, str]]:
-    """Those of the runs, the newest first, and then those of the queue."""
-    workspace = context.workspace
-    waiting = [entry for entry in entries(workspace) if entry.waiting()]
-    return [(run.tag, run.record["release"]) for run in history(workspace)] + [
-        (entry.tag, entry.record["release"]) for entry in waiting
-    ]
+def _users(workspace: Workspace) -> list[Launch]:
+    """Return what uses a release: the runs, the newest first, and then the queue."""
+    return [*history(workspace), *waiting_launches(workspace)]

@@ -6,11 +6,11 @@ from ..common.errors import UsageError
 from ..common.messages import StacksQuery, StacksReport
 from ..health.stacks import take_stacks
 from ..store.context import Context
-from ..store.runs import latest_run
+from ..store.lookup import require_run
 
 
 def stacks(context: Context, query: StacksQuery) -> StacksReport:
-    run = latest_run(context.workspace, query["tag"], context.place["group"])
+    run = require_run(context, query["tag"])
     if not query["saved"] and (report := take_stacks(run, context.place))["processes"]:
         return report
     if saved := run.saved_stacks():

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 from itertools import islice
 
-from ..common.messages import RunQuery, RunsQuery, RunStatus
-from ..health.judge import status_of
+from ..common.messages import LaunchStatus, RunQuery, RunsQuery, RunStatus
+from ..health.judge import Judge, status_of
 from ..store.context import Context
-from ..store.queue import QueuedLaunch, entries, meant, part_in
+from ..store.lookup import by_group_launch, run_or_queued
+from ..store.queue import QueuedLaunch, entries
 from ..store.runs import Run, history
 
 
 def status(context: Context, query: RunQuery) -> RunStatus:
-    return status_of(meant(context.workspace, query["tag"], context.place["group"]))
+    return status_of(run_or_queued(context, query["tag"]))
 
 
-def status_of_launch(context: Context, launch: str) -> RunStatus:
-    return status_of(part_in(context.workspace, launch))
+def launch_status(context: Context, launch: str) -> LaunchStatus:
+    one = by_group_launch(context.workspace, launch)
+    if not isinstance(one, Run):
+        return {"status": status_of(one), "progressed": False}
+    judge = Judge(one)
+    return {"status": judge.status(), "progressed": judge.analyzer.tracker.progressed}
 
 
 def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
     workspace, tag, limit = context.workspace, query["tag"], query["limit"]
     if tag:
-        meant(workspace, tag, None)
+        run_or_queued(context, tag)  # an unknown tag is an error
     unstarted = [entry for entry in entries(workspace) if entry.belongs(tag, None)]
     listed: list[Run | QueuedLaunch] = [*unstarted, *islice(history(workspace, tag), limit)]
     listed.sort(key=lambda one: one.number, reverse=True)

@@ -11,27 +11,27 @@ from ..common.messages import StopRequest, StopResult
 from ..common.text import some
 from ..health.judge import status_of
 from ..store.context import Context
-from ..store.queue import QueuedLaunch, entries, launch_of, meant, part_in
-from ..store.runs import Run, history, live_runs
-from ..store.workspace import Workspace
+from ..store.lookup import by_group_launch, run_or_queued
+from ..store.queue import QueuedLaunch, entries, waiting_launches
+from ..store.runs import Launch, Run, history, live_runs
 from ..supervisor.stopping import STOP_SIGNAL, stop_run
 
 
 def stop(context: Context, request: StopRequest) -> StopResult:
     workspace, tag, session = context.workspace, request["tag"], request["session"]
-    _check_names(workspace, tag, session)
+    _check_names(context, tag, session)
     if launch := request["launch"]:
-        part_in(workspace, launch)
+        by_group_launch(workspace, launch)
 
-    def named(one: Run | QueuedLaunch) -> bool:
+    def named(one: Launch) -> bool:
         if launch:
-            return launch_of(one) == launch
+            return one.group_launch == launch
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
 
     def live() -> list[Run]:
         return [] if request["queued"] else list(filter(named, live_runs(workspace)))
 
-    waiting = [entry for entry in entries(workspace) if named(entry) and entry.waiting()]
+    waiting = list(filter(named, waiting_launches(workspace)))
     if not (tag or session or request["queued"]):
         _require_one([*live(), *waiting])
     if request["check_only"]:
@@ -51,20 +51,20 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     }
 
 
-def _check_names(workspace: Workspace, tag: str | None, session: str | None) -> None:
+def _check_names(context: Context, tag: str | None, session: str | None) -> None:
     """A mistyped name must not read as "already stopped"."""
     if tag:
-        meant(workspace, tag, None)
+        run_or_queued(context, tag)
     if session:
-        sessions = {run.session for run in history(workspace)}
-        sessions |= {entry.session for entry in entries(workspace)}
+        workspace = context.workspace
+        sessions = {one.session for one in (*history(workspace), *entries(workspace))}
         if sessions and session not in sessions:
             raise NotFound(
                 f"no run has used the session {session}", f"these have: {some(sorted(sessions))}"
             )
 
 
-def _require_one(live: Sequence[Run | QueuedLaunch]) -> None:
+def _require_one(live: Sequence[Launch]) -> None:
     if len(live) > 1:
         queued = [one for one in live if isinstance(one, QueuedLaunch)]
         names = [

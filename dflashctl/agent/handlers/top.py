@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from itertools import islice
 
 from ..common.errors import HostError
 from ..common.messages import (
@@ -19,7 +20,8 @@ from ..health.judge import Judge
 from ..logs.curves import CurveReader
 from ..logs.search import Search
 from ..store.context import Context
-from ..store.runs import Run, history, latest_run, live_runs
+from ..store.lookup import require_run
+from ..store.runs import Run, history, live_runs
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
 _POINTS = 240
@@ -35,7 +37,7 @@ def overview(context: Context, follow: bool) -> Overview:
     while True:
         gpus.ask()
         workspace = context.workspace
-        shown = live_runs(workspace) or list(filter(None, [next(history(workspace), None)]))
+        shown = live_runs(workspace) or list(islice(history(workspace), 1))
         panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
         runs = [panel.look() for panel in panels.values()]
         report = gpus.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
@@ -47,9 +49,7 @@ def overview(context: Context, follow: bool) -> Overview:
 
 
 def curves(context: Context, query: CurvesQuery) -> list[TagCurves]:
-    workspace = context.workspace
-    tags = [latest_run(workspace, tag).tag for tag in query["tags"]]
-    tags = tags or [latest_run(workspace, None, context.place["group"]).tag]
+    tags = [require_run(context, tag).tag for tag in query["tags"] or [""]]
     return [_of_a_tag(context, tag, query["points"]) for tag in tags]
 
 
@@ -57,7 +57,7 @@ def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:
     """The latest run that trained, after the earlier ones that it resumed."""
     loss: list[Point] = []
     rate: list[Point] = []
-    for _, run in zip(range(_MAX_EARLIER_RUNS), history(context.workspace, tag)):
+    for run in islice(history(context.workspace, tag), _MAX_EARLIER_RUNS):
         context.pause(0)
         own = _reader(run, points).curves(final=bool(run.outcome()))
         start = min((series[0][0] for series in (loss, rate) if series), default=None)

@@ -7,12 +7,13 @@ import time
 
 from ..common.errors import UsageError
 from ..common.messages import BAD_STATES, ENDED_STATES, Cursor, RunStatus, WatchRequest, WatchResult
-from ..health.judge import Judge
+from ..health.judge import Judge, status_of
 from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..logs.search import Search
 from ..store.context import Context
-from ..store.queue import QueuedLaunch, meant
-from ..store.runs import Run, history, latest_run
+from ..store.lookup import require_run, run_or_queued
+from ..store.queue import QueuedLaunch
+from ..store.runs import Run, history
 from ..system.paths import host_path
 
 # Whoever waited for a run to start wants it from its first line.
@@ -23,7 +24,7 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
     if request["resume"] or request["log"]:
         return _Watch(context, request, None).run()
     began = time.monotonic()
-    one = meant(context.workspace, request["tag"], context.place["group"])
+    one = run_or_queued(context, request["tag"])
     if isinstance(one, QueuedLaunch) and not request["once"]:
         one = await_turn(context, one, request["timeout"])
         request["lines"] = max(request["lines"], _LINES_AFTER_QUEUE)
@@ -31,7 +32,7 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
             request["timeout"] -= time.monotonic() - began
     if isinstance(one, Run):
         return _Watch(context, request, one).run()
-    status = one.status()
+    status = status_of(one)
     if request["once"]:
         return {"status": status, "reason": "once", "matched": None}
     Reporter(context).report(status)
@@ -91,12 +92,12 @@ class _Watch:
         cursor = self._request["resume"]
         run = Run.load(workspace, cursor["run"]) if cursor and cursor["run"] else None
         if log is None:
-            return Judge(run or latest_run(workspace, tag))
+            return Judge(run or require_run(self._context, tag))
         folder = workspace.tag_folder(tag) if tag else workspace.root
         path = host_path(log, self._context.place, folder)
         if not path.is_file() and not cursor:
             raise UsageError(f"there is no file {path} on the host", "check the path after --log")
-        run = run or (latest_run(workspace, tag) if tag else None)
+        run = run or (require_run(self._context, tag) if tag else None)
         return Judge(run, path, self._request["progress_pattern"])
 
     def _search(self, until: str | None) -> Search:

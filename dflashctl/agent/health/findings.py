@@ -11,8 +11,7 @@ from pathlib import Path
 from ..common.messages import Finding
 from ..common.text import count
 from ..logs.analyzer import RESTART_LINE
-from ..logs.diagnosis import as_warning, finding
-from ..logs.failures import FAILURES
+from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding
 from ..store.runs import SCRATCH_DISKS
 from .supervisor_state import SupervisorState
 
@@ -21,17 +20,16 @@ _ERROR_WORDS = re.compile(r"\b(?:error|fatal|failed|cannot|can't|not found|denie
 _LAST_LINES = 5
 _ROOT_CAUSE = re.compile(rb"Root Cause \(first observed failure\):.{0,400}?rank +: (\d+) ", re.S)
 _REPORT_BYTES = 1 << 16
-_UNKNOWN = ("exception", "thread-died")
 
 
-def of_a_failure(
+def explain_failure(
     found: list[Finding], exit_code: int, supervision: SupervisorState, ending: str = ""
 ) -> list[Finding]:
     """What the log says of a command that failed, with what its exit code and the machine add."""
     name, kills = _signal_name(exit_code), supervision["oom_kills"]
-    errors = [f for f in found if f["severity"] == "error"]
+    errors = errors_in(found)
     warnings = [f for f in found if f["severity"] != "error"]
-    explained = any(FAILURES[f["id"]].role != "follows" for f in errors)
+    explained = any(failure_of(f).role != "follows" for f in errors)
     if name == "SIGKILL" and not _has(errors, "killed"):
         killed = finding("killed", "the job was ended by SIGKILL")
         # A signal gives no traceback, so an unknown exception before it is not what ended the job.
@@ -44,13 +42,13 @@ def of_a_failure(
         killed["message"] += f"; the cgroup counted {count(kills, 'OOM kill')}"
         killed["advice"] = "it ran out of RAM: " + FAILURES["memory-pressure"].advice
     # A traceback cannot be written to a disk that is full.
-    if all(f["id"] in _UNKNOWN and ": " not in f["message"] for f in errors):
+    if all(failure_of(f).generic and ": " not in f["message"] for f in errors):
         of_the_log = [f for f in supervision["full_disks"] if f not in SCRATCH_DISKS]
         errors = [*map(_full_disk, of_the_log[:1]), *errors]
     return (errors or [_exit_code(exit_code, name, ending)]) + warnings
 
 
-def of_the_machine(found: list[Finding], supervision: SupervisorState) -> list[Finding]:
+def machine_warnings(found: list[Finding], supervision: SupervisorState) -> list[Finding]:
     """Warnings, of what the errors do not already say."""
     notes = []
     if supervision["oom_kills"] and not _has(found, "killed"):
@@ -64,7 +62,7 @@ def of_the_machine(found: list[Finding], supervision: SupervisorState) -> list[F
     return notes
 
 
-def of_restarts(supervision: SupervisorState) -> list[Finding]:
+def restart_findings(supervision: SupervisorState) -> list[Finding]:
     notes = []
     if causes := supervision["restarts"]:
         message = f"restarted {count(len(causes), 'time')}, the last after {causes[-1]}"

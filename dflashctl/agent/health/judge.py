@@ -14,8 +14,8 @@ from ..store.runs import Run
 from ..system.processes import all_processes
 from ..system.resources import full_disks
 from . import findings
-from .supervisor_state import SupervisorState
-from .verdict import judge_log, judge_run
+from .supervisor_state import SupervisorState, initial_state
+from .verdict import judge_log, judge_queued, judge_run
 
 _RECHECK_SECONDS = 1.0
 
@@ -23,7 +23,7 @@ _RECHECK_SECONDS = 1.0
 def status_of(one: Run | QueuedLaunch) -> RunStatus:
     if isinstance(one, QueuedLaunch) and not one.waiting():
         one = one.refreshed()  # it may have started a moment ago
-    return Judge(one).status() if isinstance(one, Run) else one.status()
+    return Judge(one).status() if isinstance(one, Run) else judge_queued(one)
 
 
 class Judge:
@@ -65,7 +65,7 @@ class Judge:
             findings.add_rank(status["findings"], self.log())
         if alive and not run.supervisor() and not run.outcome():
             status["findings"].append(findings.unsupervised())
-        if alive and not self._log and self.analyzer.tracker.first_progress is None:
+        if alive and not self._log and not self.analyzer.tracker.progressed:
             status["findings"] += self._output_elsewhere(run)
         return status
 
@@ -76,7 +76,7 @@ class Judge:
         return FileAnalyzer(self.log, snapshot, self._pattern)
 
     def _read_supervision(self, run: Run) -> SupervisorState:
-        supervision: SupervisorState = read_record(run.supervision_path) or unsupervised(
+        supervision: SupervisorState = read_record(run.supervision_path) or initial_state(
             run.record["started"]
         )
         # A stall is about the times at which the supervisor saw the lines, so take those over.

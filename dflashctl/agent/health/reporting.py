@@ -10,6 +10,7 @@ from ..store.context import Context
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run
 from .judge import Judge
+from .verdict import judge_queued
 
 POLL = 0.1
 _SECONDS_BETWEEN_STATUSES = 0.5
@@ -60,6 +61,6 @@ def await_turn(context: Context, entry: QueuedLaunch, timeout: float | None) -> 
         waiting, now = entry.waiting(), entry.refreshed()
         if isinstance(now, Run) or not waiting or time.monotonic() > deadline:
             return now
-        if (status := now.status())["state"] == "queued":
+        if (status := judge_queued(now))["state"] == "queued":
             reporter.report(status)
         context.pause(POLL)

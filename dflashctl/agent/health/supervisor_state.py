@@ -26,7 +26,7 @@ class SupervisorState(TypedDict):
     full_disks: list[str]
 
 
-def unsupervised(started: float) -> SupervisorState:
+def initial_state(started: float) -> SupervisorState:
     return {
         "attempt_started": started,
         "restarts": [],

@@ -1,16 +1,20 @@
-"""A run's state and findings. The supervisor and every command judge by this one function."""
+"""Decide a run's state and findings. The supervisor and every command use these functions."""
 
 from __future__ import annotations
 
 import math
 import time
 from pathlib import Path
+from typing import Literal
 
 from ..common.files import read_record
-from ..common.messages import ENDED_STATES, Finding, RunStatus, State
+from ..common.messages import Finding, Progress, RunStatus, State
 from ..logs.analyzer import RESTART_LINE, LogAnalyzer
-from ..logs.diagnosis import as_warning, diagnose, finding, is_degraded, open_errors
-from ..store.runs import Outcome, Run
+from ..logs.diagnosis import diagnose, is_degraded, open_errors
+from ..logs.failures import as_warning, errors_in, finding
+from ..logs.progress_tracker import no_progress
+from ..store.queue import QueuedLaunch
+from ..store.runs import Launch, Outcome, Run
 from . import findings
 from .stalls import Allowance, Stall, allowance, describe
 from .supervisor_state import SupervisorState
@@ -21,6 +25,8 @@ _WARN_AFTER = 10.0
 _SUPERVISOR_GRACE = 30.0
 # A traceback this near the end of a run that did not fail: in a checkpoint, or behind a script.
 _LINES_AFTER_A_HIDDEN_EXCEPTION = 3
+
+LiveState = Literal["running", "degraded", "stalled"]
 
 
 def judge_run(
@@ -39,8 +45,8 @@ def judge_run(
     else:
         state, found = _live(run, analyzer, supervision)
     if state not in ("succeeded", "stopped"):
-        found += findings.of_the_machine(found, supervision)
-    found += findings.of_restarts(supervision)
+        found += findings.machine_warnings(found, supervision)
+    found += findings.restart_findings(supervision)
     if failure := read_record(run.notify_path):
         found.append(finding("notify-failed", failure["message"]))
 
@@ -50,55 +56,61 @@ def judge_run(
     if state != "running":
         progress["eta_seconds"] = None
     return {
-        "run": run.id,
-        "tag": run.tag,
-        "state": state,
+        **_status(run, run.log(), state, found, progress),
         "exit_code": outcome["exit_code"] if outcome else None,
-        "release": run.record["release"],
-        "session": run.session,
-        "log": str(run.log()),
-        "dir": str(run.workspace.tag_folder(run.tag)),
         "started": run.record["started"],
         "seconds": None if state == "lost" else ended - run.record["started"],
-        "progress": progress,
-        "findings": found,
         "restarts": len(supervision["restarts"]),
         "stacks": stacks["processes"] if stacks else [],
-        "member": run.record.get("member"),
-        "clock": time.time(),
         "failed_at": _failed_at(found, analyzer, supervision, outcome),
     }
 
 
+def judge_queued(entry: QueuedLaunch) -> RunStatus:
+    """Return the status of a launch that has not started."""
+    state: State
+    if ending := entry.record["ending"]:
+        state, found = ending["state"], []
+        if state == "failed":
+            found = [finding("not-started", ending["message"], ending["hint"])]
+    elif entry.waiting():
+        state, found = "queued", [finding("waiting", f"it waits for {entry.record['waits_for']}")]
+    else:
+        message = "the process that held it in the queue is gone"
+        state, found = "lost", [finding("lost", message, "queue it again")]
+    return _status(entry, entry.workspace.log(entry.tag), state, found, no_progress())
+
+
 def judge_log(log: Path, analyzer: LogAnalyzer) -> RunStatus:
-    """For a file that belongs to no run."""
+    """Return the status of a log that belongs to no run."""
     degraded = is_degraded(analyzer)
-    return {
-        "run": None,
-        "tag": None,
-        "state": "degraded" if degraded else None,
-        "exit_code": None,
-        "release": None,
-        "session": None,
-        "log": str(log),
-        "dir": None,
-        "started": None,
-        "seconds": None,
-        "progress": analyzer.tracker.progress.copy(),
-        "findings": _while_running(analyzer, "python3", degraded),
-        "restarts": 0,
-        "stacks": [],
-        "member": None,
-        "clock": time.time(),
-        "failed_at": None,
-    }
+    found = _while_running(analyzer, "python3", degraded)
+    progress = analyzer.tracker.progress.copy()
+    return _status(None, log, "degraded" if degraded else None, found, progress)
+
+
+def live_state(analyzer: LogAnalyzer, stall: Stall | None) -> LiveState:
+    """Return the state of a run whose job is alive."""
+    if is_degraded(analyzer):
+        return "degraded"
+    return "stalled" if stall else "running"
+
+
+def exit_state(analyzer: LogAnalyzer, exit_code: int | None) -> Literal["succeeded", "failed"]:
+    """Return the state of a run whose command ended by itself."""
+    return "failed" if exit_code or is_degraded(analyzer) else "succeeded"
+
+
+def lasting_stall(allowed: Allowance, supervision: SupervisorState) -> Stall | None:
+    """Return the stall that the supervisor recorded, unless the job has moved since."""
+    stall = supervision["stall"]
+    return stall if stall and allowed.since < stall["at"] else None
 
 
 def allowance_of(run: Run, analyzer: LogAnalyzer, supervision: SupervisorState) -> Allowance:
     after_error = bool(analyzer.errors.found and open_errors(analyzer))
-    member = run.record.get("member")
     # Most scripts print on rank 0 alone, so the first member keeps time for the silent ones.
-    if member and member["node_rank"] and analyzer.tracker.arrivals < 2 and not after_error:
+    if run.member and run.member["node_rank"] and analyzer.tracker.arrivals < 2 and not after_error:
         return Allowance(supervision["attempt_started"], math.inf, math.inf)
     stall_after = run.record.get("stall_after")
     return allowance(analyzer.tracker, supervision["attempt_started"], stall_after, after_error)
@@ -111,7 +123,7 @@ def _failed_at(
     outcome: Outcome | None,
 ) -> float | None:
     """When the first sign of an error was seen."""
-    if not any(one["severity"] == "error" for one in found):
+    if not errors_in(found):
         return None
     times = [event["time"] for event in open_errors(analyzer, failed=True)]
     times += [outcome["ended"] if outcome else None]
@@ -124,11 +136,12 @@ def _live(
 ) -> tuple[State, list[Finding]]:
     if intervention := supervision["intervention"]:
         return intervention["state"], list(intervention["findings"])
-    degraded, stall = is_degraded(analyzer), _stall(run, analyzer, supervision)
-    found = _while_running(analyzer, run.record["python"], degraded or bool(stall))
+    stall = _stall(run, analyzer, supervision)
+    state = live_state(analyzer, stall)
+    found = _while_running(analyzer, run.record["python"], state != "running")
     if stall:
         found = _errors_first([*found, finding("stalled", stall["message"])])
-    return "degraded" if degraded else "stalled" if stall else "running", found
+    return state, found
 
 
 def _while_running(analyzer: LogAnalyzer, python: str, broken: bool) -> list[Finding]:
@@ -142,8 +155,8 @@ def _while_running(analyzer: LogAnalyzer, python: str, broken: bool) -> list[Fin
 
 
 def _stall(run: Run, analyzer: LogAnalyzer, supervision: SupervisorState) -> Stall | None:
-    allowed, stall = allowance_of(run, analyzer, supervision), supervision["stall"]
-    if stall and allowed.since < stall["at"]:
+    allowed = allowance_of(run, analyzer, supervision)
+    if stall := lasting_stall(allowed, supervision):
         return stall
     if time.time() - allowed.since < allowed.busy + _SUPERVISOR_GRACE:
         return None
@@ -155,16 +168,15 @@ def _ended(
     run: Run, analyzer: LogAnalyzer, supervision: SupervisorState, outcome: Outcome
 ) -> tuple[State, list[Finding]]:
     state: State = outcome["state"]
-    assert state in ENDED_STATES
+    if state == "succeeded":  # the log may say more now than when the supervisor last read it
+        state = exit_state(analyzer, outcome["exit_code"])
     found = _from_log(run, analyzer, failed=bool(outcome["exit_code"]))
     if intervention := supervision["intervention"]:
         found = [f for f in intervention["findings"] if f["id"] != "restarted"]
     elif outcome["exit_code"]:
         ending = analyzer.ending.rpartition(RESTART_LINE)[2]
-        found = findings.of_a_failure(found, outcome["exit_code"], supervision, ending)
-    elif is_degraded(analyzer):
-        state = "failed" if state == "succeeded" else state
-    else:
+        found = findings.explain_failure(found, outcome["exit_code"], supervision, ending)
+    elif not is_degraded(analyzer):
         last = max((event["last_line"] for event in open_errors(analyzer)), default=0)
         hidden = analyzer.lines - last <= _LINES_AFTER_A_HIDDEN_EXCEPTION
         found = [
@@ -188,3 +200,27 @@ def _from_log(run: Run, analyzer: LogAnalyzer, failed: bool = False) -> list[Fin
 
 def _errors_first(found: list[Finding]) -> list[Finding]:
     return sorted(found, key=lambda one: one["severity"] != "error")
+
+
+def _status(
+    launch: Launch | None, log: Path, state: State | None, found: list[Finding], progress: Progress
+) -> RunStatus:
+    return {
+        "run": launch.id if launch else None,
+        "tag": launch.tag if launch else None,
+        "state": state,
+        "exit_code": None,
+        "release": launch.spec["release"] if launch else None,
+        "session": launch.session if launch else None,
+        "log": str(log),
+        "dir": str(launch.workspace.tag_folder(launch.tag)) if launch else None,
+        "started": None,
+        "seconds": None,
+        "progress": progress,
+        "findings": found,
+        "restarts": 0,
+        "stacks": [],
+        "member": launch.member if launch else None,
+        "clock": time.time(),
+        "failed_at": None,
+    }

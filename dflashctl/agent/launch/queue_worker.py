@@ -14,8 +14,8 @@ from ..common.messages import LaunchRequest, Place
 from ..common.protocol import Channel
 from ..common.text import redact
 from ..store.context import Context
-from ..store.queue import Ending, QueuedLaunch, entries
-from ..store.runs import Run, new_run_id, number_of, run_spec
+from ..store.queue import Ending, QueuedLaunch, waiting_launches
+from ..store.runs import Launch, new_run_id, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..supervisor.stopping import STOP_SIGNAL
@@ -46,7 +46,7 @@ def obstacle(
 def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
     """Behind anything else, this member's turn would not come with the others'."""
     queue = _competing(workspace, takeover.request)
-    ahead: list[Run | QueuedLaunch] = [*takeover.leaving, *queue]
+    ahead: list[Launch] = [*takeover.leaving, *queue]
     if len(takeover.occupants()) > len(takeover.leaving) or not all(
         one.belongs(None, group) for one in ahead
     ):
@@ -57,7 +57,7 @@ def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str
 
 
 def _competing(workspace: Workspace, request: LaunchRequest) -> list[QueuedLaunch]:
-    waiting = (entry for entry in entries(workspace) if entry.waiting())
+    waiting = waiting_launches(workspace)
     return [e for e in waiting if e.session == request["session"] or e.tag == request["tag"]]
 
 
@@ -73,7 +73,6 @@ def enqueue(
             workspace,
             {
                 **run_spec(run_id, request),
-                "member": request["member"],
                 "queued": time.time(),
                 "waiter": waiter.identity(),
                 "waits_for": waits_for.text,

@@ -160,5 +160,4 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         "old_log": None,
         "stall_after": request["policy"]["stall_after"],
         "progress_pattern": request["policy"]["progress_pattern"],
-        "member": request["member"],
     }

@@ -8,7 +8,7 @@ import shlex
 from ..common.messages import Finding
 from .analyzer import LogAnalyzer
 from .error_events import ErrorEvent, is_lasting
-from .failures import FAILURES
+from .failures import FAILURES, as_warning, failure_of, finding
 from .prefilter import shape
 from .signatures import SECONDARY
 
@@ -28,24 +28,6 @@ _PACKAGES = {name: name for name in ("numpy", "safetensors", "torch", "transform
 _AMOUNT = r"(\d+(?:\.\d+)?) ([KMG]i)B"
 _MIB = {"Ki": 1 / 1024, "Mi": 1, "Gi": 1024}
 _NOTABLE_MIB = 1024
-
-
-def finding(kind: str, message: str, advice: str | None = None) -> Finding:
-    failure = FAILURES[kind]
-    return {
-        "id": kind,
-        "severity": "warning" if failure.role == "warning" else "error",
-        "line": None,
-        "thread": None,
-        "message": message,
-        "advice": advice or failure.advice,
-        "ranks": [],
-        "count": 1,
-    }
-
-
-def as_warning(found: Finding) -> Finding:
-    return {**found, "severity": "warning"}
 
 
 def is_degraded(analyzer: LogAnalyzer) -> bool:
@@ -111,8 +93,8 @@ def _causes_first(errors: list[Finding]) -> list[Finding]:
     first = errors[0] if errors else None
 
     def follows(found: Finding) -> bool:
-        unknown = found["id"] in ("exception", "thread-died")
-        return FAILURES[found["id"]].role == "follows" or (unknown and found is not first)
+        failure = failure_of(found)
+        return failure.role == "follows" or (failure.generic and found is not first)
 
     return sorted(errors, key=follows)
 
@@ -132,7 +114,7 @@ def _fold(findings: list[Finding]) -> list[Finding]:
 
 
 def _kind(found: Finding) -> object:
-    return shape(found["message"]) if found["id"] in ("exception", "thread-died") else found["id"]
+    return shape(found["message"]) if failure_of(found).generic else found["id"]
 
 
 def _finding(event: ErrorEvent, python: str) -> Finding:

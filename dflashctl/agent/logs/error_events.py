@@ -149,10 +149,9 @@ class ErrorEvents:
         self._add(failure, message, origin["rank"], at)
 
     def _add(self, failure: Failure, message: str, rank: int | None, at: Moment) -> None:
-        lasting = failure.role in ("warning", "lingers")
         for event in self.found:
             same = (event["id"], event["rank"], event["serial"]) == (failure.id, rank, None)
-            if same and (lasting or event["headway"] == at.headway):
+            if same and (failure.lasting or event["headway"] == at.headway):
                 event["repeats"] += 1
                 event["last_line"], event["headway"] = at.line, at.headway
                 return
@@ -181,7 +180,7 @@ class ErrorEvents:
 def is_lasting(event: ErrorEvent) -> bool:
     """Whether it is still worth a word after the job has carried on."""
     failure = FAILURES.get(event["id"] or "")
-    return bool(failure and not event["serial"] and failure.role in ("warning", "lingers"))
+    return bool(failure and not event["serial"] and failure.lasting)
 
 
 def new_event(kind: str | None, message: str, rank: int | None, at: Moment) -> ErrorEvent:

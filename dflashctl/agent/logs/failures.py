@@ -6,29 +6,51 @@ To teach it a failure, add a row or a wording. A wording is literal text in any 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Literal, NamedTuple
+
+from ..common.messages import Finding
 
 
 class Failure(NamedTuple):
+    """One kind of finding, with every property that other code needs to know about it."""
+
     id: str
     meaning: str
     advice: str
     signatures: tuple[str, ...] = ()
-    # "freed": once the card, disk or port is free again.
+    # Whether a restart can cure it. "freed" means once the GPU, disk or port is free again.
     restart: Literal["no", "yes", "once", "freed"] = "no"
     # "follows": usually the consequence of another error. "lingers": still worth a warning when
     # the job carries on. "warning": never an error.
     role: Literal["cause", "follows", "lingers", "warning"] = "cause"
+    generic: bool = False  # the id names no cause, so only the message says what happened
+    from_peer: bool = False  # in a group, the cause is on another member
+    whole_run: bool = False  # it describes the run, and not one attempt between restarts
+    fails_launch: bool = False  # `launch` fails on it, whatever the run's state
+
+    @property
+    def lasting(self) -> bool:
+        """Whether it is still reported, as a warning, after the job has carried on."""
+        return self.role in ("warning", "lingers")
 
 
+_warning = partial(Failure, role="warning")
 _READ_TRACEBACK = "read its traceback (of a run: dflashctl watch --once --grep Traceback)"
 
 IN_THE_LOG = (
     Failure(
-        "thread-died", "A thread died, of no cause that is listed here.", _READ_TRACEBACK, (), "yes"
+        "thread-died",
+        "A thread died of a cause that is not listed here.",
+        _READ_TRACEBACK,
+        restart="yes",
+        generic=True,
     ),
     Failure(
-        "exception", "Any other traceback that the job did not carry on from.", _READ_TRACEBACK
+        "exception",
+        "Any other traceback that the job did not recover from.",
+        _READ_TRACEBACK,
+        generic=True,
     ),
     Failure(
         "fx-trace-race",
@@ -87,6 +109,7 @@ IN_THE_LOG = (
         ),
         "yes",
         "follows",
+        from_peer=True,
     ),
     Failure(
         "peer-lost",
@@ -101,6 +124,7 @@ IN_THE_LOG = (
         ),
         "yes",
         "follows",
+        from_peer=True,
     ),
     Failure(
         "rank-hung",
@@ -338,6 +362,7 @@ ON_THE_HOST = (
         "exit-code",
         "The command failed, and its log names no cause.",
         "read the end of the log: dflashctl watch --once",
+        generic=True,
     ),
     Failure(
         "lost",
@@ -354,66 +379,62 @@ ON_THE_HOST = (
         "A member of a group gave no answer. It is a warning while the others are well.",
         "run `dflashctl doctor` on that host",
     ),
-    *(
-        Failure(name, meaning, advice, role="warning")
-        for name, meaning, advice in (
-            (
-                "memory-pressure",
-                "The job's cgroup is so short of RAM that it crawls, or had a process killed.",
-                "give the container more (pct set ID --memory MB), or use fewer workers",
-            ),
-            (
-                "gpu-shared",
-                "Something else holds one of the run's GPUs. Only `diagnose` looks.",
-                "stop it, or pick other cards with --gpus; `dflashctl gpus` shows them all",
-            ),
-            (
-                "restarted",
-                "The job was restarted, or waits to be.",
-                "the log keeps each attempt: dflashctl watch --once --grep Traceback",
-            ),
-            (
-                "waiting",
-                "The launch is queued.",
-                "`dflashctl stop --queued --tag TAG` cancels it",
-            ),
-            (
-                "runs-differ",
-                "The members of a group are not all in one run.",
-                "name a tag with --tag, or launch on the group again",
-            ),
-            (
-                "not-restarted",
-                "`restarts` is set, and the supervisor gave up.",
-                "mend the cause, and launch again",
-            ),
-            (
-                "notify-failed",
-                "The `notify` command failed, or hung and was ended.",
-                "correct `notify` in hosts.yaml; the next launch uses it",
-            ),
-            (
-                "pattern-too-slow",
-                "`progress_pattern` never finished on a line, and was dropped.",
-                "remove nested repeats such as (a+)+ from it",
-            ),
-            (
-                "interrupted",
-                "Something other than dflashctl stopped the run.",
-                "if the start script restarts tmux itself, remove its tmux lines: `launch` does "
-                "that",
-            ),
-            (
-                "output-elsewhere",
-                "The job writes to a file of its own, so the log shows nothing.",
-                "remove the redirection",
-            ),
-            (
-                "unsupervised",
-                "The supervisor is gone: no exit code, restart or notice will follow.",
-                "the job goes on, and `watch` and `stop` still work",
-            ),
-        )
+    _warning(
+        "memory-pressure",
+        "The job's cgroup is so short of RAM that it crawls, or had a process killed.",
+        "give the container more (pct set ID --memory MB), or use fewer workers",
+        whole_run=True,
+    ),
+    _warning(
+        "gpu-shared",
+        "Something else holds one of the run's GPUs. Only `diagnose` looks.",
+        "stop it, or pick other cards with --gpus; `dflashctl gpus` shows them all",
+    ),
+    _warning(
+        "restarted",
+        "The job was restarted, or waits to be.",
+        "the log keeps each attempt: dflashctl watch --once --grep Traceback",
+        whole_run=True,
+        fails_launch=True,
+    ),
+    _warning("waiting", "The launch is queued.", "`dflashctl stop --queued --tag TAG` cancels it"),
+    _warning(
+        "runs-differ",
+        "The members of a group are not all in one run.",
+        "name a tag with --tag, or launch on the group again",
+    ),
+    _warning(
+        "not-restarted",
+        "`restarts` is set, and the supervisor gave up.",
+        "mend the cause, and launch again",
+        whole_run=True,
+    ),
+    _warning(
+        "notify-failed",
+        "The `notify` command failed, or hung and was ended.",
+        "correct `notify` in hosts.yaml; the next launch uses it",
+        whole_run=True,
+    ),
+    _warning(
+        "pattern-too-slow",
+        "`progress_pattern` never finished on a line, and was dropped.",
+        "remove nested repeats such as (a+)+ from it",
+    ),
+    _warning(
+        "interrupted",
+        "Something other than dflashctl stopped the run.",
+        "if the start script restarts tmux itself, remove its tmux lines: `launch` does that",
+        fails_launch=True,
+    ),
+    _warning(
+        "output-elsewhere",
+        "The job writes to a file of its own, so the log shows nothing.",
+        "remove the redirection",
+    ),
+    _warning(
+        "unsupervised",
+        "The supervisor is gone: no exit code, restart or notice will follow.",
+        "the job goes on, and `watch` and `stop` still work",
     ),
 )
 
@@ -437,3 +458,29 @@ HARMLESS_IF_AFTER = (
     *("; retrying", ". Retrying", "^Retrying", "will retry", "skipping batch"),
     "attempting to recover from OOM",
 )
+
+
+def finding(kind: str, message: str, advice: str | None = None) -> Finding:
+    failure = FAILURES[kind]
+    return {
+        "id": kind,
+        "severity": "warning" if failure.role == "warning" else "error",
+        "line": None,
+        "thread": None,
+        "message": message,
+        "advice": advice or failure.advice,
+        "ranks": [],
+        "count": 1,
+    }
+
+
+def as_warning(found: Finding) -> Finding:
+    return {**found, "severity": "warning"}
+
+
+def failure_of(found: Finding) -> Failure:
+    return FAILURES[found["id"]]
+
+
+def errors_in(findings: list[Finding]) -> list[Finding]:
+    return [found for found in findings if found["severity"] == "error"]

@@ -55,6 +55,10 @@ class ProgressTracker:
     last_bad_loss: float | None = None
 
     @property
+    def progressed(self) -> bool:
+        return self.first_progress is not None
+
+    @property
     def finished(self) -> bool:
         total = self.progress["total_steps"]
         return bool(total and self.step is not None and self.step >= total)

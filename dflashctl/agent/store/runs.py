@@ -11,10 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, TypedDict
 
-from ..common.errors import NotFound
 from ..common.files import read_record, write_record
-from ..common.messages import LaunchRequest, Member, StacksReport
-from ..common.text import some
+from ..common.messages import LaunchRequest, RunSpec, StacksReport
 from ..system.environment import RUN_VARIABLE
 from ..system.processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from .workspace import Workspace
@@ -25,23 +23,10 @@ _SPARE_BYTES = 1 << 18
 
 
 class _AddedKeys(TypedDict, total=False):
-    """Older records lack these."""
+    """Keys that older records lack."""
 
     stall_after: float | None
     progress_pattern: str | None
-    member: Member | None
-
-
-class RunSpec(TypedDict):
-    """What a launch asked for, as both a run and the queue record it."""
-
-    id: str
-    tag: str
-    session: str
-    release: str
-    command: str
-    args: list[str]
-    gpus: list[int] | None
 
 
 class RunRecord(RunSpec, _AddedKeys):
@@ -60,12 +45,27 @@ class Outcome(TypedDict):
     interrupted_by: str | None  # the signal to the supervisor, if no dflashctl command stopped it
 
 
-class Run:
-    def __init__(self, workspace: Workspace, record: RunRecord) -> None:
-        self.workspace = workspace
-        self.record = record
-        self.id, self.tag, self.session = record["id"], record["tag"], record["session"]
+class Launch:
+    """What a run and a queued launch have in common."""
+
+    def __init__(self, workspace: Workspace, spec: RunSpec) -> None:
+        self.workspace, self.spec = workspace, spec
+        self.id, self.tag, self.session = spec["id"], spec["tag"], spec["session"]
         self.number = number_of(self.id)
+        self.member = spec.get("member")
+        self.group_launch = self.member["launch"] if self.member else None
+
+    def belongs(self, tag: str | None, group: str | None) -> bool:
+        """Whether it has this tag or, when no tag is given, was launched on this group."""
+        if tag:
+            return self.tag == tag
+        return not group or bool(self.member and self.member["group"] == group)
+
+
+class Run(Launch):
+    def __init__(self, workspace: Workspace, record: RunRecord) -> None:
+        super().__init__(workspace, record)
+        self.record = record
         self.folder = workspace.records / self.id
         self.snapshot_path = self.folder / "health.json"
         self.supervision_path = self.folder / "supervision.json"
@@ -132,9 +132,6 @@ class Run:
         ]
         return {p for p in with_descendants(roots, processes) if p != supervisor}
 
-    def belongs(self, tag: str | None, group: str | None) -> bool:
-        return is_meant(self.tag, self.record.get("member"), tag, group)
-
     def alive(self) -> bool:
         return bool(self.supervisor() or self.job(all_processes()))
 
@@ -148,14 +145,8 @@ def run_spec(run_id: str, request: LaunchRequest) -> RunSpec:
         "command": request["command"],
         "args": request["args"],
         "gpus": request["gpus"],
+        "member": request["member"],
     }
-
-
-def is_meant(own_tag: str, member: Member | None, tag: str | None, group: str | None) -> bool:
-    """A tag says it all. Without one, a command for a group means only that group's runs."""
-    if tag:
-        return own_tag == tag
-    return not group or bool(member and member["group"] == group)
 
 
 def history(
@@ -172,18 +163,6 @@ def history(
 def live_runs(workspace: Workspace) -> list[Run]:
     marked = {process.environment().get(RUN_VARIABLE) for process in all_processes()}
     return [run for run in history(workspace) if run.id in marked or run.supervisor()]
-
-
-def latest_run(workspace: Workspace, tag: str | None, group: str | None = None) -> Run:
-    if run := next(history(workspace, tag, group), None):
-        return run
-    if tags := sorted({run.tag for run in history(workspace)}):
-        asked = f"tag {tag}" if tag else f"group {group}"
-        raise NotFound(f"the {asked} has no run here", f"these have one: {some(tags, 10)}")
-    raise NotFound(
-        f"nothing was launched in {workspace.root} yet",
-        f"start a run with: dflashctl launch --tag {tag or 'NAME'}",
-    )
 
 
 def new_run_id(workspace: Workspace) -> str:

@@ -12,8 +12,9 @@ from pathlib import Path
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
 from ..common.text import duration
+from ..health.verdict import exit_state, live_state
 from ..logs.analyzer import RESTART_LINE
-from ..logs.diagnosis import finding, is_degraded
+from ..logs.failures import errors_in, failure_of, finding
 from ..store.runs import Outcome, Run
 from ..store.workspace import Workspace
 from ..system.locks import shared
@@ -32,7 +33,6 @@ _POLL = 0.1
 _SETTLING_SECONDS = 2.0
 _SECONDS_BETWEEN_TRIES = 2.0
 _MAX_WAIT = 30 * 60.0
-_OF_THE_RUN = ("memory-pressure", "restarted", "not-restarted", "notify-failed")
 
 
 def main(archive: Path, run_id: str) -> None:
@@ -101,9 +101,7 @@ class Supervisor:
 
     def _start(self) -> Attempt:
         self._reported, self._degraded_since = "running", None
-        self._master_link = MasterLink(
-            self._run.record.get("member") if self._restarts.limit else None
-        )
+        self._master_link = MasterLink(self._run.member if self._restarts.limit else None)
         attempt = Attempt(self._run, self._job)
         if not self._signals.stopping:
             attempt.start()
@@ -138,21 +136,21 @@ class Supervisor:
         monitor = self._monitor
         monitor.check_for_a_stall()
         stall = monitor.supervision["stall"]
-        degraded = is_degraded(monitor.analyzer)
+        state = live_state(monitor.analyzer, stall)
+        degraded = state == "degraded"
         self._degraded_since = (self._degraded_since or time.monotonic()) if degraded else None
         if self._degraded_since and time.monotonic() - self._degraded_since < _SETTLING_SECONDS:
             return False
-        state: State = "degraded" if degraded else "stalled" if stall else "running"
         if state != self._reported:
             if degraded:
                 monitor.save_stacks()
             self._reported = state
             self._notifier.send(monitor.verdict())
         certain = degraded or (stall and stall["certain"] and self._attempt.writes_to_the_log())
-        if not certain or self._policy["on_unhealthy"] == "keep":
+        if state == "running" or not certain or self._policy["on_unhealthy"] == "keep":
             return False
         monitor.supervision["intervention"] = {
-            "state": "degraded" if degraded else "stalled",
+            "state": state,
             "findings": _of_the_attempt(monitor.verdict()),
         }
         monitor.save()
@@ -169,7 +167,7 @@ class Supervisor:
         if not wanted or status["state"] != "failed":
             return False
         found = _of_the_attempt(status)
-        errors = [one for one in found if one["severity"] == "error"]
+        errors = errors_in(found)
         supervision["gave_up"] = self._restarts.refusal(
             errors, monitor.analyzer.tracker, supervision
         )
@@ -246,7 +244,7 @@ class Supervisor:
 
     def _outcome(self) -> Outcome:
         outcome: Outcome = {
-            "state": "succeeded",
+            "state": exit_state(self._monitor.analyzer, self._attempt.exit_code),
             "exit_code": self._attempt.exit_code,
             "ended": time.time(),
             "interrupted_by": self._signals.interrupted_by,
@@ -256,10 +254,8 @@ class Supervisor:
             outcome["state"], outcome["exit_code"] = "stopped", None
         elif self._monitor.supervision["intervention"]:
             outcome["state"], outcome["exit_code"] = "failed", None
-        elif self._attempt.exit_code or is_degraded(self._monitor.analyzer):
-            outcome["state"] = "failed"
         return outcome
 
 
 def _of_the_attempt(status: RunStatus) -> list[Finding]:
-    return [found for found in status["findings"] if found["id"] not in _OF_THE_RUN]
+    return [found for found in status["findings"] if not failure_of(found).whole_run]

@@ -13,8 +13,8 @@ from ..common.messages import RunStatus
 from ..common.text import redact
 from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
-from ..health.supervisor_state import unsupervised
-from ..health.verdict import allowance_of, judge_run
+from ..health.supervisor_state import initial_state
+from ..health.verdict import allowance_of, judge_run, lasting_stall
 from ..logs.analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..store.runs import Outcome, Run
 from ..system.processes import all_processes
@@ -35,7 +35,7 @@ class Monitor:
         self.analyzer = FileAnalyzer(
             lambda: log, None, job["policy"]["progress_pattern"], job["secrets"]
         )
-        self.supervision = unsupervised(time.time())
+        self.supervision = initial_state(time.time())
         self._cgroup = memory_cgroup()
         self._written: dict[Path, str] = {}
         self._saved_at = self._sampled_at = 0.0
@@ -43,7 +43,7 @@ class Monitor:
 
     def begin_attempt(self) -> None:
         restarts = self.supervision["restarts"]
-        self.supervision = {**unsupervised(time.time()), "restarts": restarts}
+        self.supervision = {**initial_state(time.time()), "restarts": restarts}
         self._stalls = StallWatch(lambda: self._run.job(all_processes()), time.time())
         self._first_memory = self._memory = read_memory(self._cgroup)
         self._starved_samples = 0
@@ -59,8 +59,7 @@ class Monitor:
     def check_for_a_stall(self) -> None:
         supervision = self.supervision
         allowed = allowance_of(self._run, self.analyzer, supervision)
-        known = supervision["stall"]
-        lasting = known if known and allowed.since < known["at"] else None
+        lasting = lasting_stall(allowed, supervision)
         if lasting and lasting["certain"]:
             return
         stall = self._stalls.check(self.analyzer.tracker, allowed, time.time())

@@ -17,8 +17,9 @@ from typing import IO
 
 from ..common.files import write_record
 from ..common.messages import RunStatus
-from ..common.status_text import in_words
+from ..common.status_text import after_state
 from ..common.text import duration, redact
+from ..logs.finding_text import paragraphs
 from ..store.runs import Run
 from .handoff import Job
 
@@ -38,7 +39,7 @@ class Notifier:
         if self._pipe is None:
             return
         host = self._job["policy"]["host"]
-        verdict = {"host": host, **status, "text": in_words(host, status)}
+        verdict = {"host": host, **status, "text": _as_text(host, status)}
         with suppress(OSError), open(self._pipe, "wb", closefd=False) as pipe:
             pipe.write(json.dumps(verdict).encode() + b"\n")
 
@@ -114,3 +115,10 @@ def _scratch_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("notify"), "w+b")
     return tempfile.TemporaryFile()
+
+
+def _as_text(host: str, status: RunStatus) -> str:
+    lines = [f"{status['tag']} on {host}: {status['state']}{after_state(status)}"]
+    for severity, title, message, advice in paragraphs(status["findings"]):
+        lines += [f"{severity}: {title}{message}", f"  {advice}"]
+    return "\n".join(lines)

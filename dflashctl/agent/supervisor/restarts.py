@@ -9,7 +9,7 @@ from ..common.errors import HostError
 from ..common.messages import HELD_MIB, Finding, Place
 from ..common.text import count
 from ..health.supervisor_state import SupervisorState
-from ..logs.failures import FAILURES
+from ..logs.failures import failure_of
 from ..logs.progress_tracker import ProgressTracker
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
@@ -41,7 +41,7 @@ class Restarts:
             0 if self._got_further(tracker) or not done else self._without_progress + 1
         )
         for number, error in enumerate(errors):
-            kind, restart = error["id"], FAILURES[error["id"]].restart
+            kind, restart = error["id"], failure_of(error).restart
             # An unknown exception after the first error is how the rest of the job learned of it.
             if number and kind == "exception":
                 continue

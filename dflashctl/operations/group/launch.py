@@ -16,8 +16,9 @@ from dflashctl.agent.common.messages import (
     Offer,
     PastRun,
     ReleaseQuery,
-    failed_to_start,
+    RunStatus,
 )
+from dflashctl.agent.health.startup import start_state
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations import launch as single
 from dflashctl.operations import runs
@@ -26,6 +27,7 @@ from dflashctl.operations.group.members import each, everywhere, results
 from dflashctl.operations.group.releases import deploy, require_one_release
 from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, GroupStatus, is_settled, survey
 from dflashctl.operations.launch import Hooks, LaunchOptions
+from dflashctl.operations.redaction import Mask
 
 _UNTOUCHED = "nothing was stopped or started on any member"
 _POLL = 0.3
@@ -54,14 +56,14 @@ def launch(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) -> Launc
         pairs = zip(hosts, answers, strict=True)
         _stop([h for h, a in pairs if a.result or isinstance(a.error, ConnectionLost)], launch_id)
         results(answers, "the members that had started were stopped again")
-    status = _await_start(hosts, launch_id, options.wait, hooks)
-    if not (failed_to_start(status) or any("error" in member for member in status["members"])):
+    status, failed = _await_start(hosts, launch_id, options.wait, hooks)
+    if not failed:
         return {"status": status, "failed": False, "tail": []}
     states = {member["host"]: member.get("state") for member in status["members"]}
     _stop([h for h in hosts if states[h.config.name] not in (None, *ENDED_STATES)], launch_id)
     blamed = status["blamed"]["host"] if status["blamed"] else None
     tail = next((_tail(h, requests[h]["tag"]) for h in hosts if h.config.name == blamed), [])
-    after = {member["host"]: member for member in _status(hosts, launch_id)["members"]}
+    after = {member["host"]: member for member in _status(hosts, launch_id)[0]["members"]}
     status["members"] = [m if m["host"] == blamed else after[m["host"]] for m in status["members"]]
     return {"status": status, "failed": True, "tail": tail}
 
@@ -104,8 +106,9 @@ def _repeat(requests: dict[Host, LaunchRequest], options: LaunchOptions) -> None
         request = requests[host]
         past = lead.copy()
         if host is not hosts[0]:
-            past["command"] = host.config.settings.command or lead["command"]
-            past["session"], past["gpus"] = request["session"], None
+            spec = past["spec"] = lead["spec"].copy()
+            spec["command"] = host.config.settings.command or spec["command"]
+            spec["session"], spec["gpus"] = request["session"], None
             with suppress(NotFound):
                 past = host.request("past_run", lead["launch"]) if lead["launch"] else past
         single.repeat(host, options, request, past)
@@ -150,28 +153,34 @@ def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
     ]
 
 
-def _status(hosts: Sequence[Host], launch_id: str) -> GroupStatus:
-    return survey(hosts, lambda host: runs.status_of_launch(host, launch_id))
+def _status(hosts: Sequence[Host], launch_id: str) -> tuple[GroupStatus, bool]:
+    """Return the group's status, and whether any member has made progress."""
+    progressed = []
+
+    def ask(host: Host) -> RunStatus:
+        answer = host.request("launch_status", launch_id)
+        progressed.append(answer["progressed"])
+        return Mask(host.config).status(answer["status"])  # type: ignore[no-any-return]
+
+    return survey(hosts, ask), any(progressed)
 
 
-def _await_start(hosts: Sequence[Host], launch_id: str, wait: bool, hooks: Hooks) -> GroupStatus:
-    """With `wait`, until a member shows progress. After a failure, until its cause shows."""
+def _await_start(
+    hosts: Sequence[Host], launch_id: str, wait: bool, hooks: Hooks
+) -> tuple[GroupStatus, bool]:
+    """Return the group's status and whether it failed to start, once a failure's cause shows."""
     deadline = None
     while True:
-        status = _status(hosts, launch_id)
+        status, progressed = _status(hosts, launch_id)
         hooks.on_status(status)
-        progress = [member.get("progress") for member in status["members"]]
-        if failed_to_start(status) or None in progress:
+        start = start_state(status, progressed)
+        if start == "failed" or any("error" in member for member in status["members"]):
             deadline = deadline or time.monotonic() + ROOT_CAUSE_TIMEOUT
             if is_settled(status) or time.monotonic() > deadline:
-                return status
-        elif not wait or status["state"] in ENDED_STATES or any(map(_has_moved, progress)):
-            return status
+                return status, True
+        elif start == "started" or not wait:
+            return status, False
         time.sleep(_POLL)
-
-
-def _has_moved(progress: dict[str, object] | None) -> bool:
-    return bool(progress and (progress["step"] is not None or progress["loss"] is not None))
 
 
 def _stop(hosts: Sequence[Host], launch_id: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.messages import Finding, RunStatus, State
-from dflashctl.agent.logs.diagnosis import as_warning, finding
+from dflashctl.agent.logs.failures import Failure, as_warning, errors_in, failure_of, finding
 from dflashctl.host.connection import Host
 from dflashctl.operations.group.members import Answer, each, results
 
@@ -17,7 +17,6 @@ _WORST_FIRST: list[State] = [
     *("failed", "lost", "degraded", "stalled"),
     *("queued", "running", "stopped", "succeeded"),
 ]
-_CONSEQUENCES = ("nccl-timeout", "peer-lost")
 # How long a member's consequence waits for another's cause to show.
 ROOT_CAUSE_TIMEOUT = 15.0
 
@@ -62,7 +61,7 @@ class Verdicts:
         known = {one.host: one.result for one in answers if one.result}
         if not known:
             results(answers)
-        failing = {name: status for name, status in known.items() if _errors(status)}
+        failing = {name: status for name, status in known.items() if errors_in(status["findings"])}
         blamed = self._blame(known, failing) if failing else None
         leader = known.get(blamed or "") or next(iter((failing or known).values()))
         found = [
@@ -78,7 +77,7 @@ class Verdicts:
         if len(launches) == 1 and {"stopped", "running"} <= states:
             message = "it was stopped on some members, and still runs on others"
             found.append({**finding("runs-differ", message, "stop the group"), "host": None})
-        ranks = _errors(failing[blamed])[0]["ranks"] if blamed in failing else []
+        ranks = errors_in(failing[blamed]["findings"])[0]["ranks"] if blamed in failing else []
         return {
             **leader,
             "state": next((state for state in _WORST_FIRST if state in states), None),
@@ -95,27 +94,28 @@ class Verdicts:
             failed_at = failing[name]["failed_at"]
             return math.inf if failed_at is None else failed_at - self._leads[name]
 
-        def having(kinds: Callable[[str], bool]) -> list[str]:
-            return sorted((n for n in failing if kinds(_errors(failing[n])[0]["id"])), key=when)
+        def having(wanted: Callable[[Failure], bool]) -> list[str]:
+            first = {name: errors_in(status["findings"])[0] for name, status in failing.items()}
+            return sorted((name for name in first if wanted(failure_of(first[name]))), key=when)
 
         suspects = [
-            *having(lambda kind: kind not in (*_CONSEQUENCES, "stalled", "lost")),
-            *having(lambda kind: kind == "lost"),
+            *having(lambda kind: not kind.from_peer and kind.id not in ("stalled", "lost")),
+            *having(lambda kind: kind.id == "lost"),
             *(name for name, one in self.answers.items() if isinstance(one.error, HostError)),
             *(name for name, status in known.items() if status["state"] == "stopped"),
         ]
         if suspects:
             return suspects[0]
         # All that wait for a hung rank stall with it. It stands out only once they have timed out.
-        waiting = having(lambda kind: kind in _CONSEQUENCES)
+        waiting = having(lambda kind: kind.from_peer)
         others = [name for name in known if name not in waiting]
         return others[0] if len(others) == 1 else None
 
 
 def is_settled(status: GroupStatus) -> bool:
     """Whether its first finding is a cause, so that no later news will move the blame."""
-    errors = _errors(status)
-    return not errors or errors[0]["id"] not in _CONSEQUENCES
+    errors = errors_in(status["findings"])
+    return not errors or not failure_of(errors[0]).from_peer
 
 
 def survey(hosts: Sequence[Host], ask: Callable[[Host], RunStatus]) -> GroupStatus:
@@ -130,10 +130,6 @@ def status(hosts: Sequence[Host], ask: Ask, tag: str | None) -> GroupStatus:
     found = survey(hosts, lambda host: ask(host, tag))
     tags = [member["tag"] for member in found["members"] if "tag" in member]
     return status(hosts, ask, tags[0]) if len(set(tags)) > 1 else found
-
-
-def _errors(status: RunStatus) -> list[Finding]:
-    return [one for one in status["findings"] if one["severity"] == "error"]
 
 
 def _findings_of(answer: Answer[RunStatus], blamed: bool) -> list[Finding]:

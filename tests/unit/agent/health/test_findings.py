@@ -1,18 +1,18 @@
 """What the exit code and the machine add to a log's findings."""
 
-from dflashctl.agent.health.findings import of_a_failure, of_the_machine
-from dflashctl.agent.health.supervisor_state import unsupervised
+from dflashctl.agent.health.findings import explain_failure, machine_warnings
+from dflashctl.agent.health.supervisor_state import initial_state
 
 
 def test_an_oom_kill_explains_a_sigkill_and_a_worker_that_vanished():
-    supervision = unsupervised(0) | {"oom_kills": 2}
+    supervision = initial_state(0) | {"oom_kills": 2}
     for found, code in (([], 137), ([], 1)):
-        [killed] = of_a_failure(found, code, supervision)
+        [killed] = explain_failure(found, code, supervision)
         assert (killed["id"], "2 OOM kills" in killed["message"]) == ("killed", True)
-    assert [found["id"] for found in of_the_machine([], supervision)] == ["memory-pressure"]
+    assert [found["id"] for found in machine_warnings([], supervision)] == ["memory-pressure"]
 
 
 def test_an_exit_code_comes_with_the_jobs_last_complaint():
-    supervision = unsupervised(0) | {"full_disks": ["/dev/shm"]}
-    [found] = of_a_failure([], 2, supervision, "step=1\nerror: no data.jsonl\n  name it\n")
+    supervision = initial_state(0) | {"full_disks": ["/dev/shm"]}
+    [found] = explain_failure([], 2, supervision, "step=1\nerror: no data.jsonl\n  name it\n")
     assert found["message"] == "the command exited with code 2, saying: error: no data.jsonl"

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflashctl.agent.common.status_text import paragraphs
 from dflashctl.agent.logs.analyzer import FileAnalyzer, LogAnalyzer
 from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.failures import IN_THE_LOG
+from dflashctl.agent.logs.finding_text import paragraphs
 from dflashctl.operations.diagnose import of_file
 
 FX = "RuntimeError: Detected that you are using FX to symbolically trace a dynamo-optimized code."

@@ -2,15 +2,15 @@
 
 import pytest
 
-from dflashctl.agent.health.supervisor_state import unsupervised
-from dflashctl.agent.logs.diagnosis import finding
+from dflashctl.agent.health.supervisor_state import initial_state
+from dflashctl.agent.logs.failures import finding
 from dflashctl.agent.logs.progress_tracker import ProgressTracker
 from dflashctl.agent.supervisor.restarts import Restarts
 
 
 def refusals(most, *attempts, oom_kills=0):
     """For each attempt, given as its errors and its last step, why no restart follows."""
-    restarts, supervision = Restarts(most), unsupervised(0) | {"oom_kills": oom_kills}
+    restarts, supervision = Restarts(most), initial_state(0) | {"oom_kills": oom_kills}
     for kinds, step in attempts:
         errors = [finding(kind, "") for kind in kinds.split()]
         yield (

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from dflashctl.agent.common.errors import HostError, NotFound
-from dflashctl.agent.logs.diagnosis import finding
+from dflashctl.agent.logs.failures import finding
 from dflashctl.operations.group.members import Answer
 from dflashctl.operations.group.verdict import Verdicts
 
