@@ -9,9 +9,11 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.requests import Request, RollbackRequest, RunsQuery, StacksQuery
 from dflashctl.config.load import HostConfig, Inventory
 from dflashctl.config.values import parse_duration, parse_gpus, parse_session, parse_tag, parsed
 from dflashctl.host.connection import Host
@@ -21,14 +23,15 @@ if TYPE_CHECKING:
     from dflashctl.agent.common.messages import RunStatus
     from dflashctl.operations.check import Checked
     from dflashctl.operations.deploy import Deployed
+    from dflashctl.operations.diff import Difference
     from dflashctl.operations.doctor.checklist import Check, DoctorReport
     from dflashctl.operations.exec import Executed, Streams
     from dflashctl.operations.group.members import Answer
     from dflashctl.operations.pull import Pulled
-    from dflashctl.operations.releases import Difference
     from dflashctl.operations.setup import SetupPlan, SetupResult
 
 T = TypeVar("T")
+P = ParamSpec("P")
 PathLike = str | os.PathLike[str]
 
 
@@ -107,13 +110,10 @@ class Client:
     ) -> Deployed:
         """Make the project the current release, or lay `files` over that."""
         from dflashctl.operations.deploy import DeployOptions, deploy
+        from dflashctl.operations.group.releases import deploy_group
 
         options = DeployOptions(_paths(files), dry_run, check, strict)
-        if self.is_group:
-            from dflashctl.operations.group import releases
-
-            return releases.deploy(self._hosts, options)
-        return deploy(self._one, options)
+        return self._dispatch(deploy, deploy_group, options)
 
     def launch(
         self,
@@ -135,6 +135,7 @@ class Client:
         on_status: Callable[[RunStatus], None] = _ignore,
     ) -> messages.LaunchResult:
         """Start a run, or queue it. The result has `status`, `failed` and `tail`."""
+        from dflashctl.operations.group.launch import launch_group
         from dflashctl.operations.launch import Hooks, LaunchOptions, launch
 
         cards = None if gpus is None else ",".join(_words(gpus))
@@ -153,11 +154,7 @@ class Client:
             from_run=None if from_run is None else str(from_run),
         )
         hooks = Hooks(confirm, on_deploy, on_status)
-        if self.is_group:
-            from dflashctl.operations.group import launch as group
-
-            return group.launch(self._hosts, options, hooks)
-        return launch(self._one, options, hooks)
+        return self._dispatch(launch, launch_group, options, hooks)
 
     def watch(
         self,
@@ -174,28 +171,21 @@ class Client:
         on_status: Callable[[RunStatus], None] = _ignore,
     ) -> messages.WatchResult:
         """Follow a run. `on_lines` gets a host and lines. The result has `status` and `reason`."""
+        from dflashctl.operations.group.watch import watch_group
         from dflashctl.operations.watch import watch, watch_request
 
         request = watch_request(
             self.config, _tag(tag), _words(grep), lines, until, timeout, once, forever, log
         )
-        if self.is_group:
-            from dflashctl.operations.group import watch as group
-
-            return group.watch(self._hosts, request, on_lines, on_status)
-        return watch(self._one, request, partial(on_lines, self.name), on_status)
+        return self._dispatch(watch, watch_group, request, on_lines, on_status)
 
     def status(self, tag: str | None = None) -> RunStatus:
         """The verdict on a run."""
-        from dflashctl.operations.runs import status
-
-        return self._verdict(status, _tag(tag))
+        return self._verdict(requests.STATUS, _tag(tag))
 
     def diagnose(self, tag: str | None = None) -> RunStatus:
         """The verdict, with what a look at the GPUs adds."""
-        from dflashctl.operations.diagnose import of_run
-
-        return self._verdict(of_run, _tag(tag))
+        return self._verdict(requests.DIAGNOSE, _tag(tag))
 
     def stop(
         self,
@@ -206,24 +196,21 @@ class Client:
         queued: bool = False,
     ) -> messages.StopResult:
         """Stop a run and cancel its queue. The result has `status`, `stopped` and `cancelled`."""
-        from dflashctl.operations.runs import StopOptions, stop
+        from dflashctl.operations.group.stop import stop_group
+        from dflashctl.operations.stop import StopOptions, stop
 
         options = StopOptions(_tag(tag), parsed("--session", parse_session, session), now, queued)
-        if self.is_group:
-            from dflashctl.operations.group import stop as group
-
-            return group.stop(self._hosts, options)
-        return stop(self._one, options)
+        return self._dispatch(stop, stop_group, options)
 
     def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
         """Make an earlier release the current one."""
-        from dflashctl.operations.releases import rollback
+        from dflashctl.operations.group.releases import rollback_group
 
-        if self.is_group:
-            from dflashctl.operations.group import releases
-
-            return releases.rollback(self._hosts, _name(release), dry_run)
-        return rollback(self._one, _name(release), dry_run)
+        request = RollbackRequest(release=_name(release), dry_run=dry_run)
+        return self._dispatch(
+            lambda host: host.request(requests.ROLLBACK, request),
+            lambda hosts: rollback_group(hosts, request["release"], dry_run),
+        )
 
     def pull(
         self,
@@ -235,52 +222,40 @@ class Client:
         on_progress: Callable[[str, int, int], None] = _ignore,
     ) -> Pulled:
         """Fetch from a tag's folder. `on_progress` gets a host, the bytes so far, and all."""
+        from dflashctl.operations.group.pull import pull_group
         from dflashctl.operations.pull import PullOptions, pull
 
         options = PullOptions(_tag(tag), _words(paths), log, Path(to) if to else None)
-        if self.is_group:
-            from dflashctl.operations.group import pull as group
-
-            return group.pull(self._hosts, options, on_progress)
-        return pull(self._one, options, on_progress)
+        return self._dispatch(pull, pull_group, options, on_progress)
 
     def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
         """One host's runs and queued launches, the newest first."""
-        from dflashctl.operations.runs import history
-
-        return history(self._one, _tag(tag), _count(limit))
+        return self._one.request(requests.RUNS, RunsQuery(tag=_tag(tag), limit=_count(limit)))
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
         """One host's releases, the last to be current first."""
-        from dflashctl.operations.releases import releases
-
-        return releases(self._one, _count(limit))
+        return self._one.request(requests.RELEASES, _count(limit))
 
     def diff(
         self, old: str | None = None, new: str | None = None, *, names_only: bool = False
     ) -> Difference:
         """From `old`, else one host's current release, to `new`, else the working tree."""
-        from dflashctl.operations.releases import diff
+        from dflashctl.operations.diff import diff
 
         return diff(self._one, _name(old), _name(new), names_only)
 
     def gpus(self) -> messages.GpuReport:
         """One host's cards."""
-        from dflashctl.operations.gpus import gpus
-
-        return gpus(self._one)
+        return self._one.request(requests.GPUS, None)
 
     def stacks(self, tag: str | None = None, *, saved: bool = False) -> messages.StacksReport:
         """What each thread of the job on one host is doing."""
-        from dflashctl.operations.runs import stacks
-
-        return stacks(self._one, _tag(tag), saved)
+        return self._one.request(requests.STACKS, StacksQuery(tag=_tag(tag), saved=saved))
 
     def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
         """The loss and throughput of tags on one host."""
-        from dflashctl.operations.runs import curves
-
-        return curves(self._one, [_tag(tag) or "" for tag in _words(tags)])
+        wanted = [_tag(tag) or "" for tag in dict.fromkeys(_words(tags))]
+        return self._one.request(requests.CURVES, wanted)
 
     def doctor(
         self, *, patience: float | str | None = None, on_check: Callable[[Check], None] = _ignore
@@ -345,12 +320,24 @@ class Client:
             )
         return self._hosts[0]
 
-    def _verdict(self, ask: Callable[[Host, str | None], RunStatus], tag: str | None) -> RunStatus:
+    def _dispatch(
+        self,
+        on_host: Callable[Concatenate[Host, P], T],
+        on_group: Callable[Concatenate[Sequence[Host], P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Run the operation for one host or the one for a group, whichever this client is."""
         if self.is_group:
-            from dflashctl.operations.group.verdict import status
+            return on_group(self._hosts, *args, **kwargs)
+        return on_host(self._hosts[0], *args, **kwargs)
 
-            return status(self._hosts, ask, tag)
-        return ask(self._one, tag)
+    def _verdict(self, request: Request[str | None, RunStatus], tag: str | None) -> RunStatus:
+        from dflashctl.operations.group.verdict import group_status
+
+        return self._dispatch(
+            lambda host: host.request(request, tag), lambda hosts: group_status(hosts, request, tag)
+        )
 
 
 def _tag(tag: str | None) -> str | None:

@@ -12,6 +12,9 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 
+# The markers that this prints on stderr when the agent cannot run here.
+TOO_OLD, NOT_LINUX = "dflashctl-python-too-old ", "dflashctl-not-linux"
+
 
 class Importer:
     """Keeps the agent's bytecode in a workspace that exists: compiling doubles a `status`.
@@ -67,9 +70,9 @@ class Importer:
 
 def load() -> None:
     if sys.hexversion < 0x03090000:
-        sys.exit("dflashctl: too old: Python " + sys.version.split()[0])
+        sys.exit(TOO_OLD + sys.version.split()[0])
     if not os.path.isdir("/proc/self/fd"):
-        sys.exit("dflashctl: not Linux")
+        sys.exit(NOT_LINUX)
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("dflashctl-agent")
     else:

@@ -10,29 +10,10 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from .common.errors import DflashctlError, explained, kind_of
+from .common.errors import DflashctlError, encode_error, explained
 from .common.protocol import HANDSHAKE, Channel, write_all
-from .common.text import redact
-from .store.context import Context
-
-# Each module's functions that answer the request of their name. A module loads when it is asked.
-_HANDLERS = {
-    "handlers.deploy": ("plan_deploy", "commit_deploy"),
-    "handlers.releases": ("current_release", "releases", "rollback", "manifest", "contents"),
-    "handlers.launch": ("launch_defaults", "past_run", "launch"),
-    "handlers.stop": ("stop",),
-    "handlers.status": ("status", "launch_status", "runs"),
-    "handlers.diagnose": ("diagnose",),
-    "handlers.stacks": ("stacks",),
-    "handlers.watch": ("watch",),
-    "handlers.top": ("overview", "curves"),
-    "handlers.gpus": ("gpus",),
-    "handlers.pull": ("list_outputs", "send_outputs"),
-    "handlers.exec": ("execute",),
-    "handlers.doctor": ("examine",),
-    "handlers.setup": ("environment_state", "install_environment"),
-    "handlers.rendezvous": ("offer_rendezvous", "reach_rendezvous", "close_rendezvous"),
-}
+from .common.requests import PROGRAM_STARTED
+from .store.context import HANDLERS, Context
 
 
 def serve() -> None:
@@ -57,18 +38,14 @@ def serve() -> None:
 def _trace_programs(context: Context) -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "subprocess.Popen":
-            words = [redact(os.fsdecode(word), context.secrets) for word in arguments[1]]
-            context.send(event="trace", data=words)
+            context.emit(PROGRAM_STARTED, list(map(os.fsdecode, arguments[1])))
 
     sys.addaudithook(hook)
 
 
 def _answer(context: Context, request: dict[str, Any]) -> None:
-    [home] = (module for module, names in _HANDLERS.items() if request["name"] in names)
-    module = importlib.import_module("." + home, __package__)
+    importlib.import_module(f".handlers.{request['module']}", __package__)  # only when needed
     try:
-        context.send(result=getattr(module, request["name"])(context, request["arguments"]))
-    except (DflashctlError, OSError) as raised:
-        error = explained(raised, context.place["workspace"])
-        message, hint = (redact(text, context.secrets) for text in (error.message, error.hint))
-        context.send(error=kind_of(error), message=message, hint=hint)
+        context.send(result=HANDLERS[request["name"]](context, request["argument"]))
+    except (DflashctlError, OSError) as error:
+        context.send(error=encode_error(explained(error, context.place["workspace"])))

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.settings import Settings
+from dflashctl.config.variables import secrets_in
 from dflashctl.config.yaml_file import Location, YamlFile
 
 MAX_MEMBERS = 128
@@ -46,6 +47,11 @@ class HostConfig:
     @property
     def python(self) -> str:
         return self.settings.python or (sys.executable if self.is_local else "python3")
+
+    @property
+    def secrets(self) -> list[str]:
+        """The values that `env` takes from the laptop's environment right now."""
+        return secrets_in(self.settings.env.values())
 
     @property
     def place(self) -> str:

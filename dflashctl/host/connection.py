@@ -8,23 +8,34 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from dflashctl.agent.common import errors
-from dflashctl.agent.common.errors import HostError
+from dflashctl.agent.common.errors import HostError, MissingPackage, decode_error
 from dflashctl.agent.common.messages import Place
 from dflashctl.agent.common.protocol import HANDSHAKE, Channel
+from dflashctl.agent.common.requests import (
+    BYTES,
+    NOTICE,
+    PROGRAM_STARTED,
+    ExecInput,
+    Listener,
+    Request,
+)
+from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
-from dflashctl.host.machine import Machine, NoPython
+from dflashctl.host.machine import AgentFailed, Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload
+from dflashctl.host.redaction import redact_all
 from dflashctl.host.transport import Command, no_answer
 
 # On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
 _HANDSHAKE_TIMEOUT = 60
-_INSTALL = "install it with: "
 # sshd drops logins at random once ten are under way.
 _MAX_LOGINS = 8
 _LOGINS: dict[str | None, threading.Semaphore] = {}
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +49,7 @@ class Host:
 
     def __init__(self, config: HostConfig, notice: Callable[[str], None]) -> None:
         self.config = config
-        self.notice = notice
+        self._on_notice = notice
         self._agent: _Agent | None = None
 
     @cached_property
@@ -51,6 +62,9 @@ class Host:
     def __exit__(self, *_: object) -> None:
         self.disconnect()
 
+    def notice(self, text: str) -> None:
+        self._on_notice(redact(text, self.config.secrets))
+
     def disconnect(self) -> None:
         """The next request connects anew."""
         agent, self._agent = self._agent, None
@@ -61,49 +75,61 @@ class Host:
 
     def request(
         self,
-        name: str,
-        arguments: object,
-        on_event: Callable[[str, Any], None] | None = None,
+        request: Request[A, R],
+        argument: A,
+        *listeners: Listener,
         frames: Iterable[bytes] = (),
-    ) -> Any:
-        """Call the agent's function `name`, and return its result or raise its error.
+    ) -> R:
+        """Send a request, and return the agent's result or raise its error, with secrets masked.
 
-        `frames` follow the request. Bytes that come back are events of the kind `bytes`.
+        The listeners get the events that arrive meanwhile. `frames` are sent after the request.
         """
-        verbose, began = _log.isEnabledFor(logging.DEBUG), time.monotonic()
-        request = {"name": name, "arguments": arguments, "place": self._place(), "verbose": verbose}
+        message = {"name": request.name, "module": request.module, "argument": argument}
+        message |= {"place": self._place(), "verbose": _log.isEnabledFor(logging.DEBUG)}
+        began = time.monotonic()
         try:
             if self._agent:
-                self._agent.send(request, frames)
+                self._agent.send(message, frames)
             else:
-                self._agent = self._start_agent(request)
-            reply = self._answer(self._agent, on_event or (lambda kind, data: None))
+                self._agent = self._start_agent(message)
+            reply = self._await_reply(self._agent, request.verbatim, dict(listeners))
         except BaseException:
-            self.disconnect()  # in mid-conversation, so this agent is of no more use
+            self.disconnect()  # the agent is in the middle of a request, so it cannot be reused
             raise
-        _log.debug("%s: %s took %.2f s", self.config.name, name, time.monotonic() - began)
-        if "error" in reply:
-            raise errors.BY_NAME[reply["error"]](reply["message"], self._typed(reply["hint"]))
-        return reply["result"]
+        _log.debug("%s: %s took %.2f s", self.config.name, request.name, time.monotonic() - began)
+        if "error" not in reply:
+            return cast(R, reply["result"])
+        error = decode_error(reply["error"])
+        if isinstance(error, MissingPackage):  # only this side knows how the host is reached
+            error.hint = self.machine.install_hint(error.package)
+        raise error
 
-    def send(self, message: object) -> None:
+    def send(self, message: ExecInput) -> None:
         """Tell the agent more while it works on a request. Any thread may."""
         if agent := self._agent:
             agent.send(message)
 
-    def _answer(self, agent: "_Agent", on_event: Callable[[str, Any], None]) -> Any:
+    def _await_reply(
+        self, agent: "_Agent", verbatim: bool, listeners: dict[str, Callable[[Any], object]]
+    ) -> dict[str, Any]:
+        """Pass events to their listeners until the result or the error arrives."""
+        secrets = self.config.secrets
+        for_people = dict([NOTICE.to(self.notice), PROGRAM_STARTED.to(self._trace)])
         while True:
             reply = self._receive(agent)
             if isinstance(reply, bytes):
-                on_event("bytes", reply)
-            elif "event" not in reply:
-                return reply
-            elif reply["event"] == "notice":
-                self.notice(reply["data"])
-            elif reply["event"] == "trace":
-                _log.debug("%s: the agent runs %s", self.config.name, shlex.join(reply["data"]))
-            else:
-                on_event(reply["event"], reply["data"])
+                listeners[BYTES.name](reply)
+                continue
+            event = reply.pop("event", None)
+            if not verbatim or event in for_people or "error" in reply:
+                reply = redact_all(reply, secrets)
+            if event is None:
+                return cast(dict[str, Any], reply)
+            if listener := for_people.get(event) or listeners.get(event):
+                listener(reply["data"])
+
+    def _trace(self, argv: list[str]) -> None:
+        _log.debug("%s: the agent runs %s", self.config.name, shlex.join(argv))
 
     def _place(self) -> Place:
         config = self.config
@@ -136,20 +162,12 @@ class Host:
         try:
             return agent.channel.receive()
         except (EOFError, OSError):
-            _, detail = agent.command.finish(timeout=5)
-            last_words = "".join(f"\n{line}" for line in detail.strip().splitlines()[-20:])
-            # An agent that crashed would do so again.
-            raise (HostError if "Traceback (most" in detail else ConnectionLost)(
-                f"lost the connection to {self.config.place}{last_words}",
-                "a run goes on without it, and so does a launch that has begun: "
-                "see `dflashctl status`",
-            ) from None
-
-    def _typed(self, hint: str) -> str:
-        """The agent does not know how it was reached, so its install commands get that here."""
-        if hint.startswith(_INSTALL):
-            return _INSTALL + self.machine.typed(hint.removeprefix(_INSTALL))
-        return hint
+            stderr = redact(agent.command.finish(timeout=5)[1], self.config.secrets)
+        ending = "".join(f"\n{line}" for line in stderr.strip().splitlines()[-20:])
+        hint = "runs, and launches that have begun, continue without it: see `dflashctl status`"
+        if "Traceback (most" in stderr:  # it would crash again, so this is not worth a reconnect
+            raise AgentFailed(f"dflashctl's agent crashed on {self.config.place}{ending}", hint)
+        raise ConnectionLost(f"lost the connection to {self.config.place}{ending}", hint)
 
 
 class _Agent:

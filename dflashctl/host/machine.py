@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 
+from dflashctl.agent.bootstrap import NOT_LINUX, TOO_OLD
 from dflashctl.agent.common.errors import HostError
 from dflashctl.config.load import HostConfig
 from dflashctl.config.values import Destination
@@ -18,8 +19,16 @@ from dflashctl.host.transport import Command, Local, Transport
 _NOT_FOUND = 127
 
 
-class NoPython(HostError):
+class AgentFailed(HostError):
+    """The host was reached, but the agent did not start there, or it crashed."""
+
+
+class NoPython(AgentFailed):
     """This interpreter cannot run the agent, though another may."""
+
+
+class PythonMissing(NoPython):
+    """This interpreter does not exist."""
 
 
 class Machine:
@@ -52,6 +61,9 @@ class Machine:
             return self.pct.typed("exec", "--", command)
         return f"{self._shell} {command}".strip()
 
+    def install_hint(self, package: str) -> str:
+        return f"install it with: {self.typed(f'apt-get install -y {package}')}"
+
     def spell(self, *argv: str) -> str:
         """As `typed`, for words that may need quotes."""
         return self.spell_outside(*(self.pct.words("exec", "--", *argv) if self.pct else argv))
@@ -72,19 +84,17 @@ class Machine:
         place = self._config.place
         if error := self.explain_route(code, errors):
             return error
-        if old := re.search(r"dflashctl: too old: (.*)", errors):
+        if old := re.search(f"{TOO_OLD}(.*)", errors):
             return NoPython(
-                f"{place} has {old[1]}, and dflashctl needs 3.9 or later",
+                f"{place} has Python {old[1]}, and dflashctl needs 3.9 or later",
                 "install a newer one, and point `python` in hosts.yaml at it",
             )
         if code == _NOT_FOUND:
-            return NoPython(
-                f"python3 is not installed in {place}",
-                f"install it with: {self.typed('apt-get install -y python3')}",
-            )
-        if "dflashctl: not Linux" in errors:
+            message = f"python3 is not installed in {place}"
+            return PythonMissing(message, self.install_hint("python3"))
+        if NOT_LINUX in errors:
             return HostError(f"{place} is not Linux", "jobs run on Linux only")
-        return HostError(
+        return AgentFailed(
             f"python3 did not start in {place}: {errors.strip() or f'exit code {code}'}",
             f"check that this works: {self.typed('python3 -V')}",
         )

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypedDict
 
+from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
-from dflashctl.operations.redaction import Mask
 from dflashctl.project.checks.faults import Fault, FaultsFound
 from dflashctl.project.checks.warnings import find_warnings
 from dflashctl.project.scan import Scan, scan
@@ -50,5 +50,5 @@ def warnings_on(config: HostConfig, scanned: Scan) -> list[Fault]:
 
 
 def _masked(config: HostConfig, faults: list[Fault]) -> list[Fault]:
-    mask = Mask(config)
-    return [{**found, "text": mask.text(found["text"])} for found in faults]
+    """Mask the secrets in the source lines that the faults quote."""
+    return [{**found, "text": redact(found["text"], config.secrets)} for found in faults]

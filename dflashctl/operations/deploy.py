@@ -6,13 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
 
-from dflashctl.agent.common.messages import (
-    Bundle,
-    CommitRequest,
-    DeployPlan,
-    DeployRequest,
-    GitState,
-)
+from dflashctl.agent.common import requests
+from dflashctl.agent.common.messages import GitState
+from dflashctl.agent.common.requests import Bundle, CommitRequest, DeployPlan, DeployRequest
 from dflashctl.agent.common.text import size
 from dflashctl.host.connection import Host
 from dflashctl.host.transport import UploadFailed
@@ -87,9 +83,8 @@ class HostDeploy:
         request = DeployRequest(
             files=release.files, overlay=bool(release.options.paths), dry_run=dry_run
         )
-        plan: DeployPlan = self.host.request("plan_deploy", request)
-        self._plan = plan
-        return plan
+        self._plan = self.host.request(requests.PLAN_DEPLOY, request)
+        return self._plan
 
     def commit(self, activate: bool) -> None:
         """Send what the host lacks, unless an earlier call has."""
@@ -104,7 +99,7 @@ class HostDeploy:
             checked_by=list(sys.version_info[:2]),
             unchecked=release.unchecked,
         )
-        self._plan = self.host.request("commit_deploy", request, frames=frames)
+        self._plan = self.host.request(requests.COMMIT_DEPLOY, request, frames=frames)
         self._stored = True
 
     def result(self) -> Deployed:

@@ -12,16 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypedDict
 
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.agent.common.messages import Finding, Progress, RunQuery, RunStatus
+from dflashctl.agent.common.messages import Finding, Progress
 from dflashctl.agent.logs import diagnosis
 from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.reader import CHUNK, pieces_of
 from dflashctl.config.text_file import wide_encoding
-from dflashctl.config.variables import secrets_in
 
 if TYPE_CHECKING:
     from dflashctl.config.load import HostConfig
-    from dflashctl.host.connection import Host
 
 _GZIP = b"\x1f\x8b"
 _PACKED = {
@@ -48,20 +46,11 @@ class _Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-def of_run(host: "Host", tag: str | None = None) -> RunStatus:
-    from dflashctl.operations.redaction import Mask
-
-    result: RunStatus = host.request("diagnose", RunQuery(tag=tag))
-    return Mask(host.config).status(result)
-
-
 def of_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
     """`-` is stdin. A host's settings, if there are any, give the pattern and the secrets."""
     analyzer = LogAnalyzer()
     if config:
-        analyzer = LogAnalyzer(
-            config.settings.progress_pattern, secrets_in(config.settings.env.values())
-        )
+        analyzer = LogAnalyzer(config.settings.progress_pattern, config.secrets)
     try:
         for text in pieces_of(_as_utf8(path)):
             analyzer.feed(text.replace("\xa0", " "))  # as pasted from a web page or a chat

@@ -4,9 +4,11 @@ import io
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol, TypedDict
+from typing import Protocol, TypedDict
 
-from dflashctl.agent.common.messages import ExecuteKind, ExecuteRequest, Terminal, TerminalSize
+from dflashctl.agent.common import requests
+from dflashctl.agent.common.messages import ExecuteKind, Terminal, TerminalSize
+from dflashctl.agent.common.requests import ExecuteRequest
 from dflashctl.host.connection import Host
 from dflashctl.operations.job_env import job_env
 
@@ -79,21 +81,24 @@ def execute(
         if not ended.is_set():
             host.send(b"")
 
-    def on_event(event: str, data: Any) -> None:
-        if event == "bytes":
-            streams.write(data[0], data[1:])
-        elif event == "taken":
-            room.release()
-        elif event == "started":
-            streams.begin(stack, host.send)
-            threading.Thread(target=send_input, daemon=True).start()
-        else:
-            codes.append(data)
-            ended.set()
-            room.release()
-            host.send("done")
+    def on_start(_: None) -> None:
+        streams.begin(stack, host.send)
+        threading.Thread(target=send_input, daemon=True).start()
+
+    def on_exit(code: int) -> None:
+        codes.append(code)
+        ended.set()
+        room.release()
+        host.send(None)
 
     with ExitStack() as stack:
         stack.callback(ended.set)
-        host.request("execute", request, on_event)
+        host.request(
+            requests.EXEC,
+            request,
+            requests.COMMAND_STARTED.to(on_start),
+            requests.BYTES.to(lambda data: streams.write(data[0], data[1:])),
+            requests.INPUT_TAKEN.to(lambda _: room.release()),
+            requests.COMMAND_EXITED.to(on_exit),
+        )
     return codes[0]

@@ -2,7 +2,7 @@
 
 from dflashctl.agent.common.messages import JobEnv
 from dflashctl.config.load import HostConfig
-from dflashctl.config.variables import expand, secrets_in
+from dflashctl.config.variables import expand
 
 
 def job_env(config: HostConfig) -> JobEnv:
@@ -10,5 +10,5 @@ def job_env(config: HostConfig) -> JobEnv:
     return {
         "python": config.python,
         "env": {name: expand(value, f"`env` {name}") for name, value in env.items()},
-        "secrets": secrets_in(env.values()),
+        "secrets": config.secrets,
     }

@@ -3,27 +3,21 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import DflashctlError, NeedsConfirmation, UsageError
 from dflashctl.agent.common.hashing import release_id
 from dflashctl.agent.common.manifest import changed_paths
-from dflashctl.agent.common.messages import (
-    CurrentRelease,
-    DefaultsQuery,
-    LaunchDefaults,
-    LaunchRequest,
-    LaunchResult,
-    PastRun,
-    ReleaseQuery,
-    RunStatus,
-)
+from dflashctl.agent.common.messages import LaunchResult, RunStatus
+from dflashctl.agent.common.requests import DefaultsQuery, LaunchRequest, PastRun
 from dflashctl.agent.common.text import duration, some
 from dflashctl.host.connection import Host
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
 from dflashctl.operations.job_env import job_env
-from dflashctl.operations.redaction import Mask
 from dflashctl.project.scan import scan
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,35 +56,27 @@ class Hooks:
 def launch(host: Host, options: LaunchOptions, hooks: Hooks) -> LaunchResult:
     request = launch_request(host, options)
     if options.from_run is not None:
-        repeat(host, options, request, host.request("past_run", options.from_run))
-        return start(host, request, hooks)
-    if options.deploy:
-        deployed = deploy(host, DeployOptions())
-        hooks.on_deploy(deployed)
-        request["release"] = deployed["release"]
+        repeat(host, options, request, host.request(requests.PAST_RUN, options.from_run))
     else:
-        request["release"] = announce_release(host)
-    keep_place(host, options, request)
-    return start(host, request, hooks)
+        if options.deploy:
+            hooks.on_deploy(deployed := deploy(host, DeployOptions()))
+        request["release"] = deployed["release"] if options.deploy else announce_release(host)
+        keep_place(host, options, request)
+    on_status = requests.STATUS_CHANGED.to(hooks.on_status)
+    return confirmed(
+        lambda: host.request(requests.LAUNCH, request, on_status), request, hooks.confirm
+    )
 
 
-def start(host: Host, request: LaunchRequest, hooks: Hooks) -> LaunchResult:
-    mask = Mask(host.config)
-    result: LaunchResult = ask(host, request, hooks)
-    mask.status(result["status"])
-    return {**result, "tail": mask.lines(result["tail"])}
-
-
-def ask(host: Host, request: LaunchRequest, hooks: Hooks) -> Any:
-    """The host's answer, once each of its questions is confirmed."""
-    mask = Mask(host.config)
+def confirmed(send: Callable[[], T], request: LaunchRequest, confirm: Callable[[str], bool]) -> T:
+    """Send the request again after each of the host's questions that the user agrees to."""
     while True:
         try:
-            return host.request("launch", request, lambda _, s: hooks.on_status(mask.status(s)))
-        except NeedsConfirmation as question:
-            if not hooks.confirm(question.message):
+            return send()
+        except NeedsConfirmation as asked:
+            if not confirm(asked.message):
                 raise
-            request["confirmed"].append(question.message)
+            request["confirmed"].append(asked.question)
 
 
 def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
@@ -129,7 +115,6 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         "confirmed": [],
         "wait": options.wait,
         "after": options.after,
-        "check_only": False,
         "member": None,
     }
 
@@ -152,8 +137,8 @@ def keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> No
     """A relaunch of a job at the side stays there, rather than replace the main job too."""
     if options.tag is not None and options.session is not None:
         return
-    query = DefaultsQuery(tag=request["tag"] or None, live=options.tag is not None)
-    earlier: LaunchDefaults | None = host.request("launch_defaults", query)
+    query = DefaultsQuery(tag=request["tag"] or None, live_only=options.tag is not None)
+    earlier = host.request(requests.LAUNCH_DEFAULTS, query)
     if earlier and (options.tag is None or earlier["session"] != request["session"]):
         request["tag"] = earlier["tag"]
         request["session"] = options.session or earlier["session"]
@@ -168,8 +153,7 @@ def announce_release(host: Host) -> str:
     except DflashctlError as error:
         local = None
         host.notice(f"cannot compare the release with the local files: {error.message}")
-    query = ReleaseQuery(known=release_id(local) if local else None)
-    current: CurrentRelease = host.request("current_release", query)
+    current = host.request(requests.CURRENT_RELEASE, release_id(local) if local else None)
     host.notice(f"release {current['release']}, deployed {duration(current['age'])} ago")
     if local and (files := current["files"]) is not None:
         differing = sorted({*changed_paths(files, local), *changed_paths(local, files)})

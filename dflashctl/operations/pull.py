@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypedDict
+from typing import IO, TypedDict
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed, NotFound, UsageError
-from dflashctl.agent.common.messages import Output, Outputs, OutputsQuery
+from dflashctl.agent.common.requests import Output, Outputs, OutputsQuery, Wanted
 from dflashctl.agent.common.text import some
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.project.cache import JsonCache
@@ -52,8 +53,7 @@ def list_outputs(host: Host, options: PullOptions) -> Outputs:
             "name it from there, such as out/metrics.jsonl; `links` brings other folders in",
         )
     query = OutputsQuery(tag=options.tag, paths=cleaned, log=options.log)
-    outputs: Outputs = host.request("list_outputs", query)
-    return outputs
+    return host.request(requests.LIST_OUTPUTS, query)
 
 
 def require_matches(tag: str, unmatched: Sequence[str]) -> None:
@@ -127,7 +127,7 @@ class _Receiver:
             self._total += sum(output["size"] for output, wanted in asked if wanted)
             self._torn = []
             if wanted_files := [wanted for _, wanted in asked if wanted]:
-                self._host.request("send_outputs", wanted_files, self._on_event)
+                self._request(wanted_files)
             if not (outputs := self._torn):
                 return
         raise CheckFailed(
@@ -135,29 +135,37 @@ class _Receiver:
             "the rest is here; pull again once the job has finished writing",
         )
 
-    def _on_event(self, kind: str, data: Any) -> None:
-        if kind == "bytes":
-            self._file.write(data)
-            self._digest.update(data)
-            self.bytes_received += len(data)
-            self._advance(len(data))
-        elif kind == "file":
-            self._output = data
-            self._file, self._digest = self._target.open(data, data["offset"])
-            self._files.enter_context(self._file)
-            self._advance(data["offset"])
-        elif kind == "end":
-            self._files.close()
-            self._finish(data)
-        elif kind == "same":
-            self._target.note(data)
-            self._target.discard(data)
-            self.skipped.append(data["path"])
-            self._advance(data["size"])
-        else:
-            self._host.notice(f"{data} was removed on the host before its turn")
+    def _request(self, wanted: list[Wanted]) -> None:
+        self._host.request(
+            requests.SEND_OUTPUTS,
+            wanted,
+            requests.FILE_BEGINS.to(lambda data: self._begin(*data)),
+            requests.BYTES.to(self._write),
+            requests.FILE_ENDS.to(self._finish),
+            requests.FILE_UNCHANGED.to(self._skip),
+            requests.FILE_GONE.to(lambda path: self._host.notice(f"{path} is gone from the host")),
+        )
+
+    def _begin(self, output: Output, offset: int) -> None:
+        self._output = output
+        self._file, self._digest = self._target.open(output, offset)
+        self._files.enter_context(self._file)
+        self._advance(offset)
+
+    def _write(self, data: bytes) -> None:
+        self._file.write(data)
+        self._digest.update(data)
+        self.bytes_received += len(data)
+        self._advance(len(data))
+
+    def _skip(self, output: Output) -> None:
+        self._target.note(output)
+        self._target.discard(output)
+        self.skipped.append(output["path"])
+        self._advance(output["size"])
 
     def _finish(self, sha256: str) -> None:
+        self._files.close()
         output = self._output
         if self._digest.hexdigest() != sha256:
             self._target.discard(output)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed, HostError, UsageError
 from dflashctl.agent.common.host_facts import EnvironmentRequest, EnvironmentState
 from dflashctl.agent.common.messages import JobEnv
-from dflashctl.agent.common.text import some
+from dflashctl.agent.common.text import redact, some
 from dflashctl.config.load import HostConfig
 from dflashctl.host.connection import Host
-from dflashctl.host.machine import NoPython
+from dflashctl.host.machine import AgentFailed
 from dflashctl.host.shell import packages as system
 from dflashctl.operations.job_env import job_env
-from dflashctl.operations.redaction import Mask
 from dflashctl.project.requirements import Requirements, read_requirements
 
 # A package, and the programs that show that it is not needed.
@@ -122,7 +122,7 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = N
         if "packages" in steps:
             _install_packages(host, plan, job, tell)
         if "environment" in steps or "requirements" in steps:
-            host.request("install_environment", _request(job, wanted), lambda _, line: tell(line))
+            host.request(requests.INSTALL, _request(job, wanted), requests.INSTALL_OUTPUT.to(tell))
     except HostError as error:
         raise HostError(_masked(config, error.message), error.hint) from None
     return {"done": steps, "python": plan["python"]}
@@ -145,14 +145,13 @@ def _state(
     if not has_python3 and job["python"] == "python3":
         return None
     try:
-        state: EnvironmentState = host.request("environment_state", _request(job, wanted))
-    except HostError as error:
+        return host.request(requests.ENVIRONMENT, _request(job, wanted))
+    except AgentFailed:
         # Without a whole python3, an agent that never started or that crashed is no surprise.
-        if has_python3 or not (isinstance(error, NoPython) or "No module named" in error.message):
+        if has_python3:
             raise
         host.disconnect()
         return None
-    return state
 
 
 def _state_of_a_bare_host(python: str) -> EnvironmentState:
@@ -225,7 +224,8 @@ def _install_packages(
 
 
 def _masked(config: HostConfig, text: str) -> str:
-    return _CREDENTIALS.sub("***@", Mask(config).text(text))
+    """Mask secrets and passwords in URLs. apt's output and the requirements bypass the agent."""
+    return _CREDENTIALS.sub("***@", redact(text, config.secrets))
 
 
 def _digest(wanted: Requirements) -> str:

@@ -4,15 +4,14 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import DflashctlError, HostError
 from dflashctl.agent.common.messages import Overview
 from dflashctl.config.load import HostConfig
 from dflashctl.host.connection import Host
 from dflashctl.host.transport import MAY_PROMPT
 from dflashctl.operations.reconnect import Backoff
-from dflashctl.operations.redaction import Mask
 
 
 class HostReport(Overview):
@@ -44,20 +43,18 @@ def survey(configs: Sequence[HostConfig], follow: bool) -> "queue.Queue[HostRepo
 
 def _poll_host(config: HostConfig, follow: bool, reports: "queue.Queue[HostReport]") -> None:
     MAY_PROMPT.set(False)
-    mask = Mask(config)
     outage: Backoff | None = None
 
-    def on_overview(_: str, overview: Any) -> None:
+    def on_overview(overview: Overview) -> None:
         nonlocal outage
         outage = None
-        for run in overview["runs"]:
-            mask.status(run)["tail"] = mask.lines(run["tail"])
-        reports.put(blank_report(config) | overview)
+        reports.put({**blank_report(config), **overview})
 
     while True:
         try:
             with Host(config, lambda _: None) as host:
-                on_overview("overview", host.request("overview", follow, on_overview))
+                listener = requests.OVERVIEW_CHANGED.to(on_overview)
+                on_overview(host.request(requests.OVERVIEW, follow, listener))
             return
         except DflashctlError as error:
             reports.put({**blank_report(config), "error": error.message, "hint": error.hint})

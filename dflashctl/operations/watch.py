@@ -3,16 +3,16 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import HostError, UsageError
-from dflashctl.agent.common.messages import RunStatus, WatchRequest, WatchResult
+from dflashctl.agent.common.messages import RunStatus, WatchResult
+from dflashctl.agent.common.requests import LogLines, WatchRequest
 from dflashctl.agent.common.text import duration
 from dflashctl.config.load import HostConfig
 from dflashctl.config.values import parse_duration, parse_pattern, parsed
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.reconnect import Backoff
-from dflashctl.operations.redaction import Mask
 
 _MAX_OUTAGE = 15 * 60.0
 
@@ -47,33 +47,38 @@ def watch_request(
 def watch(
     host: Host,
     request: WatchRequest,
-    on_lines: Callable[[list[str]], None],
+    on_lines: Callable[[str, list[str]], None],
     on_status: Callable[[RunStatus], None],
     abandoned: Callable[[], bool] = lambda: False,
     on_outage: Callable[[HostError], None] = lambda _: None,
 ) -> WatchResult:
     """`abandoned` says that nobody waits for it any more, so a lost connection is final."""
-    request, mask = request.copy(), Mask(host.config)
+    request = request.copy()
     deadline = math.inf if request["timeout"] is None else time.monotonic() + request["timeout"]
     outage: Backoff | None = None
     status: RunStatus | None = None
 
-    def on_event(kind: str, data: Any) -> None:
-        nonlocal outage, status
+    def end_outage() -> None:
+        nonlocal outage
         if outage:
             host.notice(f"connected again after {duration(outage.seconds)}")
             outage = None
-        if kind == "lines":
-            request["resume"] = data["cursor"]
-            if data["lines"]:
-                on_lines(mask.lines(data["lines"]))
-        else:
-            on_status(status := mask.status(data))
 
+    def take_lines(data: LogLines) -> None:
+        end_outage()
+        request["resume"] = data["cursor"]
+        if data["lines"]:
+            on_lines(host.config.name, data["lines"])
+
+    def take_status(new: RunStatus) -> None:
+        nonlocal status
+        end_outage()
+        on_status(status := new)
+
+    listeners = requests.LOG_LINES.to(take_lines), requests.STATUS_CHANGED.to(take_status)
     while True:
         try:
-            result: WatchResult = host.request("watch", request, on_event)
-            break
+            return host.request(requests.WATCH, request, *listeners)
         except HostError as error:
             if abandoned():
                 raise
@@ -93,6 +98,3 @@ def watch(
                 return {"status": status, "reason": "timeout", "matched": None}
             if request["timeout"] is not None:
                 request["timeout"] = deadline - time.monotonic()
-    mask.status(result["status"])
-    result["matched"] = result["matched"] and mask.text(result["matched"])
-    return result

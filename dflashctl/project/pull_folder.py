@@ -9,7 +9,7 @@ from typing import IO
 from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.files import unused_path
 from dflashctl.agent.common.hashing import hash_file, hash_start
-from dflashctl.agent.common.messages import Output, Wanted
+from dflashctl.agent.common.requests import Output, Wanted
 from dflashctl.project.cache import JsonCache
 
 OUTPUTS = "outputs"

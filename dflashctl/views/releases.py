@@ -9,7 +9,7 @@ from rich.text import Text
 
 from dflashctl.agent.common.messages import ReleaseInfo
 from dflashctl.agent.common.text import size, some
-from dflashctl.operations.releases import Difference, FileChange
+from dflashctl.operations.diff import Difference, FileChange
 from dflashctl.views.console import plain
 from dflashctl.views.deploy import commit
 from dflashctl.views.tables import table

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+from typing import Any
 
 
 class DflashctlError(Exception):
@@ -21,7 +22,11 @@ class CheckFailed(DflashctlError):
 
 
 class NeedsConfirmation(CheckFailed):
-    """A launch would stop something valuable. The message, sent back, confirms just that."""
+    """A launch would stop something that the user may want. Send `question` back to confirm it."""
+
+    def __init__(self, question: str, message: str) -> None:
+        super().__init__(message, "add --force to replace it, or run beside it with --session NAME")
+        self.question = question
 
 
 class UsageError(DflashctlError):
@@ -40,15 +45,41 @@ class HostError(DflashctlError):
     exit_code = 3
 
 
-BY_NAME = {
-    kind.__name__: kind
-    for kind in (CheckFailed, NeedsConfirmation, UsageError, NotFound, HostError)
-}
+class MissingPackage(HostError):
+    """The host lacks a Debian package. The CLI adds the command that installs it there."""
+
+    def __init__(self, package: str) -> None:
+        super().__init__(f"{package} is not installed")
+        self.package = package
 
 
-def kind_of(error: DflashctlError) -> str:
-    """The name under which an error travels: that of its nearest class in `BY_NAME`."""
-    return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in BY_NAME)
+class DriverError(HostError):
+    """nvidia-smi failed or hung. `output` is what it printed."""
+
+    def __init__(self, message: str, hint: str, output: str = "") -> None:
+        super().__init__(message, hint)
+        self.output = output
+
+
+class ProbeFailed(HostError):
+    """A process that `doctor` or `setup` started to examine the host failed, crashed or hung."""
+
+    def __init__(self, message: str, hung: bool = False) -> None:
+        super().__init__(message)
+        self.hung = hung
+
+
+def encode_error(error: DflashctlError) -> dict[str, Any]:
+    """Return the error as JSON, under the name of its nearest class in this module."""
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == __name__)
+    return {"kind": kind.__name__, "fields": vars(error)}
+
+
+def decode_error(encoded: dict[str, Any]) -> DflashctlError:
+    kind, fields = globals()[encoded["kind"]], encoded["fields"]
+    error: DflashctlError = kind.__new__(kind, fields["message"])
+    vars(error).update(fields)
+    return error
 
 
 def explained(error: DflashctlError | OSError, workspace: str) -> DflashctlError:

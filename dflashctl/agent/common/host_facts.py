@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import TypedDict
 
 from .messages import JobEnv
 
@@ -18,18 +18,12 @@ EXTENSIONS = {
 }
 
 
-class Question(TypedDict):
-    subject: str
-    argument: str
+class Probe(TypedDict):
+    """The argument of each of `doctor`'s requests."""
+
     job: JobEnv
     timeout: float
-
-
-class Failure(TypedDict):
-    """Of a child process."""
-
-    kind: Literal["failed", "crashed", "hung"]
-    detail: str
+    target: str  # the program, module or include folder, for the requests that need one
 
 
 class Interpreter(TypedDict):
@@ -94,7 +88,7 @@ class Torch(TypedDict):
 class Compiler(TypedDict):
     name: str
     path: str | None
-    failure: Failure | None
+    failure: str | None  # why it could not compile the test file
     has_cxx: bool
 
 

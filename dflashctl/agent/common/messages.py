@@ -1,15 +1,12 @@
-"""What the CLI and the agent say to each other.
+"""The types that many requests share. requests.py declares the requests themselves.
 
-Both ends always come from one installation, so none of this is versioned. `RunStatus`, `Progress`,
-`Finding`, `GpuReport`, `ProcessStacks`, `Curves` and `Overview` are also the JSON that commands
-print: keys may be added, never changed.
+`RunStatus`, `GpuReport` and the other results here are also the JSON that commands print, so keys
+may be added to them, but never changed or removed.
 """
 
 from __future__ import annotations
 
 from typing import Literal, TypedDict
-
-from .manifest import Manifest
 
 State = Literal[
     "queued", "running", "degraded", "stalled", "succeeded", "failed", "stopped", "lost"
@@ -113,20 +110,6 @@ def verdict_of(status: RunStatus) -> object:
     return status["run"], status["state"], status["findings"]
 
 
-class RunQuery(TypedDict):
-    tag: str | None
-
-
-class RunsQuery(TypedDict):
-    tag: str | None
-    limit: int
-
-
-class StacksQuery(TypedDict):
-    tag: str | None
-    saved: bool
-
-
 class StacksReport(TypedDict):
     run: str
     tag: str
@@ -143,11 +126,6 @@ class Curves(TypedDict):
     tokens_per_s: list[Point]
 
 
-class CurvesQuery(TypedDict):
-    tags: list[str]
-    points: int
-
-
 class TagCurves(Curves):
     tag: str
 
@@ -156,45 +134,6 @@ class GitState(TypedDict):
     commit: str
     branch: str | None
     dirty: bool
-
-
-class DeployRequest(TypedDict):
-    files: Manifest
-    overlay: bool
-    dry_run: bool
-
-
-class DeployPlan(TypedDict):
-    release: str
-    previous: str | None
-    files: int
-    changed: list[str]
-    removed: list[str]
-    missing: list[str]  # one path for each content that the host lacks
-    inbox: str | None  # where a pushed bundle is to be put
-
-
-class Bundle(TypedDict):
-    paths: list[str]
-    pushed: int | None  # its size, if `pct push` has put it in the inbox; else it follows
-    push_output: str
-
-
-class Retention(TypedDict):
-    releases: int
-    runs: int | None
-
-
-class CommitRequest(TypedDict):
-    """It completes the plan that the same agent has made."""
-
-    bundle: Bundle | None
-    activate: bool
-    git: GitState | None
-    keep: Retention
-    python: str | None  # the job's, to check the syntax with
-    checked_by: list[int]  # the version of the Python that has checked it already
-    unchecked: list[str]
 
 
 class ReleaseInfo(TypedDict):
@@ -207,32 +146,12 @@ class ReleaseInfo(TypedDict):
     tags: list[str]  # those that have run it, or wait to
 
 
-class RollbackRequest(TypedDict):
-    release: str | None
-    dry_run: bool
-
-
 class RolledBack(TypedDict):
     release: str
     previous: str
     changed: list[str]
     removed: list[str]
     git: GitState | None
-
-
-class NamedManifest(TypedDict):
-    release: str
-    files: Manifest
-
-
-class ReleaseQuery(TypedDict):
-    known: str | None
-
-
-class CurrentRelease(TypedDict):
-    release: str
-    age: float
-    files: Manifest | None  # left out when the release is the `known` one
 
 
 class Policy(TypedDict):
@@ -255,49 +174,10 @@ class JobEnv(TypedDict):
     secrets: list[str]
 
 
-class LaunchRequest(JobEnv):
-    release: str
-    tag: str
-    session: str
-    command: str
-    args: list[str]
-    gpus: list[int] | None
-    links: dict[str, str]
-    copy_to: str | None
-    clear: list[str] | None
-    stop_timeout: float
-    policy: Policy
-    now: bool
-    keep_cache: bool
-    fresh: bool
-    force: bool
-    confirmed: list[str]
-    wait: bool
-    after: bool
-    check_only: bool
-    member: Member | None
-
-
 class LaunchResult(TypedDict):
     status: RunStatus
     failed: bool
     tail: list[str]  # the log's last lines, when the run went wrong
-
-
-class LaunchStatus(TypedDict):
-    status: RunStatus
-    progressed: bool  # the log has shown a step or a loss
-
-
-class LaunchDefaults(TypedDict):
-    tag: str
-    session: str
-    gpus: list[int] | None
-
-
-class DefaultsQuery(TypedDict):
-    tag: str | None
-    live: bool  # only of a run that is
 
 
 class _AddedKeys(TypedDict, total=False):
@@ -316,61 +196,10 @@ class RunSpec(_AddedKeys):
     gpus: list[int] | None
 
 
-class PastRun(TypedDict):
-    spec: RunSpec
-    number: int
-    launch: str | None  # the id of its group's launch, if it was part of one
-
-
-class Offer(TypedDict):
-    """Where the first member of a group listens, until the others have reached it."""
-
-    addresses: list[str]  # the likeliest first
-    port: int
-    token: str
-
-
-class StopRequest(TypedDict):
-    tag: str | None
-    session: str | None
-    timeout: float
-    queued: bool  # only those that wait their turn
-    launch: str | None  # only this host's part in that launch of a group
-    check_only: bool
-
-
 class StopResult(TypedDict):
     status: RunStatus | None
     stopped: bool
     cancelled: list[str]  # the tags of the queued launches
-
-
-class OutputsQuery(TypedDict):
-    tag: str | None
-    paths: list[str]
-    log: bool
-
-
-class Output(TypedDict):
-    path: str
-    size: int
-    modified: int  # in nanoseconds
-    executable: bool
-
-
-class Outputs(TypedDict):
-    tag: str
-    files: list[Output]
-    unmatched: list[str]
-
-
-class Wanted(TypedDict):
-    """A file, and the hashes of what the laptop has of it."""
-
-    path: str
-    whole: str | None
-    offset: int
-    start: str | None  # of the first `offset` bytes
 
 
 class TerminalSize(TypedDict):
@@ -386,39 +215,11 @@ class Terminal(TerminalSize):
 ExecuteKind = Literal["exec", "shell", "attach"]
 
 
-class ExecuteRequest(JobEnv):
-    kind: ExecuteKind
-    tag: str | None
-    argv: list[str]
-    terminal: Terminal | None
-    read_only: bool
-
-
 class Bookmark(TypedDict):
     offset: int
     mark: int | None
     unread: int  # the characters before `offset` that come after the match of `until`
     matched: str | None
-
-
-class Cursor(TypedDict):
-    """All that a `watch` on a new connection needs, to go on after the last line it printed."""
-
-    run: str | None
-    bookmark: Bookmark
-
-
-class WatchRequest(TypedDict):
-    tag: str | None
-    log: str | None
-    grep: list[str]
-    lines: int
-    until: str | None
-    timeout: float | None
-    once: bool
-    forever: bool
-    progress_pattern: str | None  # for `log`; a run has its own
-    resume: Cursor | None
 
 
 class WatchResult(TypedDict):

@@ -34,8 +34,8 @@ def clean_bytes(data: bytes) -> str:
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
-    # By line, because logs are read by line and a key can span several.
-    parts = {line for secret in secrets for line in secret.splitlines()}
+    """Replace each secret with `***`. Logs are read by line, so each of its lines counts alone."""
+    parts = {line for secret in secrets for line in secret.splitlines() if line in text}
     for part in sorted(parts, key=len, reverse=True):
         if len(part) >= _MIN_SECRET_LENGTH:
             text = text.replace(part, "***")

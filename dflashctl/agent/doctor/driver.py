@@ -9,6 +9,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from ..common.errors import ProbeFailed
 from ..common.host_facts import Driver, Library
 from .subprocesses import run
 
@@ -39,8 +40,9 @@ def find_library(env: dict[str, str], timeout: float) -> Library | None:
     folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
     paths = [f"{folder}/{_LIBRARY}" for folder in folders]
     if ldconfig := shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin"):
-        cache = run([ldconfig, "-p"], env, timeout).output
-        paths += re.findall(rf"{re.escape(_LIBRARY)} \([^)]*64[^)]*\) => (.+)", cache)
+        with suppress(ProbeFailed):
+            cache = run([ldconfig, "-p"], env, timeout)
+            paths += re.findall(rf"{re.escape(_LIBRARY)} \([^)]*64[^)]*\) => (.+)", cache)
     usual = (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib")
     paths += [f"{folder}/{_LIBRARY}" for folder in usual]
     for path in map(os.path.realpath, filter(os.path.isfile, paths)):

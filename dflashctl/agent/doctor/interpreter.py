@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..common.errors import HostError
+from ..common.errors import HostError, ProbeFailed
 from ..common.host_facts import EXTENSIONS, Interpreter
 from .subprocesses import probe
 
 
 def describe(python: Path, env: dict[str, str], timeout: float) -> Interpreter:
-    answer, failure = probe(python, env, timeout, "interpreter", "pip", "torch", *EXTENSIONS)
-    if failure:
+    try:
+        facts: Interpreter = probe(python, env, timeout, "interpreter", "pip", "torch", *EXTENSIONS)
+    except ProbeFailed as error:
         raise HostError(
-            f"the job's interpreter {python} does not run: {failure['detail']}",
+            f"the job's interpreter {python} does not run: {error.message}",
             "repair it, or set another `python` in hosts.yaml",
-        )
-    facts: Interpreter = answer
-    facts["path"] = str(python)
-    return facts
+        ) from None
+    return {**facts, "path": str(python)}

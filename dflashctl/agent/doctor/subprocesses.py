@@ -12,9 +12,9 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..common.host_facts import Failure
+from ..common.errors import ProbeFailed
 from ..common.text import clean_bytes, duration
 
 _ANSWER = "dflashctl-answer "
@@ -22,13 +22,8 @@ _KEPT = 1 << 20
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-class Outcome(NamedTuple):
-    output: str
-    failure: Failure | None
-
-
-def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b"") -> Outcome:
-    """`stdin` has to fit in a pipe."""
+def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b"") -> str:
+    """Return the program's output, or raise ProbeFailed. `stdin` has to fit in a pipe."""
     try:
         child = subprocess.Popen(
             argv,
@@ -40,7 +35,7 @@ def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b""
             start_new_session=True,
         )
     except OSError as error:
-        return Outcome("", {"kind": "failed", "detail": str(error.strerror)})
+        raise ProbeFailed(str(error.strerror)) from None
     assert child.stdin
     assert child.stdout
     with suppress(OSError), child.stdin:
@@ -53,18 +48,17 @@ def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b""
             if ready and (chunk := child.stdout.read(1 << 16)):
                 data = (data + chunk)[-_KEPT:]
             elif ended:
-                output = clean_bytes(data)
-                return Outcome(output, _failure(child.returncode, output))
+                if child.returncode:
+                    raise ProbeFailed(_cause(child.returncode, clean_bytes(data)))
+                return clean_bytes(data)
             elif ready:
                 time.sleep(0.005)
     with suppress(OSError):
         os.killpg(child.pid, signal.SIGKILL)
-    return Outcome("", {"kind": "hung", "detail": f"no answer in {duration(timeout)}"})
+    raise ProbeFailed(f"no answer in {duration(timeout)}", hung=True)
 
 
-def probe(
-    python: Path, env: dict[str, str], timeout: float, *arguments: str
-) -> tuple[Any, Failure | None]:
+def probe(python: Path, env: dict[str, str], timeout: float, *arguments: str) -> Any:
     """Call a function of probes.py in this interpreter. What it caches goes with it."""
     source = pkgutil.get_data(__package__, "probes.py") or b""
     with ExitStack() as cleanup:
@@ -72,18 +66,16 @@ def probe(
             scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dflashctl-"))
             env = {**env, **dict.fromkeys(_CACHES, scratch)}
         env = {**env, "PYTHONDONTWRITEBYTECODE": "1"}
-        output, failure = run([str(python), "-", _ANSWER, *arguments], env, timeout, source)
+        output = run([str(python), "-", _ANSWER, *arguments], env, timeout, source)
     for line in output.splitlines():
         if line.startswith(_ANSWER):
-            return json.loads(line[len(_ANSWER) :]), None
-    return None, failure or {"kind": "failed", "detail": "it ended with no answer"}
+            return json.loads(line[len(_ANSWER) :])
+    raise ProbeFailed("it ended with no answer")
 
 
-def _failure(code: int, output: str) -> Failure | None:
+def _cause(code: int, output: str) -> str:
     if code < 0:
-        return {"kind": "crashed", "detail": f"it crashed ({signal.strsignal(-code)})"}
-    if code == 0:
-        return None
+        return f"it crashed ({signal.strsignal(-code)})"
     lines = [line.strip() for line in output.splitlines() if line.strip()]
-    telling = [line for line in lines if "error" in line.lower()] or lines
-    return {"kind": "failed", "detail": telling[-1] if telling else f"exit code {code}"}
+    relevant = [line for line in lines if "error" in line.lower()] or lines
+    return relevant[-1] if relevant else f"exit code {code}"

@@ -9,28 +9,30 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ..common import requests
 from ..common.errors import CheckFailed, HostError
 from ..common.hashing import release_id
 from ..common.manifest import Manifest, changed_paths, parents
-from ..common.messages import Bundle, CommitRequest, DeployPlan, DeployRequest, Retention
 from ..common.protocol import Channel
+from ..common.requests import Bundle, CommitRequest, DeployPlan, DeployRequest, Retention
 from ..common.text import count, some
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.releases import Releases
 from ..system.locks import locked, shared
 from ..system.paths import require_space
 from ..system.processes import Process
 
 
+@handles(requests.PLAN_DEPLOY)
 def plan_deploy(context: Context, request: DeployRequest) -> DeployPlan:
-    if earlier := context.kept.pop("deploy", None):
-        earlier.close()
+    held = context.hold("deploy")
     if request["dry_run"]:
         return _plan(Releases(context.workspace), request)[0]
-    deploy = context.kept["deploy"] = _Deploy(context, request)
+    deploy = context.kept["deploy"] = _Deploy(context, request, held)
     return deploy.plan
 
 
+@handles(requests.COMMIT_DEPLOY)
 def commit_deploy(context: Context, request: CommitRequest) -> DeployPlan:
     deploy: _Deploy = context.kept["deploy"]
     try:
@@ -47,15 +49,14 @@ def commit_deploy(context: Context, request: CommitRequest) -> DeployPlan:
 class _Deploy:
     """One deploy, from its plan on. Nothing is pruned meanwhile."""
 
-    def __init__(self, context: Context, request: DeployRequest) -> None:
-        self._context, self._request = context, request
+    def __init__(self, context: Context, request: DeployRequest, held: ExitStack) -> None:
+        self._context, self._request, self._held = context, request, held
         workspace = context.workspace
         workspace.create(context.place)
         if permission_warning := workspace.permission_warning():
             context.notice(f"warning: {permission_warning}")
         self._releases = Releases(workspace)
         self._bundle = workspace.inbox / str(os.getpid()) / "bundle"
-        self._held = context.cleanup.enter_context(ExitStack())
         self.close = self._held.close
         self._alone = self._held.enter_context(shared(workspace.objects))
         self.plan, self._files = _plan(self._releases, request)

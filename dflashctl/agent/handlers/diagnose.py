@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from ..common.errors import HostError
-from ..common.messages import ENDED_STATES, HELD_MIB, Finding, Gpu, RunQuery, RunStatus
+from ..common import requests
+from ..common.errors import DriverError
+from ..common.messages import ENDED_STATES, HELD_MIB, Finding, Gpu, RunStatus
 from ..common.text import some
 from ..health.gpus import add_holders
 from ..health.judge import Judge, status_of
 from ..health.reporting import settled
 from ..logs.failures import as_warning, finding
 from ..logs.signatures import identify
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import run_or_queued
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.processes import all_processes
 
 
-def diagnose(context: Context, query: RunQuery) -> RunStatus:
-    run = run_or_queued(context, query["tag"])
+@handles(requests.DIAGNOSE)
+def diagnose(context: Context, tag: str | None) -> RunStatus:
+    run = run_or_queued(context, tag)
     if not isinstance(run, Run):
         return status_of(run)
     status = settled(context, Judge(run))
@@ -32,8 +34,8 @@ def diagnose(context: Context, query: RunQuery) -> RunStatus:
 def _gpu_findings(context: Context, run: Run, status: RunStatus) -> list[Finding]:
     try:
         gpus = read_gpus(context.place)
-    except HostError as error:
-        known = identify(error.message)
+    except DriverError as error:
+        known = identify(error.output)
         kind = known[0].id if known else "cuda-unavailable"
         return [as_warning(finding(kind, error.message, error.hint))]
     add_holders(gpus)

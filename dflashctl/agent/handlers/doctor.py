@@ -1,111 +1,106 @@
-"""The host's half of `doctor`: one question at a time, so a failure costs only its own answer."""
+"""The host's half of `doctor`. Each fact is its own request, so one failure hides no other."""
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from ..common.errors import HostError
-from ..common.files import nearest_existing
-from ..common.host_facts import (
-    Compiler,
-    Disk,
-    Driver,
-    Failure,
-    Interpreter,
-    Library,
-    MemoryFacts,
-    Question,
-    SharedMemory,
-)
+from ..common import host_facts as facts
+from ..common import requests
+from ..common.errors import HostError, ProbeFailed
 from ..common.messages import Gpu
-from ..doctor import capacity, driver
+from ..doctor.capacity import read_disks, read_memory_facts, read_shared_memory
+from ..doctor.driver import find_library, read_driver
 from ..doctor.interpreter import describe
 from ..doctor.subprocesses import probe, run
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..system.environment import find_interpreter, find_program, job_environment
 from ..system.nvidia import read_gpus
-from ..system.paths import home, host_path
+from ..system.paths import home, host_path, require_writable
 
 
-def examine(context: Context, question: Question) -> object:
-    context.secrets = question["job"]["secrets"]
-    return getattr(_Examination(context, question), question["subject"])()
+@handles(requests.AGENT_PYTHON)
+def agent_python(context: Context, _: facts.Probe) -> str:
+    return f"Python {sys.version.split()[0]} at {sys.executable}"
 
 
-class _Examination:
-    """Each public method is a subject."""
+@handles(requests.PROGRAM_VERSION)
+def program_version(context: Context, ask: facts.Probe) -> str | None:
+    path = find_program(ask["target"], context.place)
+    flag = "-V" if ask["target"] == "tmux" else "--version"
+    return run([path, flag], _env(context, ask), ask["timeout"]) if path else None
 
-    def __init__(self, context: Context, question: Question) -> None:
-        self._context, self._place = context, context.place
-        self._job, self._argument = question["job"], question["argument"]
-        self._timeout = question["timeout"]
-        self._python: Path | None = None
-        with suppress(HostError):  # `interpreter` reports it
-            self._python = find_interpreter(self._job["python"], self._place)
-        self._env = job_environment(self._job, self._python, self._place)
 
-    def agent(self) -> str:
-        return f"Python {sys.version.split()[0]} at {sys.executable}"
+@handles(requests.INTERPRETER)
+def interpreter(context: Context, ask: facts.Probe) -> facts.Interpreter | None:
+    python = _python(context, ask)
+    return describe(python, _env(context, ask), ask["timeout"]) if python else None
 
-    def program(self) -> tuple[str, Failure | None] | None:
-        name, flag = self._argument.split()
-        path = find_program(name, self._place)
-        return run([path, flag], self._env, self._timeout) if path else None
 
-    def interpreter(self) -> Interpreter | None:
-        return describe(self._python, self._env, self._timeout) if self._python else None
+@handles(requests.WORKSPACE)
+def workspace(context: Context, _: facts.Probe) -> str:
+    require_writable(host_path(context.place["workspace"], context.place))
+    return str(context.workspace.root)  # opening it refuses another project's workspace
 
-    def workspace(self) -> str:
-        root = host_path(self._place["workspace"], self._place)
-        existing = nearest_existing(root)
-        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-            raise HostError(
-                f"cannot write into {existing} on the host",
-                "make it a folder that this user can write, or set another `workspace`",
-            )
-        return str(self._context.workspace.root)  # which refuses that of another project
 
-    def disks(self) -> list[Disk]:
-        workspace = host_path(self._place["workspace"], self._place)
-        temporary = Path(self._env.get("TMPDIR") or "/tmp")
-        return capacity.read_disks([workspace, home(self._place), temporary])
+@handles(requests.DISKS)
+def disks(context: Context, ask: facts.Probe) -> list[facts.Disk]:
+    temporary = Path(_env(context, ask).get("TMPDIR") or "/tmp")
+    place = context.place
+    return read_disks([host_path(place["workspace"], place), home(place), temporary])
 
-    def shared_memory(self) -> SharedMemory:
-        return capacity.read_shared_memory()
 
-    def memory(self) -> MemoryFacts:
-        return capacity.read_memory_facts()
+@handles(requests.LIBRARY)
+def library(context: Context, ask: facts.Probe) -> facts.Library | None:
+    return find_library(_env(context, ask), ask["timeout"])
 
-    def driver(self) -> Driver:
-        return driver.read_driver()
 
-    def devices(self) -> object:
-        return probe(Path(sys.executable), {}, self._timeout, "devices")
+@handles(requests.NVIDIA_SMI)
+def nvidia_smi(context: Context, _: facts.Probe) -> list[Gpu] | None:
+    return read_gpus(context.place) if find_program("nvidia-smi", context.place) else None
 
-    def library(self) -> Library | None:
-        return driver.find_library(self._env, self._timeout)
 
-    def gpus(self) -> list[Gpu] | None:
-        return read_gpus(self._place) if find_program("nvidia-smi", self._place) else None
+@handles(requests.COMPILER)
+def compiler(context: Context, ask: facts.Probe) -> facts.Compiler:
+    """Try the compiler that Triton would pick, on the Python.h in `target` if that is set."""
+    env = _env(context, ask)
+    names = [env["CC"]] if env.get("CC") else ["gcc", "clang"]
+    found = next(filter(None, (shutil.which(name, path=env["PATH"]) for name in names)), None)
+    failure = None
+    if found:
+        include = ["-I", ask["target"]] if ask["target"] else []
+        source = b"#include <Python.h>\n" if include else b"#include <stdlib.h>\n"
+        argv = [found, *include, "-fsyntax-only", "-x", "c", "-"]
+        try:
+            run(argv, {**env, "LC_ALL": "C"}, ask["timeout"], source)
+        except ProbeFailed as error:
+            failure = error.message
+    has_cxx = bool(shutil.which(env.get("CXX") or "g++", path=env["PATH"]))
+    return {"name": names[0], "path": found, "failure": failure, "has_cxx": has_cxx}
 
-    def probe(self) -> object:
-        python = self._python or Path(sys.executable)
-        return probe(python, self._env, self._timeout, *self._argument.split())
 
-    def compiler(self) -> Compiler:
-        """The one that Triton would pick. With an argument, on the Python.h in that folder."""
-        path = self._env["PATH"]
-        names = [self._env["CC"]] if self._env.get("CC") else ["gcc", "clang"]
-        found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
-        failure = None
-        if found:
-            include = ["-I", self._argument] if self._argument else []
-            source = b"#include <Python.h>\n" if include else b"#include <stdlib.h>\n"
-            argv = [found, *include, "-fsyntax-only", "-x", "c", "-"]
-            failure = run(argv, {**self._env, "LC_ALL": "C"}, self._timeout, source).failure
-        has_cxx = bool(shutil.which(self._env.get("CXX") or "g++", path=path))
-        return {"name": names[0], "path": found, "failure": failure, "has_cxx": has_cxx}
+handles(requests.SHARED_MEMORY)(lambda context, ask: read_shared_memory())
+handles(requests.MEMORY)(lambda context, ask: read_memory_facts())
+handles(requests.DRIVER)(lambda context, ask: read_driver())
+handles(requests.DEVICES)(lambda _, ask: probe(Path(sys.executable), {}, ask["timeout"], "devices"))
+handles(requests.CUDA)(lambda context, ask: _probe(context, ask, "cuda"))
+handles(requests.TORCH)(lambda context, ask: _probe(context, ask, "torch"))
+handles(requests.EXTENSION_VERSION)(lambda c, ask: _probe(c, ask, "extension", ask["target"]))
+
+
+def _python(context: Context, ask: facts.Probe) -> Path | None:
+    with suppress(HostError):  # INTERPRETER reports that it is missing
+        return find_interpreter(ask["job"]["python"], context.place)
+    return None
+
+
+def _env(context: Context, ask: facts.Probe) -> dict[str, str]:
+    return job_environment(ask["job"], _python(context, ask), context.place)
+
+
+def _probe(context: Context, ask: facts.Probe, *arguments: str) -> Any:
+    python = _python(context, ask) or Path(sys.executable)
+    return probe(python, _env(context, ask), ask["timeout"], *arguments)

@@ -2,7 +2,7 @@
 
 The pty is made here and not by ssh, so the job's variables travel as data, and every kind of host
 behaves alike. Output is a frame of bytes whose first is the stream's number. Input is frames of
-bytes, of which an empty one is its end; each is answered with `taken`, which keeps memory flat.
+bytes, of which an empty one is its end; each is answered with INPUT_TAKEN, which keeps memory flat.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from ..common import requests
 from ..common.errors import UsageError
-from ..common.messages import ExecuteRequest, Terminal, TerminalSize
+from ..common.messages import Terminal, TerminalSize
 from ..common.protocol import write_all
+from ..common.requests import ExecuteRequest
 from ..launch.takeover import supervised_run
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import latest_run, outputs_tag, require_run
 from ..store.runs import Run
 from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
@@ -37,9 +39,8 @@ _EXIT_TIMEOUT = 5.0
 _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "~/.terminfo")
 
 
+@handles(requests.EXEC)
 def execute(context: Context, request: ExecuteRequest) -> None:
-    """Sends `started`, then `exit` with the code. It returns when the CLI says `done`."""
-    context.secrets = request["secrets"]
     argv, folder, env = _command(context, request)
     if terminal := request["terminal"]:
         env["TERM"] = _known_term(terminal["term"])
@@ -51,13 +52,13 @@ def execute(context: Context, request: ExecuteRequest) -> None:
         missing = isinstance(error, FileNotFoundError)
         hint = "; no shell reads it, so write: bash -c 'A | B'" if " " in argv[0] else ""
         context.notice(f"cannot run {argv[0]}: {error.strerror}{hint}")
-        context.send(event="exit", data=127 if missing else 126)
+        context.emit(requests.COMMAND_EXITED, 127 if missing else 126)
         return
-    context.send(event="started", data=None)
+    context.emit(requests.COMMAND_STARTED, None)
     threading.Thread(target=command.feed, args=(context,), daemon=True).start()
     threading.Thread(target=command.relay, args=(context,), daemon=True).start()
     try:
-        while (message := context.channel.receive()) != "done":
+        while (message := context.channel.receive()) is not None:
             if isinstance(message, bytes):
                 command.input.put(message)
             else:
@@ -157,7 +158,7 @@ class _Command:
         with suppress(OSError):  # the command has closed its stdin
             while chunk := self.input.get():
                 write_all(self._stdin, chunk)
-                context.send(event="taken", data=None)
+                context.emit(requests.INPUT_TAKEN, None)
         if not self._on_a_terminal:
             os.close(self._stdin)
 
@@ -177,7 +178,7 @@ class _Command:
                     else:
                         del outputs[descriptor]
         code = self._process.wait()
-        context.send(event="exit", data=128 - code if code < 0 else code)
+        context.emit(requests.COMMAND_EXITED, 128 - code if code < 0 else code)
 
     def end(self) -> None:
         """The CLI is done or gone, so a command that still runs is interrupted."""

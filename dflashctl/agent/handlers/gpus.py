@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from ..common import requests
 from ..common.messages import GpuReport
 from ..health.gpus import gpu_report
-from ..store.context import Context
+from ..store.context import Context, handles
 
 
+@handles(requests.GPUS)
 def gpus(context: Context, _: None) -> GpuReport:
     return gpu_report(context.place)

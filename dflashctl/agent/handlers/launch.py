@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import time
 
+from ..common import requests
 from ..common.errors import UsageError
-from ..common.messages import (
-    DefaultsQuery,
-    LaunchDefaults,
-    LaunchRequest,
-    LaunchResult,
-    PastRun,
-    RunStatus,
-)
+from ..common.messages import LaunchResult, RunStatus
+from ..common.requests import DefaultsQuery, LaunchDefaults, LaunchRequest, PastRun
 from ..health.judge import Judge, status_of
 from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..health.startup import start_state
 from ..launch.import_check import warn_of_imports
-from ..launch.preflight import check_ready
-from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
+from ..launch.preflight import Plan, check_ready
+from ..launch.queue_worker import Obstacle, enqueue, obstacle, require_its_group_ahead
 from ..launch.start import exclusive, replace_run
 from ..launch.takeover import Takeover
 from ..logs.search import Search
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import by_name, latest_run
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, new_run_id
@@ -33,20 +28,20 @@ _CONFIRM_SECONDS = 1.5
 _TAIL_LINES = 15
 
 
-def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
-    context.secrets = request["secrets"]
+@handles(requests.CHECK_LAUNCH)
+def check_launch(context: Context, request: LaunchRequest) -> None:
+    tmux = Tmux(context.place, request["secrets"])
+    with exclusive(context, tmux):
+        _check(context, Takeover(context, tmux, request))
+
+
+@handles(requests.LAUNCH)
+def launch(context: Context, request: LaunchRequest) -> LaunchResult:
     tmux = Tmux(context.place, request["secrets"])
     started: Run | QueuedLaunch
     with exclusive(context, tmux):
         takeover = Takeover(context, tmux, request)
-        plan = check_ready(context, request, takeover.staying)
-        waits_for = obstacle(context.workspace, takeover) if request["after"] else None
-        if not waits_for:
-            takeover.check()
-        elif request["member"]:
-            require_its_group_ahead(context.workspace, takeover, request["member"]["group"])
-        if request["check_only"]:
-            return None
+        plan, waits_for = _check(context, takeover)
         warn_of_imports(context, request, plan)
         if waits_for:
             started = enqueue(context, tmux, request, waits_for)
@@ -63,19 +58,33 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult | None:
     return {"status": status, "failed": failed, "tail": tail}
 
 
+@handles(requests.LAUNCH_DEFAULTS)
 def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | None:
     """The place of the latest run, or of a tag's."""
     run = latest_run(context, query["tag"])
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
-    if not run or (query["live"] and not run.alive()):
+    if not run or (query["live_only"] and not run.alive()):
         return None
     return {"tag": run.tag, "session": run.session, "gpus": run.record["gpus"]}
 
 
+@handles(requests.PAST_RUN)
 def past_run(context: Context, name: str) -> PastRun:
     found = by_name(context.workspace, name)
     return {"spec": found.spec, "number": found.number, "launch": found.group_launch}
+
+
+def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]:
+    """Raise if the launch may not go ahead. With --after, also return what it has to wait for."""
+    request = takeover.request
+    plan = check_ready(context, request, takeover.staying)
+    waits_for = obstacle(context.workspace, takeover) if request["after"] else None
+    if not waits_for:
+        takeover.check()
+    elif request["member"]:
+        require_its_group_ahead(context.workspace, takeover, request["member"]["group"])
+    return plan, waits_for
 
 
 def _confirm(context: Context, run: Run, wait: bool) -> tuple[RunStatus, bool]:

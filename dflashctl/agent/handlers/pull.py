@@ -10,18 +10,20 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import IO
 
+from ..common import requests
 from ..common.errors import CheckFailed
 from ..common.files import is_temporary
 from ..common.hashing import chunks_of, hash_start
-from ..common.messages import Output, Outputs, OutputsQuery, Wanted
+from ..common.requests import Output, Outputs, OutputsQuery, Wanted
 from ..common.text import some
 from ..store.checkout import Checkout
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import outputs_tag
 
 MAX_FILES = 200_000
 
 
+@handles(requests.LIST_OUTPUTS)
 def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
     workspace, tag = context.workspace, outputs_tag(context, query["tag"])
     folder = workspace.tag_folder(tag)
@@ -53,13 +55,13 @@ def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
     return {"tag": tag, "files": files, "unmatched": unmatched}
 
 
+@handles(requests.SEND_OUTPUTS)
 def send_outputs(context: Context, wanted: list[Wanted]) -> None:
-    """For each file `same` or `gone`; or else `file`, its bytes, and `end` with its hash."""
     for one in wanted:
         try:
             file = context.kept["outputs"][one["path"]].open("rb", buffering=0)
         except FileNotFoundError:  # a job removes its old checkpoints
-            context.send(event="gone", data=one["path"])
+            context.emit(requests.FILE_GONE, one["path"])
             continue
         with file:
             _send(context, one, file)
@@ -70,12 +72,12 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
     output = _described(wanted["path"], before)
     size, offset = before.st_size, wanted["offset"]
     if wanted["whole"] and hash_start(file, size).hexdigest() == wanted["whole"]:
-        context.send(event="same", data=output)
+        context.emit(requests.FILE_UNCHANGED, output)
         return
     digest = hash_start(file, offset)
     if offset > size or digest.hexdigest() != wanted["start"]:
         digest, offset = hash_start(file, 0), 0
-    context.send(event="file", data={**output, "offset": offset})
+    context.emit(requests.FILE_BEGINS, (output, offset))
     for chunk in chunks_of(file, size - offset):
         digest.update(chunk)
         context.channel.send(chunk)
@@ -83,7 +85,7 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
     # A log that has only grown is sent as it was. A file that was rewritten meanwhile is torn.
     if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
         digest = hash_start(file, size)
-    context.send(event="end", data=digest.hexdigest())
+    context.emit(requests.FILE_ENDS, digest.hexdigest())
 
 
 def _matches(folder: str, parts: list[str]) -> Iterator[str]:

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import time
 
+from ..common import requests
 from ..common.errors import NotFound, UsageError
 from ..common.manifest import changed_paths
-from ..common.messages import (
-    CurrentRelease,
-    NamedManifest,
-    ReleaseInfo,
-    ReleaseQuery,
-    RollbackRequest,
-    RolledBack,
-)
+from ..common.messages import ReleaseInfo, RolledBack
+from ..common.requests import CurrentRelease, NamedManifest, RollbackRequest
 from ..common.text import some
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.queue import waiting_launches
 from ..store.releases import Current, Releases
 from ..store.runs import Launch, history
@@ -25,14 +20,16 @@ from ..system.locks import locked
 _MIN_PREFIX_LENGTH = 4
 
 
-def current_release(context: Context, query: ReleaseQuery) -> CurrentRelease:
+@handles(requests.CURRENT_RELEASE)
+def current_release(context: Context, known: str | None) -> CurrentRelease:
     current = _current(context)
     stored = Releases(context.workspace)
     stored.hold(current.release, context)
-    files = None if current.release == query["known"] else stored.manifest(current.release)
+    files = None if current.release == known else stored.manifest(current.release)
     return {"release": current.release, "age": time.time() - current.activated, "files": files}
 
 
+@handles(requests.RELEASES)
 def releases(context: Context, limit: int) -> list[ReleaseInfo]:
     stored = Releases(context.workspace)
     current = stored.current()
@@ -52,6 +49,7 @@ def releases(context: Context, limit: int) -> list[ReleaseInfo]:
     ]
 
 
+@handles(requests.ROLLBACK)
 def rollback(context: Context, request: RollbackRequest) -> RolledBack:
     workspace, stored = context.workspace, Releases(context.workspace)
     _current(context)
@@ -78,11 +76,13 @@ def rollback(context: Context, request: RollbackRequest) -> RolledBack:
     }
 
 
-def manifest(context: Context, name: str) -> NamedManifest:
-    release = _find(context, name)
+@handles(requests.MANIFEST)
+def manifest(context: Context, name: str | None) -> NamedManifest:
+    release = _current(context).release if name is None else _find(context, name)
     return {"release": release, "files": Releases(context.workspace).manifest(release)}
 
 
+@handles(requests.CONTENTS)
 def contents(context: Context, hashes: list[str]) -> None:
     for digest in hashes:
         context.channel.send((context.workspace.objects / digest).read_bytes())

@@ -14,9 +14,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ..common import requests
 from ..common.errors import HostError
-from ..common.messages import Offer
-from ..store.context import Context
+from ..common.requests import Offer, Route
+from ..store.context import Context, handles
 
 # Below the ports that the kernel hands out. A new one for each launch keeps it from an old run.
 _PORTS = range(20_000, 29_000)
@@ -24,9 +25,12 @@ _SIOCGIFADDR = 0x8915
 _TIMEOUT = 4.0
 
 
+@handles(requests.OFFER_RENDEZVOUS)
 def offer_rendezvous(context: Context, address: str | None) -> Offer:
     """Listen on a free port, and answer whoever comes with a token."""
-    listener = context.kept["listener"] = context.cleanup.enter_context(_listen())
+    held = context.hold("rendezvous")
+    listener = held.enter_context(_listen())
+    held.callback(listener.shutdown, socket.SHUT_RDWR)  # this ends the thread's `accept`
     token = os.urandom(8).hex()
 
     def answer() -> None:
@@ -40,22 +44,23 @@ def offer_rendezvous(context: Context, address: str | None) -> Offer:
     return {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
 
 
-def reach_rendezvous(context: Context, offer: Offer) -> dict[str, tuple[bool, str | None]]:
+@handles(requests.REACH_RENDEZVOUS)
+def reach_rendezvous(context: Context, offer: Offer) -> dict[str, Route]:
     """For each address: that it leads to the first member and by which interface, or why not."""
     interfaces = _own_addresses()
-    found: dict[str, tuple[bool, str | None]] = dict.fromkeys(
-        offer["addresses"], (False, "timed out")
-    )
+    found = dict.fromkeys(offer["addresses"], Route(error="timed out", interface=None))
 
     def reach(address: str) -> None:
         try:
             with socket.create_connection((address, offer["port"]), _TIMEOUT) as peer:
                 if peer.recv(len(offer["token"]), socket.MSG_WAITALL) == offer["token"].encode():
-                    found[address] = True, interfaces.get(peer.getsockname()[0])
+                    found[address] = Route(
+                        error=None, interface=interfaces.get(peer.getsockname()[0])
+                    )
                 else:
-                    found[address] = False, "another program answers"
+                    found[address] = Route(error="another program answers", interface=None)
         except OSError as error:
-            found[address] = False, error.strerror or str(error)
+            found[address] = Route(error=error.strerror or str(error), interface=None)
 
     threads = [threading.Thread(target=reach, args=(one,), daemon=True) for one in found]
     for thread in threads:
@@ -63,15 +68,15 @@ def reach_rendezvous(context: Context, offer: Offer) -> dict[str, tuple[bool, st
     deadline = time.monotonic() + _TIMEOUT
     for thread in threads:
         # Once one works, another that is silent for a second is behind a firewall.
-        if any(reached for reached, _ in found.values()):
+        if any(not route["error"] for route in found.values()):
             deadline = min(deadline, time.monotonic() + 1)
         thread.join(max(0, deadline - time.monotonic()))
     return dict(found)
 
 
-def close_rendezvous(context: Context, _: object) -> None:
-    with context.kept.pop("listener") as listener:
-        listener.shutdown(socket.SHUT_RDWR)
+@handles(requests.CLOSE_RENDEZVOUS)
+def close_rendezvous(context: Context, _: None) -> None:
+    context.hold("rendezvous")
 
 
 def _listen() -> socket.socket:

@@ -13,12 +13,13 @@ import tempfile
 from collections import deque
 from pathlib import Path
 
+from ..common import requests
 from ..common.errors import HostError, UsageError
 from ..common.files import read_record, write_record
 from ..common.host_facts import EnvironmentRequest, EnvironmentState, Interpreter
-from ..common.text import clean_bytes, redact
+from ..common.text import clean_bytes
 from ..doctor.interpreter import describe
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..system.environment import (
     RUN_VARIABLE,
     TAG_VARIABLE,
@@ -44,6 +45,7 @@ _HINTS = {
 }
 
 
+@handles(requests.ENVIRONMENT)
 def environment_state(context: Context, request: EnvironmentRequest) -> EnvironmentState:
     environment = _Environment(context, request)
     exists = environment.exists()
@@ -62,6 +64,7 @@ def environment_state(context: Context, request: EnvironmentRequest) -> Environm
     }
 
 
+@handles(requests.INSTALL)
 def install_environment(context: Context, request: EnvironmentRequest) -> None:
     """It finishes though the connection drops, and a second one waits for it."""
     environment = _Environment(context, request)
@@ -79,7 +82,6 @@ class _Environment:
     def __init__(self, context: Context, request: EnvironmentRequest) -> None:
         self._context, self._request = context, request
         job, place = request["job"], context.place
-        context.secrets = job["secrets"]
         name = job["python"]
         self.python = host_path(name, place) if "/" in name else find_interpreter(name, place)
         self._env = job_environment(job, self.python, place)
@@ -164,7 +166,7 @@ class _Environment:
 
     def _run(self, name: str, argv: list[str]) -> None:
         last: deque[str] = deque(maxlen=60)
-        self._tell(f"$ {shlex.join(argv)}")
+        self._context.emit(requests.INSTALL_OUTPUT, f"$ {shlex.join(argv)}")
         # With a PYTHONPATH, pip would count what lies there as installed.
         env = {name: value for name, value in self._env.items() if name != "PYTHONPATH"}
         with subprocess.Popen(
@@ -179,7 +181,7 @@ class _Environment:
             for data in child.stdout or ():
                 if line := clean_bytes(data).rstrip():
                     last.append(line)
-                    self._tell(line)
+                    self._context.emit(requests.INSTALL_OUTPUT, line)
         if child.returncode != 0:
             errors = [line for line in last if line.lower().startswith("error")] or list(last)[-1:]
             hints = (hint for text, hint in _HINTS.items() if any(text in line for line in last))
@@ -187,6 +189,3 @@ class _Environment:
                 f"{name} failed with exit code {child.returncode}: {' '.join(errors[-2:])}",
                 next(hints, "correct what it reports, and run setup again"),
             )
-
-    def _tell(self, line: str) -> None:
-        self._context.send(event="line", data=redact(line, self._context.secrets))

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from ..common import requests
 from ..common.errors import UsageError
-from ..common.messages import StacksQuery, StacksReport
+from ..common.messages import StacksReport
+from ..common.requests import StacksQuery
 from ..health.stacks import take_stacks
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import require_run
 
 
+@handles(requests.STACKS)
 def stacks(context: Context, query: StacksQuery) -> StacksReport:
     run = require_run(context, query["tag"])
     if not query["saved"] and (report := take_stacks(run, context.place))["processes"]:

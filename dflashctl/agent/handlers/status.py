@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from itertools import islice
 
-from ..common.messages import LaunchStatus, RunQuery, RunsQuery, RunStatus
+from ..common import requests
+from ..common.messages import RunStatus
+from ..common.requests import LaunchStatus, RunsQuery
 from ..health.judge import Judge, status_of
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import by_group_launch, run_or_queued
 from ..store.queue import QueuedLaunch, entries
 from ..store.runs import Run, history
 
 
-def status(context: Context, query: RunQuery) -> RunStatus:
-    return status_of(run_or_queued(context, query["tag"]))
+@handles(requests.STATUS)
+def status(context: Context, tag: str | None) -> RunStatus:
+    return status_of(run_or_queued(context, tag))
 
 
+@handles(requests.LAUNCH_STATUS)
 def launch_status(context: Context, launch: str) -> LaunchStatus:
     one = by_group_launch(context.workspace, launch)
     if not isinstance(one, Run):
@@ -24,6 +28,7 @@ def launch_status(context: Context, launch: str) -> LaunchStatus:
     return {"status": judge.status(), "progressed": judge.analyzer.tracker.progressed}
 
 
+@handles(requests.RUNS)
 def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
     workspace, tag, limit = context.workspace, query["tag"], query["limit"]
     if tag:

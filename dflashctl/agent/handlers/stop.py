@@ -6,17 +6,20 @@ import signal
 import time
 from collections.abc import Sequence
 
+from ..common import requests
 from ..common.errors import NotFound, UsageError
-from ..common.messages import StopRequest, StopResult
+from ..common.messages import StopResult
+from ..common.requests import StopRequest
 from ..common.text import some
 from ..health.judge import status_of
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import by_group_launch, run_or_queued
 from ..store.queue import QueuedLaunch, entries, waiting_launches
 from ..store.runs import Launch, Run, history, live_runs
 from ..supervisor.stopping import STOP_SIGNAL, stop_run
 
 
+@handles(requests.STOP)
 def stop(context: Context, request: StopRequest) -> StopResult:
     workspace, tag, session = context.workspace, request["tag"], request["session"]
     _check_names(context, tag, session)

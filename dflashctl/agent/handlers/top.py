@@ -5,31 +5,25 @@ from __future__ import annotations
 import threading
 from itertools import islice
 
+from ..common import requests
 from ..common.errors import HostError
-from ..common.messages import (
-    Curves,
-    CurvesQuery,
-    GpuReport,
-    Overview,
-    Point,
-    RunOverview,
-    TagCurves,
-)
+from ..common.messages import Curves, GpuReport, Overview, Point, RunOverview, TagCurves
 from ..health.gpus import gpu_report
 from ..health.judge import Judge
 from ..logs.curves import CurveReader
 from ..logs.search import Search
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import require_run
 from ..store.runs import Run, history, live_runs
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
-_POINTS = 240
+_POINTS, _PLOT_POINTS = 240, 2000
 _TAIL_LINES = 30
 _MAX_LINE_LENGTH = 500
 _MAX_EARLIER_RUNS = 20
 
 
+@handles(requests.OVERVIEW)
 def overview(context: Context, follow: bool) -> Overview:
     """With `follow`, it sends one each second and never returns."""
     gpus = _GpuPoller(context)
@@ -44,13 +38,14 @@ def overview(context: Context, follow: bool) -> Overview:
         current: Overview = {"runs": runs, "gpus": report["gpus"], "warnings": report["warnings"]}
         if not follow:
             return current
-        context.send(event="overview", data=current)
+        context.emit(requests.OVERVIEW_CHANGED, current)
         context.pause(_SECONDS_BETWEEN_OVERVIEWS)
 
 
-def curves(context: Context, query: CurvesQuery) -> list[TagCurves]:
-    tags = [require_run(context, tag).tag for tag in query["tags"] or [""]]
-    return [_of_a_tag(context, tag, query["points"]) for tag in tags]
+@handles(requests.CURVES)
+def curves(context: Context, tags: list[str]) -> list[TagCurves]:
+    tags = [require_run(context, tag).tag for tag in tags or [""]]
+    return [_of_a_tag(context, tag, _PLOT_POINTS) for tag in tags]
 
 
 def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:

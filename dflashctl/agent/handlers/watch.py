@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import time
 
+from ..common import requests
 from ..common.errors import UsageError
-from ..common.messages import BAD_STATES, ENDED_STATES, Cursor, RunStatus, WatchRequest, WatchResult
+from ..common.messages import BAD_STATES, ENDED_STATES, RunStatus, WatchResult
+from ..common.requests import Cursor, LogLines, WatchRequest
 from ..health.judge import Judge, status_of
 from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..logs.search import Search
-from ..store.context import Context
+from ..store.context import Context, handles
 from ..store.lookup import require_run, run_or_queued
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, history
@@ -20,6 +22,7 @@ from ..system.paths import host_path
 _LINES_AFTER_QUEUE = 1000
 
 
+@handles(requests.WATCH)
 def watch(context: Context, request: WatchRequest) -> WatchResult:
     if request["resume"] or request["log"]:
         return _Watch(context, request, None).run()
@@ -144,4 +147,4 @@ class _Watch:
         """Lines and their cursor travel in one frame, so the CLI gets both or neither."""
         run = self._judge.run
         cursor: Cursor = {"run": run.id if run else None, "bookmark": search.bookmark()}
-        self._context.send(event="lines", data={"lines": lines, "cursor": cursor})
+        self._context.emit(requests.LOG_LINES, LogLines(lines=lines, cursor=cursor))

@@ -6,6 +6,7 @@ import math
 import time
 
 from ..common.messages import RunStatus, verdict_of
+from ..common.requests import STATUS_CHANGED
 from ..store.context import Context
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run
@@ -34,7 +35,7 @@ class Reporter:
         if verdict != self._verdict or (due and status["progress"] != self._progress):
             self._verdict, self._progress = verdict, status["progress"]
             self._sent = time.monotonic()
-            self._context.send(event="status", data=status)
+            self._context.emit(STATUS_CHANGED, status)
 
 
 def settled(context: Context, judge: Judge) -> RunStatus:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..common.errors import HostError
 from ..common.manifest import Manifest
-from ..common.messages import LaunchRequest
+from ..common.requests import LaunchRequest
 from ..store.context import Context
 from ..store.releases import Releases
 from ..system.environment import find_interpreter

@@ -9,10 +9,10 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from ..common.errors import CheckFailed, HostError, UsageError
-from ..common.files import nearest_existing
+from ..common.errors import CheckFailed, HostError, MissingPackage, UsageError
 from ..common.manifest import Manifest, parents
-from ..common.messages import LaunchRequest, Policy
+from ..common.messages import Policy
+from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..logs.patterns import compile_pattern
 from ..store.context import Context
@@ -20,7 +20,7 @@ from ..store.releases import Releases
 from ..store.runs import Run
 from ..system.environment import find_interpreter, find_program, job_environment, with_rendezvous
 from ..system.nvidia import read_gpus
-from ..system.paths import host_path, require_space
+from ..system.paths import host_path, require_space, require_writable
 from .caches import Cache, check_clearable, find_caches
 
 _USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
@@ -67,7 +67,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     if plan.copy_to:
         _check_copy_to(context, plan.copy_to, plan.files, other_runs)
     for destination in filter(None, (plan.folder, plan.copy_to)):
-        _check_writable(destination)
+        require_writable(destination)
         require_space(destination, _bytes_to_write(destination, plan.files))
     if not request["keep_cache"]:
         protected = _protected_paths(context, plan)
@@ -79,7 +79,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
 def _bash_command(context: Context, request: LaunchRequest) -> list[str]:
     bash = find_program("bash", context.place)
     if not bash:
-        raise HostError("bash is not installed", "install it with: apt-get install -y bash")
+        raise MissingPackage("bash")
     command = request["command"].strip()
     if request["args"] and not _USES_ARGUMENTS.search(command):
         if not _takes_arguments_at_its_end(command):
@@ -178,15 +178,6 @@ def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: 
                     f"the live run {run.tag} uses other versions of {some(differing)} in {theirs}",
                     f"stop it first (dflashctl stop --tag {run.tag}), or use another `copy_to`",
                 )
-
-
-def _check_writable(folder: Path) -> None:
-    existing = nearest_existing(folder)
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise HostError(
-            f"cannot write into {existing} on the host",
-            "make it a folder that this user can write, or name another in hosts.yaml",
-        )
 
 
 def _bytes_to_write(folder: Path, files: Manifest) -> int:

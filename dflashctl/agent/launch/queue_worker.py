@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..common.errors import CheckFailed, DflashctlError, explained
-from ..common.messages import LaunchRequest, Place
+from ..common.messages import Place
 from ..common.protocol import Channel
+from ..common.requests import LaunchRequest
 from ..common.text import redact
 from ..store.context import Context
 from ..store.queue import Ending, QueuedLaunch, waiting_launches
@@ -103,7 +104,7 @@ def main(archive: Path, run_id: str) -> None:
         _end(entry, {"state": "stopped", "message": "", "hint": ""})
     except (DflashctlError, OSError) as raised:
         error = explained(raised, context.place["workspace"])
-        message, hint = (redact(text, context.secrets) for text in (error.message, error.hint))
+        message, hint = context.mask(error.message), context.mask(error.hint)
         _end(entry, {"state": "failed", "message": message, "hint": hint})
 
 
@@ -143,14 +144,17 @@ class _Waiting(Context):
 
     def __init__(self, place: Place, secrets: list[str]) -> None:
         super().__init__(Channel(bytes, len), place, ExitStack())
-        self.secrets = secrets
+        self._secrets = secrets
         self.cancellable = self._cancelled = False
         self._shown = ""
         for number in (STOP_SIGNAL, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._cancel)
 
     def notice(self, text: str) -> None:
-        self.show(redact(text, self.secrets))
+        self.show(self.mask(text))
+
+    def mask(self, text: str) -> str:
+        return redact(text, self._secrets)
 
     def show(self, text: str) -> None:
         if text != self._shown:

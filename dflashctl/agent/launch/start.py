@@ -15,8 +15,8 @@ from pathlib import Path
 from .. import health
 from ..common.errors import HostError
 from ..common.files import replacing, unused_path
-from ..common.messages import LaunchRequest
 from ..common.protocol import Channel
+from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..store.checkout import Checkout
 from ..store.context import Context

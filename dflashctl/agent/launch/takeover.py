@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..common.errors import NeedsConfirmation, UsageError
-from ..common.messages import LaunchRequest
+from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..health.judge import Judge
 from ..store.context import Context
@@ -74,11 +76,9 @@ class Takeover:
             )
         if request["force"]:
             return
-        for reason in self._reasons(foreign):
-            if reason not in request["confirmed"]:
-                raise NeedsConfirmation(
-                    reason, "add --force to replace it, or run beside it with --session NAME"
-                )
+        for question, message in self._questions(foreign):
+            if question not in request["confirmed"]:
+                raise NeedsConfirmation(question, message)
 
     def stop(self) -> None:
         context = self._context
@@ -91,26 +91,21 @@ class Takeover:
                 terminate(self._pane_processes, timeout, context.notice)
         self._tmux.kill_session(self.request["session"])
 
-    def _reasons(self, foreign: set[Process]) -> list[str]:
+    def _questions(self, foreign: set[Process]) -> Iterator[tuple[str, str]]:
+        """Yield an id and a message for each thing that the user has to agree to stop."""
         session = f"the tmux session {self.request['session']}"
-        reasons = [
-            f"{session} runs {run.tag} of another workspace, {run.workspace.root}"
-            for run in self._foreign_runs
-        ]
+        for run in self._foreign_runs:
+            yield run.id, f"{session} runs {run.tag} of another workspace, {run.workspace.root}"
         if self._foreign_panes:
-            # The oldest ones, which are the same when the answer comes back.
+            # The oldest processes are the ones that will still be there when the answer arrives.
             oldest = sorted(foreign, key=lambda process: (process.started, process.pid))
-            labels = [p.label() for p in oldest if p.name != "sleep"][:3]
-            reasons.append(
-                f"{session} holds what dflashctl did not start: {some(labels) or 'a dead pane'}"
-            )
+            labels = some([p.label() for p in oldest if p.name != "sleep"][:3]) or "a dead pane"
+            question = f"panes-{zlib.crc32(os.fsencode(labels))}"
+            yield question, f"{session} holds what dflashctl did not start: {labels}"
         for run in self._own:
             if run.tag != self.request["tag"] and _is_long_running(run):
-                reasons.append(
-                    f"{session} runs {run.tag}, which is healthy and has made progress for over "
-                    f"{_CONFIRM_AFTER // 60} minutes"
-                )
-        return reasons
+                progress = f"has made progress for over {_CONFIRM_AFTER // 60} minutes"
+                yield run.id, f"{session} runs {run.tag}, which is healthy and {progress}"
 
     def _pane_processes(self, processes: list[Process]) -> set[Process]:
         """The panes' trees, with those that lost their parent or left its session."""

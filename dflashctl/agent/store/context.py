@@ -1,40 +1,68 @@
-"""What a request's handler has at hand: the workspace, and the line back to the CLI."""
+"""What a request's handler works with: the workspace, and the connection to the CLI."""
 
 from __future__ import annotations
 
 import select
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from ..common.messages import Place
 from ..common.protocol import Channel
-from ..common.text import redact
+from ..common.requests import NOTICE, Event, Request
 from .workspace import Workspace
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+HANDLERS: dict[str, Callable[[Context, Any], object]] = {}
+
+
+def handles(request: Request[A, R]) -> Callable[[Callable[[Context, A], R]], None]:
+    """Register a function as the handler of a request. mypy checks that their types agree."""
+
+    def register(handler: Callable[[Context, A], R]) -> None:
+        HANDLERS[request.name] = handler
+
+    return register
 
 
 class Context:
+    """It lasts as long as the agent, so one request can leave state for the next in `kept`."""
+
     def __init__(self, channel: Channel, place: Place, cleanup: ExitStack) -> None:
-        self.channel = channel
-        self.place = place
-        self.cleanup = cleanup  # unwound when the agent exits
-        self.secrets: list[str] = []
-        self.kept: dict[str, Any] = {}  # what one request leaves for the next
+        self.channel, self.place, self._cleanup = channel, place, cleanup
+        self.kept: dict[str, Any] = {}
+        self._held: dict[str, ExitStack] = {}
 
     @cached_property
     def workspace(self) -> Workspace:
         return Workspace.open(self.place)
 
+    def hold(self, purpose: str) -> ExitStack:
+        """Release what was held for this purpose, and return the stack that holds the next.
+
+        Locks and sockets on that stack outlast the request, and are released when the agent exits.
+        """
+        if purpose not in self._held:
+            self._held[purpose] = self._cleanup.enter_context(ExitStack())
+        self._held[purpose].close()
+        return self._held[purpose]
+
     def send(self, **message: object) -> None:
-        """Tell the CLI, if it still listens. Work that was begun goes on without it."""
+        """Send to the CLI if it still listens. Work that has begun continues without it."""
         with suppress(OSError):
             self.channel.send(message)
 
+    def emit(self, event: Event[A], data: A) -> None:
+        self.send(event=event.name, data=data)
+
     def notice(self, text: str) -> None:
-        self.send(event="notice", data=redact(text, self.secrets))
+        self.emit(NOTICE, text)
 
     def pause(self, seconds: float) -> None:
-        """Sleep, or raise EOFError once the CLI has gone. It sends nothing while it waits."""
+        """Sleep, or raise EOFError if the CLI has disconnected."""
         if select.select([sys.stdin], [], [], seconds)[0]:
             raise EOFError

@@ -8,7 +8,7 @@ import shutil
 import time
 from itertools import islice
 
-from ..common.messages import Retention
+from ..common.requests import Retention
 from .queue import entries
 from .releases import Releases
 from .runs import history, live_runs

@@ -6,7 +6,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -118,9 +118,7 @@ class Releases:
 
     def hold(self, release: str, context: Context) -> None:
         """A launch may follow, so it is not pruned until this agent holds another, or ends."""
-        if earlier := context.kept.pop("release", None):
-            earlier.close()
-        held = context.kept["release"] = context.cleanup.enter_context(ExitStack())
+        held = context.hold("release")
         with suppress(FileNotFoundError):  # `verified` reports that
             held.enter_context(shared(self.manifest_path(release)))
 

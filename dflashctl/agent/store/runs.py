@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from ..common.files import read_record, write_record
-from ..common.messages import LaunchRequest, RunSpec, StacksReport
+from ..common.messages import RunSpec, StacksReport
+from ..common.requests import LaunchRequest
 from ..system.environment import RUN_VARIABLE
 from ..system.processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from .workspace import Workspace

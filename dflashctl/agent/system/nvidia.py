@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..common.errors import HostError
+from ..common.errors import DriverError
 from ..common.messages import Gpu, GpuProcess, Place
 from .environment import find_program
 from .processes import Process
@@ -34,7 +34,7 @@ _DEVICE = re.compile(r"/dev/nvidia(\d+)$")
 
 
 def read_gpus(place: Place) -> list[Gpu]:
-    """No nvidia-smi, or no device, means no cards. A broken driver is a HostError."""
+    """No nvidia-smi, or no device, means no cards. A broken driver raises DriverError."""
     program = find_program("nvidia-smi", place)
     if not program:
         return []
@@ -50,9 +50,10 @@ def read_gpus(place: Place) -> list[Gpu]:
         return []
     if code != 0:
         hint = next((hint for text, hint in _HINTS.items() if text in output), None)
-        raise HostError(
+        raise DriverError(
             f"nvidia-smi failed with exit code {code}: {' '.join(output.split())}",
             hint or "look for `Xid` in `dmesg` on the machine with the cards; it may need a reboot",
+            output,
         )
     gpus = [_gpu(cells) for cells in _rows(output, 10) if cells[0].isdigit()]
     for uuid, pid, memory, name in _rows(apps if apps_code == 0 else "", 4):
@@ -102,7 +103,7 @@ class _Query:
                     code = self._process.wait(max(0.1, deadline - time.monotonic()))
                     return code, output.decode(errors="replace")
                 output += chunk
-        raise HostError(
+        raise DriverError(
             f"nvidia-smi gave no answer in {_TIMEOUT} s",
             "the driver is stuck: look for `Xid` in `dmesg` on the machine with the cards",
         )

@@ -34,3 +34,12 @@ def require_space(folder: Path, needed: int) -> None:
             f"the disk at {folder} has {size(free)} free, and needs {size(needed + SPARE_BYTES)}",
             "free some space there, and try again",
         )
+
+
+def require_writable(folder: Path) -> None:
+    existing = nearest_existing(folder)
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise HostError(
+            f"cannot write into {existing} on the host",
+            "make it a folder that this user can write, or name another in hosts.yaml",
+        )

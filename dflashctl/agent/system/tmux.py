@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from ..common.errors import HostError
+from ..common.errors import HostError, MissingPackage
 from ..common.messages import Place
 from .environment import base_environment, find_program
 
@@ -33,7 +33,7 @@ class Tmux:
     def __init__(self, place: Place, secrets: list[str]) -> None:
         program = find_program("tmux", place)
         if not program:
-            raise HostError("tmux is not installed", "install it with: apt-get install -y tmux")
+            raise MissingPackage("tmux")
         self._program = program
         self.env = {
             name: value

@@ -11,6 +11,10 @@ class AuthError(HostError):
     """One end refused the other. Trying again cannot help, and may get the laptop banned."""
 
 
+class BadHostKey(AuthError):
+    """The host's key is unknown, changed or revoked."""
+
+
 def unknown_host_key(target: SshTarget, key_line: str | None = None) -> HostError:
     files = [path for path in target.known_hosts_files()[:1] if str(path) != os.devnull]
     connect = target.command_line("-o", "StrictHostKeyChecking=ask")
@@ -19,12 +23,12 @@ def unknown_host_key(target: SshTarget, key_line: str | None = None) -> HostErro
         hint = f"give it a UserKnownHostsFile that keeps keys, in your ssh config; then {hint}"
     elif key_line:
         hint += f"\nwith no ssh client, check this key and add the line to {files[0]}:\n{key_line}"
-    return AuthError(f"the host key of {target.key_name} is not known", hint)
+    return BadHostKey(f"the host key of {target.key_name} is not known", hint)
 
 
 def changed_host_key(target: SshTarget, file: str) -> HostError:
     remove = shlex.join(["ssh-keygen", "-f", file, "-R", target.key_name])
-    return AuthError(
+    return BadHostKey(
         f"the host key of {target.key_name} has changed: the machine was reinstalled, "
         "or another one is answering",
         f"if you know why, remove the old key: {remove}\n"
@@ -33,7 +37,7 @@ def changed_host_key(target: SshTarget, file: str) -> HostError:
 
 
 def revoked_host_key(target: SshTarget) -> HostError:
-    return AuthError(
+    return BadHostKey(
         f"the host key of {target.key_name} is marked as revoked in known_hosts",
         "ask whoever runs that machine to give it a new key",
     )

@@ -1,6 +1,6 @@
 """Room for a job: its workspace, the disks, /dev/shm and memory."""
 
-from dflashctl.agent.common.host_facts import Disk, MemoryFacts, SharedMemory
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.messages import SPARE_BYTES
 from dflashctl.agent.common.text import count, size
 from dflashctl.operations.doctor.context import CheckResult, Checkup
@@ -11,11 +11,11 @@ _SMALL_MEMORY = 4_000_000_000
 
 
 def workspace(checkup: Checkup) -> CheckResult:
-    return CheckResult("ok", checkup.ask("workspace"))
+    return CheckResult("ok", checkup.ask(requests.WORKSPACE))
 
 
 def disk(checkup: Checkup) -> CheckResult:
-    disks: list[Disk] = checkup.ask("disks")
+    disks = checkup.ask(requests.DISKS)
     if not disks:
         return CheckResult("skipped", "the file systems do not say")
     message = ", ".join(f"{size(disk['free'])} free at {disk['path']}" for disk in disks)
@@ -29,7 +29,7 @@ def disk(checkup: Checkup) -> CheckResult:
 
 
 def shared_memory(checkup: Checkup) -> CheckResult:
-    shm: SharedMemory = checkup.ask("shared_memory")
+    shm = checkup.ask(requests.SHARED_MEMORY)
     if not shm["usable"]:
         return CheckResult(
             "error",
@@ -48,7 +48,7 @@ def shared_memory(checkup: Checkup) -> CheckResult:
 
 
 def memory(checkup: Checkup) -> CheckResult:
-    facts: MemoryFacts = checkup.ask("memory")
+    facts = checkup.ask(requests.MEMORY)
     # Proxmox sets its limit on a cgroup above those that the container sees.
     configured = (checkup.container or {}).get("memory", "")
     limits = [facts["total"], facts["limit"], int(configured) << 20 if configured.isdigit() else 0]

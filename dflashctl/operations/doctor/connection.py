@@ -1,11 +1,12 @@
 """From the laptop to a Python on the host: variables, ssh, pct and the container."""
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.text import count
 from dflashctl.config.variables import expand
-from dflashctl.host.machine import NoPython
+from dflashctl.host.machine import PythonMissing
 from dflashctl.host.proxmox import node
-from dflashctl.host.ssh.errors import AuthError
+from dflashctl.host.ssh.errors import AuthError, BadHostKey
 from dflashctl.operations.doctor.context import CheckResult, Checkup
 
 _NO_SSH = CheckResult("skipped", "the host is this machine")
@@ -36,7 +37,7 @@ def ssh(checkup: Checkup) -> CheckResult:
 
 
 def host_key(checkup: Checkup) -> CheckResult:
-    if checkup.ssh_failure and checkup.ssh_failure.message.startswith("the host key"):
+    if isinstance(checkup.ssh_failure, BadHostKey):
         raise checkup.ssh_failure
     return CheckResult("ok", "it is known") if checkup.host.config.settings.ssh else _NO_SSH
 
@@ -89,8 +90,6 @@ def container(checkup: Checkup) -> CheckResult:
 
 def python3(checkup: Checkup) -> CheckResult:
     try:
-        return CheckResult("ok", checkup.ask("agent"))
-    except NoPython as error:
-        if "is not installed" not in error.message:
-            raise
+        return CheckResult("ok", checkup.ask(requests.AGENT_PYTHON))
+    except PythonMissing as error:
         return CheckResult("error", error.message, checkup.install("python3"))

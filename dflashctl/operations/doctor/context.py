@@ -2,14 +2,16 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from dflashctl.agent.common.errors import HostError
-from dflashctl.agent.common.host_facts import Cuda, Driver, Interpreter, Question, Torch
+from dflashctl.agent.common.host_facts import Cuda, Driver, Interpreter, Probe, Torch
 from dflashctl.agent.common.messages import JobEnv
+from dflashctl.agent.common.requests import Request
 from dflashctl.host.connection import Host
 from dflashctl.host.proxmox.node import Node
 
+R = TypeVar("R")
 CheckState = Literal["ok", "warning", "error", "skipped"]
 
 
@@ -34,9 +36,8 @@ class Checkup:
     torch: Torch | None = None
     states: dict[str, CheckState] = field(default_factory=dict)
 
-    def ask(self, subject: str, argument: str = "") -> Any:
-        question = Question(subject=subject, argument=argument, job=self.job, timeout=self.timeout)
-        return self.host.request("examine", question)
+    def ask(self, request: Request[Probe, R], target: str = "") -> R:
+        return self.host.request(request, Probe(job=self.job, timeout=self.timeout, target=target))
 
     def inside(self, *argv: str) -> str:
         """A command for where the jobs run, as typed on the laptop."""

@@ -2,9 +2,9 @@
 
 import re
 
-from dflashctl.agent.common.errors import HostError
-from dflashctl.agent.common.host_facts import Cuda, Driver, Library
-from dflashctl.agent.common.messages import Gpu
+from dflashctl.agent.common import requests
+from dflashctl.agent.common.errors import DriverError, HostError, ProbeFailed
+from dflashctl.agent.common.host_facts import Cuda
 from dflashctl.agent.common.text import count, some
 from dflashctl.operations.doctor.context import CheckResult, Checkup
 
@@ -22,7 +22,7 @@ _WRONG_LIBRARY = (34, 803, 804)  # a stub, another version, a compatibility pack
 
 
 def driver(checkup: Checkup) -> CheckResult:
-    facts: Driver = checkup.ask("driver")
+    facts = checkup.ask(requests.DRIVER)
     checkup.driver = facts
     if facts["version"]:
         checkup.has_gpu = True
@@ -38,7 +38,7 @@ def driver(checkup: Checkup) -> CheckResult:
             f"if that fails after a kernel upgrade: {checkup.outside('dkms', 'autoinstall')}",
         )
     try:
-        checkup.has_gpu = bool(checkup.ask("gpus"))
+        checkup.has_gpu = bool(checkup.ask(requests.NVIDIA_SMI))
     except HostError:  # the tools of a driver, on a machine with no card
         checkup.has_gpu = False
     if checkup.has_gpu:  # as under WSL
@@ -53,10 +53,11 @@ def driver(checkup: Checkup) -> CheckResult:
 def devices(checkup: Checkup) -> CheckResult:
     if skipped := _without_module(checkup):
         return skipped
-    faults, failure = checkup.ask("devices")
-    if failure:
+    try:
+        faults = checkup.ask(requests.DEVICES)
+    except ProbeFailed as error:
         return CheckResult(
-            "error", f"opening /dev/nvidia*: {failure['detail']}", _look_for_xid(checkup)
+            "error", f"opening /dev/nvidia*: {error.message}", _look_for_xid(checkup)
         )
     there = checkup.node.nvidia_devices if checkup.node else []
     if not any(map(_is_gpu_device, faults)):
@@ -79,7 +80,7 @@ def libraries(checkup: Checkup) -> CheckResult:
         return skipped
     assert checkup.driver
     module = checkup.driver["version"]
-    library: Library | None = checkup.ask("library")
+    library = checkup.ask(requests.LIBRARY)
     if library is None:
         message = f"there is no libcuda.so.1 for the kernel module {module}"
         return CheckResult("error", message, _install_libraries(checkup))
@@ -98,9 +99,9 @@ def nvidia_smi(checkup: Checkup) -> CheckResult:
     if not checkup.has_gpu:
         return _NO_GPU
     try:
-        gpus: list[Gpu] | None = checkup.ask("gpus")
-    except HostError as error:
-        if "version mismatch" not in error.message:
+        gpus = checkup.ask(requests.NVIDIA_SMI)
+    except DriverError as error:
+        if "version mismatch" not in error.output:
             raise
         return CheckResult("error", error.message, _install_libraries(checkup))
     if gpus is None:
@@ -117,9 +118,10 @@ def nvidia_smi(checkup: Checkup) -> CheckResult:
 def cuda(checkup: Checkup) -> CheckResult:
     if not checkup.has_gpu:
         return _NO_GPU
-    facts, failure = checkup.ask("probe", "cuda")
-    if failure:
-        return CheckResult("error", f"cuInit: {failure['detail']}", _look_for_xid(checkup))
+    try:
+        facts = checkup.ask(requests.CUDA)
+    except ProbeFailed as error:
+        return CheckResult("error", f"cuInit: {error.message}", _look_for_xid(checkup))
     return judge_cuda(checkup, facts)
 
 

@@ -1,20 +1,21 @@
 """The programs that a job needs: bash, tmux, its interpreter, and a compiler with headers."""
 
-from dflashctl.agent.common.host_facts import Compiler
+from dflashctl.agent.common import requests
+from dflashctl.agent.common.errors import ProbeFailed
 from dflashctl.host.shell.packages import survey
 from dflashctl.operations.doctor.context import CheckResult, CheckState, Checkup
 
 
 def bash(checkup: Checkup) -> CheckResult:
-    return _program(checkup, "bash", "--version")
+    return _program(checkup, "bash")
 
 
 def tmux(checkup: Checkup) -> CheckResult:
-    return _program(checkup, "tmux", "-V")
+    return _program(checkup, "tmux")
 
 
 def python(checkup: Checkup) -> CheckResult:
-    checkup.python = facts = checkup.ask("interpreter")
+    checkup.python = facts = checkup.ask(requests.INTERPRETER)
     if facts is None:
         return CheckResult(
             "error",
@@ -25,7 +26,7 @@ def python(checkup: Checkup) -> CheckResult:
 
 
 def compiler(checkup: Checkup) -> CheckResult:
-    found: Compiler = checkup.ask("compiler")
+    found = checkup.ask(requests.COMPILER)
     fix = checkup.install("build-essential")
     if checkup.job["env"].get("CC"):
         fix = "correct or remove CC under `env` in hosts.yaml"
@@ -33,7 +34,7 @@ def compiler(checkup: Checkup) -> CheckResult:
         message = f"there is no {found['name']}, which Triton and torch.compile need"
         return CheckResult(_for_triton(checkup), message, fix)
     if failure := found["failure"]:
-        message = f"{found['path']} does not compile C: {failure['detail']}"
+        message = f"{found['path']} does not compile C: {failure}"
         return CheckResult(_for_triton(checkup), message, fix)
     if not found["has_cxx"]:
         message = "there is no C++ compiler, which CPU kernels and extension builds need"
@@ -52,25 +53,24 @@ def headers(checkup: Checkup) -> CheckResult:
         message = f"there is no Python.h in {facts['include']}, which Triton needs"
         return CheckResult(_for_triton(checkup), message, fix)
     if checkup.states["compiler"] == "ok":
-        found: Compiler = checkup.ask("compiler", facts["include"])
+        found = checkup.ask(requests.COMPILER, facts["include"])
         if failure := found["failure"]:
-            return CheckResult(
-                _for_triton(checkup), f"Python.h does not compile: {failure['detail']}", fix
-            )
+            return CheckResult(_for_triton(checkup), f"Python.h does not compile: {failure}", fix)
     return CheckResult("ok", f"{facts['include']}/Python.h")
 
 
-def _program(checkup: Checkup, name: str, version_flag: str) -> CheckResult:
-    if checkup.states["python3"] != "ok":
-        if name in survey(checkup.host.machine).programs:
-            return CheckResult("ok", "it is installed")
-    elif answer := checkup.ask("program", f"{name} {version_flag}"):
-        output, failure = answer
-        if not failure:
-            return CheckResult("ok", output.partition("\n")[0])
+def _program(checkup: Checkup, name: str) -> CheckResult:
+    try:
+        if checkup.states["python3"] != "ok":
+            found = "it is installed" if name in survey(checkup.host.machine).programs else None
+        else:
+            found = checkup.ask(requests.PROGRAM_VERSION, name)
+    except ProbeFailed as error:
         fix = checkup.as_root("apt-get", "install", "-y", "--reinstall", name)
-        return CheckResult("error", f"{name} does not run: {failure['detail']}", fix)
-    return CheckResult("error", f"{name} is not installed", checkup.install(name))
+        return CheckResult("error", f"{name} does not run: {error.message}", fix)
+    if found is None:
+        return CheckResult("error", f"{name} is not installed", checkup.install(name))
+    return CheckResult("ok", found.partition("\n")[0])
 
 
 def _for_triton(checkup: Checkup) -> CheckState:

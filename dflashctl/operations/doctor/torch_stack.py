@@ -3,8 +3,9 @@
 import re
 from contextlib import suppress
 
-from dflashctl.agent.common.errors import UsageError
-from dflashctl.agent.common.host_facts import EXTENSIONS, Failure
+from dflashctl.agent.common import requests
+from dflashctl.agent.common.errors import ProbeFailed, UsageError
+from dflashctl.agent.common.host_facts import EXTENSIONS
 from dflashctl.operations.doctor.context import CheckResult, Checkup
 from dflashctl.project.requirements import read_requirements
 
@@ -23,10 +24,11 @@ def torch(checkup: Checkup) -> CheckResult:
                 )
         fix = f"if the job needs it, add it to requirements.txt, then: {checkup.setup}"
         return CheckResult("warning", message, fix)
-    checkup.torch, failure = checkup.ask("probe", "torch")
-    if not checkup.torch:
+    try:
+        checkup.torch = checkup.ask(requests.TORCH)
+    except ProbeFailed as failure:
         fix = _unless_slow(failure, checkup.pip("--force-reinstall", "torch"))
-        return CheckResult("error", f"import torch: {failure['detail']}", fix)
+        return CheckResult("error", f"import torch: {failure.message}", fix)
     return CheckResult("ok", f"torch {checkup.torch['version']}")
 
 
@@ -64,9 +66,10 @@ def extensions(checkup: Checkup) -> CheckResult:
         return CheckResult("skipped", f"none is installed, of {', '.join(EXTENSIONS.values())}")
     working, broken, fixes = [], [], []
     for name in installed:
-        version, failure = checkup.ask("probe", f"extension {name}")
-        if failure:
-            broken.append(f"import {name}: {failure['detail']}")
+        try:
+            version = checkup.ask(requests.EXTENSION_VERSION, name)
+        except ProbeFailed as failure:
+            broken.append(f"import {name}: {failure.message}")
             fixes.append(_unless_slow(failure, checkup.pip(*_REBUILD, EXTENSIONS[name])))
         else:
             working.append(f"{EXTENSIONS[name]} {version}".strip())
@@ -84,7 +87,7 @@ def _serves(architectures: list[str], gpu: int) -> bool:
     )
 
 
-def _unless_slow(failure: Failure, fix: str) -> str:
-    if failure["kind"] == "hung":
+def _unless_slow(failure: ProbeFailed, fix: str) -> str:
+    if failure.hung:
         return "look for a stuck disk or driver; on a slow disk, allow more: --patience 10m"
     return fix

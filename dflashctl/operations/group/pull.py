@@ -9,13 +9,13 @@ from dflashctl.operations.group.members import each, results, with_members
 from dflashctl.operations.pull import OnProgress, Pulled, PullOptions
 
 
-def pull(hosts: Sequence[Host], options: PullOptions, on_progress: OnProgress) -> Pulled:
+def pull_group(hosts: Sequence[Host], options: PullOptions, on_progress: OnProgress) -> Pulled:
     """A path need only be on one member, as a model that one rank exports is."""
     listings = each(hosts, lambda host: single.list_outputs(host, options))
     found = [one.result for one in listings if one.result] or results(listings)
     tag = found[0]["tag"]
     if len({one["tag"] for one in found}) > 1:
-        return pull(hosts, replace(options, tag=tag), on_progress)
+        return pull_group(hosts, replace(options, tag=tag), on_progress)
     if len(found) == len(hosts):
         nowhere = set.intersection(*(set(one["unmatched"]) for one in found))
         single.require_matches(tag, sorted(nowhere))

@@ -1,11 +1,12 @@
 """`deploy` and `rollback` on a group: ready everywhere before the switch anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.messages import RolledBack
+from dflashctl.agent.common.requests import RollbackRequest
 from dflashctl.host.connection import Host
-from dflashctl.operations import releases as history
 from dflashctl.operations.deploy import Deployed, DeployOptions, HostDeploy, LocalRelease
 from dflashctl.operations.group.members import Answer, each, everywhere, results, with_members
 
@@ -13,7 +14,7 @@ _UNCHANGED = "no member's current release was changed"
 _MIXED = "the other members have switched, so `launch` refuses the group until: dflashctl "
 
 
-def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
+def deploy_group(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
     releases: dict[str, LocalRelease] = {}
     deployments = {}
     for host in hosts:
@@ -47,14 +48,19 @@ def deploy(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
     return with_members(combined, answers)
 
 
-def rollback(hosts: Sequence[Host], release: str | None, dry_run: bool) -> RolledBack:
+def rollback_group(hosts: Sequence[Host], release: str | None, dry_run: bool) -> RolledBack:
     """To the release that the first member would go to."""
-    first = everywhere(hosts[:1], lambda host: history.rollback(host, release, True), _UNCHANGED)
+
+    def ask(release: str | None, dry_run: bool) -> Callable[[Host], RolledBack]:
+        request = RollbackRequest(release=release, dry_run=dry_run)
+        return lambda host: host.request(requests.ROLLBACK, request)
+
+    first = everywhere(hosts[:1], ask(release, dry_run=True), _UNCHANGED)
     target = first[0]["release"]
-    answers = each(hosts, lambda host: history.rollback(host, target, True))
+    answers = each(hosts, ask(target, dry_run=True))
     results(answers, _UNCHANGED)
     if not dry_run:
-        answers = each(hosts, lambda host: history.rollback(host, target, False))
+        answers = each(hosts, ask(target, dry_run=False))
     return with_members(results(answers, f"{_MIXED}rollback {target}")[0], answers)
 
 

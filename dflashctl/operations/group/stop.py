@@ -6,20 +6,20 @@ from typing import Any
 from dflashctl.agent.common.errors import HostError, NotFound
 from dflashctl.agent.common.messages import StopResult
 from dflashctl.host.connection import Host
-from dflashctl.operations import runs
 from dflashctl.operations.group.members import Answer, each, results
 from dflashctl.operations.group.verdict import Verdicts
+from dflashctl.operations.stop import StopOptions, stop
 
 
-def stop(hosts: Sequence[Host], options: runs.StopOptions) -> StopResult:
+def stop_group(hosts: Sequence[Host], options: StopOptions) -> StopResult:
     # This also connects, so that no member has the time to fail for the loss of another.
-    checked = each(hosts, lambda host: runs.stop(host, options, check_only=True))
+    checked = each(hosts, lambda host: stop(host, options, check_only=True))
     absent = {one.host: one for one in checked if isinstance(one.error, HostError | NotFound)}
     results([one for one in checked if one.host not in absent], "nothing was stopped on any member")
     verdicts = Verdicts(hosts)
 
     def stop_one(host: Host) -> StopResult:
-        result = runs.stop(host, options)
+        result = stop(host, options)
         if result["status"]:
             verdicts.note(host.config.name, result["status"])
         return result
@@ -27,7 +27,7 @@ def stop(hosts: Sequence[Host], options: runs.StopOptions) -> StopResult:
     answers = each([host for host in hosts if host.config.name not in absent], stop_one)
     done = [one.result for one in answers if one.result]
     failed: list[Answer[Any]] = [*absent.values(), *answers]
-    results(failed, "the others were stopped" * bool(done))
+    results(failed, "the other members were stopped" if done else "")
     return {
         "status": verdicts.combined() if verdicts.answers else None,
         "stopped": any(one["stopped"] for one in done),

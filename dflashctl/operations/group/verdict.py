@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.messages import Finding, RunStatus, State
+from dflashctl.agent.common.requests import Request
 from dflashctl.agent.logs.failures import Failure, as_warning, errors_in, failure_of, finding
 from dflashctl.host.connection import Host
 from dflashctl.operations.group.members import Answer, each, results
@@ -19,8 +20,6 @@ _WORST_FIRST: list[State] = [
 ]
 # How long a member's consequence waits for another's cause to show.
 ROOT_CAUSE_TIMEOUT = 15.0
-
-Ask = Callable[[Host, str | None], RunStatus]
 
 
 class Blame(TypedDict):
@@ -125,11 +124,13 @@ def survey(hosts: Sequence[Host], ask: Callable[[Host], RunStatus]) -> GroupStat
     return verdicts.combined()
 
 
-def status(hosts: Sequence[Host], ask: Ask, tag: str | None) -> GroupStatus:
+def group_status(
+    hosts: Sequence[Host], request: Request[str | None, RunStatus], tag: str | None
+) -> GroupStatus:
     """One member may be on to the queue's next run already, so the first says which is meant."""
-    found = survey(hosts, lambda host: ask(host, tag))
+    found = survey(hosts, lambda host: host.request(request, tag))
     tags = [member["tag"] for member in found["members"] if "tag" in member]
-    return status(hosts, ask, tags[0]) if len(set(tags)) > 1 else found
+    return group_status(hosts, request, tags[0]) if len(set(tags)) > 1 else found
 
 
 def _findings_of(answer: Answer[RunStatus], blamed: bool) -> list[Finding]:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import DflashctlError, HostError
-from dflashctl.agent.common.messages import BAD_STATES, RunStatus, WatchRequest, WatchResult
+from dflashctl.agent.common.messages import BAD_STATES, RunStatus, WatchResult
+from dflashctl.agent.common.requests import WatchRequest
 from dflashctl.host.connection import Host
-from dflashctl.operations import runs
 from dflashctl.operations import watch as single
 from dflashctl.operations.group.members import Answer, answer, each
 from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, Verdicts, is_settled
@@ -20,7 +21,7 @@ from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, Verdicts, is_
 _GRACE_SECONDS = 3.0
 
 
-def watch(
+def watch_group(
     hosts: Sequence[Host],
     request: WatchRequest,
     on_lines: Callable[[str, list[str]], None],
@@ -43,7 +44,7 @@ def watch(
         result = single.watch(
             host,
             own,
-            partial(put, "lines", name),
+            partial(put, "lines"),
             lambda status: put("status", name, verdicts.note(name, status)),
             over.is_set,
             lambda error: verdicts.note_outage(name, error),
@@ -64,7 +65,7 @@ def watch(
     try:
         # One member may be on to the queue's next run already, so the first says which is meant.
         if not (request["tag"] or request["log"] or request["forever"]):
-            [latest] = each(own_hosts[:1], runs.status)
+            [latest] = each(own_hosts[:1], lambda host: host.request(requests.STATUS, None))
             request = request | {"tag": latest.result["tag"] if latest.result else None}
         for host in own_hosts:
             threading.Thread(target=work, args=(host,), daemon=True).start()

@@ -1,14 +1,14 @@
-"""`releases`, `rollback` and `diff`."""
+"""`diff`: compare a release with another release or with the working tree."""
 
 import difflib
 import json
 from collections.abc import Iterable
 from typing import Literal, TypedDict
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.manifest import FileEntry, changed_paths
-from dflashctl.agent.common.messages import NamedManifest, ReleaseInfo, RollbackRequest, RolledBack
+from dflashctl.agent.common.text import redact
 from dflashctl.host.connection import Host
-from dflashctl.operations.redaction import Mask
 
 MAX_COMPARED_BYTES = 1_000_000
 _MAX_BYTES = 50_000_000
@@ -28,22 +28,12 @@ class Difference(TypedDict):
     files: list[FileChange]
 
 
-def releases(host: Host, limit: int) -> list[ReleaseInfo]:
-    listed: list[ReleaseInfo] = host.request("releases", limit)
-    return listed
-
-
-def rollback(host: Host, release: str | None, dry_run: bool) -> RolledBack:
-    done: RolledBack = host.request("rollback", RollbackRequest(release=release, dry_run=dry_run))
-    return done
-
-
 def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Difference:
     from dflashctl.project.scan import scan
     from dflashctl.project.selection import is_env_file
 
-    before: NamedManifest = host.request("manifest", old or "current")
-    after: NamedManifest | None = host.request("manifest", new) if new else None
+    before = host.request(requests.MANIFEST, old)
+    after = host.request(requests.MANIFEST, new) if new else None
     a, b = before["files"], after["files"] if after else scan(host.config).files
     paths = sorted({*changed_paths(a, b), *changed_paths(b, a)})
     shown, room = [], 0 if names_only else _MAX_BYTES
@@ -53,7 +43,7 @@ def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Diff
             shown.append(path)
             room -= size
     stored = _contents(host, (s[p] for s in ([a, b] if after else [a]) for p in shown if p in s))
-    diffs, mask = {}, Mask(host.config)
+    diffs, secrets = {}, host.config.secrets
     for path in shown:
         was = stored[a[path]["sha256"]] if path in a else None
         now = None
@@ -62,7 +52,7 @@ def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Diff
         text = _unified(path, was, now)
         if text is not None and path in a and path in b:
             text = _mode_lines(path, a[path], b[path]) + text
-        diffs[path] = text and mask.text(text)
+        diffs[path] = text and redact(text, secrets)
     return {
         "old": before["release"],
         "new": after["release"] if after else None,
@@ -81,7 +71,7 @@ def _contents(host: Host, entries: Iterable[FileEntry]) -> dict[str, bytes]:
     hashes = sorted({entry["sha256"] for entry in entries})
     received: list[bytes] = []
     if hashes:
-        host.request("contents", hashes, lambda _, data: received.append(data))
+        host.request(requests.CONTENTS, hashes, requests.BYTES.to(received.append))
     return dict(zip(hashes, received, strict=True))
 
 

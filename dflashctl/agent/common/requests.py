@@ -1,0 +1,349 @@
+"""Every request that the CLI can make of the agent, with the types of its argument and result.
+
+The CLI calls `host.request(STATUS, tag)`, and the agent answers in a function that is marked
+`@handles(STATUS)`, so mypy checks both ends against the declaration here. Arguments and results
+travel as JSON. Both ends come from one installation, so none of this is versioned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, TypedDict, TypeVar, Union
+
+from . import host_facts as facts
+from .manifest import Manifest
+from .messages import (
+    Bookmark,
+    ExecuteKind,
+    GitState,
+    Gpu,
+    GpuReport,
+    JobEnv,
+    LaunchResult,
+    Member,
+    Overview,
+    Policy,
+    ReleaseInfo,
+    RolledBack,
+    RunSpec,
+    RunStatus,
+    StacksReport,
+    StopResult,
+    TagCurves,
+    Terminal,
+    TerminalSize,
+    WatchResult,
+)
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+Listener = tuple[str, Callable[[Any], object]]
+
+
+class Request(Generic[A, R]):
+    """A request with an argument of type A and a result of type R.
+
+    `module` is the file in handlers/ that answers it, if that differs from `name`. `verbatim` turns
+    off the masking of secrets in its result and events. It is only for names of files, releases and
+    hashes that the CLI acts on, and that a secret with the same letters must not corrupt.
+    """
+
+    def __init__(self, name: str, module: str = "", verbatim: bool = False) -> None:
+        self.name, self.module, self.verbatim = name, module or name, verbatim
+
+
+class Event(Generic[A]):
+    """A message with data of type A, which the agent sends while it works on a request."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def to(self, callback: Callable[[A], object]) -> Listener:
+        """Return a listener for `Host.request` that passes this event's data to `callback`."""
+        return self.name, callback
+
+
+# Any request may send these events. BYTES is a raw frame, and is never masked.
+NOTICE: Event[str] = Event("notice")
+PROGRAM_STARTED: Event[list[str]] = Event("program_started")
+BYTES: Event[bytes] = Event("bytes")
+
+
+class DeployRequest(TypedDict):
+    files: Manifest
+    overlay: bool
+    dry_run: bool
+
+
+class DeployPlan(TypedDict):
+    release: str
+    previous: str | None
+    files: int
+    changed: list[str]
+    removed: list[str]
+    missing: list[str]  # one path for each content that the host lacks
+    inbox: str | None  # where a pushed bundle is to be put
+
+
+class Bundle(TypedDict):
+    paths: list[str]
+    pushed: int | None  # its size, if `pct push` has put it in the inbox; else it follows
+    push_output: str
+
+
+class Retention(TypedDict):
+    releases: int
+    runs: int | None
+
+
+class CommitRequest(TypedDict):
+    """It completes the plan that the same agent has made."""
+
+    bundle: Bundle | None
+    activate: bool
+    git: GitState | None
+    keep: Retention
+    python: str | None  # the job's, to check the syntax with
+    checked_by: list[int]  # the version of the Python that has checked it already
+    unchecked: list[str]
+
+
+PLAN_DEPLOY: Request[DeployRequest, DeployPlan] = Request("plan_deploy", "deploy", verbatim=True)
+COMMIT_DEPLOY: Request[CommitRequest, DeployPlan] = Request(
+    "commit_deploy", "deploy", verbatim=True
+)
+
+
+class CurrentRelease(TypedDict):
+    release: str
+    age: float
+    files: Manifest | None  # left out when the release is the `known` one
+
+
+class RollbackRequest(TypedDict):
+    release: str | None
+    dry_run: bool
+
+
+class NamedManifest(TypedDict):
+    release: str
+    files: Manifest
+
+
+# The argument is a release whose files the CLI already knows.
+CURRENT_RELEASE: Request[str | None, CurrentRelease] = Request("current", "releases", verbatim=True)
+RELEASES: Request[int, list[ReleaseInfo]] = Request("releases", "releases", verbatim=True)
+ROLLBACK: Request[RollbackRequest, RolledBack] = Request("rollback", "releases", verbatim=True)
+# The argument names a release or a tag. None means the current release.
+MANIFEST: Request[str | None, NamedManifest] = Request("manifest", "releases", verbatim=True)
+# The agent answers each hash with one BYTES event.
+CONTENTS: Request[list[str], None] = Request("contents", "releases")
+
+
+class LaunchRequest(JobEnv):
+    release: str
+    tag: str
+    session: str
+    command: str
+    args: list[str]
+    gpus: list[int] | None
+    links: dict[str, str]
+    copy_to: str | None
+    clear: list[str] | None
+    stop_timeout: float
+    policy: Policy
+    now: bool
+    keep_cache: bool
+    fresh: bool
+    force: bool
+    confirmed: list[str]  # the `question` of each NeedsConfirmation that the user agreed to
+    wait: bool
+    after: bool
+    member: Member | None
+
+
+class DefaultsQuery(TypedDict):
+    tag: str | None
+    live_only: bool  # ignore runs that have ended
+
+
+class LaunchDefaults(TypedDict):
+    tag: str
+    session: str
+    gpus: list[int] | None
+
+
+class PastRun(TypedDict):
+    spec: RunSpec
+    number: int
+    launch: str | None  # the id of its group's launch, if it was part of one
+
+
+class LaunchStatus(TypedDict):
+    status: RunStatus
+    progressed: bool  # the log has shown a step or a loss
+
+
+CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
+LAUNCH: Request[LaunchRequest, LaunchResult] = Request("launch")
+LAUNCH_DEFAULTS: Request[DefaultsQuery, LaunchDefaults | None] = Request("defaults", "launch")
+PAST_RUN: Request[str, PastRun] = Request("past_run", "launch", verbatim=True)
+LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")
+STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
+
+
+class Offer(TypedDict):
+    """Where the first member of a group listens, until the others have reached it."""
+
+    addresses: list[str]  # the likeliest first
+    port: int
+    token: str
+
+
+class Route(TypedDict):
+    """The result of one member's attempt to reach one address of the first member."""
+
+    error: str | None
+    interface: str | None
+
+
+OFFER_RENDEZVOUS: Request[str | None, Offer] = Request("offer", "rendezvous", verbatim=True)
+REACH_RENDEZVOUS: Request[Offer, dict[str, Route]] = Request("reach", "rendezvous", verbatim=True)
+CLOSE_RENDEZVOUS: Request[None, None] = Request("close", "rendezvous")
+
+
+class RunsQuery(TypedDict):
+    tag: str | None
+    limit: int
+
+
+class StacksQuery(TypedDict):
+    tag: str | None
+    saved: bool
+
+
+class StopRequest(TypedDict):
+    tag: str | None
+    session: str | None
+    timeout: float
+    queued: bool  # only those that wait their turn
+    launch: str | None  # only this host's part in that launch of a group
+    check_only: bool
+
+
+# The argument of these two is a tag.
+STATUS: Request[str | None, RunStatus] = Request("status")
+DIAGNOSE: Request[str | None, RunStatus] = Request("diagnose")
+RUNS: Request[RunsQuery, list[RunStatus]] = Request("runs", "status")
+STACKS: Request[StacksQuery, StacksReport] = Request("stacks")
+STOP: Request[StopRequest, StopResult] = Request("stop")
+GPUS: Request[None, GpuReport] = Request("gpus")
+CURVES: Request[list[str], list[TagCurves]] = Request("curves", "top")
+# With the argument True, the agent sends OVERVIEW_CHANGED every second and never returns.
+OVERVIEW: Request[bool, Overview] = Request("overview", "top")
+OVERVIEW_CHANGED: Event[Overview] = Event("overview")
+
+
+class Cursor(TypedDict):
+    """All that a `watch` on a new connection needs, to go on after the last line it printed."""
+
+    run: str | None
+    bookmark: Bookmark
+
+
+class WatchRequest(TypedDict):
+    tag: str | None
+    log: str | None
+    grep: list[str]
+    lines: int
+    until: str | None
+    timeout: float | None
+    once: bool
+    forever: bool
+    progress_pattern: str | None  # for `log`; a run has its own
+    resume: Cursor | None
+
+
+class LogLines(TypedDict):
+    lines: list[str]
+    cursor: Cursor
+
+
+WATCH: Request[WatchRequest, WatchResult] = Request("watch")
+LOG_LINES: Event[LogLines] = Event("lines")
+
+
+class OutputsQuery(TypedDict):
+    tag: str | None
+    paths: list[str]
+    log: bool
+
+
+class Output(TypedDict):
+    path: str
+    size: int
+    modified: int  # in nanoseconds
+    executable: bool
+
+
+class Outputs(TypedDict):
+    tag: str
+    files: list[Output]
+    unmatched: list[str]
+
+
+class Wanted(TypedDict):
+    """A file, and the hashes of what the laptop has of it."""
+
+    path: str
+    whole: str | None
+    offset: int
+    start: str | None  # of the first `offset` bytes
+
+
+LIST_OUTPUTS: Request[OutputsQuery, Outputs] = Request("list_outputs", "pull", verbatim=True)
+# Each file gets FILE_UNCHANGED, or FILE_GONE, or FILE_BEGINS with BYTES events and FILE_ENDS.
+SEND_OUTPUTS: Request[list[Wanted], None] = Request("send_outputs", "pull", verbatim=True)
+FILE_UNCHANGED: Event[Output] = Event("unchanged")
+FILE_GONE: Event[str] = Event("gone")
+FILE_BEGINS: Event[tuple[Output, int]] = Event("begins")  # with the offset that it resumes at
+FILE_ENDS: Event[str] = Event("ends")  # with its SHA-256
+
+
+class ExecuteRequest(JobEnv):
+    kind: ExecuteKind
+    tag: str | None
+    argv: list[str]
+    terminal: Terminal | None
+    read_only: bool
+
+
+EXEC: Request[ExecuteRequest, None] = Request("exec")
+COMMAND_STARTED: Event[None] = Event("started")
+INPUT_TAKEN: Event[None] = Event("taken")
+COMMAND_EXITED: Event[int] = Event("exited")
+# What the CLI sends during EXEC: bytes for stdin, a new terminal size, and at the end None.
+ExecInput = Union[bytes, TerminalSize, None]
+
+AGENT_PYTHON: Request[facts.Probe, str] = Request("agent_python", "doctor")
+PROGRAM_VERSION: Request[facts.Probe, str | None] = Request("program_version", "doctor")
+INTERPRETER: Request[facts.Probe, facts.Interpreter | None] = Request(
+    "python", "doctor", verbatim=True
+)
+WORKSPACE: Request[facts.Probe, str] = Request("workspace", "doctor")
+DISKS: Request[facts.Probe, list[facts.Disk]] = Request("disks", "doctor")
+SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory] = Request("shared_memory", "doctor")
+MEMORY: Request[facts.Probe, facts.MemoryFacts] = Request("memory", "doctor")
+DRIVER: Request[facts.Probe, facts.Driver] = Request("driver", "doctor")
+DEVICES: Request[facts.Probe, dict[str, str | None]] = Request("devices", "doctor")
+LIBRARY: Request[facts.Probe, facts.Library | None] = Request("library", "doctor")
+NVIDIA_SMI: Request[facts.Probe, list[Gpu] | None] = Request("nvidia_smi", "doctor")
+CUDA: Request[facts.Probe, facts.Cuda] = Request("cuda", "doctor")
+TORCH: Request[facts.Probe, facts.Torch] = Request("torch", "doctor")
+EXTENSION_VERSION: Request[facts.Probe, str] = Request("extension_version", "doctor")
+COMPILER: Request[facts.Probe, facts.Compiler] = Request("compiler", "doctor")
+
+ENVIRONMENT: Request[facts.EnvironmentRequest, facts.EnvironmentState] = Request("env", "setup")
+INSTALL: Request[facts.EnvironmentRequest, None] = Request("install", "setup")
+INSTALL_OUTPUT: Event[str] = Event("output")
