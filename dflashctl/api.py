@@ -254,8 +254,13 @@ class Client:
 
     def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
         """The loss and throughput of tags on one host."""
+        from dflashctl.operations.group.curves import group_curves
+
         wanted = [_tag(tag) or "" for tag in dict.fromkeys(_words(tags))]
-        return self._one.request(requests.CURVES, wanted)
+        return self._dispatch(
+            lambda host: host.request(requests.CURVES, wanted),
+            lambda hosts: group_curves(hosts, wanted),
+        )
 
     def doctor(
         self, *, patience: float | str | None = None, on_check: Callable[[Check], None] = _ignore

@@ -1,44 +1,25 @@
-"""The command line: arguments in, exit codes out.
+"""The command line. Each command is the function of its name, in the file of its name.
 
-Loading is most of a command's time, so each imports what it needs when it runs.
+Imports are most of a command's time, so each command imports what it needs when it runs.
 """
 
 import gc
 import io
+import os
 import sys
 
-# Under each heading of --help: its commands, each with its module.
+# The commands under each heading of --help.
 COMMANDS = {
-    "Run": {
-        "deploy": "deploy",
-        "launch": "launch",
-        "watch": "watch",
-        "gpus": "gpus",
-        "status": "status",
-        "stop": "status",
-        "pull": "pull",
-    },
-    "Look closer": {
-        "diagnose": "diagnose",
-        "stacks": "diagnose",
-        "top": "plot",
-        "plot": "plot",
-        "exec": "exec",
-        "shell": "exec",
-        "attach": "exec",
-    },
-    "History": {
-        "runs": "status",
-        "releases": "releases",
-        "diff": "releases",
-        "rollback": "releases",
-    },
-    "Set up": {"init": "init", "setup": "setup", "doctor": "doctor", "check": "deploy"},
+    "Run": ("deploy", "launch", "watch", "gpus", "status", "stop", "pull"),
+    "Inspect": ("diagnose", "stacks", "top", "plot", "exec", "shell", "attach"),
+    "History": ("runs", "releases", "diff", "rollback"),
+    "Set up": ("init", "setup", "doctor", "check"),
 }
 _NO_HEAD_START = ("check", "diagnose", "doctor", "init", "setup", "top")
 
 
 def main() -> None:
+    _prepare_streams()
     arguments = sys.argv[1:]
     named = [name for name in arguments[:1] if any(name in group for group in COMMANDS.values())]
     if named and named[0] not in _NO_HEAD_START and not {"-h", "--help"} & {*arguments}:
@@ -46,12 +27,18 @@ def main() -> None:
 
         HEAD_START.begin(arguments)
     gc.set_threshold(100_000)  # imports make many objects, and no garbage
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
     from dflashctl.cli.app import build_app
 
     try:
         build_app(named)(prog_name="dflashctl")
     finally:
-        gc.freeze()  # or the interpreter would spend 50 ms on its way out
+        gc.freeze()  # saves 50 ms of garbage collection at exit
+
+
+def _prepare_streams() -> None:
+    """Reopen a closed stream (`>&-`) on the null device, before a pipe can take its descriptor."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        if mode == "w" and isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

@@ -1,30 +1,39 @@
-"""The typer app. A command's module is loaded only if that command runs."""
+"""Build the typer app, and give each command the options that all commands share."""
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
-from functools import wraps
-from typing import Annotated
+from collections.abc import Callable, Container
+from typing import Annotated, Any
 
 import typer
 
 from dflashctl import __version__
 from dflashctl.cli import COMMANDS
-from dflashctl.cli.options import VerboseOption
+from dflashctl.cli.invocation import Invocation
+from dflashctl.cli.options import ConfigOption, HostOption, JsonOption, VerboseOption
+
+# Each is added to a command unless it declares a parameter of that name itself.
+_SHARED = {
+    "host": (HostOption, None),
+    "config": (ConfigOption, None),
+    "as_json": (JsonOption, False),
+    "verbose": (VerboseOption, False),
+}
+_NO_JSON = ("exec", "shell", "attach")  # their output is that of another program
 
 
-def build_app(only: Iterable[str] = ()) -> typer.Typer:
+def build_app(only: Container[str] = ()) -> typer.Typer:
+    """With `only`, just those commands are loaded."""
     app = typer.Typer(
         no_args_is_help=True,
         pretty_exceptions_enable=False,  # they would print local variables, secrets among them
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    for heading, commands in COMMANDS.items():
-        for name in commands.keys() & only if only else commands:
-            module = importlib.import_module(f"{__package__}.{commands[name]}")
-            command = getattr(module, "exec_" if name == "exec" else name)
-            app.command(name, rich_help_panel=heading)(_with_verbose(command))
+    for heading, names in COMMANDS.items():
+        for name in (name for name in names if not only or name in only):
+            command = getattr(importlib.import_module(f"{__package__}.{name}"), name)
+            app.command(name, rich_help_panel=heading)(_with_shared_options(command))
     return app
 
 
@@ -44,25 +53,29 @@ def _options(
     _trace(verbose)
 
 
-def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
-    """Every command takes -v, and none needs to know."""
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's first parameter, its Invocation, with the options that make one."""
+    _, *own = inspect.signature(command).parameters.values()
+    taken = {one.name for one in own} | ({"as_json"} if command.__name__ in _NO_JSON else set())
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+        for name, (kind, default) in _SHARED.items()
+        if name not in taken
+    ]
 
-    @wraps(command)
-    def run(verbose: bool, **arguments: object) -> None:
-        _trace(verbose)
-        command(**arguments)
+    def run(**arguments: Any) -> None:
+        options = {one.name: arguments.pop(one.name) for one in shared}
+        _trace(options.pop("verbose"))
+        Invocation(**options).run(lambda cli: command(cli, **arguments))
 
-    signature = inspect.signature(command)
-    extra = inspect.Parameter(
-        "verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=VerboseOption
-    )
-    run.__signature__ = signature.replace(parameters=[*signature.parameters.values(), extra])  # type: ignore[attr-defined]
-    run.__annotations__ = {**command.__annotations__, "verbose": VerboseOption}
+    run.__doc__ = command.__doc__
+    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    run.__annotations__ = {one.name: one.annotation for one in (*own, *shared)}
     return run
 
 
 def _trace(verbose: bool) -> None:
     if verbose:
-        from dflashctl.views.trace import show_remote_commands
+        from dflashctl.views.console import show_remote_commands
 
         show_remote_commands()

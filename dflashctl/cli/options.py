@@ -1,7 +1,7 @@
 """The options that several commands take, and their completion in a shell."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,7 +18,7 @@ def complete_host(context: typer.Context, incomplete: str) -> list[str]:
 
 
 def complete_tag(context: typer.Context, incomplete: str) -> list[str]:
-    """Those that commands on this machine have seen. A Tab never waits for a host."""
+    """Complete the tags that earlier commands on this machine saw, without asking a host."""
     from dflashctl.config.load import Inventory
     from dflashctl.project.tags import known_tags
 
@@ -34,34 +34,34 @@ def _config(context: typer.Context) -> Path | None:
     return Path(named) if named else None
 
 
-def tag_option(help: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        "--tag", "-t", metavar="TAG", help=help, autocompletion=complete_tag
-    )
-    return option
+def flag(name: str, help: str, *aliases: str) -> Any:
+    """Declare an option that takes no value."""
+    return typer.Option(name, *aliases, help=help)
 
 
-HostOption = Annotated[
-    str | None,
-    typer.Option(
-        "--host",
-        "-H",
-        metavar="NAME",
-        help="A host or group. Else DFLASHCTL_HOST, else `default`.",
-        autocompletion=complete_host,
-    ),
-]
-ConfigOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", help="Else DFLASHCTL_CONFIG, else the nearest hosts.yaml."),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]
-TagOption = Annotated[str | None, tag_option("Else that of the latest run.")]
-NowOption = Annotated[bool, typer.Option("--now", help="Kill it, with no wait for a checkpoint.")]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only list what would change.")]
+def tag_option(help: str) -> Any:
+    return typer.Option("--tag", "-t", metavar="TAG", help=help, autocompletion=complete_tag)
+
+
+def host_option(help: str) -> Any:
+    return typer.Option("--host", "-H", metavar="NAME", help=help, autocompletion=complete_host)
+
+
+def release_argument(metavar: str, default: str) -> Any:
+    help = f"A release id, the start of one, or a tag that ran it. Default: {default}."
+    return typer.Argument(metavar=metavar, help=help, autocompletion=complete_tag)
+
+
+_HOST = "The host or group. Default: DFLASHCTL_HOST, then `default` in hosts.yaml."
+_CONFIG = "The settings file. Default: DFLASHCTL_CONFIG, then the nearest hosts.yaml."
+HostOption = Annotated[str | None, host_option(_HOST)]
+ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help=_CONFIG)]
+JsonOption = Annotated[bool, flag("--json", "Print the result as JSON.")]
+VerboseOption = Annotated[bool, flag("--verbose", "Show each remote command on stderr.", "-v")]
+TagOption = Annotated[str | None, tag_option("The run's tag. Default: the latest run's.")]
+NowOption = Annotated[bool, flag("--now", "Kill the running job without waiting for it to save.")]
+DryRunOption = Annotated[bool, flag("--dry-run", "List what would change, and change nothing.")]
+StrictOption = Annotated[bool, flag("--strict", "Treat the checks' warnings as errors.")]
 LimitOption = Annotated[
-    int, typer.Option("--limit", "-n", metavar="N", min=1, max=100_000, help="The newest N.")
-]
-VerboseOption = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Show each remote command, on stderr.")
+    int, typer.Option("--limit", "-n", metavar="N", min=1, max=100_000, help="Show the newest N.")
 ]

@@ -1,35 +1,32 @@
-"""`pull`."""
+"""`dflashctl pull`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dflashctl.cli.common import opened, report
-from dflashctl.cli.options import ConfigOption, HostOption, JsonOption, TagOption
+from dflashctl.cli.invocation import Invocation
+from dflashctl.cli.options import TagOption, flag
+
+_PATHS = "Files, folders or quoted globs in the tag's folder. Default: all that the job wrote."
 
 
 def pull(
-    paths: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[PATH]...",
-            help="Files, folders or quoted globs in the tag's folder. Else all that the job wrote.",
-        ),
-    ] = None,
+    cli: Invocation,
+    paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help=_PATHS)] = None,
     tag: TagOption = None,
     to: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Else outputs/<tag>/ in the project.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The local folder. Default: the project's outputs/<tag>/."
+        ),
     ] = None,
-    log: Annotated[bool, typer.Option("--log", help="Fetch the tag's log.")] = False,
-    host: HostOption = None,
-    config: ConfigOption = None,
-    as_json: JsonOption = False,
+    log: Annotated[bool, flag("--log", "Download the tag's log.")] = False,
 ) -> None:
-    """Fetch a tag's outputs: verified, resumable, and only what is not here yet."""
-    with opened(host, config, as_json, "pull again to go on from here") as client:
-        from dflashctl.views.pull import bars, pulled
+    """Download a tag's outputs. It verifies each file, resumes, and skips files you have."""
+    from dflashctl.views.pull import bars, pulled
 
-        with bars() as on_progress:
-            result = client.pull(paths or (), tag=tag, to=to, log=log, on_progress=on_progress)
-        report(client, as_json, result, pulled)
+    cli.after_ctrl_c = "pull again to go on from here"
+    with bars() as on_progress:
+        result = cli.client.pull(paths or (), tag=tag, to=to, log=log, on_progress=on_progress)
+    cli.show(result, pulled)

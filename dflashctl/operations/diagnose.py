@@ -46,7 +46,7 @@ class _Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
-def of_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
+def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
     """`-` is stdin. A host's settings, if there are any, give the pattern and the secrets."""
     analyzer = LogAnalyzer()
     if config:

@@ -1,12 +1,15 @@
 """The two output streams. Text from users and hosts is never read as markup or control codes."""
 
 import json
+import logging
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
+from rich import box
 from rich.console import Console, RenderableType
 from rich.segment import Segments
+from rich.table import Table
 from rich.text import Text
 
 from dflashctl.agent.common.errors import DflashctlError
@@ -74,3 +77,27 @@ def confirm(reason: str) -> bool:
         return err.input(Text("Stop it and launch? [y/N] ")).strip().lower() in ("y", "yes")
     except EOFError:
         return False
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+def show_remote_commands() -> None:
+    """Turn on -v, which prints the log of remote commands as notices."""
+    logger = logging.getLogger("dflashctl")
+    logger.handlers = [_Notices()]
+    logger.setLevel(logging.DEBUG)
+
+
+def table(headings: Iterable[str], figures: Container[str], folding: Container[str]) -> Table:
+    rows = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        rows.add_column(
+            heading,
+            justify="right" if heading in figures else "left",
+            no_wrap=heading not in folding,
+            overflow="fold",
+        )
+    return rows

@@ -8,7 +8,7 @@ from dflashctl.agent.common.text import count, size
 from dflashctl.operations.check import Checked
 from dflashctl.operations.deploy import Deployed
 from dflashctl.project.checks.faults import Fault
-from dflashctl.views.console import first_lines, plain
+from dflashctl.views.console import err, first_lines, notice, plain, show
 
 _MAX_PATHS = 20
 _MAX_WARNINGS = 10
@@ -55,11 +55,13 @@ def commit(git: GitState | None) -> str:
     return " ".join(filter(None, [git["commit"][:7], git["branch"]])) + ", dirty" * git["dirty"]
 
 
-def warnings(found: list[Fault], every: bool = False) -> list[Text]:
-    rows = [fault(one) for one in (found if every else found[:_MAX_WARNINGS])]
-    if rest := len(found) - len(rows):
-        rows.append(Text(f"and {count(rest, 'more warning')}: `dflashctl check` lists all", "dim"))
-    return rows
+def show_faults(found: list[Fault], every: bool = False) -> None:
+    """Print the checks' errors or warnings on stderr: the first ten, unless `every` is set."""
+    shown = found if every else found[:_MAX_WARNINGS]
+    for one in shown:
+        show(_fault(one), err)
+    if rest := len(found) - len(shown):
+        notice(f"and {count(rest, 'more warning')}: `dflashctl check` lists all")
 
 
 def _paths(result: Deployed | RolledBack, every: bool) -> list[Text]:
@@ -68,7 +70,7 @@ def _paths(result: Deployed | RolledBack, every: bool) -> list[Text]:
     return first_lines(rows, len(rows) if every else _MAX_PATHS)
 
 
-def fault(found: Fault) -> Text:
+def _fault(found: Fault) -> Text:
     text = plain(f"{found['file']}:{found['line']}: ", "bold")
     if found["severity"] == "warning":
         text += Text("warning: ", "yellow")

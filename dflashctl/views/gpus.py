@@ -34,12 +34,6 @@ def gpu_report(report: GpuReport) -> RenderableType:
     return Group(table, *below, *warnings)
 
 
-def gpu_reports(reports: dict[str, GpuReport]) -> RenderableType:
-    """Those of a group."""
-    parts = ((plain(f"{host}:", "bold"), gpu_report(one)) for host, one in reports.items())
-    return Group(*(part for pair in parts for part in pair))
-
-
 def gpu_lines(report: GpuReport) -> list[Text]:
     """One line for each card and each warning, for where lines are scarce."""
     gpus = [_cells(gpu, bar=10 if out.width >= 100 else 6) for gpu in report["gpus"]]

@@ -10,9 +10,8 @@ from rich.text import Text
 from dflashctl.agent.common.messages import ReleaseInfo
 from dflashctl.agent.common.text import size, some
 from dflashctl.operations.diff import Difference, FileChange
-from dflashctl.views.console import plain
+from dflashctl.views.console import plain, table
 from dflashctl.views.deploy import commit
-from dflashctl.views.tables import table
 
 _STYLES = {"+++": "bold", "---": "bold", "@@": "cyan", "+": "green", "-": "red"}
 

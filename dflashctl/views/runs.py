@@ -8,9 +8,8 @@ from rich.text import Text
 from dflashctl.agent.common.messages import RunStatus
 from dflashctl.agent.common.text import count, duration
 from dflashctl.agent.logs.failures import errors_in
-from dflashctl.views.console import plain
+from dflashctl.views.console import plain, table
 from dflashctl.views.status import state_text
-from dflashctl.views.tables import table
 
 
 def run_table(runs: list[RunStatus]) -> RenderableType:

@@ -7,20 +7,11 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.messages import Terminal, TerminalSize
 
 
 def on_a_terminal() -> bool:
     return sys.platform != "win32" and all(map(os.isatty, (0, 1, 2)))
-
-
-def require_a_terminal(command: str) -> None:
-    if not on_a_terminal():
-        raise UsageError(
-            f"`{command}` needs a Unix terminal",
-            "in a script or on Windows, use: dflashctl exec -- COMMAND",
-        )
 
 
 class OwnStreams:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.operations.diagnose import of_file
+from dflashctl.operations.diagnose import diagnose_file
 from tests.unit.agent.logs.test_diagnosis import FX, crash, steps
 
 
@@ -26,7 +26,7 @@ from tests.unit.agent.logs.test_diagnosis import FX, crash, steps
 )
 def test_a_file_as_people_save_it(tmp_path, save):
     (tmp_path / "log").write_bytes(save(steps(1, 3) + "café\n" + crash(FX, thread="drafter-1")))
-    result = of_file(tmp_path / "log")
+    result = diagnose_file(tmp_path / "log")
     assert [(f["id"], f["thread"], f["line"]) for f in result["findings"]] == [
         ("fx-trace-race", "drafter-1", 5)
     ]
@@ -41,7 +41,7 @@ def test_what_is_no_log_is_refused(tmp_path, content, said):
     if content:
         (tmp_path / "log").write_bytes(content)
     with pytest.raises(UsageError, match=said):
-        of_file(tmp_path / "log")
+        diagnose_file(tmp_path / "log")
 
 
 def test_the_command_needs_no_hosts_yaml_and_reads_stdin(tmp_path):

@@ -10,7 +10,7 @@ from dflashctl.agent.logs.analyzer import FileAnalyzer, LogAnalyzer
 from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.failures import IN_THE_LOG
 from dflashctl.agent.logs.finding_text import paragraphs
-from dflashctl.operations.diagnose import of_file
+from dflashctl.operations.diagnose import diagnose_file
 
 FX = "RuntimeError: Detected that you are using FX to symbolically trace a dynamo-optimized code."
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
@@ -300,4 +300,4 @@ def test_the_supervisor_a_command_and_a_file_agree(tmp_path_factory, parts, cuts
         analyzer = FileAnalyzer(lambda: log, snapshot)
         analyzer.catch_up()
         snapshot = json.loads(json.dumps(analyzer.snapshot()))
-    assert diagnose(analyzer) == of_file(log)["findings"]
+    assert diagnose(analyzer) == diagnose_file(log)["findings"]

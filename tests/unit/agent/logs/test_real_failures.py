@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dflashctl.operations.diagnose import of_file
+from dflashctl.operations.diagnose import diagnose_file
 
 # Each is a function of provoke.py, and begins with the id that it must get.
 NAMES = [
@@ -32,5 +32,5 @@ def test_each_real_failure_gets_its_name(tmp_path):
     for name in NAMES:
         log = tmp_path / f"{name}.log"
         assert log.read_text()
-        first[name] = next((found["id"] for found in of_file(log)["findings"]), "nothing")
+        first[name] = next((found["id"] for found in diagnose_file(log)["findings"]), "nothing")
     assert first == {name: name.partition("__")[0].replace("_", "-") for name in NAMES}
