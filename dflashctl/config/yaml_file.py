@@ -3,12 +3,13 @@
 PyYAML's own typing reads `no` as false and `010` as 8, and lets a duplicate key win silently.
 """
 
+import json
 from pathlib import Path
 
 import yaml
 
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.config.text_file import read_at_most, wide_encoding
+from dflashctl.config.text_file import read_at_most
 
 Location = tuple[str | int, ...]
 
@@ -51,7 +52,7 @@ class YamlFile:
         hint = "check --config or DFLASHCTL_CONFIG"
         data = read_at_most(MAX_BYTES, self.path, str(self.path), hint)
         try:
-            return data.decode(wide_encoding(data) or "utf-8-sig")
+            return data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise UsageError(f"{self.path}:{line}: this is not UTF-8", "save it as UTF-8") from None

@@ -1,38 +1,33 @@
-"""`diagnose`: of a run on its host, or of a file on this machine by the same reader."""
+"""`diagnose FILE`: read a log on this machine with the same analyzer as a live run."""
 
 import codecs
 import gzip
 import io
+import re
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypedDict
+from typing import TYPE_CHECKING, TypedDict
+
+import charset_normalizer
+import filetype
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.messages import Finding, Progress
 from dflashctl.agent.logs import diagnosis
 from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.reader import CHUNK, pieces_of
-from dflashctl.config.text_file import wide_encoding
 
 if TYPE_CHECKING:
     from dflashctl.config.load import HostConfig
 
-_GZIP = b"\x1f\x8b"
-_PACKED = {
-    b"PK\x03\x04": "a zip archive, as a torch checkpoint is",
-    b"BZh9": "packed with bzip2",
-    b"\xfd7zXZ": "packed with xz",
-    b"\x28\xb5\x2f\xfd": "packed with zstd",
-    b"\x89PNG": "a picture",
-    b"\xff\xd8\xff": "a picture",
-    b"%PDF": "a PDF",
-    b"\x7fELF": "a program",
-    b"{\\rtf": "rich text",
-}
+# Not every type that `filetype` knows: a log may well start with `BM` or `MZ`, or lie in a tar.
+_NOT_LOGS = ("zip", "bz2", "xz", "zst", "png", "jpg", "pdf", "elf", "rtf")
+# The last two stand for text with one-byte ASCII, which is always read as UTF-8, as a live log is.
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_8", "latin_1"]
 
 
 class FileDiagnosis(TypedDict):
@@ -40,10 +35,6 @@ class FileDiagnosis(TypedDict):
     lines: int
     progress: Progress
     findings: list[Finding]
-
-
-class _Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
 
 
 def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
@@ -69,18 +60,17 @@ def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnos
 
 
 def _as_utf8(path: Path) -> Iterator[bytes]:
-    with ExitStack() as stack:
-        raw = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
+    with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as raw:
         assert isinstance(raw, io.BufferedReader)
-        file: _Readable = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+        file = gzip.GzipFile(fileobj=raw) if filetype.guess_extension(raw.peek()) == "gz" else raw
         head = file.read(CHUNK)
+        if kind := filetype.match(head, [filetype.get_type(ext=name) for name in _NOT_LOGS]):
+            message = f"{path} is not a log: its type is {kind.extension}"
+            raise UsageError(message, "name a plain or gzipped text file")
         chunks: Iterator[bytes] = chain([head], iter(lambda: file.read(CHUNK), b""))
-        if encoding := wide_encoding(head):
-            chunks = map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
-        elif kind := next(
-            (kind for start, kind in _PACKED.items() if head.startswith(start)), None
-        ):
-            raise UsageError(
-                f"{path} is {kind}, and not a log", "name a plain or gzipped text file"
-            )
+        # Colour codes, or a character that the cut splits, would count against the right encoding.
+        sample = re.sub(rb"[\x1b\xd8-\xdf]", b" ", head[: min(400, len(head)) // 4 * 4])
+        found = charset_normalizer.from_bytes(sample, threshold=1, cp_isolation=_ENCODINGS).best()
+        if found and found.encoding in _ENCODINGS[:-2]:
+            chunks = map(str.encode, codecs.iterdecode(chunks, found.encoding, "replace"))
         yield from chunks

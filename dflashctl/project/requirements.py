@@ -3,20 +3,22 @@
 pip runs on the host before any deploy, so nothing that is handed to it may lead to a local file.
 """
 
+import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.text import some
-from dflashctl.config.text_file import read_at_most, wide_encoding
+from dflashctl.config.text_file import read_at_most
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -25,8 +27,6 @@ else:
 
 MAX_BYTES = 10_000_000
 
-_OPTION = re.compile(r"(-[a-zA-Z]|--[a-z-]+)[\s=]*(.*)")
-_LONG = {"-r": "--requirement", "-c": "--constraint", "-e": "--editable", "-f": "--find-links"}
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|file:/|git\+|\$\{", re.IGNORECASE)
 _THE_PROJECT = re.compile(r"(?:file:)?\.[/\\]?\s*(?:\[([^\]]*)\])?")
 _LOCAL = re.compile(
@@ -80,32 +80,28 @@ class _Reader:
         if (real, id(into)) in self._done:
             return
         self._done.add((real, id(into)))
-        for number, line in _logical_lines(self._read(path)):
+        for number, line in (one for one in preprocess(self._read(path)) if type(one) is TextLine):
             where = f"{self._name(path)}:{number}"
-            option = _OPTION.fullmatch(line)
-            flag = _LONG.get(option[1], option[1]) if option else ""
-            value = option[2].strip("\"'") if option else line
-            if flag in ("--requirement", "--constraint") and not _URL.match(value):
-                included = path.parent / value.replace("\\", "/")
-                if not included.is_file():
-                    raise UsageError(f"{where}: there is no file {value}", "correct that line")
-                target = self.found.constraints if flag == "--constraint" else into
-                self.add_file(included, target, (*parents, real))
-            elif flag in ("", "--editable") and (own := _THE_PROJECT.fullmatch(value)):
+            # pip would take the backslashes of a Windows path for escapes.
+            wanted, options, rest = _parse_line(line.replace("\\", "/"))
+            wanted = " ".join([*options.editables, *rest]) if options.editables else wanted
+            files = options.requirements + options.constraints
+            included = " ".join([*files, *rest]).removeprefix("=") if files else ""
+            if included and not _URL.match(included):
+                if not (path.parent / included).is_file():
+                    raise UsageError(f"{where}: there is no file {included}", "correct that line")
+                target = into if options.requirements else self.found.constraints
+                self.add_file(path.parent / included, target, (*parents, real))
+            elif own := _THE_PROJECT.fullmatch(wanted):
                 self._add_own(where, re.findall(r"[\w.-]+", own[1] or ""), into)
-            elif flag in ("", "--editable", "--find-links") and _is_local(value, bool(flag)):
-                raise UsageError(
-                    f"{where}: {value} is a path on this machine, and pip runs on the host",
-                    "name it by a URL or by its absolute path on the host; "
-                    "or let `deploy` send its code, and list its dependencies here",
-                )
-            elif flag in ("--editable", "--requirement"):
-                # Editable, pip would clone it into the folder that it happens to run in.
-                into.append(value if flag == "--editable" else f"-r {value}")
             else:
-                if not option and not _URL.search(line) and not line.startswith("/"):
-                    _parse(re.split(r"\s+--", line)[0], where)
-                into.append(line)
+                _refuse_local(where, wanted, [*options.editables, *options.find_links])
+                if wanted and not _URL.search(line) and not wanted.startswith("/"):
+                    _parse(wanted, where)
+                if options.requirements:
+                    line = f"-r {included}"
+                # An editable one would be cloned into whichever folder pip runs in.
+                into.append(wanted if options.editables else line)
 
     def add_project(self, path: Path, extras: Sequence[str], into: list[str]) -> None:
         where = self._name(path)
@@ -176,35 +172,36 @@ class _Reader:
         name = self._name(path)
         data = read_at_most(MAX_BYTES, path, name, "check --from and --extra")
         # In an older encoding, what is not ASCII is most likely in a comment.
-        text = data.decode(wide_encoding(data) or "utf-8-sig", errors="replace")
+        text = data.decode(json.detect_encoding(data), errors="replace")
         if "\0" in text:
             raise UsageError(f"{name} is not text", "save it as UTF-8")
         if name not in self.found.sources:
             self.found.sources.append(name)
-        return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+        # What editors, `cat` and pasting leave behind, and pip would trip over.
+        text = re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+        return re.sub(r"(?m)\\ +(#.*)?$", r"\\", re.sub(r"[^\S\n]", " ", text))
 
     def _name(self, path: Path) -> str:
         path = Path(os.path.abspath(path))
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
 
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Without comments, and joined where one ends in a backslash."""
-    start, pending = 0, ""
-    for number, line in enumerate([*text.split("\n"), ""], 1):
-        line = re.sub(r"(^|\s)#.*", "", line.replace("\ufeff", "").replace("\xa0", " ")).rstrip()
-        start = start if pending else number
-        pending += line.removesuffix("\\")
-        if not line.endswith("\\"):
-            if pending.strip():
-                yield start, pending.strip()
-            pending = ""
+def _parse_line(line: str) -> Any:
+    """Split a line as pip does. An option that only a newer pip knows is left to the host's."""
+    try:
+        return get_line_parser()(line)
+    except (OptionParsingError, ValueError):
+        return _parse_line(line.rpartition(" --")[0])
 
 
-def _is_local(value: str, must_be_a_place: bool) -> bool:
-    if _URL.match(value) or value.startswith("/"):
-        return False
-    return must_be_a_place or bool(_LOCAL.match(value))
+def _refuse_local(where: str, requirement: str, locations: list[str]) -> None:
+    for value in [*locations, requirement] if _LOCAL.match(requirement) else locations:
+        if not _URL.match(value) and not value.startswith("/"):
+            raise UsageError(
+                f"{where}: {value} is a path on this machine, and pip runs on the host",
+                "name it by a URL or by its absolute path on the host; "
+                "or let `deploy` send its code, and list its dependencies here",
+            )
 
 
 def _parse(line: str, where: str) -> Requirement:

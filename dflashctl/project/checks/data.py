@@ -1,6 +1,5 @@
 """Files that are not code: YAML and JSON that do not parse, secrets, and weights."""
 
-import codecs
 import json
 import re
 
@@ -84,5 +83,4 @@ def check_weights(path: str, size: int) -> Fault | None:
 
 
 def _utf8(source: bytes) -> bytes:
-    wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return source.decode("utf-16", "replace").encode() if wide else source
+    return source.decode(json.detect_encoding(source), "replace").encode()

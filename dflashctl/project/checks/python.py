@@ -2,7 +2,7 @@
 
 import ast
 import builtins
-import codecs
+import json
 import re
 import symtable
 import sys
@@ -42,7 +42,7 @@ def check_python(path: str, source: bytes) -> Fault | None:
     def error(line: int, message: str, column: int | None = None) -> Fault:
         return fault("syntax", path, message, source, line, column, certain=True)
 
-    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if json.detect_encoding(source) in ("utf-16", "utf-32"):
         return {**error(1, "it is saved as UTF-16, and Python needs UTF-8"), "text": ""}
     if b"\0" in source:
         return error(line_at(source, source.index(b"\0")), "it holds a NUL byte")

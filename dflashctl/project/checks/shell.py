@@ -1,6 +1,7 @@
 """One shell script: its line ends, and what `bash -n` says."""
 
 import codecs
+import json
 import re
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ def is_shell(path: str, head: bytes) -> bool:
 
 
 def check_shell(path: str, source: bytes) -> Fault | None:
-    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if json.detect_encoding(source) in ("utf-16", "utf-32"):
         return fault("shell-syntax", path, "it is saved as UTF-16: save it as UTF-8", certain=True)
     if b"\r\n" in source and b"\0" not in source:
         message = "its lines end in CRLF, which bash takes for a letter: save it with LF"

@@ -1,7 +1,9 @@
 """`diagnose FILE`."""
 
+import bz2
 import gzip
 import json
+import lzma
 import subprocess
 import sys
 
@@ -21,6 +23,14 @@ from tests.unit.agent.logs.test_diagnosis import FX, crash, steps
         lambda text: text.encode("utf-32"),
         lambda text: text.rstrip().encode("cp1252"),
         lambda text: text.replace("using FX", "using\xa0FX").encode(),
+        lambda text: text.encode("utf-16-le"),
+        lambda text: f"🚀 {text}".encode("utf-16-le"),
+        lambda text: ("\x1b[31m╭\x1b[0m" * 30 + text).encode("utf-16-be"),
+        lambda text: ("🚀" * 200 + text).encode("utf-16"),
+        lambda text: bytes(5001) + text.encode(),  # as logrotate's copytruncate leaves it
+        lambda text: f"BM25 {text}".encode(),  # which starts as a bitmap does
+        lambda text: b"MZ caf\xe9 " + text.encode(),
+        lambda text: gzip.compress(text.encode("utf-16")),
         lambda text: gzip.compress(text.encode()),
     ],
 )
@@ -35,7 +45,14 @@ def test_a_file_as_people_save_it(tmp_path, save):
 
 @pytest.mark.parametrize(
     ("content", "said"),
-    [(None, "No such file"), (b"PK\x03\x04", "zip archive"), (b"\x1f\x8bcut", "cannot read")],
+    [
+        (None, "No such file"),
+        (b"PK\x03\x04", "its type is zip"),
+        (bz2.compress(b"step=1", 1), "its type is bz2"),
+        (lzma.compress(b"step=1"), "its type is xz"),
+        (b"{\\rtf1 step=1}", "its type is rtf"),
+        (gzip.compress(b"step=1")[:-9], "cannot read"),
+    ],
 )
 def test_what_is_no_log_is_refused(tmp_path, content, said):
     if content:

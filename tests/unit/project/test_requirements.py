@@ -32,13 +32,31 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]
+)
 def test_a_file_as_people_save_it(read, encoding, end):
     found = read({"requirements.txt": TEXT.replace("\n", end).encode(encoding)})
     assert found.lines == ["--pre", "torch>=2.11", "idna==3.7   --hash=sha256:ab"]
     assert read(
         {"requirements.txt": "-e .", "pyproject.toml": PYPROJECT.encode(encoding)}
     ).lines == ["numpy"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a==1\t--hash=sha256:ab", ["a==1 --hash=sha256:ab"]),
+        ("a==1 \\ # why\n--hash=sha256:ab", ["a==1 --hash=sha256:ab"]),
+        ("\ufeffa\xa0==\xa01\n\ufeffb # c\x85 d\x1a", ["a == 1", "b"]),
+        ("-r=my file.txt", ["included"]),
+        ("-e . [train] --config-settings editable_mode=compat", ["numpy", "torch"]),
+        ("a --config-settings x=y", ["a --config-settings x=y"]),
+    ],
+)
+def test_lines_as_people_type_them(read, text, expected):
+    files = {"requirements.txt": text, "my file.txt": "included", "pyproject.toml": PYPROJECT}
+    assert read(files).lines[:2] == expected
 
 
 def test_includes_start_at_the_file_that_names_them(read):
