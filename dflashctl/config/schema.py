@@ -1,4 +1,4 @@
-"""The JSON Schema of hosts.yaml, for editors. `python -m dflashctl.config.schema` rewrites it.
+"""The JSON Schema of hosts.yaml, for editors. docs/generate.py writes it to its file.
 
 An editor types YAML's scalars, and the loader reads all of them as text. So where pydantic's schema
 has one type, this one has each that the loader would take.
@@ -8,6 +8,7 @@ import ast
 import inspect
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,26 @@ _Schema = dict[str, Any]
 _SCALAR = ["string", "number", "boolean"]
 _TRUTHS = ("true", "false", "yes", "no", "on", "off", "t", "f", "y", "n", "1", "0")
 _DURATION = r"^\s*[0-9]+(\.[0-9]+)?\s*[smhdSMHD]?\s*$"
+_LINK = re.compile(r"\[([^][]+)\]\([^)]+\)")
 _VARIABLE = "^[A-Za-z_][A-Za-z0-9_]*$"
+
+
+def descriptions(links: bool = False) -> dict[str, str]:
+    """Return each setting's docstring on one line, with its Markdown links or without them."""
+    # pydantic's `use_attribute_docstrings` would parse the source at the start of every command.
+    body = ast.parse(inspect.getsource(Settings)).body[0].body  # type: ignore[attr-defined]
+    texts = {
+        ast.unparse(field.target): " ".join(docstring.value.value.split())
+        for field, docstring in itertools.pairwise(body)
+        if isinstance(field, ast.AnnAssign)
+    }
+    return texts if links else {name: _LINK.sub(r"\1", text) for name, text in texts.items()}
 
 
 def schema() -> _Schema:
     generated = Settings.model_json_schema()["properties"]
-    # Not by `use_attribute_docstrings`, which would parse the source at every command's start.
-    [settings_class] = ast.parse(inspect.getsource(Settings)).body
-    for field, docstring in itertools.pairwise(settings_class.body):  # type: ignore[attr-defined]
-        if isinstance(field, ast.AnnAssign):
-            generated[ast.unparse(field.target)]["description"] = docstring.value.value
+    for name, text in descriptions().items():
+        generated[name]["description"] = text
     settings = {name: _setting(strict) for name, strict in generated.items()}
     settings["env"]["propertyNames"] = {"pattern": _VARIABLE}
     settings["env"]["additionalProperties"] = {"type": [*_SCALAR, "null"]}
@@ -108,7 +119,3 @@ def _any_case(words: list[str] | tuple[str, ...]) -> str:
     """JSON Schema's patterns have no flags."""
     spelled = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in words)
     return f"^({'|'.join(spelled)})$"
-
-
-if __name__ == "__main__":
-    SCHEMA_FILE.write_bytes(schema_text().encode())

@@ -79,67 +79,81 @@ _EnvValue = Annotated[
 
 
 class Settings(BaseModel):
-    """What may stand at the top of the file, or under one host. Editors show the docstrings."""
+    """The keys that may stand at the top of the file or under a host.
+
+    Each docstring is the only description of its key. The schema, the table in docs/hosts.md and
+    the comments that `init` writes are made from it.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     ssh: Annotated[str, AfterValidator(_destination)] | None = None
-    """[user@]host[:port], or an alias from the ssh config."""
+    """The machine to connect to, as `[user@]host[:port]` or an alias from your ssh config.
+    Default: this machine."""
     container: Annotated[int, Field(ge=100, le=999_999_999)] | None = None
-    """The Proxmox container's id."""
+    """The id of the Proxmox container that runs the job. Default: no container."""
     ssh_config: _Text | None = None
-    """Another ssh config file, as ssh -F takes."""
+    """The ssh config file, as for `ssh -F`. Default: `~/.ssh/config`."""
     transport: Annotated[Literal["auto", "openssh", "fabric"], _AnyCase] = "auto"
-    """Your own OpenSSH, or fabric and paramiko."""
+    """The [ssh implementation](#ssh): `openssh` or `fabric`. Default: `auto`."""
     password: Annotated[str, AfterValidator(_password)] | None = None
-    """${NAME}: the ssh password, from the environment."""
+    """The ssh password, written as `${NAME}`. Default: ask on the terminal if needed."""
     sudo: bool = False
-    """Run pct through sudo -n."""
+    """Run `pct` through `sudo -n`. Default: false."""
     connect_timeout: Annotated[_Duration, Field(gt=0)] = 10
-    """Seconds, or 90s, 8m, 2h."""
+    """How long ssh may take to connect. Default: 10 seconds."""
     workspace: _Text | None = None
-    """The host's folder for releases, tags and logs."""
+    """The host's folder for releases, tag folders, logs and records. Default: by kind of host."""
     python: _Text | None = None
-    """The job's interpreter."""
+    """The job's interpreter. Its folder comes first on the job's PATH, and it runs the agent if
+    `python3` is missing or too old. Default: `python3`, or locally the one that runs dflashctl."""
     project: _Text | None = None
-    """The name that a workspace records."""
+    """The project's name. A workspace refuses other projects. Default: the root folder's name."""
     files: _Texts | None = None
-    """The files, folders and globs of a release."""
+    """The [files, folders and globs](#what-a-release-holds) to deploy.
+    Default: all that git does not ignore."""
     exclude: _Texts = []
-    """Patterns to leave out, as in a .gitignore."""
+    """Files to leave out of a release, as `.gitignore` patterns. Default: none."""
     links: Annotated[dict[_LinkName, _Text], AfterValidator(_unnested)] = {}
-    """Names in each tag's folder, with paths on the host."""
+    """Symlinks from each tag's folder to existing host paths, as in `data: /data`.
+    Default: none."""
     transfer: Annotated[Literal["push", "stream"], _AnyCase] = "push"
-    """push: by scp and pct push. stream: through pct exec."""
+    """How a deploy reaches a container: `push` uses scp and `pct push`, and `stream` uses
+    `pct exec` and stores nothing on the Proxmox host. Other hosts always stream.
+    Default: `push`."""
     copy_to: _Text | None = None
-    """A folder where launch also places the release."""
+    """A folder that also gets the release, for start scripts with fixed paths. Default: none."""
     command: _Text | None = None
-    """A bash command line, run in the tag's folder."""
+    """The job's bash command line. It runs in the tag's folder with `pipefail`. Default: none."""
     env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
-    """The job's variables. ${NAME} comes from the laptop."""
+    """The job's [variables](#variables). `${NAME}` is read from your shell at launch, and is
+    kept secret. Default: none."""
     session: Annotated[str, AfterValidator(parse_session)] = "train"
-    """The tmux session."""
+    """The tmux session's name, in letters, digits, `_` and `-`. Default: `train`."""
     clear: Annotated[_Texts, AfterValidator(_literal_folders)] | None = None
-    """Folders that launch removes."""
+    """Folders that `launch` [clears](commands.md#launch), with no variables or globs.
+    Default: only the files that Inductor and Triton wrote in the job's compile cache."""
     stop_timeout: _Duration = 60
-    """The time between SIGTERM and SIGKILL."""
+    """How long a job has to save between SIGTERM and SIGKILL. Default: 60 seconds."""
     stall_after: Annotated[_Duration, Field(gt=0)] | None = None
-    """The time without progress that is a stall."""
+    """How long without progress is a [stall](verdicts.md#stalls). Default: learned from the run."""
     progress_pattern: Annotated[_Text, AfterValidator(parse_progress_pattern)] | None = None
-    """A regular expression for progress lines."""
+    """A regular expression for [progress lines](verdicts.md#progress). Default: common formats."""
     restarts: Annotated[int, Field(ge=0, le=10_000)] = 0
-    """How many automatic restarts a run may have."""
+    """How many [automatic restarts](restarts.md#restarts) a run may have. Default: 0."""
     on_unhealthy: Annotated[Literal["keep", "stop", "restart"], _AnyCase] | None = None
-    """What happens to a degraded or stalled run."""
+    """Whether to [`keep`, `stop` or `restart`](restarts.md#on_unhealthy) a degraded or stalled
+    run. Default: `restart` if `restarts` is set, otherwise `keep`."""
     notify: _Text | None = None
-    """A command line that gets each verdict as JSON."""
+    """A bash command line that [gets each verdict](restarts.md#notify) as JSON. Default: none."""
     python_hook: bool = True
-    """Load the hook for stacks and dead threads."""
+    """Load [the hook](verdicts.md#the-hook) that reports stacks and dead threads. Default: true."""
     unchecked: _Texts = []
-    """Patterns of files that no check reads."""
+    """Files that [the checks](checks.md) skip, as `.gitignore` patterns. Default: none."""
     keep_releases: Annotated[int, Field(ge=1)] = 20
-    """How many releases to keep, beside those of runs."""
+    """How many releases [to keep](history.md#pruning) besides those that runs use. Default: 20."""
     keep_runs: Annotated[int, Field(ge=1)] | None = None
-    """How many runs to keep the records of."""
+    """How many runs stay on record. Default: all."""
     address: Annotated[str, AfterValidator(_address)] | None = None
-    """Where the other members of a group reach this host."""
+    """Where a [group](groups.md#launch) reaches its first member, as a name or an IPv4 address.
+    Default: discovered."""

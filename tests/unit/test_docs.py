@@ -5,16 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from dflashctl.cli.reference import page
+from docs.generate import generated_files
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
-def test_the_reference_is_current():
-    assert (ROOT / "docs/reference.md").read_text() == page(), (
-        "run: python -m dflashctl.cli.reference >docs/reference.md"
-    )
+def test_the_generated_files_are_current():
+    files = generated_files()
+    stale = [path.name for path, text in files.items() if path.read_text() != text]
+    assert not stale, "run: python docs/generate.py"
+    assert "| `keep_runs` | How many runs" in files[ROOT / "docs/hosts.md"]
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)

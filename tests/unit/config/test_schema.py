@@ -11,7 +11,7 @@ from jsonschema import Draft7Validator
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.load import load_host
-from dflashctl.config.schema import SCHEMA_FILE, schema_text
+from dflashctl.config.schema import SCHEMA_FILE
 from dflashctl.config.settings import Settings
 from dflashctl.config.template import hosts_yaml
 
@@ -39,11 +39,10 @@ def loads(path, text):
     return True
 
 
-def test_the_shipped_schema_is_current():
+def test_the_shipped_schema_is_valid_and_describes_every_setting():
     Draft7Validator.check_schema(SCHEMA)
-    assert SCHEMA_FILE.read_text() == schema_text(), "run: python -m dflashctl.config.schema"
     for name in Settings.model_fields:
-        assert SCHEMA["definitions"][name]["description"].endswith(".")
+        assert SCHEMA["definitions"][name]["description"].count(". Default: ") == 1
 
 
 @pytest.mark.parametrize("line", GOOD + BAD)

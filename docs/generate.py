@@ -1,0 +1,110 @@
+"""Write the files that are made from the code: run `python docs/generate.py` after a change."""
+
+import inspect
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from dflashctl.agent.logs import failures
+from dflashctl.agent.logs.failures import (
+    HARMLESS_IF_AFTER,
+    HARMLESS_IF_BEFORE,
+    SECONDARY_ERRORS,
+    Failure,
+)
+from dflashctl.api import Client, connect
+from dflashctl.cli.app import build_app
+from dflashctl.config.schema import SCHEMA_FILE, descriptions, schema_text
+
+DOCS = Path(__file__).parent
+_GENERATED = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
+
+
+def generated_files() -> dict[Path, str]:
+    """Return what each file should hold. In a page, only the marked parts are generated."""
+    parts = {"commands": _commands(), "python": _python(), "settings": _settings()}
+    parts |= {"log": _failures(failures.IN_THE_LOG), "host": _failures(failures.ON_THE_HOST)}
+    parts["signatures"] = _signatures()
+    files = {SCHEMA_FILE: schema_text()}
+    for page in (DOCS / name for name in ("reference.md", "hosts.md", "failures.md")):
+        text = page.read_text("utf-8")
+        files[page] = _GENERATED.sub(lambda found: found[1] + parts[found[2]] + found[3], text)
+    return files
+
+
+def _table(heading: str, rows: Iterable[Iterable[str]]) -> str:
+    lines = [heading, " | ".join("---" for _ in heading.split("|")), *map(" | ".join, rows)]
+    return "".join(f"| {line} |\n" for line in lines)
+
+
+def _settings() -> str:
+    rows = ((f"`{key}`", *text.split(" Default: ")) for key, text in descriptions(True).items())
+    return _table("key | meaning | default", rows)
+
+
+def _failures(table: Iterable[Failure]) -> str:
+    def row(one: Failure) -> tuple[str, ...]:
+        if one.role == "warning":
+            return f"`{one.id}` (warning)", one.meaning, one.advice, ""
+        return f"`{one.id}`", one.meaning, one.advice, one.restart.replace("freed", "once freed")
+
+    return _table("id | meaning | next step | restarted", map(row, table))
+
+
+def _signatures() -> str:
+    texts = {f"`{one.id}`": one.signatures for one in failures.IN_THE_LOG if one.signatures}
+    texts["Reports another process's death, so shown only if nothing else is"] = SECONDARY_ERRORS
+    texts["Makes the error that follows it harmless"] = HARMLESS_IF_BEFORE
+    texts["Makes the error just before it harmless"] = HARMLESS_IF_AFTER
+    quoted = ((f"`` {t} ``" if "`" in t else f"`{t}`" for t in one) for one in texts.values())
+    return _table("id or effect | any of", zip(texts, map(", ".join, quoted), strict=True))
+
+
+def _commands() -> str:
+    group: Any = typer.main.get_command(build_app())
+    shared = [p for p in group.commands["status"].params if p.name != "tag"]
+    parts = [_table("option | meaning", map(_row, shared))]
+    for name, command in group.commands.items():
+        own = [row for row in map(_row, command.params) if row not in map(_row, shared)]
+        lacking = {one.opts[0] for one in shared} - {one.opts[0] for one in command.params}
+        notes = "".join(f" It has no `{flag}`." for flag in sorted(lacking))
+        parts += [f"## {name}\n", f"{inspect.cleandoc(command.help)}{notes}\n"]
+        parts.append(_table("argument | meaning", own))
+    return "\n".join(parts)
+
+
+def _python() -> str:
+    methods = [m for name, m in vars(Client).items() if name[0] != "_" and inspect.isfunction(m)]
+    signatures = "\n".join(_signature(one) for one in (connect, *methods) if one.__doc__)
+    return f"```python\n{signatures}```\n"
+
+
+def _row(parameter: Any) -> tuple[str, str]:
+    words = parameter.metavar
+    if parameter.param_type_name == "option":
+        value = "" if parameter.is_flag else f" {parameter.metavar or parameter.name.upper()}"
+        words = ", ".join(parameter.opts) + value
+    default = getattr(parameter.default, "value", parameter.default)
+    meaning = re.sub(r"[|<]", r"\\\g<0>", parameter.help)
+    return f"`{words}`", f"{meaning} Default: {default}." if default else meaning
+
+
+def _signature(function: Any) -> str:
+    parameters = [
+        one.replace(
+            annotation=one.empty, default=... if inspect.isfunction(one.default) else one.default
+        )
+        for one in inspect.signature(function).parameters.values()
+        if one.name != "self"
+    ]
+    owner = "" if function is connect else "client."
+    call = f"{owner}{function.__name__}{inspect.Signature(parameters)}".replace("Ellipsis", "...")
+    return f"# {function.__doc__}\n{call}\n"
+
+
+if __name__ == "__main__":
+    for path, content in generated_files().items():
+        path.write_bytes(content.encode())
