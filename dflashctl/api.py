@@ -6,6 +6,7 @@ Each method imports its operation when it runs, so a command loads no other's.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,9 +14,22 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.agent.common.requests import Request, RollbackRequest, RunsQuery, StacksQuery
+from dflashctl.agent.common.requests import (
+    Request,
+    RollbackRequest,
+    RunsQuery,
+    StacksQuery,
+    WatchRequest,
+)
 from dflashctl.config.load import HostConfig, Inventory
-from dflashctl.config.values import parse_duration, parse_gpus, parse_session, parse_tag, parsed
+from dflashctl.config.values import (
+    parse_duration,
+    parse_gpus,
+    parse_pattern,
+    parse_session,
+    parse_tag,
+    parsed,
+)
 from dflashctl.host.connection import Host
 
 if TYPE_CHECKING:
@@ -97,8 +111,9 @@ class Client:
     def check(self, files: Sequence[PathLike] = (), *, strict: bool = False) -> Checked:
         """The checks of `deploy`, with no connection."""
         from dflashctl.operations.check import check
+        from dflashctl.operations.group.releases import check_group
 
-        return check(self.config, _paths(files), self._hosts[0].notice, strict)
+        return self._dispatch(check, check_group, _paths(files), strict)
 
     def deploy(
         self,
@@ -172,10 +187,21 @@ class Client:
     ) -> messages.WatchResult:
         """Follow a run. `on_lines` gets a host and lines. The result has `status` and `reason`."""
         from dflashctl.operations.group.watch import watch_group
-        from dflashctl.operations.watch import watch, watch_request
+        from dflashctl.operations.watch import watch
 
-        request = watch_request(
-            self.config, _tag(tag), _words(grep), lines, until, timeout, once, forever, log
+        if once and forever:
+            raise UsageError("--once and --forever exclude each other", "drop one of them")
+        request = WatchRequest(
+            tag=_tag(tag),
+            log=None if log is None else _words([log])[0],
+            grep=[parsed("--grep", parse_pattern, pattern) or "" for pattern in _words(grep)],
+            lines=_count("lines", lines),
+            until=parsed("--until", parse_pattern, until),
+            timeout=parsed("--timeout", parse_duration, timeout),
+            once=once,
+            forever=forever,
+            progress_pattern=None,
+            resume=None,
         )
         return self._dispatch(watch, watch_group, request, on_lines, on_status)
 
@@ -230,11 +256,13 @@ class Client:
 
     def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
         """One host's runs and queued launches, the newest first."""
-        return self._one.request(requests.RUNS, RunsQuery(tag=_tag(tag), limit=_count(limit)))
+        return self._one.request(
+            requests.RUNS, RunsQuery(tag=_tag(tag), limit=_count("limit", limit))
+        )
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
         """One host's releases, the last to be current first."""
-        return self._one.request(requests.RELEASES, _count(limit))
+        return self._one.request(requests.RELEASES, _count("limit", limit))
 
     def diff(
         self, old: str | None = None, new: str | None = None, *, names_only: bool = False
@@ -268,9 +296,9 @@ class Client:
         """Check each link from the laptop to torch on one host. The result has `fit`."""
         from dflashctl.operations.doctor.checklist import DEFAULT_TIMEOUT, doctor
 
-        return doctor(
-            self._one, on_check, parsed("--patience", parse_duration, patience) or DEFAULT_TIMEOUT
-        )
+        if (timeout := parsed("--patience", parse_duration, patience)) == 0:
+            raise UsageError("--patience must be above 0", "give each probe some time, such as 2m")
+        return doctor(self._one, on_check, timeout or DEFAULT_TIMEOUT)
 
     def plan_setup(
         self,
@@ -355,10 +383,10 @@ def _name(release: object) -> str | None:
     return None if release is None else str(release)
 
 
-def _count(limit: object) -> int:
-    if not isinstance(limit, int) or limit < 0:
-        raise UsageError(f"the limit {limit!r} is not a count", "pass a whole number, such as 20")
-    return limit
+def _count(name: str, value: object) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise UsageError(f"{name}={value!r} is not a count", "pass a whole number, such as 20")
+    return min(value, sys.maxsize)
 
 
 def _words(given: object) -> list[str]:

@@ -9,7 +9,7 @@ from dflashctl.agent.common.errors import UsageError
 T = TypeVar("T")
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_MAX_SECONDS = 1000 * 86400
+_MAX_DAYS = 1000
 
 
 def parsed(flag: str, parse: Callable[[str], T], text: object) -> T | None:
@@ -22,9 +22,11 @@ def parsed(flag: str, parse: Callable[[str], T], text: object) -> T | None:
 
 def parse_duration(text: object) -> float:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([smhd]?)", str(text).strip().lower())
-    if not found or float(found[1]) * _SECONDS[found[2]] > _MAX_SECONDS:
+    if not found:
         raise ValueError(f"{text!r} is not a duration: write seconds, or 90s, 8m or 2h")
-    return float(found[1]) * _SECONDS[found[2]]
+    if (seconds := float(found[1]) * _SECONDS[found[2]]) > _MAX_DAYS * _SECONDS["d"]:
+        raise ValueError(f"{text!r} is over the limit of {_MAX_DAYS:,} days")
+    return seconds
 
 
 def parse_tag(text: str) -> str:

@@ -1,11 +1,12 @@
 """`check`: the local checks of a deploy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
 from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
+from dflashctl.host.connection import Host
 from dflashctl.project.checks.faults import Fault, FaultsFound
 from dflashctl.project.checks.warnings import find_warnings
 from dflashctl.project.scan import Scan, scan
@@ -18,28 +19,22 @@ class Checked(TypedDict):
     warnings: list[Fault]
 
 
-def check(
-    config: HostConfig, paths: Sequence[Path], notice: Callable[[str], None], strict: bool
-) -> Checked:
-    scanned = checked_scan(config, paths, notice, True, strict)
+def check(host: Host, paths: Sequence[Path], strict: bool) -> Checked:
+    scanned = checked_scan(host, paths, True, strict)
     return {
         "files": len(scanned.files),
         "python_files": scanned.python_files,
         "faults": [],
-        "warnings": warnings_on(config, scanned),
+        "warnings": warnings_on(host.config, scanned),
     }
 
 
-def checked_scan(
-    config: HostConfig,
-    paths: Sequence[Path],
-    notice: Callable[[str], None],
-    checks: bool,
-    strict: bool,
-) -> Scan:
+def checked_scan(host: Host, paths: Sequence[Path], checks: bool, strict: bool) -> Scan:
+    """Select and hash the files, and raise FaultsFound if a check refuses one."""
+    config = host.config
     scanned = scan(config, paths)
     for note in scanned.left_out:
-        notice(note)
+        host.notice(note)
     if checks and (faults := scanned.faults or (strict and warnings_on(config, scanned))):
         raise FaultsFound(_masked(config, faults))
     return scanned

@@ -57,7 +57,7 @@ class LocalRelease:
 
     def __init__(self, host: Host, options: DeployOptions) -> None:
         config, self.options = host.config, options
-        scanned = checked_scan(config, options.paths, host.notice, options.checks, options.strict)
+        scanned = checked_scan(host, options.paths, options.checks, options.strict)
         self.files, self.unchecked = scanned.files, sorted(scanned.unchecked)
         self.git = Background(lambda: self._git_state(config.root))
         self.warnings = Background(lambda: warnings_on(config, scanned) if options.checks else [])

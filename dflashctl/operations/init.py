@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypedDict
@@ -140,6 +140,7 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
     if options.recipe:
         bundled = bundled_trainer(options.recipe)
         files |= bundled.files
+        result["notes"] += _notes_on_older_copy(config.root, files)
         name = "requirements.txt"
         theirs = (config.root / "pyproject.toml").exists() or (config.root / name).exists()
         if theirs and _read(config.root / name) != bundled.requirements:
@@ -162,6 +163,16 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
     files |= {SCHEMA_FILE.name: SCHEMA_FILE.read_bytes(), target.name: text.encode()}
     result["next"] = [setup, "dflashctl doctor", "dflashctl launch --deploy --tag first"]
     return files, result
+
+
+def _notes_on_older_copy(root: Path, files: Container[str]) -> Iterator[str]:
+    """Name what an older copy of the trainer leaves behind. It may hold edits, so it stays."""
+    present = sorted(path.relative_to(root).as_posix() for path in root.glob("trainer/**/*.py"))
+    left = [path for path in present if path not in files]
+    if hidden := [path for path in left if f"{path.removesuffix('.py')}/__init__.py" in files]:
+        yield f"a package of the same name now hides {some(hidden)}: move your edits into it"
+    if others := [path for path in left if path not in hidden]:
+        yield f"this version of the trainer has no {some(others)}: delete any that are not yours"
 
 
 def _conflicts(root: Path, files: dict[str, bytes], force: bool) -> list[str]:

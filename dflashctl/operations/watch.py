@@ -2,46 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import HostError, UsageError
+from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.messages import RunStatus, WatchResult
 from dflashctl.agent.common.requests import LogLines, WatchRequest
 from dflashctl.agent.common.text import duration
-from dflashctl.config.load import HostConfig
-from dflashctl.config.values import parse_duration, parse_pattern, parsed
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.reconnect import Backoff
 
 _MAX_OUTAGE = 15 * 60.0
-
-
-def watch_request(
-    config: HostConfig,
-    tag: str | None = None,
-    grep: Sequence[str] = (),
-    lines: int = 15,
-    until: str | None = None,
-    timeout: float | str | None = None,
-    once: bool = False,
-    forever: bool = False,
-    log: str | None = None,
-) -> WatchRequest:
-    if once and forever:
-        raise UsageError("--once and --forever exclude each other", "drop one of them")
-    return {
-        "tag": tag,
-        "log": log,
-        "grep": [parsed("--grep", parse_pattern, pattern) or "" for pattern in grep],
-        "lines": lines,
-        "until": parsed("--until", parse_pattern, until),
-        "timeout": parsed("--timeout", parse_duration, timeout),
-        "once": once,
-        "forever": forever,
-        "progress_pattern": config.settings.progress_pattern,
-        "resume": None,
-    }
 
 
 def watch(
@@ -53,7 +24,7 @@ def watch(
     on_outage: Callable[[HostError], None] = lambda _: None,
 ) -> WatchResult:
     """`abandoned` says that nobody waits for it any more, so a lost connection is final."""
-    request = request.copy()
+    request = {**request, "progress_pattern": host.config.settings.progress_pattern}
     deadline = math.inf if request["timeout"] is None else time.monotonic() + request["timeout"]
     outage: Backoff | None = None
     status: RunStatus | None = None

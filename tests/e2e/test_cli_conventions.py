@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:3[0-8]|9[0-7])[;m]")
 
 
@@ -36,3 +38,11 @@ def test_bash_completes_commands_hosts_and_tags(lab):
         terminal.type(" ")
     terminal.type("\n")
     terminal.expect("train_sweep-1.log")
+
+
+@pytest.mark.parametrize("closed", [">&-", "2>&-", "<&-", "<&- >&- 2>&-"])
+def test_a_closed_stream_is_treated_as_the_null_device(lab, closed):
+    lab.launch("exit:0", flags=["--wait"])
+    lab.cli = ["bash", "-c", f'exec "$@" {closed}', "-", *lab.cli]
+    for command in (["status"], ["status", "--json"], ["watch"], ["exec", "--", "cat"]):
+        assert "Traceback" not in lab.run(*command).err

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -11,6 +12,26 @@ from tests.rig.waiting import wait_for
 
 NAMES = ["NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"]
 LOST_PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.77.0.3]:1"
+# The client stays open, as in a notebook, and so does its agent on the first member.
+LOSE_A_MEMBER = """
+import dflashctl
+from dflashctl.agent.common.requests import REACH_RENDEZVOUS
+from dflashctl.host.connection import Host
+
+def request(host, kind, *arguments, real=Host.request):
+    if kind is REACH_RENDEZVOUS and host.config.name == "b":
+        raise dflashctl.HostError("lost")
+    return real(host, kind, *arguments)
+
+Host.request = request
+pair = dflashctl.connect()
+try:
+    pair.launch("tl")
+except dflashctl.HostError as error:
+    print(error)
+sockets = pair.members[0].exec(["sh", "-c", "cat /proc/net/tcp*"])["stdout"]
+print(sockets.count(b" 0A "), "listening")
+"""
 
 
 @pytest.fixture
@@ -257,3 +278,27 @@ def test_watch_blames_a_member_that_went_down_under_it(lab, pair):
     pair.file("a", "runs/tl/go").touch()
     end = json.loads(watch.finish(code=3).out.splitlines()[-1])
     assert (end["blamed"]["host"], end["findings"][0]["id"]) == ("b", "unreachable")
+
+
+@in_container
+def test_check_and_deploy_check_the_files_and_the_command_of_each_member(lab, pair):
+    lab.write("only_b.py", "def (")
+    pair.configure(a={"files": ["job.py"]}, b={"files": ["job.py", "only_b.py"]})
+    assert [f["file"] for f in lab.run("check", "--json", code=1).json["faults"]] == ["only_b.py"]
+
+    lab.write("only_b.py", "undefined")
+    checked = lab.run("check", "--json").json
+    assert [(one["host"], one["files"]) for one in checked["members"]] == [("a", 1), ("b", 2)]
+    assert (checked["files"], [one["file"] for one in checked["warnings"]]) == (2, ["only_b.py"])
+
+    lab.write("b.yaml", "a: [1")
+    pair.configure(b={"command": "python3 job.py b.yaml"})
+    assert [f["file"] for f in lab.run("deploy", "--json", code=1).json["faults"]] == ["b.yaml"]
+
+
+@in_container
+def test_the_rendezvous_port_closes_when_a_member_fails_during_a_launch(lab, pair):
+    lab.run("deploy")
+    lab.write("launch.py", LOSE_A_MEMBER)
+    lab.cli = [sys.executable, "launch.py"]
+    assert lab.run().out == "b: lost\n0 listening\n"

@@ -166,3 +166,13 @@ def test_the_wheel_carries_the_trainer_past_another_of_that_name(lab, tmp_path):
     assert "torch>=" in (lab.project / "requirements.txt").read_text()
     lab.launch("--help", flags=["--wait"])
     assert "--drafter-devices" in lab.log()
+
+
+def test_a_newer_trainer_over_an_older_copy_names_the_files_that_it_hides(lab):
+    for name in ("fx_patch.py", "mine.py"):
+        lab.write(f"trainer/{name}", "edited = True")
+    result = lab.run("init", "--local", "--trainer", "--force", "--json").json
+    hidden, leftover = result["notes"]
+    assert "hides trainer/fx_patch.py" in hidden
+    assert "trainer/mine.py" in leftover
+    assert (lab.project / "trainer/fx_patch.py").read_text() == "edited = True"

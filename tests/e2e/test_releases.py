@@ -208,3 +208,11 @@ def test_a_release_is_not_pruned_while_its_launch_waits_for_an_answer(lab, flags
     terminal.type("y\r")
     assert terminal.finish() == 0
     assert lab.file("runs/tl/version.txt").read_text() == "asked for"
+
+
+def test_a_tag_named_current_does_not_stand_in_for_the_current_release(lab):
+    old = lab.launch("exit:0", tag="current", flags=["--json"]).json["release"]
+    lab.write("new.py", "")
+    new = lab.run("deploy", "--json").json["release"]
+    assert lab.run("diff", "--json").json == {"host": "lab", "old": new, "new": None, "files": []}
+    assert lab.run("diff", "current", "--json").json["old"] == old

@@ -190,6 +190,7 @@ LAUNCH: Request[LaunchRequest, LaunchResult] = Request("launch")
 LAUNCH_DEFAULTS: Request[DefaultsQuery, LaunchDefaults | None] = Request("defaults", "launch")
 PAST_RUN: Request[str, PastRun] = Request("past_run", "launch", verbatim=True)
 LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")
+LOG_TAIL: Request[str, list[str]] = Request("log_tail", "launch")
 STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
 
 

@@ -18,7 +18,7 @@ from ..launch.start import exclusive, replace_run
 from ..launch.takeover import Takeover
 from ..logs.search import Search
 from ..store.context import Context, handles
-from ..store.lookup import by_name, latest_run
+from ..store.lookup import by_name, latest_run, require_run
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, new_run_id
 from ..system.tmux import Tmux
@@ -73,6 +73,11 @@ def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | 
 def past_run(context: Context, name: str) -> PastRun:
     found = by_name(context.workspace, name)
     return {"spec": found.spec, "number": found.number, "launch": found.group_launch}
+
+
+@handles(requests.LOG_TAIL)
+def log_tail(context: Context, tag: str) -> list[str]:
+    return Search(require_run(context, tag).log).history(_TAIL_LINES, final=True)
 
 
 def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]:

@@ -32,6 +32,7 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
 def take_stacks(run: Run, place: Place) -> StacksReport:
+    linecache.clearcache()  # a relaunch puts new source at the same paths
     processes = sorted(run.job(all_processes()), key=lambda p: (p.started, p.pid))[:_MAX_PROCESSES]
     hooks = {process: hook for process in processes if (hook := _Hook.of(process))}
     found = _collect([hook for hook in hooks.values() if hook.ask()], _HOOK_TIMEOUT)

@@ -54,7 +54,9 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) ->
     states = {member["host"]: member.get("state") for member in status["members"]}
     _stop([h for h in hosts if states[h.config.name] not in (None, *ENDED_STATES)], launch_id)
     blamed = status["blamed"]["host"] if status["blamed"] else None
-    tail = next((_tail(h, launches[h]["tag"]) for h in hosts if h.config.name == blamed), [])
+    culprits = [host for host in hosts if host.config.name == blamed]
+    tails = each(culprits, lambda host: host.request(requests.LOG_TAIL, launches[host]["tag"]))
+    tail = [line for one in tails for line in one.result or ()]
     after = {member["host"]: member for member in _status(hosts, launch_id)[0]["members"]}
     status["members"] = [m if m["host"] == blamed else after[m["host"]] for m in status["members"]]
     return {"status": status, "failed": True, "tail": tail}
@@ -110,10 +112,9 @@ def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
     """The first of the first member's addresses that all members reach."""
     first = hosts[0]
     offer = first.request(requests.OFFER_RENDEZVOUS, first.config.settings.address)
-    reached = everywhere(
-        hosts, lambda host: host.request(requests.REACH_RENDEZVOUS, offer), _UNTOUCHED
-    )
-    first.request(requests.CLOSE_RENDEZVOUS, None)
+    answers = each(hosts, lambda host: host.request(requests.REACH_RENDEZVOUS, offer))
+    each([first], lambda host: host.request(requests.CLOSE_RENDEZVOUS, None))  # whoever failed
+    reached = results(answers, _UNTOUCHED)
     address = next(
         (one for one in offer["addresses"] if not any(r[one]["error"] for r in reached)), None
     )
@@ -182,14 +183,3 @@ def _stop(hosts: Sequence[Host], launch_id: str) -> None:
     for one, host in zip(answers, hosts, strict=True):
         if one.error:
             host.notice(f"it may be running, and could not be stopped: {one.error.message}")
-
-
-def _tail(host: Host, tag: str) -> list[str]:
-    from dflashctl.operations.watch import watch, watch_request
-
-    lines: list[str] = []
-    request = watch_request(host.config, tag=tag, once=True)
-    each(
-        [host], lambda host: watch(host, request, lambda _, new: lines.extend(new), lambda _: None)
-    )
-    return lines

@@ -58,7 +58,7 @@ def results(answers: Sequence[Answer[T]], then: str = "") -> list[T]:
     raise error
 
 
-def with_members(result: T, answers: Sequence[Answer[Any]]) -> T:
-    """The group's result has the keys of one host's, and each member's own in `members`."""
-    assert isinstance(result, dict)
-    return {**result, "members": [one.report() for one in answers]}  # type: ignore[return-value]
+def with_members(combined: T, hosts: Sequence[Host], done: Sequence[Mapping[str, object]]) -> T:
+    """Add each member's own result, under `members`, to the result of the whole group."""
+    members = [{"host": host.config.name, **one} for host, one in zip(hosts, done, strict=True)]
+    return {**combined, "members": members}  # type: ignore[dict-item, return-value]

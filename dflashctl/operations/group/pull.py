@@ -40,4 +40,4 @@ def pull_group(hosts: Sequence[Host], options: PullOptions, on_progress: OnProgr
         "kept": [path for one in done.values() for path in one["kept"]],
         "bytes_received": sum(one["bytes_received"] for one in done.values()),
     }
-    return with_members(combined, answers)
+    return with_members(combined, hosts, list(done.values()))

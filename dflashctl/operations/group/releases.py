@@ -1,28 +1,28 @@
 """`deploy` and `rollback` on a group: ready everywhere before the switch anywhere."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.messages import RolledBack
 from dflashctl.agent.common.requests import RollbackRequest
 from dflashctl.host.connection import Host
+from dflashctl.operations.check import Checked, check
 from dflashctl.operations.deploy import Deployed, DeployOptions, HostDeploy, LocalRelease
-from dflashctl.operations.group.members import Answer, each, everywhere, results, with_members
+from dflashctl.operations.group.members import each, everywhere, results, with_members
+from dflashctl.project.checks.faults import Fault
+
+T = TypeVar("T")
 
 _UNCHANGED = "no member's current release was changed"
 _MIXED = "the other members have switched, so `launch` refuses the group until: dflashctl "
 
 
 def deploy_group(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
-    releases: dict[str, LocalRelease] = {}
-    deployments = {}
-    for host in hosts:
-        settings = host.config.settings
-        key = repr((settings.files, settings.exclude))
-        releases[key] = releases.get(key) or LocalRelease(host, options)
-        deployments[host] = HostDeploy(host, releases[key])
-
+    releases = _once_per_release(hosts, lambda host: LocalRelease(host, options))
+    deployments = dict(zip(hosts, map(HostDeploy, hosts, releases), strict=True))
     plans = everywhere(hosts, lambda host: deployments[host].plan(dry_run=True), _UNCHANGED)
     require_one_release(
         hosts,
@@ -44,8 +44,8 @@ def deploy_group(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
     combined["bytes_sent"] = sum(one["bytes_sent"] for one in done)
     if len({one["previous"] for one in done}) > 1:
         combined["previous"] = None
-    answers = [Answer(h.config.name, one, None) for h, one in zip(hosts, done, strict=True)]
-    return with_members(combined, answers)
+    combined["warnings"] = _unique_faults(one["warnings"] for one in done)
+    return with_members(combined, hosts, done)
 
 
 def rollback_group(hosts: Sequence[Host], release: str | None, dry_run: bool) -> RolledBack:
@@ -61,10 +61,31 @@ def rollback_group(hosts: Sequence[Host], release: str | None, dry_run: bool) ->
     results(answers, _UNCHANGED)
     if not dry_run:
         answers = each(hosts, ask(target, dry_run=False))
-    return with_members(results(answers, f"{_MIXED}rollback {target}")[0], answers)
+    done = results(answers, f"{_MIXED}rollback {target}")
+    return with_members(done[0], hosts, done)
 
 
 def require_one_release(hosts: Sequence[Host], releases: Sequence[str], hint: str) -> None:
     if len(set(releases)) > 1:
         pairs = (f"{h.config.name} {one}" for h, one in zip(hosts, releases, strict=True))
         raise CheckFailed(f"the members' releases differ: {', '.join(pairs)}", hint)
+
+
+def check_group(hosts: Sequence[Host], paths: Sequence[Path], strict: bool) -> Checked:
+    """Check each member's files. The counts at the top are those of the member with the most."""
+    done = _once_per_release(hosts, lambda host: check(host, paths, strict))
+    combined = max(done, key=lambda one: one["files"]).copy()
+    combined["warnings"] = _unique_faults(one["warnings"] for one in done)
+    return with_members(combined, hosts, done)
+
+
+def _once_per_release(hosts: Sequence[Host], work: Callable[[Host], T]) -> list[T]:
+    """Return `work` of each member. Members whose settings check the same files share a call."""
+    read_by_checks = {"files", "exclude", "unchecked", "command", "links", "env"}
+    keys = [host.config.settings.model_dump_json(include=read_by_checks) for host in hosts]
+    done = {key: work(hosts[keys.index(key)]) for key in dict.fromkeys(keys)}
+    return [done[key] for key in keys]
+
+
+def _unique_faults(lists: Iterable[list[Fault]]) -> list[Fault]:
+    return list({repr(fault): fault for faults in lists for fault in faults}.values())

@@ -40,10 +40,9 @@ def watch_group(
 
     def follow(host: Host) -> WatchResult:
         name = host.config.name
-        own = request | {"progress_pattern": host.config.settings.progress_pattern}
         result = single.watch(
             host,
-            own,
+            request,
             partial(put, "lines"),
             lambda status: put("status", name, verdicts.note(name, status)),
             over.is_set,

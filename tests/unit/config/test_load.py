@@ -114,6 +114,10 @@ BOMB = "a: &0 [x, x]\n" + "".join(f"k{n}: &{n + 1} [{f'*{n}, ' * 9}]\n" for n in
             ":3: unknown key 'contianer'; the nearest is 'container'",
         ),
         ("Hosts:\n  a: {}", ":1: unknown key 'Hosts'; the nearest is 'hosts'"),
+        (
+            "stall_after: 24001h\nhosts: {a: {}}",
+            ":1: stall_after: '24001h' is over the limit of 1,0",
+        ),
         ("hosts:\n  a: {}\n  a: {}", ":3: duplicate key 'a'"),
         ("hosts:\n  a:\n\tssh: x", ":3: found character '\\t'"),
         ("hosts:\n  a:\n    container: 7", ":3: container: Input should be greater than or equal"),
