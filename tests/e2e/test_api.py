@@ -55,7 +55,7 @@ def test_any_count_and_any_path_that_the_api_accepts_reach_the_host(lab):
     script = """
 import pathlib
 print(len(lab.runs(limit=10**30)))
-lab.watch(log=pathlib.Path("train_tl.log"), lines=10**30, once=True, on_lines=print)
+lab.watch(log=pathlib.Path("train_tl.log"), grep="hel", lines=10**30, once=True, on_lines=print)
 """
     assert run_script(lab, script) == "1\nlab ['hello']\n"
 

@@ -37,3 +37,44 @@ def test_a_secret_reaches_the_job_and_is_nowhere_else_even_queued_and_with_v(lab
     assert SECRET not in seen + "".join(run.out + run.err for run in runs)
     files = (path for path in lab.folder.rglob("*") if path.is_file() and not path.is_symlink())
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+
+
+def test_a_secret_is_masked_wherever_the_host_reports_it_but_not_in_raw_bytes(lab):
+    lab.env["TOKEN"] = SECRET
+    lab.configure(env={"HF_TOKEN": "${TOKEN}"}, command="python3 leaks.py")
+    lab.write(
+        "leaks.py",
+        "import os, threading, time\n"
+        "token = os.environ['HF_TOKEN']\n"
+        "open('note', 'w').write(token)\n"
+        "threading.Thread(target=time.sleep, args=(600,), name=token).start()\n"
+        "print('step=1 loss=1', token)\n"
+        "threading.Thread(target=lambda: 1 / 0, name=token).start()\n",
+    )
+    lab.launch(flags=["--wait"], code=None)
+    lab.wait_for_state("degraded")
+    for command in ("stacks", "status", "diagnose", "runs", "top --once", "watch --once", "stop"):
+        printed = lab.run(*command.split(), "--json", code=None).out
+        assert ("***" in printed, SECRET in printed) == (True, False), command
+
+    assert lab.run("exec", "--", "cat", "note").out == SECRET
+    lab.run("pull", "note")
+    assert (lab.project / "outputs/tl/note").read_text() == SECRET
+
+
+def test_a_secret_that_is_an_ordinary_word_corrupts_no_name(lab):
+    words = {"A": "baseline", "B": "succeeded", "C": "project", "D": "model.bin"}
+    lab.env |= words
+    lab.configure(env={name: f"${{{name}}}" for name in words})
+    lab.write("baseline.py", "")
+    lab.launch("write:model.bin", "say:baseline", "exit:0", tag="baseline", flags=["--wait"])
+    lab.file("runs/baseline/model.bin").unlink()
+
+    again = lab.run("launch", "--from", "baseline", "--wait", "--json").json
+
+    assert (again["tag"], again["state"]) == ("baseline", "succeeded")
+    assert again["dir"] == str(lab.file("runs/baseline"))
+    assert lab.log("baseline").endswith("\nbaseline\n")
+    assert "\n***\n" in lab.run("watch", "--once").out
+    assert lab.run("pull", "--json").json["fetched"] == ["model.bin"]
+    assert lab.run("diff", "--json").json["files"] == []

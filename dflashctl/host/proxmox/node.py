@@ -7,10 +7,7 @@ from typing import NamedTuple, TypedDict
 from dflashctl.agent.common.errors import HostError
 from dflashctl.host.machine import Machine
 from dflashctl.host.proxmox.pct import Pct, explain_access
-from dflashctl.host.shell.scripts import Answer, run_outside
-
-# A user who is not root has no /usr/sbin on the PATH.
-IS_PROXMOX = "{ command -v pct >/dev/null || test -x /usr/sbin/pct || test -d /etc/pve/nodes; }"
+from dflashctl.host.shell.scripts import IS_PROXMOX, Answer, run_outside
 
 _SURVEY = f"""
 echo "user=$(id -un)"; echo "uid=$(id -u)"

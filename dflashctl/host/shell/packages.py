@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dflashctl.host.machine import Machine
-from dflashctl.host.proxmox.node import IS_PROXMOX
-from dflashctl.host.shell.scripts import Answer, run_inside
+from dflashctl.host.shell.scripts import IS_PROXMOX, Answer, run_inside
 
 _PATH = "PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin; export PATH"
 _SURVEY = f"""

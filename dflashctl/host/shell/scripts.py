@@ -13,6 +13,9 @@ from dflashctl.agent.common.text import clean_bytes
 from dflashctl.host.machine import Machine
 from dflashctl.host.transport import Command, no_answer
 
+# A user who is not root has no /usr/sbin on the PATH.
+IS_PROXMOX = "{ command -v pct >/dev/null || test -x /usr/sbin/pct || test -d /etc/pve/nodes; }"
+
 _BEGIN, _END = "dflashctl-script-begins", "dflashctl-script-ends "
 # If the connection drops, the second `cat` takes the output, so that dpkg is not cut off midway.
 _FRAME = """{{ trap '' HUP; echo {begin}
