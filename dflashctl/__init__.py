@@ -1,6 +1,6 @@
 """Deploy, launch and watch training jobs on GPU hosts and in Proxmox containers.
 
-`connect` is the way in: see docs/api.md.
+Start with `connect`, which docs/api.md describes.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ __version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> object:
-    """Loaded on first use, which keeps `--help` quick."""
+    """Import the API on first use, which keeps `--help` fast."""
     if name in ("Client", "connect"):
         from dflashctl import api
 

@@ -1,6 +1,6 @@
-"""The public Python API. Each command is one call of it, and prints what that returns.
+"""The public Python API, which the commands for a host or a group call too.
 
-Each method imports its operation when it runs, so a command loads no other's.
+Each method imports its operation when it runs, so that a command loads only what it needs.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def connect(
     config: PathLike | None = None,
     on_notice: Callable[[str], None] = _ignore,
 ) -> Client:
-    """A host or group of hosts.yaml, picked as -H and --config pick it. It connects when used."""
+    """Return a client for a host or group in hosts.yaml. It connects on its first call."""
     configs = Inventory(Path(config) if config else None).pick(host)
     group = configs[0].group
 
@@ -69,7 +69,7 @@ def connect(
 
 
 class Client:
-    """One connection to each host, until `close` or the end of a `with`. For one thread."""
+    """A host or group, with one connection to each host until `close`. Use it from one thread."""
 
     def __init__(self, hosts: list[Host], group: str | None = None) -> None:
         self._hosts = hosts
@@ -84,23 +84,23 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Drop the connections. Runs go on, and the next call connects again."""
+        """Close the connections. Runs continue, and the next call connects again."""
         for host in self._hosts:
             host.disconnect()
 
     @property
     def members(self) -> list[Client]:
-        """Each host by itself."""
+        """A client for each host of the group, or for the one host."""
         return [Client([host]) for host in self._hosts]
 
     def each(self, work: Callable[[Client], T]) -> list[Answer[T]]:
-        """Call `work` on every member at once. An answer has `host`, and `result` or `error`."""
+        """Call `work` on all members at once. Each answer has `host`, `result` and `error`."""
         from dflashctl.operations.group.members import each
 
         return each(self._hosts, lambda host: work(Client([host])))
 
     def everywhere(self, work: Callable[[Client], T]) -> dict[str, T]:
-        """As `each`, but the results by host, or else the error of the first member that failed."""
+        """Call `work` on all members, and return the results by host. Raise if any fails."""
         from dflashctl.operations.group.members import results
 
         if not self.is_group:
@@ -109,7 +109,7 @@ class Client:
         return dict(zip((one.host for one in answers), results(answers), strict=True))
 
     def check(self, files: Sequence[PathLike] = (), *, strict: bool = False) -> Checked:
-        """The checks of `deploy`, with no connection."""
+        """Run the checks of `deploy` on the local files, without connecting."""
         from dflashctl.operations.check import check
         from dflashctl.operations.group.releases import check_group
 
@@ -123,7 +123,7 @@ class Client:
         check: bool = True,
         strict: bool = False,
     ) -> Deployed:
-        """Make the project the current release, or lay `files` over that."""
+        """Make the project the current release, or add only `files` to the current one."""
         from dflashctl.operations.deploy import DeployOptions, deploy
         from dflashctl.operations.group.releases import deploy_group
 
@@ -185,7 +185,7 @@ class Client:
         on_lines: Callable[[str, list[str]], None] = _ignore,
         on_status: Callable[[RunStatus], None] = _ignore,
     ) -> messages.WatchResult:
-        """Follow a run. `on_lines` gets a host and lines. The result has `status` and `reason`."""
+        """Follow a run, calling `on_lines(host, lines)`. The result has `status` and `reason`."""
         from dflashctl.operations.group.watch import watch_group
         from dflashctl.operations.watch import watch
 
@@ -206,11 +206,11 @@ class Client:
         return self._dispatch(watch, watch_group, request, on_lines, on_status)
 
     def status(self, tag: str | None = None) -> RunStatus:
-        """The verdict on a run."""
+        """Return a run's state, progress and findings. The default is the latest run."""
         return self._verdict(requests.STATUS, _tag(tag))
 
     def diagnose(self, tag: str | None = None) -> RunStatus:
-        """The verdict, with what a look at the GPUs adds."""
+        """Return a run's status, with added findings about its GPUs."""
         return self._verdict(requests.DIAGNOSE, _tag(tag))
 
     def stop(
@@ -247,7 +247,7 @@ class Client:
         log: bool = False,
         on_progress: Callable[[str, int, int], None] = _ignore,
     ) -> Pulled:
-        """Fetch from a tag's folder. `on_progress` gets a host, the bytes so far, and all."""
+        """Download from a tag's folder, calling `on_progress(host, bytes_done, bytes_total)`."""
         from dflashctl.operations.group.pull import pull_group
         from dflashctl.operations.pull import PullOptions, pull
 
@@ -255,33 +255,33 @@ class Client:
         return self._dispatch(pull, pull_group, options, on_progress)
 
     def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
-        """One host's runs and queued launches, the newest first."""
+        """Return one host's runs and queued launches, the newest first."""
         return self._one.request(
             requests.RUNS, RunsQuery(tag=_tag(tag), limit=_count("limit", limit))
         )
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
-        """One host's releases, the last to be current first."""
+        """Return one host's releases, the most recently current first."""
         return self._one.request(requests.RELEASES, _count("limit", limit))
 
     def diff(
         self, old: str | None = None, new: str | None = None, *, names_only: bool = False
     ) -> Difference:
-        """From `old`, else one host's current release, to `new`, else the working tree."""
+        """Compare release `old` (default: current) with `new` (default: the working tree)."""
         from dflashctl.operations.diff import diff
 
         return diff(self._one, _name(old), _name(new), names_only)
 
     def gpus(self) -> messages.GpuReport:
-        """One host's cards."""
+        """Return one host's GPUs, and warnings about them."""
         return self._one.request(requests.GPUS, None)
 
     def stacks(self, tag: str | None = None, *, saved: bool = False) -> messages.StacksReport:
-        """What each thread of the job on one host is doing."""
+        """Return the stack of each thread of the job on one host."""
         return self._one.request(requests.STACKS, StacksQuery(tag=_tag(tag), saved=saved))
 
     def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
-        """The loss and throughput of tags on one host."""
+        """Return the loss and throughput curves of these tags, or of the latest run's tag."""
         from dflashctl.operations.group.curves import group_curves
 
         wanted = [_tag(tag) or "" for tag in dict.fromkeys(_words(tags))]
@@ -293,7 +293,7 @@ class Client:
     def doctor(
         self, *, patience: float | str | None = None, on_check: Callable[[Check], None] = _ignore
     ) -> DoctorReport:
-        """Check each link from the laptop to torch on one host. The result has `fit`."""
+        """Check one host, from ssh to torch. The result's `fit` says whether it passed."""
         from dflashctl.operations.doctor.checklist import DEFAULT_TIMEOUT, doctor
 
         if (timeout := parsed("--patience", parse_duration, patience)) == 0:
@@ -307,13 +307,13 @@ class Client:
         extras: Sequence[str] = (),
         environment: bool = True,
     ) -> SetupPlan:
-        """What `setup` would install on one host."""
+        """Return the plan of what `setup` would install on one host."""
         from dflashctl.operations.setup import plan
 
         return plan(self._one, _paths(files), _words(extras), environment)
 
     def apply_setup(self, plan: SetupPlan, on_line: Callable[[str], None] = _ignore) -> SetupResult:
-        """Carry out that plan. `on_line` gets the output of apt and pip."""
+        """Carry out a plan from `plan_setup`. `on_line` gets the output of apt and pip."""
         from dflashctl.operations.setup import apply
 
         return apply(self._one, plan, on_line)
@@ -337,7 +337,7 @@ class Client:
         tag: str | None = None,
         read_only: bool = False,
     ) -> int:
-        # For the command line, which joins its own terminal to it. Not a public method.
+        # Not public: the command line uses this to connect its own terminal to a command.
         from dflashctl.operations.exec import execute
 
         if kind == "exec" and not argv:
@@ -390,12 +390,12 @@ def _count(name: str, value: object) -> int:
 
 
 def _words(given: object) -> list[str]:
-    """One string is one word, and not its letters."""
+    """Return the items as strings. A single string counts as one item."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         given = [given]
     words = list(map(str, given))
     if any("\0" in word for word in words):
-        raise UsageError("an argument holds a NUL character", "pass such data in a file")
+        raise UsageError("an argument contains a NUL character", "pass such data in a file")
     return words
 
 

@@ -1,9 +1,9 @@
 """Start the host's Python before loading the command line, since each takes half a second.
 
-A command notes the ssh command lines that started its agents. The next one, in the same folder
-with the same hosts.yaml and host, runs them first of all, but only over connections that still
-linger: it never logs in. What is started waits for its input, and is used only if the settings,
-once read, lead to the very same command line. Otherwise its input ends, and it has done nothing.
+A command records the ssh command lines that started its agents. The next command with the same
+folder, hosts.yaml and host starts them first, but only over ssh connections that are still open, so
+it never logs in. Each process waits for input, and is used only if the settings lead to the same
+command line. Otherwise its input is closed, and it exits having done nothing.
 """
 
 import json
@@ -41,7 +41,7 @@ class _HeadStart:
                 ]
 
     def take(self, control_socket: str, argv: list[str]) -> "subprocess.Popen[bytes] | None":
-        """The process with this command line, if it was started. The line is noted either way."""
+        """Return the process that was started early with this command line, if there is one."""
         with self._lock:
             if (control_socket, argv) not in self._used:
                 self._used.append((control_socket, argv))
@@ -51,7 +51,7 @@ class _HeadStart:
             return found
 
     def note(self, config: str) -> None:
-        """For the next command."""
+        """Record the command lines that this command used, for the next command to start."""
         if self._note and self._used:
             with suppress(OSError):
                 commands = sorted(map(list, self._used))
@@ -72,7 +72,7 @@ def cache_folder() -> str:
 
 
 def _note_for(arguments: list[str]) -> str:
-    """Named by all that picks the host."""
+    """Return the record's path, which depends on everything that picks the host."""
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     picks = [
         pair if pair[0] in ("-H", "--host", "--config") else pair[0]
@@ -82,7 +82,7 @@ def _note_for(arguments: list[str]) -> str:
     variables = [os.environ.get(name) for name in ("DFLASHCTL_HOST", "DFLASHCTL_CONFIG")]
     key = zlib.crc32(ascii((os.getcwd(), picks, variables)).encode())
     folder = os.path.join(cache_folder(), "head-start")
-    # A note is a command to run, so it must be the user's alone.
+    # The record holds a command to run, so only its owner may have access.
     with suppress(FileNotFoundError):
         info = os.stat(folder)
         if info.st_uid != os.getuid() or info.st_mode & 0o077:

@@ -17,9 +17,9 @@ TOO_OLD, NOT_LINUX = "dflashctl-python-too-old ", "dflashctl-not-linux"
 
 
 class Importer:
-    """Keeps the agent's bytecode in a workspace that exists: compiling doubles a `status`.
+    """Import the agent's modules, and cache their bytecode in the workspace if there is one.
 
-    It only saves time, so a cache that cannot be read or written is done without.
+    Compiling would double the time of `status`. A cache that cannot be read or written is ignored.
     """
 
     def __init__(self, workspace: str, version: str) -> None:
@@ -28,7 +28,7 @@ class Importer:
         self._changed = False
         private = os.path.join(os.path.expanduser("~"), os.path.expanduser(workspace), ".dflashctl")
         with suppress(OSError, ValueError, EOFError, TypeError):
-            # Only a folder that nobody else can enter, and by a descriptor, which nobody can swap.
+            # Trust only a private folder, and hold it by a descriptor so it cannot be swapped.
             descriptor = os.open(private, os.O_RDONLY | os.O_DIRECTORY)
             info = os.fstat(descriptor)
             if info.st_uid == os.getuid() and not info.st_mode & 0o077:
@@ -88,7 +88,7 @@ def load() -> None:
     sys.meta_path.insert(0, importer)  # type: ignore[arg-type]
     __import__("dflashctl_agent.server", fromlist=["serve"]).serve()
     importer.save()
-    os._exit(0)  # with no wait for the interpreter to take itself apart
+    os._exit(0)  # skip the interpreter's slow shutdown
 
 
 if __name__ == "__main__":

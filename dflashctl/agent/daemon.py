@@ -1,4 +1,4 @@
-"""What tmux runs: the stored archive, with one of the agent's long-lived modes and a run's id."""
+"""The entry point that tmux runs: a run's supervisor, or the worker of a queued launch."""
 
 from __future__ import annotations
 

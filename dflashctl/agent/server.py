@@ -17,7 +17,7 @@ from .store.context import HANDLERS, Context
 
 
 def serve() -> None:
-    # A launch finishes though its connection drops. A handler, unlike SIG_IGN, is not inherited.
+    # Let a launch finish if the connection drops. Unlike SIG_IGN, a handler is not inherited.
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     os.chdir("/")
@@ -44,7 +44,7 @@ def _trace_programs(context: Context) -> None:
 
 
 def _answer(context: Context, request: dict[str, Any]) -> None:
-    importlib.import_module(f".handlers.{request['module']}", __package__)  # only when needed
+    importlib.import_module(f".handlers.{request['module']}", __package__)  # load on demand
     try:
         context.send(result=HANDLERS[request["name"]](context, request["argument"]))
     except (DflashctlError, OSError) as error:

@@ -83,7 +83,7 @@ def init(
 
 
 def _from_the_root(path: Path | None, config: Path | None) -> str | None:
-    """In hosts.yaml a relative path starts at that file, which --config may put elsewhere."""
+    """Make the path absolute if --config is set, since it is read relative to that file."""
     if path is None:
         return None
     return os.path.abspath(path) if config and not str(path).startswith("~") else path.as_posix()

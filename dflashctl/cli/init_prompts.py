@@ -36,7 +36,7 @@ def _ask_container(options: InitOptions) -> InitOptions:
     try:
         proxmox = operation.find_containers(options, console.notice)
     except HostError as error:
-        error.hint += "\nor have init write the file unasked, with no connection: --yes"
+        error.hint += "\nor have init write the file with no questions and no connection: --yes"
         raise
     if proxmox is None:
         return options

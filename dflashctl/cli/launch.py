@@ -54,7 +54,9 @@ def launch(
     from dflashctl.views.status import details
     from dflashctl.views.watch import StatusLine
 
-    cli.after_ctrl_c = "a launch that has begun to stop the old run goes on: see `dflashctl status`"
+    cli.after_ctrl_c = (
+        "a launch that has begun to stop the old run continues: see `dflashctl status`"
+    )
     # `launch exp2` must not be taken as a relaunch of the live tag with the argument `exp2`.
     if args and sys.argv[-len(args) - 1 :] != ["--", *args]:
         hint = "a tag follows --tag, and the job's arguments follow --"

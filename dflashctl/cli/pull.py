@@ -26,7 +26,7 @@ def pull(
     """Download a tag's outputs. It verifies each file, resumes, and skips files you have."""
     from dflashctl.views.pull import bars, pulled
 
-    cli.after_ctrl_c = "pull again to go on from here"
+    cli.after_ctrl_c = "pull again to resume"
     with bars() as on_progress:
         result = cli.client.pull(paths or (), tag=tag, to=to, log=log, on_progress=on_progress)
     cli.show(result, pulled)

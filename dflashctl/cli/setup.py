@@ -9,7 +9,7 @@ from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.cli.invocation import Invocation
 from dflashctl.cli.options import flag
 
-_AFTER_CTRL_C = "an apt-get or pip that has begun finishes on the host: run setup again to go on"
+_AFTER_CTRL_C = "an apt-get or pip that has begun finishes on the host: run setup again to continue"
 _FROM = "A requirements file or pyproject.toml. Repeatable. Default: the project's own."
 _EXTRA = "Also install this extra of pyproject.toml. Repeatable."
 

@@ -21,12 +21,12 @@ _EXAMPLE = "a small one is:\n  command: python train.py\n  hosts:\n    local: {}
 
 @dataclass(frozen=True)
 class HostConfig:
-    """One host's settings, with the defaults that depend on its kind."""
+    """One host's settings, with the defaults that depend on the kind of host."""
 
     name: str
     root: Path
     settings: Settings
-    group: str | None = None  # the one that it was picked through
+    group: str | None = None  # the group that the command named, if any
 
     @property
     def is_local(self) -> bool:
@@ -55,7 +55,7 @@ class HostConfig:
 
     @property
     def place(self) -> str:
-        """Such as `container 200 on root@pve.example.com`."""
+        """Where jobs run, such as `container 200 on root@pve.example.com`."""
         machine = self.settings.ssh or "this machine"
         container = self.settings.container
         return f"container {container} on {machine}" if container else machine
@@ -70,7 +70,7 @@ class _NoDefault(UsageError):
 
 
 class Inventory:
-    """All of one hosts.yaml, checked."""
+    """The hosts and groups of one hosts.yaml, all validated."""
 
     def __init__(self, config: Path | None = None) -> None:
         file = self._file = YamlFile(find_config(config))
@@ -95,7 +95,7 @@ class Inventory:
             )
 
     def pick(self, name: str | None = None) -> list[HostConfig]:
-        """The host that a command means, or the members of the group."""
+        """Return the host that a command means, or the members of its group."""
         name = name or os.environ.get("DFLASHCTL_HOST") or self.default
         if not name and len(self.hosts) > 1:
             raise _NoDefault(
@@ -122,7 +122,7 @@ class Inventory:
     def _members(self, group: str, members: object) -> list[str]:
         where = f"{self._file.where(('groups', group))}: the group {group!r}"
         if group in self.hosts:
-            raise UsageError(f"{where} has the name of a host", "rename one of the two")
+            raise UsageError(f"{where} has the name of a host", "rename the host or the group")
         if not isinstance(members, list) or not 0 < len(members) <= MAX_MEMBERS:
             raise UsageError(
                 f"{where} is not a list of 1 to {MAX_MEMBERS} hosts", f"write {group}: [a, b]"
@@ -143,12 +143,12 @@ class Inventory:
 
 
 def load_host(config: Path | None = None, host: str | None = None) -> HostConfig:
-    """Of a group, its first member."""
+    """Return the chosen host, or the first member of the chosen group."""
     return Inventory(config).pick(host)[0]
 
 
 def load_host_if_any(config: Path | None = None, host: str | None = None) -> HostConfig | None:
-    """For a command that works without one. Of several hosts, the first will do."""
+    """Return a host for a command that also works without hosts.yaml. Any host will do."""
     try:
         return load_host(config, host)
     except _NoDefault:
@@ -160,7 +160,7 @@ def load_host_if_any(config: Path | None = None, host: str | None = None) -> Hos
 
 
 def load_hosts(config: Path | None = None, names: Sequence[str] = ()) -> list[HostConfig]:
-    """Those that are named, by themselves or by a group; else all."""
+    """Return the named hosts and the members of named groups, or all hosts if none is named."""
     inventory = Inventory(config)
     picked = (host for name in names or inventory.hosts for host in inventory.pick(name))
     return list({host.name: host for host in picked}.values())
@@ -203,7 +203,7 @@ def _mapping(file: YamlFile, location: Location, data: object) -> dict[str, obje
 
 
 def _validate(file: YamlFile, location: Location, data: dict[str, object]) -> Settings:
-    """A key with no value takes its default."""
+    """Validate settings, naming the line of each error. A key with no value takes its default."""
     known = Settings.model_fields
     try:
         return Settings.model_validate(

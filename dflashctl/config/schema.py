@@ -1,7 +1,7 @@
 """The JSON Schema of hosts.yaml, for editors. docs/generate.py writes it to its file.
 
-An editor types YAML's scalars, and the loader reads all of them as text. So where pydantic's schema
-has one type, this one has each that the loader would take.
+An editor gives YAML scalars a type, but the loader reads them all as text. So where pydantic's
+schema has one type, this one lists every type that the loader accepts.
 """
 
 import ast
@@ -83,7 +83,7 @@ def schema_text() -> str:
 
 
 def _setting(strict: _Schema) -> _Schema:
-    """A key with no value takes its default, so each may be null."""
+    """Return one setting's schema. Each may be null, which means its default."""
     [kind] = [one for one in strict.get("anyOf", [strict]) if one.get("type") != "null"]
     loose = _loosen(kind)
     notes = {key: strict[key] for key in ("description", "default") if strict.get(key) is not None}
@@ -91,7 +91,7 @@ def _setting(strict: _Schema) -> _Schema:
 
 
 def _loosen(strict: _Schema) -> _Schema:
-    """Keywords such as `pattern` and `minimum` pass over values of another type."""
+    """Widen a schema to all types that the loader accepts. `pattern` applies to strings only."""
     kind = strict["type"]
     if "enum" in strict:
         return {
@@ -105,7 +105,7 @@ def _loosen(strict: _Schema) -> _Schema:
     if kind == "integer":
         bounds = {key: strict[key] for key in ("minimum", "maximum") if key in strict}
         return {"type": ["integer", "string"], "pattern": r"^\s*\+?[0-9][0-9_]*\s*$", **bounds}
-    if kind == "number":  # each is a duration
+    if kind == "number":  # every float setting is a duration
         least = "exclusiveMinimum" if {"gt", "exclusiveMinimum"} & strict.keys() else "minimum"
         return {"type": ["number", "string"], "pattern": _DURATION, least: 0}
     if kind == "array":
@@ -116,6 +116,6 @@ def _loosen(strict: _Schema) -> _Schema:
 
 
 def _any_case(words: list[str] | tuple[str, ...]) -> str:
-    """JSON Schema's patterns have no flags."""
+    """Return a pattern for these words in any case, since JSON Schema has no regex flags."""
     spelled = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in words)
     return f"^({'|'.join(spelled)})$"

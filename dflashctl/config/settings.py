@@ -18,7 +18,7 @@ from dflashctl.config.variables import check_references
 
 def _text(text: str) -> str:
     if "\0" in text:
-        raise ValueError("it holds a NUL character")
+        raise ValueError("it contains a NUL character")
     return text
 
 
@@ -55,7 +55,7 @@ def _link_name(name: str) -> str:
 def _unnested(links: dict[str, str]) -> dict[str, str]:
     for name in links:
         if outer := links.keys() & parents(name):
-            raise ValueError(f"{name} lies inside the link {min(outer)}: give it another name")
+            raise ValueError(f"{name} is inside the link {min(outer)}: give it another name")
     return links
 
 

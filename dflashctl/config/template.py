@@ -37,7 +37,7 @@ def hosts_yaml(name: str, settings: Settings, files: Sequence[str] = ()) -> str:
 
 
 def _scalar(value: object) -> str:
-    """On one line, and in quotes unless any YAML reader takes it as this very text."""
+    """Write a value on one line, quoted unless every YAML reader reads it back unchanged."""
     if not isinstance(value, str):
         return str(value).lower()
     if (

@@ -6,7 +6,7 @@ from dflashctl.agent.common.errors import UsageError
 
 
 def read_at_most(limit: int, path: Path, name: str, hint: str) -> bytes:
-    """`name` and `hint` are for the errors."""
+    """Read a file of at most `limit` bytes. Errors call it `name`, and give `hint`."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

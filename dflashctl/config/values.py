@@ -13,7 +13,7 @@ _MAX_DAYS = 1000
 
 
 def parsed(flag: str, parse: Callable[[str], T], text: object) -> T | None:
-    """An option's value, or an error that names the option."""
+    """Parse an option's value, or raise a UsageError that names the option."""
     try:
         return None if text is None else parse(str(text))
     except ValueError as error:

@@ -33,6 +33,6 @@ def expand(text: str, setting: str) -> str:
 
 
 def secrets_in(texts: Iterable[str]) -> list[str]:
-    """The values that these texts take from the environment."""
+    """Return the values that these texts take from the environment."""
     names = {found[1] for text in texts for found in _REFERENCE.finditer(text) if found[1]}
     return [os.environ[name] for name in sorted(names) if os.environ.get(name)]

@@ -17,10 +17,10 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # with aliases expanded
 _MAX_DEPTH = 20
 _QUOTE = (
-    "indent with spaces, and quote a value that holds ': ' or ' #' or starts with one of "
+    "indent with spaces, and quote a value that contains ': ' or ' #' or starts with one of "
     "* & ! % @ { ["
 )
-_PASTED = "the file holds no-break spaces, as pasted text does: type its spaces anew"
+_PASTED = "the file contains no-break spaces, as pasted text does: retype its spaces"
 
 
 class YamlFile:
@@ -43,7 +43,7 @@ class YamlFile:
         self.data = self._convert(root, ()) if root else None
 
     def where(self, location: Location) -> str:
-        """`file:line` of this key, or of the nearest one above it."""
+        """Return the `file:line` of this key, or of the nearest enclosing one."""
         while location and location not in self._lines:
             location = location[:-1]
         return f"{self.path}:{self._lines.get(location, 1)}"

@@ -1,4 +1,4 @@
-"""The conversation with one agent, which lasts for one command."""
+"""The connection to one host's agent: start the agent, send requests, and receive replies."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ from dflashctl.host.payload import ARGUMENTS, agent_payload
 from dflashctl.host.redaction import redact_all
 from dflashctl.host.transport import Command, no_answer
 
-# On top of `connect_timeout`: time for pct to start, and for a person to type a passphrase.
+# Added to `connect_timeout`, for pct to start and for a person to type a passphrase.
 _HANDSHAKE_TIMEOUT = 60
 # sshd drops logins at random once ten are under way.
 _MAX_LOGINS = 8
@@ -41,11 +41,11 @@ _log = logging.getLogger(__name__)
 
 
 class ConnectionLost(HostError):
-    """The agent was at work, and the line to it broke."""
+    """The connection broke while the agent was working on a request."""
 
 
 class Host:
-    """It connects at the first request, so local checks come before any connection."""
+    """One host. It connects at the first request, so local checks run before any connection."""
 
     def __init__(self, config: HostConfig, notice: Callable[[str], None]) -> None:
         self.config = config
@@ -66,7 +66,7 @@ class Host:
         self._on_notice(redact(text, self.config.secrets))
 
     def disconnect(self) -> None:
-        """The next request connects anew."""
+        """Close the connection. The next request opens a new one."""
         agent, self._agent = self._agent, None
         if agent:
             agent.command.finish(timeout=0)
@@ -105,7 +105,7 @@ class Host:
         raise error
 
     def send(self, message: ExecInput) -> None:
-        """Tell the agent more while it works on a request. Any thread may."""
+        """Send input for the command that an EXEC request runs. Any thread may call this."""
         if agent := self._agent:
             agent.send(message)
 
@@ -142,7 +142,7 @@ class Host:
         }
 
     def _start_agent(self, first_request: object) -> "_Agent":
-        """The agent and the request leave at once, so neither costs a round trip."""
+        """Start the agent, and send the first request with it to save a round trip."""
         config = self.config
         workspace = config.root / os.path.expanduser(config.workspace) if config.is_local else None
         payload = partial(agent_payload, str(workspace or config.workspace))
@@ -171,7 +171,7 @@ class Host:
 
 
 class _Agent:
-    """A write that fails is passed over: the read that follows finds out why."""
+    """A running agent. Failed writes are ignored, since the next read reports the cause."""
 
     def __init__(self, command: Command) -> None:
         self.command = command
@@ -184,7 +184,7 @@ class _Agent:
             self.channel.send_frames(frames)
 
     def greet(self, payload: bytes, request: object, timeout: float) -> bool:
-        """Whether the agent has started. What a login shell prints before it is dropped."""
+        """Send the agent and return whether it started. Output of a login shell is dropped."""
         timer = threading.Timer(timeout, self.command.abandon)
         timer.daemon = True
         timer.start()

@@ -1,4 +1,4 @@
-"""One of the four kinds of host: a machine, here or over ssh, and perhaps a container on it."""
+"""Run commands on a host: this machine or one over ssh, or a container on either."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class Machine:
         self.pct = Pct(container, settings.sudo, name, self._shell) if container else None
 
     def interpreters(self) -> list[str]:
-        """Those that may run the agent. The job's is for a host whose python3 is missing or old."""
+        """Return the Pythons to try for the agent: python3, and then the job's interpreter."""
         if self._config.is_local:
             return [sys.executable]
         return list(dict.fromkeys(["python3", self._config.python]))
@@ -56,7 +56,7 @@ class Machine:
         return self.transport.start(self.pct.exec(argv) if self.pct else argv)
 
     def typed(self, command: str) -> str:
-        """A command for the host, as a person would type it on the laptop."""
+        """Return what a person would type on the laptop to run this command on the host."""
         if self.pct:
             return self.pct.typed("exec", "--", command)
         return f"{self._shell} {command}".strip()
@@ -65,22 +65,22 @@ class Machine:
         return f"install it with: {self.typed(f'apt-get install -y {package}')}"
 
     def spell(self, *argv: str) -> str:
-        """As `typed`, for words that may need quotes."""
+        """Like `typed`, but quote each argument as needed."""
         return self.spell_outside(*(self.pct.words("exec", "--", *argv) if self.pct else argv))
 
     def spell_outside(self, *argv: str) -> str:
-        """A command for the machine itself. Over ssh two shells read it, so it is quoted twice."""
+        """Like `spell`, but for the machine outside the container. ssh needs double quoting."""
         line = shlex.join(argv)
         if not self._shell:
             return line
         return f"{self._shell} {line if line == ' '.join(argv) else shlex.quote(line)}"
 
     def explain_route(self, code: int | None, errors: str) -> HostError | None:
-        """The error for a command that ssh or pct did not deliver."""
+        """Return the error for a command that ssh or pct failed to deliver, if that is the case."""
         return (self.pct and self.pct.explain(errors)) or self.transport.explain(code, errors)
 
     def explain(self, code: int | None, errors: str) -> HostError:
-        """Why the agent did not start."""
+        """Return the error that explains why the agent did not start."""
         place = self._config.place
         if error := self.explain_route(code, errors):
             return error

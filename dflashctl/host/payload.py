@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dflashctl import agent
 
-# Short, ASCII, and the same for every version. With no input, it does nothing.
+# The same short ASCII command line for every version. With no input, it does nothing.
 _READ_AND_RUN = "import sys;i=sys.stdin.buffer;exec(i.read(int(i.readline() or 0)))"
 ARGUMENTS = ["-I", "-S", "-B", "-X", "utf8", "-c", _READ_AND_RUN]
 
@@ -20,8 +20,8 @@ _PACKING = threading.Lock()
 
 
 def agent_payload(workspace: str) -> bytes:
-    """What a Python that was started with `ARGUMENTS` reads."""
-    with _PACKING:  # once, though all members of a group ask at the same time
+    """Return the stdin for a Python that was started with `ARGUMENTS`."""
+    with _PACKING:  # pack once, even if all members of a group ask at the same time
         archive = _archive()
     bootstrap = (_FOLDER / "bootstrap.py").read_bytes()
     version = hashlib.sha256(archive).hexdigest()[:16]
@@ -31,7 +31,7 @@ def agent_payload(workspace: str) -> bytes:
 
 @cache
 def _archive() -> bytes:
-    """With fixed dates and order, so one version of the agent always has one hash."""
+    """Zip the agent with fixed dates and order, so that one version always has one hash."""
     members = {"__main__.py": _MAIN.encode()}
     for path in sorted(_FOLDER.rglob("*.py")):
         members[f"dflashctl_agent/{path.relative_to(_FOLDER).as_posix()}"] = path.read_bytes()

@@ -15,7 +15,7 @@ from typing import Protocol
 from dflashctl.agent.common.errors import HostError
 
 _KEPT_ERRORS = 1 << 14
-# False in a thread that works behind a screen, where a prompt would go unseen.
+# False in background threads, where a password prompt would go unseen.
 MAY_PROMPT = ContextVar("may_prompt", default=True)
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Command(Protocol):
     def write(self, data: bytes) -> None: ...
 
     def finish(self, timeout: float) -> tuple[int | None, str]:
-        """End stdin and wait. Returns the exit code, if it came in time, and the end of stderr."""
+        """Close stdin and wait. Return the exit code, or None on timeout, and stderr's end."""
 
     def abandon(self) -> None:
         """Make a blocked `read` return."""
@@ -45,13 +45,13 @@ class Transport(Protocol):
     def upload(self, source: Path, destination: str) -> None: ...
 
     def explain(self, code: int | None, errors: str) -> HostError | None:
-        """The error for a command that failed because of the transport itself."""
+        """Return the error for a command that failed because of the transport itself."""
 
     def close(self) -> None: ...
 
 
 def can_ask() -> bool:
-    """Whether there is a terminal to ask for a password. Like ssh, this looks past stdin."""
+    """Whether there is a terminal to ask for a password. As with ssh, it need not be stdin."""
     try:
         with open("CON" if sys.platform == "win32" else "/dev/tty", "rb"):
             return MAY_PROMPT.get()
@@ -67,12 +67,12 @@ def no_answer(timeout: float) -> HostError:
 
 
 def trace(argv: list[str]) -> None:
-    """What -v shows. No secret is ever in a command line."""
+    """Log a command line for -v. Command lines never contain secrets."""
     _log.debug("$ %s", shlex.join(argv))
 
 
 class Drain:
-    """Reads stderr all the while, since stdout stalls behind an unread one."""
+    """Read stderr on a thread, since a full stderr pipe would block stdout."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._data = b""
@@ -143,7 +143,7 @@ class Local:
     def start(self, argv: list[str]) -> Command:
         if sys.platform != "linux":
             raise HostError("jobs run on Linux only", "give this host an `ssh` in hosts.yaml")
-        # In a session of its own, so Ctrl-C does not cut a launch in two.
+        # Start a new session, so that Ctrl-C does not interrupt a launch halfway.
         return Subprocess(argv, shielded=True)
 
     def upload(self, source: Path, destination: str) -> None:

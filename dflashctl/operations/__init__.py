@@ -1,1 +1,1 @@
-"""What each command does. These return plain results, and print nothing."""
+"""The laptop's side of commands that take more than one request. They print nothing."""

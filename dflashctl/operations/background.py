@@ -14,7 +14,7 @@ class Background(Generic[T]):
         self._thread.start()
 
     def result(self) -> T:
-        """Waits for it, and raises what the work raised."""
+        """Wait for the work, and return its result or raise its exception."""
         self._thread.join()
         if self._error:
             raise self._error

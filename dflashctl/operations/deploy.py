@@ -23,7 +23,7 @@ _LARGE_TRANSFER = 10_000_000
 
 @dataclass(frozen=True)
 class DeployOptions:
-    """With `paths`, those are laid over the current release. Without, the project replaces it."""
+    """With `paths`, only those files are added to the current release."""
 
     paths: Sequence[Path] = ()
     dry_run: bool = False
@@ -53,7 +53,7 @@ def deploy(host: Host, options: DeployOptions) -> Deployed:
 
 
 class LocalRelease:
-    """The checked files. What cannot refuse them is worked out while the host's agent starts."""
+    """The checked files of a release. Warnings and git state are computed in the background."""
 
     def __init__(self, host: Host, options: DeployOptions) -> None:
         config, self.options = host.config, options
@@ -64,12 +64,12 @@ class LocalRelease:
 
     def _git_state(self, root: Path) -> GitState | None:
         state = git_state(root, self.files)
-        # What lies under named files may be from any commit.
+        # Named files are added to a release that may come from any commit.
         return {**state, "dirty": True} if state and self.options.paths else state
 
 
 class HostDeploy:
-    """One shipment's way to one host."""
+    """Deploy a release to one host."""
 
     _plan: DeployPlan
 
@@ -87,7 +87,7 @@ class HostDeploy:
         return self._plan
 
     def commit(self, activate: bool) -> None:
-        """Send what the host lacks, unless an earlier call has."""
+        """Send what the host lacks, unless an earlier call did, and optionally activate it."""
         release, settings = self._release, self.host.config.settings
         sent, frames = (None, iter(())) if self._stored or not self._plan["inbox"] else self._send()
         request = CommitRequest(

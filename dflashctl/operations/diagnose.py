@@ -38,7 +38,7 @@ class FileDiagnosis(TypedDict):
 
 
 def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
-    """`-` is stdin. A host's settings, if there are any, give the pattern and the secrets."""
+    """Diagnose a log, or stdin for `-`. `config` supplies the progress pattern and secrets."""
     analyzer = LogAnalyzer()
     if config:
         analyzer = LogAnalyzer(config.settings.progress_pattern, config.secrets)

@@ -12,7 +12,7 @@ from dflashctl.host.connection import Host
 
 MAX_COMPARED_BYTES = 1_000_000
 _MAX_BYTES = 50_000_000
-# difflib's time grows with the product of the two lengths, at its worst.
+# In the worst case, difflib's time grows with the product of the two line counts.
 _MAX_LINE_PAIRS = 10_000**2
 
 

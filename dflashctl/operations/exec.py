@@ -28,7 +28,7 @@ class Streams(Protocol):
     terminal: Terminal | None
 
     def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
-        """The command has started, so no password prompt is to come."""
+        """Called once the command has started, when no password prompt can come any more."""
 
     def read(self, size: int) -> bytes: ...
 
@@ -62,7 +62,7 @@ def execute(
     streams: Streams,
     read_only: bool = False,
 ) -> int:
-    """Returns the command's exit code."""
+    """Run the command, and return its exit code."""
     request: ExecuteRequest = {
         **job_env(host.config),
         "kind": kind,

@@ -35,7 +35,7 @@ class InitOptions:
     sudo: bool = False
     python: str | None = None
     command: str | None = None
-    recipe: str | None = None  # with one, the trainer is copied
+    recipe: str | None = None  # if set, the trainer is copied too
     force: bool = False
 
 
@@ -54,7 +54,7 @@ class Proxmox(TypedDict):
 
 
 def draft(options: InitOptions) -> HostConfig:
-    """The host that these options describe, checked as hosts.yaml would be."""
+    """Return the host that these options describe, validated as hosts.yaml would be."""
     keys = ("ssh", "ssh_config", "container", "sudo", "python", "command")
     try:
         settings = Settings.model_validate({key: getattr(options, key) for key in keys})
@@ -70,7 +70,7 @@ def draft(options: InitOptions) -> HostConfig:
 
 
 def check_clear(options: InitOptions) -> None:
-    """Raise now what would stop `init` later, before anyone is asked anything."""
+    """Raise any error that would stop `init`, before the user is asked anything."""
     draft(options)
     target = _target(options)
     if os.path.lexists(target) and not options.force:
@@ -79,7 +79,7 @@ def check_clear(options: InitOptions) -> None:
 
 
 def find_containers(options: InitOptions, notice: Callable[[str], None]) -> Proxmox | None:
-    """None if the machine is not a Proxmox node."""
+    """Return the machine's containers, or None if it is not a Proxmox node."""
     with Host(draft(replace(options, container=None)), notice) as host:
         found = node.survey_node(host.machine)
         if not found.is_proxmox:
@@ -95,7 +95,7 @@ def list_pythons(options: InitOptions, notice: Callable[[str], None]) -> list[Py
 
 
 def init(options: InitOptions) -> Initialized:
-    """It makes no connection, and writes nothing if any file is in the way."""
+    """Write the files without connecting. Write nothing if any existing file is in the way."""
     check_clear(options)
     files, result = _contents(options)
     _write(_target(options).parent, files, options.force, result)
@@ -103,7 +103,7 @@ def init(options: InitOptions) -> Initialized:
 
 
 def refresh_schema(path: Path, force: bool = False) -> Initialized:
-    """Only the copy of the schema beside this hosts.yaml."""
+    """Write only the schema, beside this hosts.yaml."""
     target = _target(InitOptions(path))
     result = _nothing_yet(target, None)
     result["notes"].append(
@@ -176,12 +176,12 @@ def _notes_on_older_copy(root: Path, files: Container[str]) -> Iterator[str]:
 
 
 def _conflicts(root: Path, files: dict[str, bytes], force: bool) -> list[str]:
-    """The files whose present content is someone's work. An older schema of ours is not."""
+    """Return the existing files that would lose content. An older schema of ours is not one."""
     for name in files:
         path = root / name
         if os.path.isdir(path) or not nearest_existing(path.parent).is_dir():
             raise CheckFailed(
-                f"cannot write {path}: a folder has that name, or a file has that of its folder",
+                f"cannot write {path}: it is a directory, or its parent is a file",
                 "move it away, and run init again",
             )
     present = {name: _read(root / name) for name in files if os.path.lexists(root / name)}

@@ -1,4 +1,4 @@
-"""`launch`: name the release, then have the host replace the old run with a new one."""
+"""`launch`: pick the release, then have the host replace the old run with a new one."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -80,7 +80,7 @@ def confirmed(send: Callable[[], T], request: LaunchRequest, confirm: Callable[[
 
 
 def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
-    """All that can be settled without a connection. The release comes later."""
+    """Build the request as far as possible without connecting. The release is set later."""
     settings = host.config.settings
     if not settings.command and not options.args and options.from_run is None:
         raise UsageError(
@@ -134,7 +134,7 @@ def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, past: Pas
 
 
 def keep_place(host: Host, options: LaunchOptions, request: LaunchRequest) -> None:
-    """A relaunch of a job at the side stays there, rather than replace the main job too."""
+    """Relaunch a job in its earlier session and on its GPUs, so it replaces no other job."""
     if options.tag is not None and options.session is not None:
         return
     query = DefaultsQuery(tag=request["tag"] or None, live_only=options.tag is not None)

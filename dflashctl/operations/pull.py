@@ -18,7 +18,7 @@ from dflashctl.project.pull_folder import PullFolder, default_folder
 
 _TRIES = 3
 
-# A host, the bytes that are here, and those of all that is to come from it.
+# Called with a host's name, the bytes received so far, and the total bytes.
 OnProgress = Callable[[str, int, int], None]
 
 
@@ -35,7 +35,7 @@ class Pulled(TypedDict):
     to: str
     fetched: list[str]
     skipped: list[str]
-    kept: list[str]  # where files of the user's went, which a fetched one would have replaced
+    kept: list[str]  # the new names of local files that a download would have replaced
     bytes_received: int
 
 
@@ -94,9 +94,9 @@ def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -
 
 
 def _unwritable(error: OSError, folder: Path) -> CheckFailed:
-    mend = "make room there"
+    mend = "free some space there"
     if isinstance(error, FileExistsError | NotADirectoryError):
-        mend = "the host has a folder where a file stands here: move that file away,"
+        mend = "a local file has the name of a folder on the host: move that file away,"
     return CheckFailed(
         f"cannot write {error.filename or folder} on this machine: {error.strerror}",
         f"{mend} or name another folder with --to; the pull resumes where it stopped",
@@ -104,7 +104,7 @@ def _unwritable(error: OSError, folder: Path) -> CheckFailed:
 
 
 class _Receiver:
-    # Of the file that is arriving.
+    # The state of the file that is arriving.
     _output: Output
     _file: IO[bytes]
     _digest: "hashlib._Hash"

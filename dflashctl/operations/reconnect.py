@@ -1,4 +1,4 @@
-"""When and how soon a command that follows a host tries again."""
+"""Decide whether and when `watch` and `top` reconnect to a host."""
 
 import time
 
@@ -10,7 +10,7 @@ _MAX_DELAY = 10.0
 
 
 class Backoff:
-    """One outage, from its first error on."""
+    """The retry delays during one outage."""
 
     def __init__(self) -> None:
         self._began = time.monotonic()
@@ -22,8 +22,8 @@ class Backoff:
         return time.monotonic() - self._began
 
     def delay(self, error: HostError) -> float | None:
-        """The wait before the next try, or None if no try can succeed."""
+        """Return the wait before the next try, or None if no try can succeed."""
         delay, self._delay = self._delay, min(2 * self._delay, _MAX_DELAY)
-        # A login that is cut in two reads as refused, so one refusal is not final.
+        # An interrupted login looks like a refused one, so the first refusal is not final.
         self._refusals = self._refusals + 1 if isinstance(error, AuthError) else 0
         return None if self._refusals > 1 else delay

@@ -32,7 +32,7 @@ Step = Literal["packages", "environment", "requirements"]
 
 
 class SetupPlan(TypedDict):
-    """It holds no secret. With no `steps`, the host is ready."""
+    """What `setup` will do. It holds no secret, and with no `steps` the host is ready."""
 
     system: str
     steps: list[Step]
@@ -42,7 +42,7 @@ class SetupPlan(TypedDict):
     requirements: list[str]
     sources: list[str]
     notes: list[str]
-    # What `apply` reads the requirements from again, and the hash that they must still have.
+    # `apply` reads the requirements again from these, and checks that their hash is unchanged.
     files: list[str]
     extras: list[str]
     digest: str
@@ -56,7 +56,7 @@ class SetupResult(TypedDict):
 def plan(
     host: Host, files: Sequence[Path] = (), extras: Sequence[str] = (), environment: bool = True
 ) -> SetupPlan:
-    """Changes nothing. Without `environment`, it covers the system's packages alone."""
+    """Plan without changing anything. Without `environment`, plan only system packages."""
     config = host.config
     wanted = read_requirements(config.root, files, extras) if environment else Requirements()
     job = job_env(config)
@@ -104,7 +104,7 @@ def plan(
 
 
 def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = None) -> SetupResult:
-    """`on_line` gets what apt and pip print, with secrets masked."""
+    """Carry out a plan. `on_line` gets what apt and pip print, with secrets masked."""
     config, steps = host.config, plan["steps"]
     job, wanted = job_env(config), Requirements()
     if "requirements" in steps:
@@ -129,7 +129,7 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = N
 
 
 def _existing(config: HostConfig, job: JobEnv) -> JobEnv:
-    """With no environment to make, the headers that count are those of the host's own Python."""
+    """Return the job with the host's own Python, for when no environment is to be created."""
     return job if config.is_local and not config.settings.python else {**job, "python": "python3"}
 
 
@@ -140,14 +140,14 @@ def _request(job: JobEnv, wanted: Requirements) -> EnvironmentRequest:
 def _state(
     host: Host, job: JobEnv, wanted: Requirements, found: system.System
 ) -> EnvironmentState | None:
-    """None if the host has no Python yet."""
+    """Return the state of the job's environment, or None if the host has no Python yet."""
     has_python3 = "python3" in found.programs
     if not has_python3 and job["python"] == "python3":
         return None
     try:
         return host.request(requests.ENVIRONMENT, _request(job, wanted))
     except AgentFailed:
-        # Without a whole python3, an agent that never started or that crashed is no surprise.
+        # Without a complete python3, the agent is expected to fail.
         if has_python3:
             raise
         host.disconnect()
@@ -158,7 +158,7 @@ def _state_of_a_bare_host(python: str) -> EnvironmentState:
     is_the_systems = "/" not in python or python.startswith(("/usr/bin/", "/bin/"))
     return {
         "python": python,
-        "exists": is_the_systems,  # by the time that it is needed
+        "exists": is_the_systems,  # it will exist once apt has run
         "isolated": not is_the_systems,
         "installed": False,
         "packages": [],
@@ -178,7 +178,7 @@ def _require_isolated(config: HostConfig, state: EnvironmentState, wanted: Requi
 
 
 def default_python(config: HostConfig) -> str:
-    """A place for a new environment that the host's user can write."""
+    """Return the Python of a new environment, in a place that the host's user can write."""
     if config.settings.container:
         return "/opt/venv/bin/python"
     return ".venv/bin/python" if config.is_local else f"~/.venvs/{config.project}/bin/python"
@@ -189,7 +189,7 @@ def _needs_sudo(host: Host, found: system.System, packages: list[str]) -> bool:
     if "apt-get" not in found.programs:
         raise HostError(
             f"{lacks}, and {found.name} has no apt-get",
-            "install their like with its own package manager, and run setup again",
+            "install the equivalent packages with its package manager, and run setup again",
         )
     if not found.is_root and not system.has_sudo(host.machine):
         raise HostError(

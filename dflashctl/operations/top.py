@@ -34,7 +34,7 @@ def blank_report(config: HostConfig) -> HostReport:
 
 
 def survey(configs: Sequence[HostConfig], follow: bool) -> "queue.Queue[HostReport]":
-    """The reports as they come: one of each host, or with `follow`, one a second for ever."""
+    """Return a queue of reports: one for each host, or with `follow` one every second."""
     reports: queue.Queue[HostReport] = queue.Queue(maxsize=2 * len(configs))
     for config in configs:
         threading.Thread(target=_poll_host, args=(config, follow, reports), daemon=True).start()

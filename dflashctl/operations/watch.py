@@ -1,4 +1,4 @@
-"""`watch`: follow a log, over as many connections as it takes."""
+"""`watch`: follow a log, and reconnect whenever the connection drops."""
 
 import math
 import time
@@ -23,7 +23,7 @@ def watch(
     abandoned: Callable[[], bool] = lambda: False,
     on_outage: Callable[[HostError], None] = lambda _: None,
 ) -> WatchResult:
-    """`abandoned` says that nobody waits for it any more, so a lost connection is final."""
+    """Follow one host. It stops reconnecting once `abandoned` returns True."""
     request = {**request, "progress_pattern": host.config.settings.progress_pattern}
     deadline = math.inf if request["timeout"] is None else time.monotonic() + request["timeout"]
     outage: Backoff | None = None

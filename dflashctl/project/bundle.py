@@ -16,7 +16,7 @@ from dflashctl.agent.common.protocol import data_frame
 
 
 def frames(root: Path, files: Manifest, paths: list[str]) -> Iterator[bytes]:
-    """Small files share a frame, in which they compress better."""
+    """Yield the bundle's frames. Small files share a frame, where they compress better."""
     pending = bytearray()
     for path in paths:
         for chunk in _chunks(root, path, files):

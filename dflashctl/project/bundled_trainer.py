@@ -15,7 +15,7 @@ class BundledTrainer(NamedTuple):
     files: dict[str, bytes]
     recipe: str
     requirements: bytes
-    missing_data: str | None  # what the recipe trains on, if that has yet to be made
+    missing_data: str | None  # the recipe's data file, if the user still has to prepare it
 
 
 def bundled_trainer(recipe: str) -> BundledTrainer:
@@ -33,7 +33,7 @@ def bundled_trainer(recipe: str) -> BundledTrainer:
 
 
 def _source() -> Path:
-    """A wheel has a copy inside the package, since the top-level `trainer` may be another's."""
+    """Return the folder to copy from. A wheel has its own copy, as `trainer` may be another's."""
     for folder in (_PACKAGE / "bundled", _PACKAGE.parent):
         if (folder / _PROMPTS).is_file():
             return folder

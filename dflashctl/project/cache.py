@@ -11,7 +11,7 @@ from dflashctl.head_start import cache_folder
 
 
 class JsonCache:
-    """It only saves work, so one that cannot be read or written is done without."""
+    """A dict that is saved between commands. A cache that cannot be read or written is ignored."""
 
     def __init__(self, *about: object) -> None:
         key = hashlib.sha256(ascii(about).encode()).hexdigest()[:16]

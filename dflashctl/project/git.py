@@ -9,7 +9,7 @@ from dflashctl.agent.common.messages import GitState
 
 
 def git(folder: Path, *arguments: str) -> str:
-    """What git prints; nothing where there is no git or no repository."""
+    """Return git's output, or "" if there is no git or no repository."""
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
@@ -23,7 +23,7 @@ def git(folder: Path, *arguments: str) -> str:
 
 
 def git_state(root: Path, files: Container[str]) -> GitState | None:
-    """It is dirty if one of `files` differs from the commit, or a file of the commit is gone."""
+    """Return the commit. It is dirty if one of `files` differs, or a tracked file is gone."""
     head = git(root, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").split()
     if len(head) != 2:
         return None

@@ -21,7 +21,7 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 
 
 class Listing(NamedTuple):
-    """Paths from the project root. An ignored folder stands once, with a slash at its end."""
+    """Paths relative to the project root. An ignored folder is one entry, ending in a slash."""
 
     files: list[str]
     ignored: list[str]
@@ -38,7 +38,7 @@ class Tree:
         return path.rpartition("/")[2] in _ALWAYS_EXCLUDED or any(map(self._forbids, parents(path)))
 
     def unignored(self, folder: str, with_ignored: bool) -> Listing:
-        """`folder` is empty, or ends in a slash."""
+        """List the files that git does not ignore. `folder` is empty, or ends in a slash."""
         names = self._git(folder, "--cached", "--others")
         if not names:  # no git, or a repository further up ignores the whole project
             rules = [rule for parent in ["", *parents(folder)][:-1] for rule in self._rules(parent)]
@@ -72,14 +72,14 @@ class Tree:
         return [folder + name for name in dict.fromkeys(names) if name not in ("", "./")]
 
     def _walk(self, start: str, rules: _Rules | None) -> Listing:
-        """Without rules, nothing counts as ignored. Ignored folders are not entered."""
+        """Walk a folder without entering ignored ones. If `rules` is None, ignore nothing."""
         listing, pending = Listing([], []), [(start, rules)]
         while pending:
             folder, rules = pending.pop()
             rules = None if rules is None else rules + self._rules(folder.rstrip("/"))
             with os.scandir(self.root / folder) as entries:
-                paths = [folder + e.name + "/" * e.is_dir(follow_symlinks=False) for e in entries]
-            for path in filter(self._wanted, paths):
+                names = [e.name + ("/" if e.is_dir(follow_symlinks=False) else "") for e in entries]
+            for path in filter(self._wanted, (folder + name for name in names)):
                 if rules and _is_ignored(path, rules):
                     listing.ignored.append(path)
                 elif path.endswith("/"):
@@ -104,7 +104,7 @@ def patterns(setting: str, lines: list[str]) -> GitIgnoreSpec:
 
 
 def is_pattern(line: str) -> bool:
-    """git passes over a line that it cannot read, where pathspec raises."""
+    """Whether this is a valid ignore pattern. git skips a bad one, but pathspec raises."""
     try:
         GitIgnoreSpec.from_lines([line])
     except (ValueError, re.error):

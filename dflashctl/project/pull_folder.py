@@ -16,18 +16,19 @@ OUTPUTS = "outputs"
 
 
 def default_folder(root: Path, tag: str) -> Path:
-    """Only the tag's own folder is ignored: a project may keep files of its own in outputs/."""
+    """Return outputs/<tag>, and make git ignore it. Other files in outputs/ stay tracked."""
     ignore = root / OUTPUTS / ".gitignore"
     ignore.parent.mkdir(exist_ok=True)
     text = ignore.read_bytes() if ignore.exists() else b""
     if (line := f"/{tag}/".encode()) not in text.splitlines():
         with ignore.open("ab") as file:
-            file.write((b"\n" * (text[-1:] != b"\n") if text else b"/.gitignore\n") + line + b"\n")
+            start = b"" if text.endswith(b"\n") else b"\n" if text else b"/.gitignore\n"
+            file.write(start + line + b"\n")
     return ignore.parent / tag
 
 
 def pulled_folders(root: Path) -> tuple[str, ...]:
-    """Those that `default_folder` has made, from the project root."""
+    """Return the folders that `default_folder` has made, relative to the project root."""
     with suppress(OSError):
         lines = (root / OUTPUTS / ".gitignore").read_text("utf-8", "replace").splitlines()
         if "/.gitignore" in lines:
@@ -36,14 +37,14 @@ def pulled_folders(root: Path) -> tuple[str, ...]:
 
 
 class PullFolder:
-    """`memo` holds, for each file that a pull wrote, its stamp here and its stamp on the host."""
+    """A local folder. `cache` holds each pulled file's size and times, here and on the host."""
 
     def __init__(self, folder: Path, cache: JsonCache, source: str) -> None:
         self.folder, self._cache, self._source = folder, cache, source
         self._real = folder.resolve()
 
     def wanted(self, output: Output) -> Wanted | None:
-        """What to ask for; nothing, if neither side has changed since the last pull."""
+        """Return what to ask for, or None if neither copy has changed since the last pull."""
         path = self._path(output["path"])
         here = _stamp(path)
         if here and self._cache.known.get(output["path"]) == [here, self._origin(output)]:
@@ -55,7 +56,7 @@ class PullFolder:
         return {"path": output["path"], "whole": whole, "offset": offset, "start": start}
 
     def open(self, output: Output, offset: int) -> tuple[IO[bytes], "hashlib._Hash"]:
-        """The unfinished file, cut to `offset`, and the hash of what it then holds."""
+        """Open the partial file cut to `offset`, and return it with the hash of its content."""
         partial = _partial(self._path(output["path"]))
         partial.parent.mkdir(parents=True, exist_ok=True)
         if not offset:
@@ -69,7 +70,7 @@ class PullFolder:
         _partial(self._path(output["path"])).unlink(missing_ok=True)
 
     def place(self, output: Output) -> Path | None:
-        """Give the finished file its name. Returns where a file of the user's went, if one did."""
+        """Rename the finished file into place. Return where an edited local file went."""
         path = self._path(output["path"])
         partial, kept = _partial(path), None
         if output["executable"]:
@@ -86,7 +87,7 @@ class PullFolder:
         self._cache.note(output["path"], [_stamp(self._path(output["path"])), self._origin(output)])
 
     def _replaceable(self, output: Output, path: Path) -> bool:
-        """It is as a pull from the same place left it, or the new file starts with all of it."""
+        """Whether the local file is unedited since the last pull, or a prefix of the new one."""
         if not (here := _stamp(path)):
             return False
         known = self._cache.known.get(output["path"])
@@ -113,7 +114,7 @@ class PullFolder:
 
 
 def _partial(path: Path) -> Path:
-    """Of a fixed length, since the file's own name may be as long as a name can be."""
+    """Return the partial file's path. It is a hash, since the name may be at the length limit."""
     return path.with_name(f".dflashctl-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}")
 
 

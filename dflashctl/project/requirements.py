@@ -49,7 +49,7 @@ class Requirements:
 def read_requirements(
     root: Path, files: Sequence[Path] = (), extras: Sequence[str] = ()
 ) -> Requirements:
-    """Of `files`; else of requirements.txt; else of pyproject.toml. `extras` come on top."""
+    """Read `files`, or else requirements.txt, or else pyproject.toml, and then add `extras`."""
     reader = _Reader(root)
     usual = [root / name for name in ("requirements.txt", "pyproject.toml")]
     for path in files or [path for path in usual if os.path.lexists(path)][:1]:
@@ -171,7 +171,7 @@ class _Reader:
     def _read(self, path: Path) -> str:
         name = self._name(path)
         data = read_at_most(MAX_BYTES, path, name, "check --from and --extra")
-        # In an older encoding, what is not ASCII is most likely in a comment.
+        # In a legacy encoding, the characters that do not decode are most likely in comments.
         text = data.decode(json.detect_encoding(data), errors="replace")
         if "\0" in text:
             raise UsageError(f"{name} is not text", "save it as UTF-8")

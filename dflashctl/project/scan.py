@@ -24,7 +24,7 @@ from dflashctl.project.selection import select, unreadable
 
 MAX_CHECKED_BYTES = 5_000_000
 
-# A file this new could change again without its times moving.
+# A file this new is not cached, since it could change again within one timestamp.
 _SETTLED_SECONDS = 2
 
 
@@ -33,11 +33,11 @@ class Scan:
     files: Manifest
     python_files: int
     faults: list[Fault]
-    warnings: list[Fault]  # only those that come by the way: see `advise`
+    warnings: list[Fault]  # only those found while hashing; `find_warnings` adds the rest
     left_out: list[str]
     named: set[str]
     unchecked: set[str]
-    partial: bool  # only some of a release's files
+    partial: bool  # these are only some of a release's files
 
 
 class _Read(NamedTuple):
@@ -59,7 +59,7 @@ def scan(config: HostConfig, paths: Sequence[Path] = ()) -> Scan:
         raise unreadable(error) from None
     files: Manifest = {}
     for path, file in read.items():
-        # Windows has no run bit, so there a `#!` line stands for it.
+        # Windows has no executable bit, so there a `#!` line stands for it.
         runs = file.script if os.name == "nt" else bool(selection.files[path].st_mode & 0o100)
         files[path] = {"sha256": file.sha256, "size": file.size, "executable": runs}
     unchecked = set()
@@ -79,7 +79,7 @@ def scan(config: HostConfig, paths: Sequence[Path] = ()) -> Scan:
 
 
 def _check_recipes(config: HostConfig, read: dict[str, _Read]) -> list[Fault]:
-    """Broken YAML may be a fixture or a draft, but not where `command` names it."""
+    """Refuse broken YAML that `command` names. Elsewhere it may be a fixture or a draft."""
     named = re.findall(r"[^\s\"'=]+\.ya?ml\b", config.settings.command or "")
     paths = sorted({name.removeprefix("./") for name in named} & read.keys())
     small = (path for path in paths if read[path].size <= MAX_CHECKED_BYTES)
@@ -99,7 +99,7 @@ def _look_up(cache: JsonCache, root: Path, path: str, info: os.stat_result) -> _
 
 
 def _read(root: Path, path: str, expected_size: int) -> _Read:
-    """One pass, so the bytes that were checked are the bytes that were hashed."""
+    """Check and hash a file in one read, so that both see the same bytes."""
     with (root / path).open("rb") as file:
         head = file.read(256)
         python = is_python(path, head)

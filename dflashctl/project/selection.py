@@ -1,4 +1,4 @@
-"""Which files a release holds, and which are left out aloud."""
+"""Select the files of a release, and say which were left out and why."""
 
 import os
 import re
@@ -27,11 +27,11 @@ _GLOB = re.compile(r"[*?\[]")
 class Selection:
     files: dict[str, os.stat_result] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
-    named: set[str] = field(default_factory=set)  # each by itself, and not by a folder or glob
+    named: set[str] = field(default_factory=set)  # named singly, not by a folder or glob
 
 
 def select(config: HostConfig, paths: Sequence[Path] = ()) -> Selection:
-    """The files that hosts.yaml selects, or those of `paths`, which start at the current folder."""
+    """Select the files that hosts.yaml names, or `paths`, relative to the current folder."""
     settings = config.settings
     selector = _Selector(Tree(config.root, settings.exclude))
     try:
@@ -71,7 +71,7 @@ class _Selector:
         if self.tree.forbidden(entry + "/" if entry else ""):
             raise UsageError(
                 f"{entry} is part of .git, a workspace or a virtual environment",
-                "a release never holds those: leave it out",
+                "a release never includes those: leave it out",
             )
         if path.is_file():
             self._files[entry] = path.stat()
@@ -93,7 +93,7 @@ class _Selector:
             try:
                 info = os.stat(self.tree.root / path)
             except OSError:
-                self._left_out[path] = "a link to nothing"
+                self._left_out[path] = "a broken link"
                 continue
             if stat.S_ISDIR(info.st_mode):
                 self._left_out[path] = "a link to a folder; name it in `files`, or use `links`"
@@ -124,7 +124,7 @@ class _Selector:
         return Selection(dict(sorted(self._files.items())), notes, self._named)
 
     def _add_folder(self, folder: str, pattern: str) -> bool:
-        """What git does not ignore; but if it ignores all that was asked for, then all of it."""
+        """Add the matches that git does not ignore, or all matches if it ignores every one."""
         if not (self.tree.root / folder).is_dir():
             return False
         spec = GitIgnoreSpec.from_lines(["/" + pattern])

@@ -33,18 +33,18 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def show(renderable: RenderableType, console: Console = out) -> None:
-    """Lines of text are left for the terminal to wrap, so a command in one can be copied."""
+    """Print a view. The terminal wraps plain text itself, so that commands can be copied."""
     console.print(renderable, soft_wrap=isinstance(renderable, Text | Segments))
 
 
 def first_lines(lines: Sequence[str], limit: int, indent: str = "  ") -> list[Text]:
-    """And one that counts the rest."""
+    """Return the first `limit` lines, and one more that counts the rest."""
     rest = [Text(f"{indent}and {len(lines) - limit:,} more", "dim")] if len(lines) > limit else []
     return [*(plain(indent + line) for line in lines[:limit]), *rest]
 
 
 def labels(names: Sequence[str]) -> dict[str, str]:
-    """Such as `a  | `, to stand before the lines of each member of a group."""
+    """Return a prefix of equal width, such as `a  | `, for each member of a group."""
     return {name: f"{plain(name).plain:{max(map(len, names))}} | " for name in names}
 
 
@@ -57,7 +57,7 @@ def show_json(data: Mapping[str, object]) -> None:
 
 
 def show_error(error: DflashctlError, member: str = "") -> None:
-    message = f"{member}: " * bool(member) + error.message.replace("\n", "\n  ")
+    message = (f"{member}: {error.message}" if member else error.message).replace("\n", "\n  ")
     text = Text.assemble(("error: ", "bold red"), plain(message))
     for line in error.hint.splitlines():
         text.append_text(plain(f"\n  {line}"))
@@ -69,7 +69,7 @@ def can_prompt() -> bool:
 
 
 def confirm(reason: str) -> bool:
-    """False when there is nobody to ask."""
+    """Ask whether to stop what is running. Return False if there is no terminal."""
     if not can_prompt():
         return False
     show(plain(reason, "yellow"), err)

@@ -30,7 +30,7 @@ def deployed(result: Deployed) -> Text:
 
 
 def checked(result: Checked) -> Text:
-    text = f"no faults in {count(result['python_files'], 'Python file')}"
+    text = f"no errors in {count(result['python_files'], 'Python file')}"
     text += f", of {count(result['files'], 'file')}"
     if result["warnings"]:
         return Text(f"{text}; {count(len(result['warnings']), 'warning')}", "yellow")
@@ -49,10 +49,11 @@ def rolled_back(result: RolledBack, dry_run: bool) -> Text:
 
 
 def commit(git: GitState | None) -> str:
-    """Such as `1a2b3c4 main, dirty`."""
+    """Describe a commit, as in `1a2b3c4 main, dirty`."""
     if not git:
         return ""
-    return " ".join(filter(None, [git["commit"][:7], git["branch"]])) + ", dirty" * git["dirty"]
+    text = " ".join(filter(None, [git["commit"][:7], git["branch"]]))
+    return f"{text}, dirty" if git["dirty"] else text
 
 
 def show_faults(found: list[Fault], every: bool = False) -> None:

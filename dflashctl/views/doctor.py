@@ -1,4 +1,4 @@
-"""The checks of `doctor`, and their sum."""
+"""The checks of `doctor`, and their summary."""
 
 from rich.text import Text
 
@@ -27,7 +27,7 @@ def summary(report: DoctorReport) -> Text:
     counts = [
         count(states.count(state), state) for state in ("error", "warning") if state in states
     ]
-    text = "the host is fit" if report["fit"] else "the host is not fit"
+    text = "the host is ready" if report["fit"] else "the host is not ready"
     text += f": {', '.join(counts)}" if counts else ""
     return Text(text, "green" if report["fit"] else "bold red")
 

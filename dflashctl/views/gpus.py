@@ -28,14 +28,16 @@ def gpu_report(report: GpuReport) -> RenderableType:
     below = []
     for gpu in report["gpus"]:
         processes = plain(_processes(gpu))
-        table.add_row(*_cells(gpu, bar=10 if out.width >= 100 else 6), *[processes] * wide)
+        table.add_row(
+            *_cells(gpu, bar=10 if out.width >= 100 else 6), *([processes] if wide else [])
+        )
         if processes and not wide:
             below.append(Text.assemble((f"GPU {gpu['index']}: ", "dim"), processes))
     return Group(table, *below, *warnings)
 
 
 def gpu_lines(report: GpuReport) -> list[Text]:
-    """One line for each card and each warning, for where lines are scarce."""
+    """Return one line for each GPU and each warning, for `top`."""
     gpus = [_cells(gpu, bar=10 if out.width >= 100 else 6) for gpu in report["gpus"]]
     return [
         Text.assemble("GPU ", index, " ", name, "  mem ", memory, "  load ", load, "  ", heat)
@@ -75,11 +77,11 @@ def _number(value: float | None, unit: str = "") -> str:
 
 
 def _processes(gpu: Gpu) -> str:
-    """Those that can be seen from here by name, then nvidia-smi's, whose pids may be foreign."""
+    """List the GPU's visible processes, then nvidia-smi's, whose pids may be the host's."""
     memory = {process["pid"]: process["memory_used_mib"] for process in gpu["processes"]}
     parts = []
     for holder in gpu["holders"]:
-        facts = [f"pid {holder['pid']}", *[f"tag {holder['tag']}"] * bool(holder["tag"])]
+        facts = [f"pid {holder['pid']}", *([f"tag {holder['tag']}"] if holder["tag"] else [])]
         if used := memory.pop(holder["pid"], None):
             facts.append(f"{used} MiB")
         parts.append(f"{holder['command']} ({', '.join(facts)})")

@@ -33,7 +33,7 @@ def initialized(result: Initialized) -> Text:
     code = [name for name in result["written"] if name.startswith("trainer/")]
     names = [f"trainer/ ({count(len(code), 'file')})"] if code else []
     names += [name for name in result["written"] if name not in code]
-    rows = [plain(f"wrote {name}", "green") for name in names] or [Text("all is current")]
+    rows = [plain(f"wrote {name}", "green") for name in names] or [Text("everything is up to date")]
     rows += [plain(f"kept the old one as {name}") for name in result["saved"]]
     rows += [plain(f"note: {note}", "yellow") for note in result["notes"]]
     if result["next"]:

@@ -20,7 +20,7 @@ _MAX_WIDTH = 160
 
 
 class Chart:
-    """It takes `height` lines, with its title and its axis, and the width that it is given."""
+    """A chart of `height` lines, including its title and axis, at the available width."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Chart:
         labels = self._labels(low, high)
         margin = max(map(len, labels))
         columns = max(4, min(options.max_width, _MAX_WIDTH) - margin - 1)
-        # Several curves need colours or else marks to tell them apart.
+        # Without colours, several curves need different marks.
         marked = options.ascii_only or (len(self._series) > 1 and not console.color_system)
         grid = [[(" ", "")] * columns for _ in range(self._rows)]
         title = plain(self._title, "bold")
@@ -82,12 +82,12 @@ def figure(value: float) -> str:
 
 
 def _share(value: float, low: float, high: float) -> float:
-    # In halves, since the difference of two finite losses need not be finite.
+    # Halve first, since the difference of two finite losses may overflow.
     return (value / 2 - low / 2) / (high / 2 - low / 2) if high / 2 > low / 2 else 0.5
 
 
 def _draw(points: list[tuple[float, float]], columns: int, rows: int) -> list[str]:
-    """Points within the unit square. Those that share a column of dots are averaged."""
+    """Draw points from the unit square. Those that share a column of dots are averaged."""
     across, up = 2 * columns, 4 * rows
     by_column: dict[int, list[float]] = {}
     for x, y in points:

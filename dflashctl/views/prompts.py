@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def ask(question: str, default: str, parse: Callable[[str], T]) -> T:
-    """Again and again, while `parse` raises ValueError."""
+    """Ask a question, and repeat it as long as `parse` raises ValueError."""
     while True:
         answer = _read(f"{question} [{default}]: " if default else f"{question}: ")
         try:

@@ -15,7 +15,7 @@ _MAX_PATHS = 20
 
 @contextmanager
 def bars() -> Iterator[OnProgress]:
-    """One for each host, on a terminal, from the first byte on: a password may be asked before."""
+    """Show a progress bar for each host. It starts at the first byte, after any password."""
     display = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -47,5 +47,5 @@ def pulled(result: Pulled) -> Text:
         return plain(f"{result['tag']} has no such files yet")
     rows = first_lines([f"fetched  {path}" for path in fetched], _MAX_PATHS)
     summary = f"pulled {count(len(fetched), 'file')}, {size(result['bytes_received'])}"
-    summary += f", into {result['to']}" + f"; {len(skipped):,} already here" * bool(skipped)
+    summary += f", into {result['to']}" + (f"; {len(skipped):,} already here" if skipped else "")
     return Text("\n").join([*rows, plain(summary, "green")])

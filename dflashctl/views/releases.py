@@ -23,8 +23,8 @@ def release_table(releases: list[ReleaseInfo]) -> RenderableType:
     rows = table(headings, figures=("files", "size"), folding=("commit", "tags"))
     for one in releases:
         rows.add_row(
-            "*" * one["current"],
-            Text(one["release"], "bold green" * one["current"]),
+            "*" if one["current"] else "",
+            Text(one["release"], "bold green" if one["current"] else ""),
             time.strftime("%m-%d %H:%M", time.localtime(one["created"])),
             plain(commit(one["git"])),
             f"{one['files']:,}",
@@ -37,7 +37,7 @@ def release_table(releases: list[ReleaseInfo]) -> RenderableType:
 def difference(result: Difference) -> RenderableType:
     if not result["files"]:
         return Text(f"{result['old']} and {result['new'] or 'the working tree'} do not differ")
-    if not sys.stdout.isatty():  # letter for letter, for `patch`
+    if not sys.stdout.isatty():  # exact bytes, so that `patch` can apply it
         texts = (file["diff"] or f"{_lines(file)[0].plain}\n" for file in result["files"])
         return Segments(map(Segment, texts))
     return Text("\n").join(line for file in result["files"] for line in _lines(file))

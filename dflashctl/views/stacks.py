@@ -1,4 +1,4 @@
-"""Thread stacks, the innermost frame first. Threads that stand in the same place are folded."""
+"""Thread stacks, innermost frame first. Threads with the same stack are shown together."""
 
 import re
 import time
@@ -30,7 +30,7 @@ def full_stacks(report: StacksReport) -> Text:
 
 
 def brief_stacks(processes: list[ProcessStacks]) -> list[Text]:
-    """For beside a verdict: where each thread is, and the job's own code that led there."""
+    """Summarize a stall's stacks: where each thread is, and the job's code that led there."""
     telling = [process for process in processes if process["source"] != "kernel"]
     groups = _folded(telling or [p for p in processes if not p["command"].startswith(_SHELLS)])
     groups.sort(key=lambda group: not any(map(_is_own, group[1]["frames"])))

@@ -24,7 +24,7 @@ def state_text(state: State) -> Text:
 
 
 def headline(status: RunStatus, later: float = 0) -> Text:
-    """Such as `tl: running for 2m 5s, step 12/400, loss 5.1234`, `later` seconds on."""
+    """Return a line such as `tl: running for 2m 5s, step 12/400`, `later` seconds from now."""
     state = state_text(status["state"]) if status["state"] else Text("no dead thread", "bold green")
     name = plain(f"{status['tag'] or status['log']}: ")
     return Text.assemble(name, state, after_state(status, later))
@@ -64,7 +64,7 @@ def finding_lines(findings: list[Finding], host: str = "") -> list[Text]:
 
 
 def _members(status: Mapping[str, Any]) -> list[Text]:
-    """Of a group: a line for each member, and one for the blame."""
+    """Return a line for each member of a group, and one for the member that failed first."""
     rows = []
     for member in status.get("members", ()):
         row = plain(f"  on {member['host']}: ")

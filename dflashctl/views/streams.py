@@ -15,7 +15,7 @@ def on_a_terminal() -> bool:
 
 
 class OwnStreams:
-    """Bytes pass as they are. On a terminal, so do keys such as Ctrl-C, and changes of size."""
+    """Pass bytes unchanged. On a terminal, also pass keys such as Ctrl-C, and resizes."""
 
     def __init__(self, tty: bool) -> None:
         self.terminal: Terminal | None = None
@@ -30,7 +30,7 @@ class OwnStreams:
         import tty
 
         def resized(*_: object) -> None:
-            # On a thread, since a handler may have interrupted a send.
+            # Send from a thread, since this handler may have interrupted another send.
             threading.Thread(target=lambda: on_resize(_size()), daemon=True).start()
 
         stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
@@ -49,7 +49,7 @@ class OwnStreams:
 
 
 class Labelled:
-    """One member of a group: no input, and each line of output after the member's name."""
+    """The streams of one member of a group: no input, and its name before each output line."""
 
     terminal: Terminal | None = None
     _writing = threading.Lock()
@@ -84,5 +84,5 @@ def _size() -> TerminalSize:
 
 
 def _leave(number: int, _: object) -> None:
-    """By an exception, so that the terminal gets its mode back."""
+    """Exit by an exception, so that the terminal's mode is restored."""
     raise SystemExit(128 + number)

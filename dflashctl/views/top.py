@@ -1,4 +1,4 @@
-"""One host's part of `top`. With fewer lines, the log's tail goes first, then the curves."""
+"""One host's panel in `top`. When space is short, the log's tail goes first, then the curves."""
 
 from itertools import chain
 
@@ -23,7 +23,7 @@ _PRINTED_LINES = 16
 def host_picture(
     report: HostReport, height: int | None = None, connecting: bool = False
 ) -> RenderableType:
-    """With a `height`, it takes at most that many lines."""
+    """Return a host's panel, in at most `height` lines if that is given."""
     rule = Rule(plain(f"{report['host']}: {report['place']}", "bold"), align="left", style="dim")
     if connecting or report["error"]:
         rows = [Text("connecting...", "dim")] if connecting else _error(report)
@@ -43,7 +43,7 @@ def host_picture(
 
 
 def needed_height(report: HostReport) -> int | None:
-    """For a host that has no use for more lines than these."""
+    """Return the height of a panel with no runs, which has no use for more lines."""
     return None if report["runs"] else len(_lines(host_picture(report)))
 
 

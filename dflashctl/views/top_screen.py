@@ -17,7 +17,7 @@ from dflashctl.views.top import host_picture, needed_height
 
 _POLL = 0.1
 _SECONDS_BETWEEN_DRAWINGS = 0.5
-# A host that reports each second, and has been silent this long, is named as such.
+# A host that reports each second, and has been silent this long, is marked.
 _STALE_AFTER = 5.0
 
 
@@ -53,7 +53,7 @@ def _screen(latest: dict[str, HostReport], heard: dict[str, float]) -> Renderabl
 
 @contextmanager
 def _keys() -> Iterator[Callable[[], str]]:
-    """A function that gives the keys pressed since it was last called."""
+    """Yield a function that returns the keys pressed since its last call."""
     if not sys.stdin.isatty():
         yield lambda: ""
     elif sys.platform == "win32":

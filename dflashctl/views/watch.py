@@ -17,7 +17,7 @@ _COLOURS = ("cyan", "magenta", "blue", "green")
 
 
 class StatusLine:
-    """On a terminal, a last line that stays current. Elsewhere, nothing."""
+    """A live status line below the output. It shows only on a terminal."""
 
     def __init__(self) -> None:
         self._status: RunStatus | None = None
@@ -56,7 +56,7 @@ class StatusLine:
 
 
 class Follower:
-    """`labels` are what stands before the lines of each member of a group."""
+    """Print a log's lines and changes of state. `labels` has the prefix of each host's lines."""
 
     def __init__(
         self, status_line: StatusLine, patterns: Sequence[str], labels: Mapping[str, str]
@@ -79,7 +79,7 @@ class Follower:
         if label:
             colour = _COLOURS[list(self._labels).index(host) % len(_COLOURS)]
             texts = [Text.assemble((label, colour), text) for text in texts]
-        # Through the console that draws the status line, which then moves out of the way.
+        # Print through the console that draws the status line, which then moves out of the way.
         show(Text("\n").join(texts), err if err.is_terminal else out)
 
     def status(self, status: RunStatus) -> None:

@@ -66,7 +66,7 @@ def test_all_faults_are_reported_before_any_connection(lab):
     ]
     assert "a.py:2: invalid syntax\n    def f(:\n          ^\n" in result.err
     assert "return [rank3]" in lab.run("check", code=1).err
-    assert "no faults in 1 Python file" in lab.run("check", "job.py").out
+    assert "no errors in 1 Python file" in lab.run("check", "job.py").out
     assert lab.pve.logins() == 0
     assert "a.py" in lab.run("deploy", "--no-check", "--json").json["changed"]
 

@@ -88,7 +88,7 @@ def test_it_changes_nothing_and_prints_a_line_for_each_check(lab, torch_folder):
         "skipped  devices     there is no GPU\n"
     ) in out
     assert "ok       torch       torch 2." in out
-    assert out.splitlines()[-1].startswith("the host is fit: ")
+    assert out.splitlines()[-1].startswith("the host is ready: ")
     assert (files_in(lab.pve.rootfs), sorted(lab.file("/tmp").iterdir())) == before
 
 
@@ -218,7 +218,7 @@ def test_a_card_with_no_kernel_module(lab):
     lab.put("/sys/bus/pci/devices/0000:01:00.0/class", "0x030200\n")
     lab.set_gpus(exit=9, says="NVIDIA-SMI has failed because it couldn't communicate with it")
     report = Report(lab, code=3)
-    report.finds("driver", "error", "1 NVIDIA card, but the kernel", "ssh pve modprobe nvidia")
+    report.finds("driver", "error", "1 NVIDIA GPU, but the kernel", "ssh pve modprobe nvidia")
     report.finds("nvidia-smi", "error", "exit code 9", "modprobe nvidia")
 
 
@@ -258,7 +258,7 @@ def test_passthrough(lab):
     lab.sh("touch /dev/nvidia1")
     Report(lab).finds("devices", "warning", "/dev/nvidia1 is an empty file")
     lab.sh("mount --bind /dev/nvidiactl /dev/nvidiactl; mount -o remount,bind,nodev /dev/nvidiactl")
-    Report(lab).finds("devices", "error", "/dev/nvidiactl is closed to this user")
+    Report(lab).finds("devices", "error", "/dev/nvidiactl is not accessible to this user")
 
 
 @in_container
@@ -293,7 +293,7 @@ def test_the_drivers_library(lab, need):
     ("scenario", "state", "message", "fix"),
     [
         ({"gpus": [CARD, {**CARD, "index": 1}]}, "ok", "2 cards: NVIDIA H100", ""),
-        ({}, "error", "finds no card", "mend `devices` first"),
+        ({}, "error", "finds no GPU", "fix `devices` first"),
         ({"gpus": [{**CARD, "memory.used": "[GPU is lost]"}]}, "error", "0: GPU is lost", "Xid"),
         ({"exit": 255, "says": "Driver/library version mismatch"}, "error", "mismatch", MODULE),
         ({"hang": 600}, "error", "no answer in 10 s", "Xid"),

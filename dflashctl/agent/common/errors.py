@@ -18,7 +18,7 @@ class DflashctlError(Exception):
 
 
 class CheckFailed(DflashctlError):
-    """A check said no, and nothing was changed."""
+    """A check failed, and nothing was changed."""
 
 
 class NeedsConfirmation(CheckFailed):
@@ -40,7 +40,7 @@ class NotFound(UsageError):
 
 
 class HostError(DflashctlError):
-    """The host cannot be reached or is not fit."""
+    """The host cannot be reached, or lacks something that the command needs."""
 
     exit_code = 3
 
@@ -83,7 +83,7 @@ def decode_error(encoded: dict[str, Any]) -> DflashctlError:
 
 
 def explained(error: DflashctlError | OSError, workspace: str) -> DflashctlError:
-    """What went wrong on the host, as its user should read it."""
+    """Turn an OSError on the host into an error with a cause and a next step."""
     if isinstance(error, DflashctlError):
         return error
     path = error.filename or workspace

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and versioned records."""
+"""Atomic file writes, and JSON records that carry a format number."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .errors import HostError
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
-    """Write beside `path`, then rename over it. Whoever has the old file open keeps it."""
+    """Write a temporary file and rename it over `path`. Open readers keep the old file."""
     draft = path.with_name(f".dflashctl-{os.urandom(6).hex()}")
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -25,7 +25,7 @@ def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
 
 
 def is_temporary(name: str) -> bool:
-    """Bytecode, or the draft of a writer that was killed."""
+    """Whether this names bytecode, or a temporary file left by a writer that was killed."""
     return name == "__pycache__" or name.startswith(".dflashctl-")
 
 
@@ -38,7 +38,7 @@ def write_record(path: Path, record: Mapping[str, object], version: int = 1) -> 
 
 
 def read_record(path: Path, newest: int = 1) -> Any:
-    """The record, or None if there is none. `newest` is the highest format known of its kind."""
+    """Return the record, or None if it is missing. Refuse a format higher than `newest`."""
     try:
         record = json.loads(path.read_bytes())
         version = int(record["format"])

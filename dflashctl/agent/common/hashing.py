@@ -1,4 +1,4 @@
-"""The hashes of files and releases. Loading hashlib is a cost that `status` does without."""
+"""The hashes of files and releases. They are apart so that `status` need not load hashlib."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ CHUNK = 1 << 20
 
 
 def release_id(files: Manifest) -> str:
-    """The name of a release: a hash of its paths, contents and run bits."""
+    """Return a release's id: a hash of its paths, contents and executable bits."""
     rows = sorted((path, entry["sha256"], entry["executable"]) for path, entry in files.items())
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]
 
@@ -28,7 +28,7 @@ def hash_file(path: Path) -> str:
 
 
 def hash_start(file: IO[bytes], size: int) -> hashlib._Hash:
-    """The hash of a file's first bytes, after which it is left."""
+    """Hash the first `size` bytes of a file, and leave its position just after them."""
     digest = hashlib.sha256()
     file.seek(0)
     for chunk in chunks_of(file, size):

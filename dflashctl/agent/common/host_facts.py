@@ -1,4 +1,4 @@
-"""What `doctor` and `setup` say to the agent. It reports facts, and the laptop judges them."""
+"""The facts that the agent reports to `doctor` and `setup`. The laptop judges them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from .messages import JobEnv
 
-# Module name: the package that holds it.
+# Compiled extensions, as the module's name and the package that provides it.
 EXTENSIONS = {
     "triton": "triton",
     "flash_attn": "flash-attn",
@@ -31,11 +31,11 @@ class Interpreter(TypedDict):
     version: str
     prefix: str
     isolated: bool  # a virtual or conda environment
-    from_distribution: bool  # so its headers and its venv module are packages of their own
+    from_distribution: bool  # if so, its headers and its venv module are separate packages
     include: str
     has_headers: bool
     has_ensurepip: bool
-    modules: list[str]  # of pip, torch and the extensions, those that are installed
+    modules: list[str]  # which of pip, torch and the extensions are installed
     distributions: list[str]
 
 
@@ -58,7 +58,7 @@ class MemoryFacts(TypedDict):
 
 
 class Driver(TypedDict):
-    version: str | None  # of the kernel module
+    version: str | None  # the kernel module's version
     gpus_on_bus: int
     has_devices: bool
 
@@ -102,6 +102,6 @@ class EnvironmentState(TypedDict):
     python: str
     exists: bool
     isolated: bool
-    installed: bool  # these requirements were, and nothing of them has gone since
-    packages: list[str]  # the system's, which this Python lacks
+    installed: bool  # these requirements were installed, and no package has gone since
+    packages: list[str]  # the system packages that this Python lacks
     live_tags: list[str]

@@ -16,10 +16,10 @@ Manifest = dict[str, FileEntry]
 
 
 def changed_paths(old: Manifest, new: Manifest) -> list[str]:
-    """The paths that `new` adds or alters."""
+    """Return the paths that `new` adds or changes."""
     return sorted(path for path, entry in new.items() if old.get(path) != entry)
 
 
 def parents(path: str) -> list[str]:
-    """`a/b/c` gives `a` and `a/b`."""
+    """Return the folders above a path: `a/b/c` gives `a` and `a/b`."""
     return [path[:at] for at, letter in enumerate(path) if letter == "/"]

@@ -14,21 +14,21 @@ State = Literal[
 BAD_STATES = frozenset({"degraded", "stalled", "failed", "lost"})
 ENDED_STATES = frozenset({"succeeded", "failed", "stopped", "lost"})
 
-# A card holds memory from here on: more than the CUDA context of a process that only looked at it.
+# A GPU counts as in use from this much memory. An idle CUDA context takes less.
 HELD_MIB = 1024
 NEARLY_FULL = 0.95
-# Room on a disk for a run's records and the start of its log. A launch refuses with less.
+# The free space that a launch requires for a run's records and the start of its log.
 SPARE_BYTES = 16_000_000
 
 
 class Place(TypedDict):
-    """Where the agent works. It comes with every request."""
+    """The workspace and the kind of host that the agent works in. Every request carries it."""
 
     workspace: str
     project: str
     in_container: bool
     project_root: str | None  # set when the project's own files are on this host
-    group: str | None  # that the command was given, which narrows what "the latest run" means
+    group: str | None  # the group that the command named, which narrows "the latest run"
 
 
 class Progress(TypedDict):
@@ -80,11 +80,11 @@ class Member(TypedDict):
     nodes: int
     address: str
     port: int
-    interface: str | None  # the one that leads to the others
+    interface: str | None  # the network interface that reaches the other members
 
 
 class RunStatus(TypedDict):
-    """Keys that describe a run are null for a log that `watch --log` names alone."""
+    """A run's verdict. For a plain log (`watch --log`), the keys about a run are null."""
 
     run: str | None
     tag: str | None
@@ -99,14 +99,14 @@ class RunStatus(TypedDict):
     progress: Progress
     findings: list[Finding]
     restarts: int
-    stacks: list[ProcessStacks]  # those of a stall
+    stacks: list[ProcessStacks]  # the stacks saved when it stalled
     member: Member | None
     clock: float  # the host's time now, which lets a reader compare `failed_at` across hosts
     failed_at: float | None
 
 
 def verdict_of(status: RunStatus) -> object:
-    """The part of a status whose change is news. Progress and time are not."""
+    """Return the part of a status that is worth reporting when it changes."""
     return status["run"], status["state"], status["findings"]
 
 
@@ -143,7 +143,7 @@ class ReleaseInfo(TypedDict):
     files: int
     bytes: int
     git: GitState | None
-    tags: list[str]  # those that have run it, or wait to
+    tags: list[str]  # the tags that ran it, or are queued to
 
 
 class RolledBack(TypedDict):
@@ -167,7 +167,7 @@ class Policy(TypedDict):
 
 
 class JobEnv(TypedDict):
-    """What the job's environment is made from."""
+    """The interpreter and the variables that a job gets, and which values are secret."""
 
     python: str
     env: dict[str, str]
@@ -235,7 +235,7 @@ class GpuProcess(TypedDict):
 
 
 class Holder(TypedDict):
-    """A process on this side of the container's wall that has a card open."""
+    """A process that has a GPU open, and is visible from inside the container."""
 
     pid: int
     command: str
@@ -269,6 +269,6 @@ class RunOverview(RunStatus):
 
 
 class Overview(GpuReport):
-    """One host in `top`: its live runs, or else its latest."""
+    """What `top` shows of one host: its live runs, or its latest run if none is live."""
 
     runs: list[RunOverview]

@@ -19,9 +19,9 @@ _SAMPLE = 4096
 
 
 class Channel:
-    """Messages and bytes over a pair of blocking functions. Any thread may send.
+    """Send and receive messages and bytes through two blocking functions. Any thread may send.
 
-    `read(n)` returns at most n bytes, and none at the end. `write` takes all that it is given.
+    `read(n)` returns at most n bytes, and b"" at the end. `write` must write all of its argument.
     """
 
     def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
@@ -30,7 +30,7 @@ class Channel:
         self._writing = threading.Lock()
 
     def send(self, message: object) -> None:
-        """Bytes arrive as bytes, and anything else by way of JSON."""
+        """Send bytes as they are, and anything else as JSON."""
         if isinstance(message, bytes):
             frame = data_frame(message)
         else:
@@ -43,7 +43,7 @@ class Channel:
                 self._write(frame)
 
     def receive(self) -> Any:
-        """What was sent next. Raises EOFError once the other side has gone."""
+        """Return the next message. Raise EOFError if the other side has gone."""
         kind, size = _HEADER.unpack(self._read_exactly(_HEADER.size))
         if kind == _DATA:
             return self._read_exactly(size)
@@ -56,7 +56,7 @@ class Channel:
         raise EOFError("another program wrote into the stream")
 
     def receive_stream(self) -> Iterator[bytes]:
-        """Bytes, up to the empty frame that ends them."""
+        """Yield frames of bytes until an empty one ends the stream."""
         while chunk := self.receive():
             yield chunk
 
@@ -71,7 +71,7 @@ class Channel:
 
 
 def data_frame(data: bytes) -> bytes:
-    """Compressed only if a sample shrinks by half: zlib is slower than a network on weights."""
+    """Frame bytes, compressed if a sample halves. On weights, zlib is slower than a network."""
     middle = max(0, len(data) - _SAMPLE) // 2
     sample = data[middle : middle + _SAMPLE]
     if len(zlib.compress(sample, 1)) < len(sample) / 2:

@@ -88,7 +88,7 @@ class DeployPlan(TypedDict):
 
 class Bundle(TypedDict):
     paths: list[str]
-    pushed: int | None  # its size, if `pct push` has put it in the inbox; else it follows
+    pushed: int | None  # its size if `pct push` delivered it, or None if it is streamed
     push_output: str
 
 
@@ -98,14 +98,14 @@ class Retention(TypedDict):
 
 
 class CommitRequest(TypedDict):
-    """It completes the plan that the same agent has made."""
+    """The second half of a deploy, which completes the plan that the same agent made."""
 
     bundle: Bundle | None
     activate: bool
     git: GitState | None
     keep: Retention
-    python: str | None  # the job's, to check the syntax with
-    checked_by: list[int]  # the version of the Python that has checked it already
+    python: str | None  # the job's interpreter, which checks the syntax
+    checked_by: list[int]  # the version of the laptop's Python, which has checked it
     unchecked: list[str]
 
 
@@ -118,7 +118,7 @@ COMMIT_DEPLOY: Request[CommitRequest, DeployPlan] = Request(
 class CurrentRelease(TypedDict):
     release: str
     age: float
-    files: Manifest | None  # left out when the release is the `known` one
+    files: Manifest | None  # None if the CLI already knows this release
 
 
 class RollbackRequest(TypedDict):
@@ -195,7 +195,7 @@ STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
 
 
 class Offer(TypedDict):
-    """Where the first member of a group listens, until the others have reached it."""
+    """Where a group's first member listens while the others test that they can reach it."""
 
     addresses: list[str]  # the likeliest first
     port: int
@@ -228,8 +228,8 @@ class StopRequest(TypedDict):
     tag: str | None
     session: str | None
     timeout: float
-    queued: bool  # only those that wait their turn
-    launch: str | None  # only this host's part in that launch of a group
+    queued: bool  # cancel queued launches, and stop no run
+    launch: str | None  # stop only this host's part in this group launch
     check_only: bool
 
 
@@ -247,7 +247,7 @@ OVERVIEW_CHANGED: Event[Overview] = Event("overview")
 
 
 class Cursor(TypedDict):
-    """All that a `watch` on a new connection needs, to go on after the last line it printed."""
+    """Where `watch` resumes on a new connection: just after the last line that it printed."""
 
     run: str | None
     bookmark: Bookmark
@@ -262,7 +262,7 @@ class WatchRequest(TypedDict):
     timeout: float | None
     once: bool
     forever: bool
-    progress_pattern: str | None  # for `log`; a run has its own
+    progress_pattern: str | None  # used with `log`, since a run records its own
     resume: Cursor | None
 
 
@@ -295,12 +295,12 @@ class Outputs(TypedDict):
 
 
 class Wanted(TypedDict):
-    """A file, and the hashes of what the laptop has of it."""
+    """A file that `pull` asks for, with hashes of the copies that the laptop already has."""
 
     path: str
     whole: str | None
     offset: int
-    start: str | None  # of the first `offset` bytes
+    start: str | None  # the hash of the first `offset` bytes, from an interrupted pull
 
 
 LIST_OUTPUTS: Request[OutputsQuery, Outputs] = Request("list_outputs", "pull", verbatim=True)

@@ -1,4 +1,4 @@
-"""A verdict in words, as both a terminal and a notice give it."""
+"""A run's state and progress as text, for both a terminal and a notification."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from .text import duration
 
 
 def after_state(status: RunStatus, later: float = 0) -> str:
-    """What follows the state, such as ` for 2m 5s, step 12/400, loss 5.1234`."""
+    """Return the text after a state's name, such as ` for 2m 5s, step 12/400, loss 5.1`."""
     state, seconds, text = status["state"], status["seconds"], ""
     if state == "failed" and status["exit_code"] is not None:
         text += f" with exit code {status['exit_code']}"

@@ -1,4 +1,4 @@
-"""Wording and text hygiene that both ends share."""
+"""Text helpers that both ends share: control codes, secrets, counts, durations and sizes."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ _CONTROL_BYTES = bytes(code for code in range(128) if _CONTROLS.match(chr(code))
 
 
 def strip_controls(text: str) -> str:
-    """Remove what a terminal would act on, but for tabs and line ends."""
+    """Remove escape sequences and control characters, except tabs and line ends."""
     return _CONTROLS.sub("", text)
 
 
 def clean_bytes(data: bytes) -> str:
-    """Decode and `strip_controls`, many times faster than the two in turn."""
+    """Decode bytes and remove control codes. This is many times faster than `strip_controls`."""
     if b"\x1b" in data:
         data = _ESCAPE_BYTES.sub(b"", data)
     data = data.translate(None, _CONTROL_BYTES)
@@ -48,7 +48,7 @@ def count(number: int, noun: str) -> str:
 
 
 def some(names: Sequence[str], limit: int = 5) -> str:
-    """`a, b, c and 4 more`."""
+    """Join the first few names and count the rest, as in `a, b, c and 4 more`."""
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
 

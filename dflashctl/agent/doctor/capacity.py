@@ -16,7 +16,7 @@ _SHM = Path("/dev/shm")
 
 
 def read_disks(folders: list[Path]) -> list[Disk]:
-    """One for each file system that holds, or would hold, one of these."""
+    """Return the free space of each file system that holds one of these folders."""
     disks: dict[int, Disk] = {}
     for folder in map(nearest_existing, folders):
         if (free := free_bytes(folder)) is not None:

@@ -1,4 +1,4 @@
-"""NVIDIA's kernel module and its library, as their files show them."""
+"""Find NVIDIA's kernel module and libcuda by reading files, without loading either."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _VERSION = r"\d{3,}\.\d+(?:\.\d+)?"
 
 
 def read_driver() -> Driver:
-    """A container shares the kernel, so this is the Proxmox host's module."""
+    """Describe the kernel module. In a container, that is the Proxmox host's module."""
     version = re.search(rf"NVRM version:.*?\s({_VERSION})\s", _text("/proc/driver/nvidia/version"))
     gpus = [
         device
@@ -36,7 +36,7 @@ def read_driver() -> Driver:
 
 
 def find_library(env: dict[str, str], timeout: float) -> Library | None:
-    """The one that the loader would take. It is not loaded, since a wrong one may not load."""
+    """Return the libcuda that the dynamic loader would pick, without loading it."""
     folders = filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))
     paths = [f"{folder}/{_LIBRARY}" for folder in folders]
     if ldconfig := shutil.which("ldconfig", path="/sbin:/usr/sbin:/usr/bin"):

@@ -1,4 +1,4 @@
-"""What an interpreter is, and what it has."""
+"""Describe a Python interpreter: its version, its headers and its packages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs in the job's interpreter, as `python - MARK FUNCTION ARGUMENT...`, and prints one answer."""
+"""A script for the job's interpreter: `python - MARK FUNCTION ARGUMENT...` prints JSON."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def interpreter(*modules: str) -> object:
 
 
 def devices() -> object:
-    """Each device file, with what keeps it from being opened."""
+    """Try to open each NVIDIA device file, and return each one's error name or None."""
     faults: dict[str, str | None] = {}
     for path in sorted(["/dev/nvidiactl", "/dev/nvidia-uvm", *glob.glob("/dev/nvidia[0-9]*")]):
         try:
@@ -71,7 +71,7 @@ def cuda() -> object:
 
 
 def torch() -> object:
-    """It makes no CUDA context, which would take memory from a run."""
+    """Describe torch's build, without a CUDA context that would take memory from a run."""
     module = importlib.import_module("torch")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -96,7 +96,7 @@ def extension(name: str) -> object:
 
 def _installed(name: str) -> bool:
     spec = importlib.util.find_spec(name)
-    return bool(spec and spec.origin)  # a bare folder of that name has none
+    return bool(spec and spec.origin)  # a plain folder of that name has no origin
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Children in the job's environment, which may crash or hang past SIGKILL."""
+"""Run a probe in a subprocess with a timeout, since it may crash or even outlive SIGKILL."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b""
 
 
 def probe(python: Path, env: dict[str, str], timeout: float, *arguments: str) -> Any:
-    """Call a function of probes.py in this interpreter. What it caches goes with it."""
+    """Call a function of probes.py in this interpreter, with temporary compile caches."""
     source = pkgutil.get_data(__package__, "probes.py") or b""
     with ExitStack() as cleanup:
         with suppress(OSError):

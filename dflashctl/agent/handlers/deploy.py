@@ -47,7 +47,7 @@ def commit_deploy(context: Context, request: CommitRequest) -> DeployPlan:
 
 
 class _Deploy:
-    """One deploy, from its plan on. Nothing is pruned meanwhile."""
+    """One deploy, from its plan to its activation. It holds off pruning meanwhile."""
 
     def __init__(self, context: Context, request: DeployRequest, held: ExitStack) -> None:
         self._context, self._request, self._held = context, request, held
@@ -90,7 +90,7 @@ class _Deploy:
         with locked(context.workspace.releases, lambda: context.notice("waiting for a deploy")):
             current = releases.current()
             if (current and current.release) != self.plan["previous"]:
-                # Another deploy has moved the release that an overlay lies on.
+                # Another deploy has changed the current release, so plan again on top of it.
                 self.plan, self._files = _plan(releases, self._request)
             if lost := releases.missing({p: self._files[p] for p in self.plan["missing"]}):
                 raise HostError(f"the host has lost {some(lost)}", "deploy again")
@@ -119,7 +119,7 @@ class _Deploy:
             warn_of_syntax(self._context, python, sources, request["checked_by"])
 
     def _open_inbox(self) -> None:
-        """A folder that goes with this agent, so a push that outlives it has nowhere to land."""
+        """Make a folder for a pushed bundle. It goes with this agent, so a late push fails."""
         for leftover in self._context.workspace.inbox.iterdir():
             if leftover.name.isdigit() and not Process.find(int(leftover.name)):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -129,7 +129,7 @@ class _Deploy:
 
 
 class _Joined:
-    """Reads from chunks as from one file."""
+    """A file-like reader over an iterator of chunks."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._chunk = chunks, io.BytesIO()
@@ -168,7 +168,7 @@ def _lay_over(old: Manifest, sent: Manifest, releases: Releases) -> Manifest:
 
 
 def _check_arrival(path: Path, size: int, push_output: str) -> None:
-    """`pct push` exits 0 when its copy fails. The hash of each file is checked as it is stored."""
+    """Check that the bundle arrived whole, since `pct push` exits 0 when its copy fails."""
     if not path.is_file():
         problem = "the bundle never arrived"
     elif (arrived := path.stat().st_size) != size:

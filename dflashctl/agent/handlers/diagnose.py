@@ -1,4 +1,4 @@
-"""The host's half of `diagnose`: the verdict, with what only a look at the cards can add."""
+"""The host's half of `diagnose`: a run's verdict, plus findings about its GPUs."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""The host's half of `exec`, `shell` and `attach`: a command, with its streams in frames.
+"""The host's half of `exec`, `shell` and `attach`: run a command and relay its streams.
 
-The pty is made here and not by ssh, so the job's variables travel as data, and every kind of host
-behaves alike. Output is a frame of bytes whose first is the stream's number. Input is frames of
-bytes, of which an empty one is its end; each is answered with INPUT_TAKEN, which keeps memory flat.
+The pty is made here and not by ssh, so the job's variables travel as data on every kind of host. An
+output frame starts with its stream's number. An empty input frame ends the input, and each other
+one is answered with INPUT_TAKEN, so that the CLI cannot fill the agent's memory.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ def _command(context: Context, request: ExecuteRequest) -> tuple[list[str], Path
 def _attach(
     context: Context, request: ExecuteRequest, run: Run, env: dict[str, str]
 ) -> tuple[list[str], Path, dict[str, str]]:
-    """New windows get the job's variables, but for secrets: tmux shows its own to anyone."""
+    """Give new windows the job's variables, except secrets, which tmux would show to anyone."""
     tmux, supervisor = Tmux(context.place, request["secrets"]), run.supervisor()
     panes = tmux.panes()
     pane = next((p for p in panes if supervisor and p.pid == supervisor.pid), None)
@@ -115,7 +115,7 @@ def _attach(
 
 
 def _known_term(term: str) -> str:
-    """A container seldom knows the newer terminals, and tmux refuses one that it does not."""
+    """Return a TERM that the host knows, since tmux refuses an unknown one."""
     for folder in map(os.path.expanduser, _TERMINFO):
         if term and glob.glob(f"{folder}/*/{glob.escape(term)}"):
             return term
@@ -163,7 +163,7 @@ class _Command:
             os.close(self._stdin)
 
     def relay(self, context: Context) -> None:
-        """Until the command has ended. What it leaves in the background is not waited for."""
+        """Send output until the command exits, without waiting for its background jobs."""
         outputs, left = self._outputs, 1 << 20  # more than a pipe holds
         with suppress(OSError):
             while outputs and left > 0:
@@ -181,7 +181,7 @@ class _Command:
         context.emit(requests.COMMAND_EXITED, 128 - code if code < 0 else code)
 
     def end(self) -> None:
-        """The CLI is done or gone, so a command that still runs is interrupted."""
+        """Interrupt the command if it still runs, because the CLI has finished or gone."""
         self.input.put(b"")
         for number in (signal.SIGHUP if self._on_a_terminal else signal.SIGINT, signal.SIGKILL):
             if self._process.poll() is None:

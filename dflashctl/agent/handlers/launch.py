@@ -60,7 +60,7 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
 
 @handles(requests.LAUNCH_DEFAULTS)
 def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | None:
-    """The place of the latest run, or of a tag's."""
+    """Return the tag, session and GPUs of the latest run, for a relaunch to reuse."""
     run = latest_run(context, query["tag"])
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")

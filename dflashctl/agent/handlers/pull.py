@@ -82,14 +82,14 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
         digest.update(chunk)
         context.channel.send(chunk)
     after = os.fstat(file.fileno())
-    # A log that has only grown is sent as it was. A file that was rewritten meanwhile is torn.
+    # A log that only grew is sent as it was. A file that was rewritten fails the hash check.
     if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
         digest = hash_start(file, size)
     context.emit(requests.FILE_ENDS, digest.hexdigest())
 
 
 def _matches(folder: str, parts: list[str]) -> Iterator[str]:
-    """As `glob` would, but no wildcard leads through a link."""
+    """Expand a glob, but never let a wildcard lead through a symlink."""
     head, *rest = parts
     found = glob.glob(f"{glob.escape(folder)}/{head}")
     if not rest:

@@ -98,7 +98,7 @@ def _current(context: Context) -> Current:
 
 
 def _find(context: Context, name: str) -> str:
-    """A release by its name, a tag that ran it, the start of its name, or the word `current`."""
+    """Resolve a release id, a tag that ran it, the word `current`, or the start of an id."""
     names, users = Releases(context.workspace).names(), _users(context.workspace)
     if name in names:
         return name
@@ -110,7 +110,7 @@ def _find(context: Context, name: str) -> str:
     if len(found) == 1 and len(name) >= _MIN_PREFIX_LENGTH:
         return found[0]
     if found:
-        raise UsageError(f"{name} is too short to name a release", f"it starts {some(found)}")
+        raise UsageError(f"{name} is too short to name a release", f"it matches {some(found)}")
     raise NotFound(
         f"there is no release or tag {name} in {context.workspace.root}",
         "`dflashctl releases` lists those that are kept",

@@ -1,4 +1,4 @@
-"""Where the members of a group meet. torchrun does the meeting; this finds an address for it."""
+"""Find an address and a port where every member of a group can reach the first, for torchrun."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ..common.errors import HostError
 from ..common.requests import Offer, Route
 from ..store.context import Context, handles
 
-# Below the ports that the kernel hands out. A new one for each launch keeps it from an old run.
+# Below the kernel's ephemeral ports. Each launch picks anew, so it cannot join an old run.
 _PORTS = range(20_000, 29_000)
 _SIOCGIFADDR = 0x8915
 _TIMEOUT = 4.0
@@ -27,7 +27,7 @@ _TIMEOUT = 4.0
 
 @handles(requests.OFFER_RENDEZVOUS)
 def offer_rendezvous(context: Context, address: str | None) -> Offer:
-    """Listen on a free port, and answer whoever comes with a token."""
+    """Listen on a free port, and send a token to everyone who connects."""
     held = context.hold("rendezvous")
     listener = held.enter_context(_listen())
     held.callback(listener.shutdown, socket.SHUT_RDWR)  # this ends the thread's `accept`
@@ -46,7 +46,7 @@ def offer_rendezvous(context: Context, address: str | None) -> Offer:
 
 @handles(requests.REACH_RENDEZVOUS)
 def reach_rendezvous(context: Context, offer: Offer) -> dict[str, Route]:
-    """For each address: that it leads to the first member and by which interface, or why not."""
+    """Try each of the first member's addresses, and return the route to each."""
     interfaces = _own_addresses()
     found = dict.fromkeys(offer["addresses"], Route(error="timed out", interface=None))
 
@@ -67,7 +67,7 @@ def reach_rendezvous(context: Context, offer: Offer) -> dict[str, Route]:
         thread.start()
     deadline = time.monotonic() + _TIMEOUT
     for thread in threads:
-        # Once one works, another that is silent for a second is behind a firewall.
+        # Once one address works, give the others only a second: a firewall may be dropping them.
         if any(not route["error"] for route in found.values()):
             deadline = min(deadline, time.monotonic() + 1)
         thread.join(max(0, deadline - time.monotonic()))
@@ -92,7 +92,7 @@ def _listen() -> socket.socket:
 
 
 def _own_addresses() -> dict[str, str]:
-    """Each IPv4 address with its interface: that of the default route first, the loopback last."""
+    """Map each IPv4 address to its interface, with the default route first and loopback last."""
     routes = Path("/proc/net/route").read_text()
     default = re.findall(r"^(\S+)\s+00000000\s", routes, re.MULTILINE)
     names = [name for _, name in socket.if_nameindex()]

@@ -1,4 +1,4 @@
-"""The host's half of `setup`: make the job's environment, and have pip fill it."""
+"""The host's half of `setup`: create the job's environment and install its requirements."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def environment_state(context: Context, request: EnvironmentRequest) -> Environm
 
 @handles(requests.INSTALL)
 def install_environment(context: Context, request: EnvironmentRequest) -> None:
-    """It finishes though the connection drops, and a second one waits for it."""
+    """Create and fill the environment. This finishes even if the connection drops."""
     environment = _Environment(context, request)
     prefix = environment.python.parent.parent
     prefix.mkdir(parents=True, exist_ok=True)
@@ -95,7 +95,7 @@ class _Environment:
         return describe(python, self._env, _TIMEOUT)
 
     def base(self) -> Path:
-        """The interpreter to make it from, once it is known that it may be made."""
+        """Check that the environment can be created, and return the Python to create it with."""
         prefix, name = self.python.parent.parent, self.python.name
         if self.python.parent.name != "bin" or not re.fullmatch(r"python(3(\.\d+)?)?", name):
             raise UsageError(
@@ -147,7 +147,7 @@ class _Environment:
             )
         if "pip" not in facts["modules"]:
             self._add_pip()
-        # In files, since a requirement's address may hold a password.
+        # The requirements go in files, since a URL on a command line could show a password.
         with tempfile.TemporaryDirectory(prefix="dflashctl-") as folder:
             argv = [str(self.python), *_PIP, "--progress-bar", "off"]
             request = self._request

@@ -39,7 +39,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         _require_one([*live(), *waiting])
     if request["check_only"]:
         return {"status": None, "stopped": False, "cancelled": []}
-    # The queue first, or its next launch would take the place of the run that is stopped.
+    # Cancel the queue first, or its next launch would replace the run that is being stopped.
     _cancel(context, waiting)
     if runs := live():
         _require_one(runs)
@@ -55,7 +55,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
 
 
 def _check_names(context: Context, tag: str | None, session: str | None) -> None:
-    """A mistyped name must not read as "already stopped"."""
+    """Refuse an unknown tag or session, so that a typo does not read as "already stopped"."""
     if tag:
         run_or_queued(context, tag)
     if session:
@@ -63,7 +63,8 @@ def _check_names(context: Context, tag: str | None, session: str | None) -> None
         sessions = {one.session for one in (*history(workspace), *entries(workspace))}
         if sessions and session not in sessions:
             raise NotFound(
-                f"no run has used the session {session}", f"these have: {some(sorted(sessions))}"
+                f"no run has used the session {session}",
+                f"these sessions have runs: {some(sorted(sessions))}",
             )
 
 
@@ -71,7 +72,7 @@ def _require_one(live: Sequence[Launch]) -> None:
     if len(live) > 1:
         queued = [one for one in live if isinstance(one, QueuedLaunch)]
         names = [
-            f"{one.tag} ({'queued in ' * (one in queued)}session {one.session})" for one in live
+            f"{o.tag} ({'queued in ' if o in queued else ''}session {o.session})" for o in live
         ]
         hint = "pick one with --tag or --session"
         if queued:
@@ -80,11 +81,11 @@ def _require_one(live: Sequence[Launch]) -> None:
 
 
 def _cancel(context: Context, waiting: list[QueuedLaunch]) -> None:
-    """The last first, so that none takes the turn of one that has just gone."""
+    """Cancel queued launches from last to first, so that none starts in a freed turn."""
     for entry in reversed(waiting):
         if waiter := entry.waiting():
             context.notice(f"cancelling the queued launch of {entry.tag}")
             waiter.signal(STOP_SIGNAL)
             waiter.signal(signal.SIGCONT)
-            while waiter.alive():  # at once, unless it has begun to launch
+            while waiter.alive():  # it exits at once, unless it has begun to launch
                 time.sleep(0.02)

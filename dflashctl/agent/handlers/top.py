@@ -25,7 +25,7 @@ _MAX_EARLIER_RUNS = 20
 
 @handles(requests.OVERVIEW)
 def overview(context: Context, follow: bool) -> Overview:
-    """With `follow`, it sends one each second and never returns."""
+    """Return the runs and GPUs. With `follow`, send them every second instead."""
     gpus = _GpuPoller(context)
     panels: dict[str, _Panel] = {}
     while True:
@@ -49,7 +49,7 @@ def curves(context: Context, tags: list[str]) -> list[TagCurves]:
 
 
 def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:
-    """The latest run that trained, after the earlier ones that it resumed."""
+    """Join the curves of a tag's latest run that trained and of the runs that it resumed."""
     loss: list[Point] = []
     rate: list[Point] = []
     for run in islice(history(context.workspace, tag), _MAX_EARLIER_RUNS):
@@ -63,7 +63,7 @@ def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:
         loss[:0] = [point for point in own["loss"] if start is None or point[0] < start]
         rate[:0] = [point for point in own["tokens_per_s"] if start is None or point[0] < start]
         if len(loss) > 1 and loss[0][0] <= loss[1][0] - loss[0][0]:
-            break  # this one began at the beginning
+            break  # this run started from the first step
     return {"tag": tag, "loss": loss, "tokens_per_s": rate}
 
 
@@ -87,7 +87,7 @@ class _Panel:
         if (end := (reader.offset, reader.mark, reader.unfinished())) != self._tail_of:
             lines = Search(self._run.log).history(_TAIL_LINES, final=True)
             self._tail, self._tail_of = lines[-_TAIL_LINES:], end
-        # Cut after a space, so that no half of a secret is left for the laptop to miss.
+        # Cut at a space, since the laptop could not recognize and mask half of a secret.
         tail = [
             line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH].rpartition(" ")[0]
             for line in self._tail
@@ -96,7 +96,7 @@ class _Panel:
 
 
 class _GpuPoller:
-    """nvidia-smi may take seconds, or hang, and the runs must not wait for it."""
+    """Read the GPUs on a thread, since nvidia-smi may take seconds or hang."""
 
     def __init__(self, context: Context) -> None:
         self._context = context

@@ -18,7 +18,7 @@ from ..store.queue import QueuedLaunch
 from ..store.runs import Run, history
 from ..system.paths import host_path
 
-# Whoever waited for a run to start wants it from its first line.
+# A user who waited for a queued run to start wants its log from the first line.
 _LINES_AFTER_QUEUE = 1000
 
 
@@ -116,7 +116,7 @@ class _Watch:
     def _begin(self) -> tuple[Search, RunStatus]:
         request = self._request
         status = settled(self._context, self._judge)
-        # After a bad verdict the log's end matters, and not where `until` matched.
+        # Once the run has gone wrong, show the end of the log and ignore `until`.
         until = None if status["state"] in BAD_STATES else request["until"]
         search = self._search(until)
         final = request["once"] or status["state"] in ENDED_STATES
@@ -124,7 +124,7 @@ class _Watch:
         return search, status if search.matched is None else self._judge_shown(search)
 
     def _judge_shown(self, search: Search) -> RunStatus:
-        """A verdict that covers every line shown so far. A last one comes with the log's rest."""
+        """Return a status that covers all lines shown. If it is final, show the rest too."""
         forever = self._request["forever"]
         status = self._judge.status() if forever else settled(self._context, self._judge)
         if status["state"] in BAD_STATES:
@@ -144,7 +144,7 @@ class _Watch:
         return following
 
     def _send(self, lines: list[str], search: Search) -> None:
-        """Lines and their cursor travel in one frame, so the CLI gets both or neither."""
+        """Send lines with their cursor in one frame, so that the CLI gets both or neither."""
         run = self._judge.run
         cursor: Cursor = {"run": run.id if run else None, "bookmark": search.bookmark()}
         self._context.emit(requests.LOG_LINES, LogLines(lines=lines, cursor=cursor))

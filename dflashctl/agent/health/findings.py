@@ -25,7 +25,7 @@ _REPORT_BYTES = 1 << 16
 def explain_failure(
     found: list[Finding], exit_code: int, supervision: SupervisorState, ending: str = ""
 ) -> list[Finding]:
-    """What the log says of a command that failed, with what its exit code and the machine add."""
+    """Combine the log's findings about a failed command with its exit code and OOM kills."""
     name, kills = _signal_name(exit_code), supervision["oom_kills"]
     errors = errors_in(found)
     warnings = [f for f in found if f["severity"] != "error"]
@@ -49,7 +49,7 @@ def explain_failure(
 
 
 def machine_warnings(found: list[Finding], supervision: SupervisorState) -> list[Finding]:
-    """Warnings, of what the errors do not already say."""
+    """Return warnings about memory and disks that the existing findings do not cover."""
     notes = []
     if supervision["oom_kills"] and not _has(found, "killed"):
         message = f"the job's cgroup counted {count(supervision['oom_kills'], 'OOM kill')}"
@@ -73,7 +73,7 @@ def restart_findings(supervision: SupervisorState) -> list[Finding]:
 
 
 def add_rank(found: list[Finding], log: Path) -> None:
-    """A worker that a signal ends prints nothing. torchrun's closing report says which it was."""
+    """Read the failed rank from torchrun's closing report. A killed worker prints nothing."""
     if found and not found[0]["ranks"]:
         with suppress(OSError), log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _REPORT_BYTES))
@@ -122,15 +122,15 @@ def _signal_name(exit_code: int) -> str | None:
 def _exit_code(exit_code: int, signal_name: str | None, ending: str) -> Finding:
     advice = None
     if exit_code == 127 and "\\r" in ending[-1000:]:
-        advice = "a script's lines end in CRLF, which spoils its #! line: save it with LF"
+        advice = "a script's lines end in CRLF, which breaks its #! line: save it with LF"
     elif exit_code == 127 and re.search(r"\xa0|\\302\\240", ending[-1000:]):
-        advice = "the command holds a no-break space, as pasted text does: type its spaces anew"
+        advice = "the command contains a no-break space, as pasted text does: retype its spaces"
     elif exit_code == 127:
         advice = (
             "a command was not found; Debian has no `python`, so write `python3`, "
             "or point `python` in hosts.yaml at a virtual environment"
         )
-    after = f", as after {signal_name}" if signal_name else ""
+    after = f", which stands for {signal_name}" if signal_name else ""
     if complaints := list(filter(_ERROR_WORDS.search, ending.splitlines()[-_LAST_LINES:])):
         after += f", saying: {complaints[-1].strip()}"
     return finding("exit-code", f"the command exited with code {exit_code}{after}", advice)

@@ -27,7 +27,7 @@ def status_of(one: Run | QueuedLaunch) -> RunStatus:
 
 
 class Judge:
-    """Reads on from the supervisor's last snapshot, so a verdict is never behind the log."""
+    """Judge a run now. It reads on from the supervisor's snapshot, so it is never out of date."""
 
     def __init__(
         self, run: Run | None, log: Path | None = None, pattern: str | None = None
@@ -50,12 +50,12 @@ class Judge:
         if not run:
             self.analyzer.catch_up()
             return judge_log(self.log(), self.analyzer)
-        # In this order: a supervisor records the outcome before it exits, and after the last line.
+        # The order matters: a supervisor records the outcome after the last line, then exits.
         outcome = run.outcome()
         alive = not outcome and run.alive()
         outcome = outcome or run.outcome()
         supervision = self._read_supervision(run)
-        if alive:  # the supervisor cannot record this of its own disk
+        if alive:  # the supervisor cannot write a record on a full disk
             supervision["full_disks"] = full_disks(run.disks())
         self.analyzer.catch_up(final=bool(outcome) or not alive)
 
@@ -79,7 +79,7 @@ class Judge:
         supervision: SupervisorState = read_record(run.supervision_path) or initial_state(
             run.record["started"]
         )
-        # A stall is about the times at which the supervisor saw the lines, so take those over.
+        # A stall depends on when the supervisor saw each line, so reload its snapshot.
         stall, known = supervision["stall"], self._supervision
         if stall and not self._log and not (known and known["stall"] == stall):
             self.analyzer = self._from_snapshot()
@@ -87,7 +87,7 @@ class Judge:
         return supervision
 
     def _output_elsewhere(self, run: Run) -> list[Finding]:
-        """For a job with no progress yet, whose Python has its stderr in another file."""
+        """Warn if the job's Python sends its stderr to a file other than the log."""
         if time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + _RECHECK_SECONDS
             log = os.path.realpath(self.log())

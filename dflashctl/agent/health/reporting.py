@@ -21,7 +21,7 @@ _TRACEBACK_TIMEOUT = 1.5
 
 
 class Reporter:
-    """Sends the status when it changes, and progress no more than twice a second."""
+    """Send a status whenever the verdict changes, and progress at most twice a second."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -39,7 +39,7 @@ class Reporter:
 
 
 def settled(context: Context, judge: Judge) -> RunStatus:
-    """The status, once the traceback that is being written is whole."""
+    """Return the status, after waiting briefly for a traceback that is still being written."""
     deadline = time.monotonic() + _TRACEBACK_TIMEOUT
     status, offset = judge.status(), -1
     while status["state"] == "degraded" and time.monotonic() < deadline:
@@ -55,7 +55,7 @@ def settled(context: Context, judge: Judge) -> RunStatus:
 
 
 def await_turn(context: Context, entry: QueuedLaunch, timeout: float | None) -> Run | QueuedLaunch:
-    """Until a queued launch starts, or never will."""
+    """Wait until a queued launch starts, ends without starting, or `timeout` passes."""
     reporter = Reporter(context)
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while True:

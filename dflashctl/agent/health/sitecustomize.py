@@ -1,8 +1,8 @@
-"""Loaded as `sitecustomize` into each Python of a job, unless `python_hook` is false.
+"""The hook: each Python of a job loads this as `sitecustomize`, unless `python_hook` is false.
 
-It writes a dying thread's traceback in one piece, so that threads which die together keep their
-own causes. And it keeps one sleeping thread, which reports every thread's stack when asked, and
-tells of a main thread that has died while others keep the process alive.
+It writes a dying thread's traceback in one piece, so that threads which die together keep their own
+causes. It also keeps one sleeping thread, which reports every thread's stack when asked, and
+reports a main thread that has died while other threads keep the process alive.
 
 The job's Python may be older than the agent's, and nothing here may break it.
 """
@@ -16,7 +16,7 @@ import threading
 from contextlib import suppress
 
 REPORT_NAME = "dflashctl-stacks"
-# For when the thread cannot answer, because another holds the GIL and will not let go.
+# faulthandler dumps on this signal, for when another thread never releases the GIL.
 DUMP_SIGNAL = 61
 _MAX_FRAMES = 100
 _POLL_MILLISECONDS = 3000
@@ -51,7 +51,7 @@ def _print_traceback(thread: str, error: BaseException) -> None:
 
 
 def _listen() -> None:
-    """The agent finds both files under /proc. The report's first line names the other."""
+    """Open a pipe for requests and a file for reports. The agent finds both under /proc."""
     import faulthandler
 
     questions, asker = os.pipe()
@@ -74,7 +74,7 @@ def _listen() -> None:
 
 
 def _after_fork() -> None:
-    # Other forks go on to exec, or close every descriptor.
+    # Only multiprocessing's forks need the hook. Others exec, or close every descriptor.
     with suppress(Exception):
         if sys._getframe(1).f_globals["__name__"].startswith("multiprocessing."):
             for number in filter(_is_ours, list(_descriptors)):
@@ -84,7 +84,7 @@ def _after_fork() -> None:
 
 
 def _is_ours(descriptor: int) -> bool:
-    """The job may have closed it, and opened a file of its own under that number."""
+    """Whether the descriptor is still ours. The job may have closed it and reused the number."""
     try:
         return os.fstat(descriptor).st_ino == _descriptors.get(descriptor)
     except OSError:
@@ -107,7 +107,7 @@ def _answer(questions: int, report: int) -> None:
 
 
 def _main_thread_died() -> bool:
-    """Of an exception, while the interpreter waits for threads or processes before it exits."""
+    """Whether the main thread has raised, and Python now waits for other threads to end."""
     if getattr(sys, "last_value", None) is None:
         return False
     main = threading.main_thread()
@@ -133,7 +133,7 @@ def _stacks() -> "list[object]":
 
 
 def _step_aside() -> None:
-    """Leave the path as it was, and load the `sitecustomize` that this one hides."""
+    """Restore sys.path, and load the `sitecustomize` that this one hides."""
     folder, this = os.path.dirname(__file__), sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     try:

@@ -1,4 +1,4 @@
-"""What each thread of a job is doing, by the first of four means that works. None can kill it."""
+"""Get each thread's stack from the hook, py-spy, faulthandler or the kernel, in that order."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def take_stacks(run: Run, place: Place) -> StacksReport:
 
 
 class _Hook:
-    """The line to `hook.py` in one process."""
+    """A connection to the hook (sitecustomize.py) in one of the job's processes."""
 
     def __init__(self, process: Process, report: Path, asker: str) -> None:
         self.process, self._report, self._asker = process, report, asker
@@ -145,7 +145,7 @@ def _spy(program: str, process: Process, deadline: float) -> ProcessStacks | Non
 
 
 def _from_the_kernel(process: Process) -> ProcessStacks:
-    """Only the function of the kernel that each thread sleeps in."""
+    """Return only the kernel function that each thread sleeps in."""
     threads = []
     for task in Path(f"/proc/{process.pid}/task").glob("*"):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""When silence is a stall: by the run's own pace, and by whether its processes are at work."""
+"""Decide when a silence is a stall, from the run's own pace and whether the job is busy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..system.processes import Process
 _WARM_AFTER = 5
 _MEDIAN_GAP_FACTOR = 5
 _LONGEST_PAUSE_FACTOR = 3
-# The least that each case gets. A job that is asleep is not loading, compiling or evaluating.
+# Minimum allowances. A warm job has settled into its steps. A busy one may be compiling.
 _WARM_IDLE, _WARM_BUSY = 60.0, 10 * 60.0
 _COLD_IDLE, _COLD_BUSY = 10 * 60.0, 30 * 60.0
 # Threads that poll a queue stay well below these.
@@ -26,20 +26,20 @@ _FROZEN_AFTER = 20.0
 class Stall(TypedDict):
     at: float
     message: str
-    # False for a busy job whose log never showed progress: it may well be healthy and silent.
+    # False for a busy job whose log never showed progress, since it may be healthy but silent.
     certain: bool
 
 
 class Allowance(NamedTuple):
-    since: float  # the last sign of life
-    idle: float  # how long the job may go without another
+    since: float  # the time of the last sign of life
+    idle: float  # how long an idle job may go without another; `busy` is for a busy job
     busy: float
 
 
 def allowance(
     tracker: ProgressTracker, started: float, stall_after: float | None, after_error: bool
 ) -> Allowance:
-    """`troubled` says that the last thing in the log is an error."""
+    """Return how long the job may be silent. `after_error` says that its log ends in an error."""
     stepping = tracker.arrivals > 0 and not tracker.finished
     # A lone progress line may be a start-up message of a job whose steps have an unknown shape.
     by_progress = stepping and (tracker.arrivals > 1 or bool(stall_after))
@@ -65,12 +65,12 @@ def describe(tracker: ProgressTracker, quiet: float, idle: bool) -> str:
         text += "" if tracker.step is None else f" after step {tracker.step}"
         if tracker.gaps:
             usual = tracker.median_gap
-            text += f"; it had come every {duration(usual) if usual >= 10 else f'{usual:.2g}s'}"
+            text += f"; it used to come every {duration(usual) if usual >= 10 else f'{usual:.2g}s'}"
     return text + ("; the job uses no CPU" if idle else "")
 
 
 class StallWatch:
-    """It looks at the job's processes only once half of the allowance has gone."""
+    """Detect a stall. It samples the job's CPU use only after half of the allowance is gone."""
 
     def __init__(self, job: Callable[[], Iterable[Process]], started: float) -> None:
         self._job = job

@@ -1,4 +1,4 @@
-"""What only the supervisor knows of a run, beyond its log. It is kept in supervision.json."""
+"""What the supervisor knows about a run beyond its log. It is stored in supervision.json."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .stalls import Stall
 
 
 class Intervention(TypedDict):
-    """The verdict on which the supervisor acts. What the job prints as it stops changes nothing."""
+    """The verdict that the supervisor acted on. It stands whatever the job prints afterwards."""
 
     state: Literal["degraded", "stalled", "queued"]
     findings: list[Finding]
@@ -17,7 +17,7 @@ class Intervention(TypedDict):
 
 class SupervisorState(TypedDict):
     attempt_started: float
-    restarts: list[str]  # the id of each one's cause
+    restarts: list[str]  # the finding id that caused each restart
     stall: Stall | None
     intervention: Intervention | None
     gave_up: str | None

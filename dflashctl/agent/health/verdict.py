@@ -19,11 +19,11 @@ from . import findings
 from .stalls import Allowance, Stall, allowance, describe
 from .supervisor_state import SupervisorState
 
-# An error that the job has not got past for this long is worth a warning, while it still runs.
+# A running job gets a warning for an error that it has not recovered from in this time.
 _WARN_AFTER = 10.0
-# A supervisor that is gone, or cannot write, reports no stall. Readers call it this much later.
+# A dead supervisor records no stall, so commands report one themselves this much later.
 _SUPERVISOR_GRACE = 30.0
-# A traceback this near the end of a run that did not fail: in a checkpoint, or behind a script.
+# A run that exited 0 gets a warning for a traceback this close to the end of its log.
 _LINES_AFTER_A_HIDDEN_EXCEPTION = 3
 
 LiveState = Literal["running", "degraded", "stalled"]
@@ -109,7 +109,7 @@ def lasting_stall(allowed: Allowance, supervision: SupervisorState) -> Stall | N
 
 def allowance_of(run: Run, analyzer: LogAnalyzer, supervision: SupervisorState) -> Allowance:
     after_error = bool(analyzer.errors.found and open_errors(analyzer))
-    # Most scripts print on rank 0 alone, so the first member keeps time for the silent ones.
+    # Most scripts print only on rank 0, so a silent member leaves stalls to the first member.
     if run.member and run.member["node_rank"] and analyzer.tracker.arrivals < 2 and not after_error:
         return Allowance(supervision["attempt_started"], math.inf, math.inf)
     stall_after = run.record.get("stall_after")
@@ -122,7 +122,7 @@ def _failed_at(
     supervision: SupervisorState,
     outcome: Outcome | None,
 ) -> float | None:
-    """When the first sign of an error was seen."""
+    """Return the time of the first sign of an error, if there is an error."""
     if not errors_in(found):
         return None
     times = [event["time"] for event in open_errors(analyzer, failed=True)]
@@ -145,7 +145,7 @@ def _live(
 
 
 def _while_running(analyzer: LogAnalyzer, python: str, broken: bool) -> list[Finding]:
-    """Until the job is known to be broken, it may yet carry on from an error."""
+    """Return a live job's findings. Errors are warnings until the job is known to be broken."""
     found = diagnose(analyzer, python, ended=False)
     if broken:
         return found
@@ -190,7 +190,7 @@ def _ended(
 
 
 def _ended_by_a_shutdown(run: Run, outcome: Outcome) -> bool:
-    """A machine that shuts down sends SIGTERM to every process, the supervisor too."""
+    """Whether the run was stopped by the SIGTERM that a shutdown sends to every process."""
     return outcome["interrupted_by"] == "SIGTERM" and run.rebooted()
 
 

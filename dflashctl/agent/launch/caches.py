@@ -1,4 +1,4 @@
-"""The folders that `launch` clears: which they are, which it refuses, and which are in use."""
+"""Choose the cache folders that `launch` clears, refuse unsafe ones, and clear the rest."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def find_caches(
 def check_clearable(
     context: Context, folder: Path, tag: str, protected: Mapping[Path, str]
 ) -> None:
-    """Refuse a folder that cannot be just a cache. `precious` adds paths, each with what it is."""
+    """Refuse a folder that cannot be a cache. `protected` maps more paths to what they are."""
     if problem := _problem(context, folder, tag, protected):
         raise UsageError(
             f"`clear` refuses {folder}: {problem}",
@@ -142,7 +142,7 @@ def _problem(context: Context, folder: Path, tag: str, protected: Mapping[Path, 
 
 
 def _caches_of(run: Run) -> Iterator[Path]:
-    """Read from its processes too, since a start script may choose a cache of its own."""
+    """Yield a live run's caches, including any that its start script chose itself."""
     yield from (Path(folder).resolve() for folder in run.record["clear"])
     for process in run.job(all_processes()):
         if env := process.environment():

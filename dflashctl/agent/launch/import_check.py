@@ -1,4 +1,4 @@
-"""Ask the job's own interpreter what it will trip over. It can be wrong, so it only warns."""
+"""Warn of syntax and imports that would fail in the job's interpreter. It never refuses."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ _MAX_SCRIPT_BYTES = 1_000_000
 
 
 def warn_of_syntax(context: Context, python: str, files: Manifest, checked_by: list[int]) -> None:
-    """Of these files, if the job's Python is older than the one that has checked them."""
-    with suppress(HostError):  # `launch` says more of an interpreter that is missing
+    """Warn of syntax errors if the job's Python is older than the one that checked the files."""
+    with suppress(HostError):  # `launch` reports a missing interpreter
         path = find_interpreter(python, context.place)
         if not (os.path.samefile(path, sys.executable) and [*sys.version_info[:2]] >= checked_by):
             question = {"entries": sorted(files), "roots": None, "checked_by": checked_by}
@@ -37,7 +37,7 @@ def warn_of_syntax(context: Context, python: str, files: Manifest, checked_by: l
 
 
 def warn_of_imports(context: Context, request: LaunchRequest, plan: Plan) -> None:
-    """Of the files that the command leads to: their syntax, and the modules that they need."""
+    """Warn of syntax errors and missing modules in the files that the command reaches."""
     text = " ".join([request["command"], *request["args"]])
     named = list(_named_in(context, text, plan.files, set()))
     entries = [path for path in named if path.endswith(".py")]
@@ -53,13 +53,13 @@ def warn_of_imports(context: Context, request: LaunchRequest, plan: Plan) -> Non
 
 
 def _named_in(context: Context, text: str, files: Manifest, seen: set[str]) -> Iterator[str]:
-    """The release's files that a command line names, and those that its scripts name."""
+    """Yield the release's files that a command line names, directly or through its scripts."""
     words = re.findall(r"[^\s\"';|&()<>=]+", re.sub(r"(?m)(^|\s)#.*", "", text))
     for module in re.findall(r"(?:^|\s)(?:-m|--module)\s+([\w.]+)", text):
         stem = module.replace(".", "/")
         words += [f"{stem}.py", f"{stem}/__init__.py", f"{stem}/__main__.py"]
     for word in words:
-        parts = word.split("/")  # /root/train.py is train.py, by way of `copy_to`
+        parts = word.split("/")  # with `copy_to`, /root/train.py is the release's train.py
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
         path = next((tail for tail in tails if tail in files), None)
         if path and path not in seen:

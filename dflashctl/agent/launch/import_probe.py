@@ -1,7 +1,7 @@
-"""Run by the job's interpreter, for `lookahead`: parse files of a release, and follow imports.
+"""A script for the job's interpreter: parse a release's files and follow their imports.
 
-It imports none of the job's modules. It is no part of the agent's package when it runs, and its
-Python may be as old as 3.7.
+It imports none of the job's modules. It runs outside the agent's package, on a Python that may be
+as old as 3.7.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import time
 import warnings
 from collections.abc import Iterator
 
-_SECONDS = 2.0  # for a launch, which waits
+_SECONDS = 2.0  # the time limit, since a launch waits for this
 _VERSION = ".".join(map(str, sys.version_info[:2]))
 
 
@@ -39,7 +39,7 @@ class Probe:
 
     def follow(self, entries: list[str], roots: list[str], elsewhere: list[str]) -> None:
         known = {name.partition("/")[0] for name in elsewhere}
-        # At any depth, since a script may put a folder of its own on the path.
+        # Any name in the release counts, since a script may add its own folders to sys.path.
         known |= {part.partition(".")[0] for path in self.hashes for part in path.split("/")}
         pending, seen, deadline = list(entries), set(entries), time.monotonic() + _SECONDS
         while pending and time.monotonic() < deadline:
@@ -66,9 +66,9 @@ class Probe:
 def imports(
     statements: list[ast.stmt], certain: bool, guarded: bool = True
 ) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:
-    """Each with whether it runs for certain when its file is imported.
+    """Yield each import, and whether it always runs when its file is imported.
 
-    Without `guarded`, it passes over those whose failure is caught, and those for a type checker.
+    With `guarded` false, skip imports whose failure is caught and those for a type checker.
     """
     for node in statements:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -88,7 +88,7 @@ def is_guard(node: ast.stmt) -> bool:
 def targets(
     node: ast.Import | ast.ImportFrom, path: str, roots: list[str]
 ) -> Iterator[tuple[list[str], str]]:
-    """The dotted names that an import may load, each with the folders that it starts at."""
+    """Yield each dotted name that an import may load, with the folders to search for it."""
     bases, prefix = roots, ""
     if isinstance(node, ast.ImportFrom):
         prefix = node.module + "." if node.module else ""

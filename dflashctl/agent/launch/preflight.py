@@ -1,4 +1,4 @@
-"""All that a launch checks before it stops anything."""
+"""Everything that a launch checks before it stops the old run."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     place = context.place
     python = find_interpreter(request["python"], place)
     env = job_environment(request, python, place, request["tag"], request["gpus"])
-    # Or torchrun would kill a worker that still saves, 30 s after SIGTERM.
+    # Without this, torchrun kills a worker that is still saving 30 s after SIGTERM.
     env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(request["stop_timeout"])))
     if request["member"]:
         env = with_rendezvous(env, request["member"])
@@ -108,7 +108,7 @@ def _check_policy(bash: str, policy: Policy) -> None:
 
 
 def _takes_arguments_at_its_end(command: str) -> bool:
-    """Not if its last part holds a pipe, a comment or an `&`, or is empty."""
+    """Whether "$@" can be appended: the command does not end in a pipe, a comment or `&`."""
     unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|[<>]&|&>""", "_", command, flags=re.DOTALL)
     last_line = unquoted.rpartition("\n")[2]
     last_part = re.split(r"&&|\|\||[;&]", last_line)[-1]
@@ -146,7 +146,7 @@ def _check_gpus(context: Context, wanted: list[int] | None) -> None:
     if present and (absent := [str(index) for index in wanted or [] if index not in present]):
         raise UsageError(
             f"--gpus names {some(absent)}, and the host has {some(list(map(str, present)), 16)}",
-            "pick from those: dflashctl gpus",
+            "`dflashctl gpus` lists them",
         )
 
 
@@ -181,7 +181,7 @@ def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: 
 
 
 def _bytes_to_write(folder: Path, files: Manifest) -> int:
-    """New files in full, and the largest of the others, since they are replaced one at a time."""
+    """Return the space needed: all new files, plus the largest file that is replaced."""
     sizes = {path: entry["size"] for path, entry in files.items()}
     return sum(n for path, n in sizes.items() if not (folder / path).exists()) + max(sizes.values())
 

@@ -32,7 +32,7 @@ _RECHECK_SECONDS = 2.0
 
 class Obstacle(NamedTuple):
     text: str
-    process: Process | None  # while this lives, there is no need to look again
+    process: Process | None  # the obstacle lasts at least as long as this process
 
 
 def obstacle(
@@ -45,14 +45,14 @@ def obstacle(
 
 
 def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
-    """Behind anything else, this member's turn would not come with the others'."""
+    """Refuse to queue behind other work, since the members' turns would not come together."""
     queue = _competing(workspace, takeover.request)
     ahead: list[Launch] = [*takeover.leaving, *queue]
     if len(takeover.occupants()) > len(takeover.leaving) or not all(
         one.belongs(None, group) for one in ahead
     ):
         raise CheckFailed(
-            f"the session {takeover.request['session']} holds or awaits work that is not {group}'s",
+            f"the session {takeover.request['session']} has work running or queued that is not {group}'s",
             "a group queues only behind its own runs: wait for that work, or use --session",
         )
 
@@ -92,7 +92,7 @@ def main(archive: Path, run_id: str) -> None:
         entry = QueuedLaunch.load(Workspace.of_agent(archive), run_id)
         assert entry, "launch saves the record before it hands over the request"
         context = _Waiting(given["place"], given["request"]["secrets"])
-        # The job gets what it would have got from the command that queued it, and not from tmux.
+        # Give the job the environment of the command that queued it, and not tmux's.
         os.environ.clear()
         os.environ.update(given["env"])
         channel.send("waiting")
@@ -140,7 +140,7 @@ class _Cancelled(BaseException):
 
 
 class _Waiting(Context):
-    """No CLI listens, so notices go to the pane. `stop`, Ctrl-C and kill-session all cancel."""
+    """The worker's context: notices go to the pane, and `stop`, Ctrl-C or SIGHUP cancel it."""
 
     def __init__(self, place: Place, secrets: list[str]) -> None:
         super().__init__(Channel(bytes, len), place, ExitStack())
@@ -169,6 +169,6 @@ class _Waiting(Context):
 
     def _cancel(self, *_: object) -> None:
         self._cancelled = True
-        if self.cancellable:  # at once, since it may be waiting for a lock
+        if self.cancellable:  # raise at once, since it may be blocked on a lock
             self.cancellable = False
             raise _Cancelled

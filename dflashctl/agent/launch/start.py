@@ -33,14 +33,14 @@ from .takeover import Takeover
 
 @contextmanager
 def exclusive(context: Context, tmux: Tmux) -> Iterator[None]:
-    """One launch at a time in a workspace, and on a tmux server, which workspaces share."""
+    """Allow one launch at a time in a workspace, and on the tmux server that workspaces share."""
 
     def waiting() -> None:
         context.notice("waiting for another launch on this host to finish")
 
     workspace = context.workspace
     with locked(workspace.records, waiting), locked(tmux.socket_folder(), waiting):  # noqa: SIM117
-        with shared(workspace.objects):  # its release is not pruned meanwhile
+        with shared(workspace.objects):  # keeps the release from being pruned
             yield
 
 
@@ -68,7 +68,7 @@ def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, ru
 def in_tmux(
     tmux: Tmux, session: str, archive: Path, mode: str, run_id: str
 ) -> Iterator[tuple[Process, Channel]]:
-    """One of the agent's long-lived modes in a new session, and the line to it."""
+    """Start a supervisor or a queue worker in a new session, and yield a channel to it."""
     argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", str(archive), mode, run_id]
     failure = HostError(
         "the supervisor did not start in tmux",
@@ -86,7 +86,7 @@ def in_tmux(
 
 
 def store_agent(workspace: Workspace) -> Path:
-    """Keep the archive that this agent runs from, under its hash, and beside it the job's hook."""
+    """Store this agent's archive under its hash, with the job's hook beside it."""
     data = Path(sys.path[0]).read_bytes()
     archive = workspace.agents / f"{hashlib.sha256(data).hexdigest()[:16]}.pyz"
     hook = pkgutil.get_data(health.__name__, "sitecustomize.py") or b""
@@ -121,7 +121,7 @@ def _keep_old_log(context: Context, tag: str) -> None:
     workspace.old_logs.mkdir(exist_ok=True)
     kept = unused_path(workspace.old_logs, f"{log.stem}.{time.strftime('%Y%m%d-%H%M%S')}", ".log")
     if log.exists():
-        # Under both names until the record is saved, so a `watch` never finds it missing.
+        # Keep both names until the record is saved, so that `watch` never finds the log missing.
         try:
             os.link(log.resolve(), kept)
         except OSError:
@@ -153,7 +153,7 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         **run_spec(run_id, request),
         "python": str(plan.python),
         "copy_to": str(plan.copy_to) if plan.copy_to else None,
-        # Not the default cache: its path may come from the laptop's environment.
+        # The default cache is not recorded, since its path may contain a secret.
         "clear": [] if request["clear"] is None else [str(c.folder) for c in plan.caches],
         "started": time.time(),
         "supervisor": supervisor.identity(),

@@ -23,7 +23,7 @@ _CONFIRM_AFTER = 30 * 60
 
 
 class Takeover:
-    """Everything that has to stop before a tag can run in a session, and the runs that stay."""
+    """The runs and panes that must stop before a tag can run in a session, and those that stay."""
 
     def __init__(self, context: Context, tmux: Tmux, request: LaunchRequest) -> None:
         self._context, self._tmux, self.request = context, tmux, request
@@ -36,7 +36,7 @@ class Takeover:
             for run in supervised.values()
             if not os.path.samefile(run.workspace.private, workspace.private)
         ]
-        # By its pane where it has one, since a session can be renamed.
+        # Prefer the session of a run's pane to the recorded one, since sessions can be renamed.
         places = {run.id: pane.session for pane, run in supervised.items()}
         self._own = [
             run
@@ -59,7 +59,7 @@ class Takeover:
         ]
 
     def occupants(self) -> list[tuple[str, Process | None]]:
-        """What would be stopped, each in words and with a process that lasts as long as it."""
+        """Describe each thing that would be stopped, with a process that lasts as long."""
         found = [(f"the run of {run.tag}", run.supervisor()) for run in self.leaving]
         if any(not pane.dead for pane in self._foreign_panes):
             found.append((f"the end of the tmux session {self.request['session']}", None))
@@ -108,7 +108,7 @@ class Takeover:
                 yield run.id, f"{session} runs {run.tag}, which is healthy and {progress}"
 
     def _pane_processes(self, processes: list[Process]) -> set[Process]:
-        """The panes' trees, with those that lost their parent or left its session."""
+        """Return the processes of the panes, including those that detached from them."""
         if not self._foreign_panes:
             return set()
         leaders = {pane.pid for pane in self._foreign_panes if not pane.dead}
@@ -124,7 +124,7 @@ class Takeover:
 
 
 def supervised_run(pane: Pane) -> Run | None:
-    """The run whose supervisor this pane holds, of whichever workspace."""
+    """Return the run whose supervisor is in this pane, in any workspace."""
     process = Process.find(pane.pid)
     words = process.arguments() if process else []
     if len(words) < 3 or words[-2] != "supervise" or not words[-3].endswith(".pyz"):

@@ -1,4 +1,4 @@
-"""The one reader behind every verdict: a log's progress and troubles, read on from a snapshot."""
+"""The log analyzer behind every verdict: it tracks progress and errors, and can be resumed."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ from .signatures import HINTS, identify
 from .tracebacks import MARKS, Tracebacks
 
 SNAPSHOT_FORMAT = 2
-# The supervisor writes this line before each restart. What came before it is past.
+# The supervisor writes this line before each restart. Errors before it no longer count.
 RESTART_LINE = "dflashctl: restart "
 
 _RESTART = re.compile(re.escape(RESTART_LINE) + r"\d+ of \d+")
 _NOT_FINITE = rb"loss[a-z_]{0,5}\W{0,5}(?:tensor\()?(?:nan|inf(?!o))|norm\W{0,5}(?:nan|inf(?!o))"
 _NOT_FINITE_ANYWHERE = rb"nan|inf(?!o)"
-# Of a stretch of ordinary lines, only the last progress is read.
+# In a stretch of ordinary lines, only this many of the last progress lines are parsed.
 _READINGS = 10
 _ENDING = 600
 _TAIL = 4096
@@ -46,7 +46,7 @@ class LogAnalyzer:
         self._prefilter = Prefilter([*HINTS, *MARKS, RESTART_LINE], not_finite)
 
     def feed(self, text: str, now: float | None = None) -> None:
-        """Take in whole lines, which arrived at `now`."""
+        """Analyze whole lines that arrived at the time `now`."""
         self.tracker.last_output = now
         self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
         suspects = self._prefilter.suspects(text)
@@ -54,7 +54,7 @@ class LogAnalyzer:
             self._scan_for_progress(text, now)
             return
         lines = text.replace("\r", "\n").split("\n")[:-1]
-        index = start = 0  # of the first line that is not yet taken in
+        index = start = 0  # the number and offset of the next line to analyze
         for suspect in [*sorted(suspects), len(lines)]:
             while index <= suspect and index < len(lines):
                 if index < suspect and self.tracebacks.idle:
@@ -69,7 +69,7 @@ class LogAnalyzer:
                 index, start = index + 1, end + 1
 
     def peek(self, unfinished: str, now: float) -> None:
-        """A bar's newest frame has no line end until the next one is drawn."""
+        """Read progress from an unfinished line, such as the newest frame of a progress bar."""
         reading = self._limited(lambda parse: parse(unfinished)) if unfinished else None
         if reading and ("step" in reading or "aside" in reading):
             self.tracker.note(reading, now, self.lines + 1)
@@ -84,7 +84,7 @@ class LogAnalyzer:
         # A traceback's first line may be glued to a bar.
         if not placement.inside or placement.opens:
             reading = self._limited(lambda parse: parse(line))
-            # An error that names its step is no sign of life.
+            # An error message that mentions its step does not count as progress.
             if reading and (reading.get("bar") or not suspect or not identify(placement.body)):
                 self.tracker.note(reading, now, self.lines + 1)
         if suspect or placement.inside:
@@ -111,8 +111,8 @@ class LogAnalyzer:
 
 
 def _last_readings(text: str, parse: Parser) -> list[Any]:
-    """The last readings; and before them, if they state no loss, the last that does."""
-    # Most often the last few lines have it all, and the rest need not be split.
+    """Return the last readings, preceded by the last one with a loss if they have none."""
+    # The last few lines are usually enough, which saves splitting the rest.
     for part, cut in ((text[-_TAIL:], len(text) > _TAIL), (text, False)):
         lines = part.replace("\r", "\n").split("\n")[cut:]
         readings = list(islice(filter(None, map(parse, reversed(lines))), _READINGS))
@@ -129,7 +129,7 @@ def _last_readings(text: str, parse: Parser) -> list[Any]:
 
 
 class FileAnalyzer(LogAnalyzer):
-    """The health of a file that grows."""
+    """A LogAnalyzer that follows a growing file."""
 
     def __init__(
         self,
@@ -176,7 +176,7 @@ class FileAnalyzer(LogAnalyzer):
         self._following = True
 
     def snapshot(self) -> dict[str, Any]:
-        """Enough for another reader to go on from here."""
+        """Return the JSON state from which another analyzer can continue."""
         return {
             "offset": self.reader.offset,
             "mark": self.reader.mark,
@@ -189,7 +189,7 @@ class FileAnalyzer(LogAnalyzer):
         }
 
     def _arrival(self, now: float) -> float:
-        """What was already there at the first look is no newer than the file."""
+        """Return when new text arrived. On the first read, that is the file's modification time."""
         return now if self._following else min(now, self.reader.modified)
 
     def _adopt_format_1(self, snapshot: dict[str, Any]) -> None:

@@ -32,7 +32,7 @@ class CurveReader:
         self._restarted = False
 
     def curves(self, final: bool = False) -> Curves:
-        """Read on to the log's end."""
+        """Read to the end of the log, and return the curves so far."""
         start, size = self._reader.offset, self._reader.size()
         if size - start > _READ_WHOLE:
             stride = (size - start) // _SAMPLES
@@ -45,14 +45,14 @@ class CurveReader:
         return {"loss": self._loss.points(), "tokens_per_s": self._rate.points()}
 
     def _sample(self, start: int, end: int, cut: bool) -> None:
-        """The first readings of a stretch, however far into it they are."""
+        """Take the first readings between two offsets, reading further until there is one."""
         reader, before, length = LogReader(self._locate, start), self._readings, _SAMPLE_BYTES
         while self._readings == before and start + length // 4 < end:
             self._take(reader.read(end=min(end, start + length)), cut and reader.offset == start)
             length *= 4
 
     def _take(self, pieces: Iterable[str], cut: bool) -> None:
-        """`cut` says that the first line may lack its beginning."""
+        """Parse pieces of the log. `cut` says that the first line may be incomplete."""
         for text in pieces:
             lines = split_lines(text)
             if cut:
@@ -78,7 +78,7 @@ class CurveReader:
         elif tracker.laps > laps and self._readings:
             self._earlier_laps += last
         loss, rate = reading.get("loss"), reading.get("tokens_per_s")
-        # At 0, an epoch's bar still shows the loss of the one before.
+        # At step 0, an epoch's bar still shows the loss of the previous epoch.
         if (loss is None and rate is None) or (reading.get("bar") and not reading["step"]):
             return
         self._readings += 1
@@ -92,7 +92,7 @@ class CurveReader:
 
 
 class _Series:
-    """Neighbouring readings are averaged, more of them as the run gets longer."""
+    """A curve of bounded size. It averages more neighbouring points as the run gets longer."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._width = limit, 1

@@ -1,4 +1,4 @@
-"""From a log's troubles to findings: the first cause first, each with its next step."""
+"""Turn a log's error events into findings, root cause first, each with its next step."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from .failures import FAILURES, as_warning, failure_of, finding
 from .prefilter import shape
 from .signatures import SECONDARY
 
-# In units of headway: the job got past a trouble, or is so far past that no rank was just late.
+# The progress (`headway`) after which an error was survived, or is too old to be the cause.
 _RECOVERED_AFTER = 2
 _UNRELATED_AFTER = 8
-# An unknown exception further than this from the log's end is one that the job carried on from.
+# The job has recovered from an unknown exception that is further than this from the log's end.
 _LINES_AFTER_A_FATAL_EXCEPTION = 50
 _BAD_LOSSES = 5
 _BAD_LOSSES_AT_THE_END = 2
 
 _MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
-# Module: the package that has it. No other name is guessed: a guess could be a stranger's package.
+# The package of each well-known module. No other is guessed, since it could be a stranger's.
 _PACKAGES = {name: name for name in ("numpy", "safetensors", "torch", "transformers")} | {
     "yaml": "pyyaml"
 }
@@ -36,7 +36,7 @@ def is_degraded(analyzer: LogAnalyzer) -> bool:
 
 
 def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]:
-    """Those that the job has not got past. `failed` says that something did end it."""
+    """Return the errors that the job has not recovered from. `failed` says that it did fail."""
     errors = [t for t in analyzer.errors.found if _role(t) != "warning"]
 
     def since(event: ErrorEvent) -> int:
@@ -88,7 +88,7 @@ def _is_secondary(event: ErrorEvent) -> bool:
 
 
 def _causes_first(errors: list[Finding]) -> list[Finding]:
-    """In the log's order, but what usually follows from another error goes after all that don't."""
+    """Sort errors in log order, but put likely consequences after all causes."""
     errors = sorted(errors, key=lambda found: found["line"] or 0)
     first = errors[0] if errors else None
 
@@ -100,7 +100,7 @@ def _causes_first(errors: list[Finding]) -> list[Finding]:
 
 
 def _fold(findings: list[Finding]) -> list[Finding]:
-    """One for each failure and thread. An unknown exception is known by its message."""
+    """Merge the findings of one kind and thread. Unknown exceptions merge by their message."""
     folded: dict[object, Finding] = {}
     in_threads = {_kind(found) for found in findings if found["thread"]}
     for found in findings:
@@ -129,7 +129,7 @@ def _finding(event: ErrorEvent, python: str) -> Finding:
 
 
 def _specific_advice(event: ErrorEvent, python: str) -> str | None:
-    """Where the message itself says which of the next steps applies."""
+    """Return advice for this particular message, if it allows better than the general one."""
     message = event["message"]
     if event["id"] == "cuda-oom":
         return _memory_advice(message)
@@ -138,7 +138,7 @@ def _specific_advice(event: ErrorEvent, python: str) -> str | None:
     install = f"{shlex.quote(python)} -m pip install"
     if package := _PACKAGES.get(missing[1]):
         return f"install it on the host with: {install} {package}"
-    return f"add it to `files` if it is yours; else, on the host: {install} PACKAGE"
+    return f"add it to `files` if it is yours, or else run on the host: {install} PACKAGE"
 
 
 def _memory_advice(message: str) -> str | None:
@@ -152,7 +152,7 @@ def _memory_advice(message: str) -> str | None:
         processes.remove(min(processes, key=lambda used: abs(used - own)))
     if sum(processes) >= _NOTABLE_MIB:
         return (
-            f"other processes hold {sum(processes) / 1024:.1f} GiB of this card: "
+            f"other processes hold {sum(processes) / 1024:.1f} GiB of this GPU: "
             "find them with `dflashctl gpus`, and free it"
         )
     unused = sum(amounts(rf"{_AMOUNT} is reserved by PyTorch but unallocated"))

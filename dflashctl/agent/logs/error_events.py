@@ -1,6 +1,7 @@
-"""Collect what went wrong in a log: tracebacks, and the lines that state a known failure.
+"""Collect a log's error events: tracebacks, and lines that state a known failure.
 
-Whether one of them is an error depends on what came after it, which `diagnosis` decides.
+Whether an event is an error depends on what follows it, which `diagnosis` decides. The fields of
+`ErrorEvents` and `ErrorEvent` are stored in health.json.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ MAX_THREADS = 100
 _MAX_OTHER_EVENTS = 100
 _MAX_MESSAGE_LENGTH = 800
 _CONTEXT_LENGTH = 200
-# How far an excuse reaches, and how far after its exception a message may still go on.
+# How many lines a "harmless" marker reaches, and an exception's message may continue.
 _NEARBY_LINES = 4
-# What torch and others log at the level of a warning, they have caught.
+# A traceback that torch logs at warning level or below was caught.
 _CAUGHT = re.compile(r"(?:\[rank\d+\]: ?)?[WIV]\d{4} \d\d:.{0,160}Traceback")
 _WARNED = re.compile(r":\d+: [A-Z]\w{0,40}Warning: ")
 # Only torch.distributed's hook for uncaught exceptions writes this.
@@ -28,16 +29,16 @@ _UNCAUGHT = re.compile(r"\[rank\d+\]: Traceback")
 
 
 class ErrorEvent(TypedDict):
-    id: str | None  # of the failure, if it is a known one
+    id: str | None  # the failure's id, if it is a known one
     line: int
     last_line: int
     thread: str | None
     rank: int | None
     message: str
-    serial: int | None  # of its traceback
-    fatal: bool  # for certain, whatever follows
-    guessed: bool  # its exception may be that of another thread
-    headway: int  # the run's, when it happened
+    serial: int | None  # the number of its traceback
+    fatal: bool  # it counts whatever follows it
+    guessed: bool  # its exception may belong to another thread
+    headway: int  # the tracker's `headway` when it happened
     time: float | None
     repeats: int
 
@@ -113,7 +114,7 @@ class ErrorEvents:
         return next((t for t in reversed(self.found) if t["serial"] == serial), None)
 
     def _explain(self, event: ErrorEvent, exception: str, at: Moment) -> None:
-        """Of a chain, the first known failure counts, and else the last exception."""
+        """Record an exception. In a chain, the first known failure wins, or else the last."""
         event["last_line"], event["headway"] = at.line, at.headway
         if event["id"]:
             return
@@ -125,7 +126,7 @@ class ErrorEvents:
             event["line"] = at.line
 
     def _name_open(self, failure: Failure, message: str, among: Tracebacks, at: Moment) -> None:
-        """A wording amid unfinished tracebacks: in a failed assert, or torn from its exception."""
+        """Attribute a signature that appears amid unfinished tracebacks, as in an assert."""
         errors = [t for t in map(self._of, [*among.closed[-1:], *among.open]) if t]
         torn = (t for t in errors if not t["id"] and ": " not in t["message"].rstrip(": "))
         if event := next(torn, None):
@@ -136,7 +137,7 @@ class ErrorEvents:
     def _go_on(
         self, origin: Origin, failure: Failure, message: str, quoted: bool, at: Moment
     ) -> None:
-        """A wording just after an exception is the rest of its message, if that named no cause."""
+        """Treat a signature just after an unknown exception as the rest of its message."""
         event = self._of(origin)
         if quoted or origin["serial"] == self.excused_serial:
             return
@@ -161,7 +162,7 @@ class ErrorEvents:
         self.found.append(event)
         others = [t for t in self.found if not t["thread"] and not is_lasting(t)]
         if len(others) > _MAX_OTHER_EVENTS:
-            # One that the job got past; else one from the middle, between cause and last words.
+            # Drop one that the job survived, or one from the middle, keeping the first and last.
             passed = (t for t in others if t["headway"] < event["headway"] and not t["fatal"])
             self.found.remove(next(passed, others[_MAX_OTHER_EVENTS // 2]))
 
@@ -178,7 +179,7 @@ class ErrorEvents:
 
 
 def is_lasting(event: ErrorEvent) -> bool:
-    """Whether it is still worth a word after the job has carried on."""
+    """Whether the event is still reported, as a warning, after the job has carried on."""
     failure = FAILURES.get(event["id"] or "")
     return bool(failure and not event["serial"] and failure.lasting)
 
@@ -201,6 +202,6 @@ def new_event(kind: str | None, message: str, rank: int | None, at: Moment) -> E
 
 
 def _excerpt(line: str, start: int) -> str:
-    """The part of a line around its wording, without a bar that it was glued to."""
+    """Return the text around a signature, without a progress bar on the same line."""
     bar_end = line.rfind("]", 0, start) + 1 if "%|" in line[:start] else 0
     return line[max(bar_end, start - _CONTEXT_LENGTH) :][:_MAX_MESSAGE_LENGTH].strip()

@@ -1,7 +1,7 @@
 """Every finding that dflashctl can report. docs/failures.md is generated from this table.
 
-To teach it a failure, add a row or a wording. A wording is literal text in any letter case, where
-`...` stands for a gap and `^` and `$` for the ends of a line. The first row that matches wins.
+To add a failure, add a row or a signature. A signature is literal text in any letter case, where
+`...` stands for any text and `^` and `$` for the ends of a line. The first row that matches wins.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ IN_THE_LOG = (
     Failure(
         "cuda-oom",
         "A GPU ran out of memory.",
-        "free the card if other processes hold it (dflashctl gpus); else lower the batch or the "
+        "free the GPU if other processes hold it (dflashctl gpus), or lower the batch or the "
         "token budget",
         (
             *("CUDA out of memory", "CUDA error: out of memory", "HIP out of memory"),
@@ -97,7 +97,7 @@ IN_THE_LOG = (
     ),
     Failure(
         "nccl-timeout",
-        "A collective waited in vain for another rank.",
+        "A collective timed out waiting for another rank.",
         "find the rank that failed or fell behind first; at start-up, try NCCL_P2P_DISABLE=1",
         (
             *("caught collective operation timeout", "watchdog got stuck for"),
@@ -128,7 +128,7 @@ IN_THE_LOG = (
     ),
     Failure(
         "rank-hung",
-        "A rank of the bundled trainer ended itself, after too long without meeting the others.",
+        "A rank of the bundled trainer ended itself, after too long without reaching the other ranks.",
         "the stacks above this line show where it waited; if the pause is normal, raise "
         "`rank_timeout` or `start_timeout`",
         ("error: this rank hung: ",),
@@ -154,7 +154,7 @@ IN_THE_LOG = (
     Failure(
         "illegal-access",
         "A GPU kernel touched memory that is not its own.",
-        "run it with CUDA_LAUNCH_BLOCKING=1 to find the kernel; if that varies, suspect the card",
+        "run it with CUDA_LAUNCH_BLOCKING=1 to find the kernel; if that varies, suspect the GPU",
         (
             *("an illegal memory access was encountered", "CUDA_ERROR_ILLEGAL_ADDRESS"),
             *("an illegal instruction was encountered", "CUDA error: misaligned address"),
@@ -165,7 +165,7 @@ IN_THE_LOG = (
     Failure(
         "gpu-lost",
         "A GPU stopped answering, or its memory is faulty.",
-        "check the card's power and cooling and `dmesg` for Xid, then reboot its machine",
+        "check the GPU's power and cooling and `dmesg` for Xid, then reboot its machine",
         (
             *("fallen off the bus", "Unable to determine the device handle for GPU"),
             *("GPU is lost", "GPU requires reset", "uncorrectable ECC error encountered"),
@@ -175,7 +175,7 @@ IN_THE_LOG = (
     ),
     Failure(
         "driver-mismatch",
-        "The NVIDIA libraries do not fit the kernel's driver.",
+        "The NVIDIA libraries do not match the kernel's driver.",
         "install the libraries in the version of /proc/driver/nvidia/version, or a torch built "
         "for that driver; after a driver upgrade, reboot",
         (
@@ -187,9 +187,9 @@ IN_THE_LOG = (
     ),
     Failure(
         "cuda-unavailable",
-        "CUDA cannot start, or this torch was not built for the card.",
+        "CUDA cannot start, or this torch was not built for the GPU.",
         "if /dev/nvidia-uvm is missing, run `nvidia-modprobe -c 0 -u` on the machine with the "
-        "cards and restart the container; else install a torch wheel for this GPU",
+        "GPUs and restart the container; otherwise install a torch wheel for this GPU",
         (
             *("CUDA unknown error", "Torch not compiled with CUDA enabled"),
             *("no kernel image is available", "Found no NVIDIA driver on your system"),
@@ -263,7 +263,7 @@ IN_THE_LOG = (
     Failure(
         "host-oom",
         "An allocation of ordinary RAM was refused.",
-        "check the size that was asked for; else give the container more RAM, or load less at once",
+        "check the size that was asked for, then give the container more RAM, or load less at once",
         (
             *("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough mem"),
             *("^MemoryError", "_ArrayMemoryError", "std::bad_alloc", "[Errno 12] Cannot allocate"),
@@ -372,7 +372,7 @@ ON_THE_HOST = (
     Failure(
         "not-started",
         "A queued launch failed its checks when its turn came.",
-        "mend the cause, and launch again",
+        "fix the cause, and launch again",
     ),
     Failure(
         "unreachable",
@@ -381,14 +381,14 @@ ON_THE_HOST = (
     ),
     _warning(
         "memory-pressure",
-        "The job's cgroup is so short of RAM that it crawls, or had a process killed.",
+        "The job's cgroup is so short of RAM that it slows down, or had a process killed.",
         "give the container more (pct set ID --memory MB), or use fewer workers",
         whole_run=True,
     ),
     _warning(
         "gpu-shared",
         "Something else holds one of the run's GPUs. Only `diagnose` looks.",
-        "stop it, or pick other cards with --gpus; `dflashctl gpus` shows them all",
+        "stop it, or pick other GPUs with --gpus; `dflashctl gpus` shows them all",
     ),
     _warning(
         "restarted",
@@ -406,7 +406,7 @@ ON_THE_HOST = (
     _warning(
         "not-restarted",
         "`restarts` is set, and the supervisor gave up.",
-        "mend the cause, and launch again",
+        "fix the cause, and launch again",
         whole_run=True,
     ),
     _warning(
@@ -433,8 +433,8 @@ ON_THE_HOST = (
     ),
     _warning(
         "unsupervised",
-        "The supervisor is gone: no exit code, restart or notice will follow.",
-        "the job goes on, and `watch` and `stop` still work",
+        "The supervisor is gone: no exit code, restart or notification will follow.",
+        "the job keeps running, and `watch` and `stop` still work",
     ),
 )
 
@@ -448,7 +448,7 @@ SECONDARY_ERRORS = (
     "BrokenProcessPool",
 )
 
-# Each makes an error harmless: on its own line, and in the lines that come after or before it.
+# Each marks an error as harmless, on its own line or in the few lines after or before it.
 HARMLESS_IF_BEFORE = (
     *("error during autotuning", "Exception ...for benchmark choice", "Exception ignored "),
     *("--- Logging error ---", "WON'T CONVERT"),

@@ -12,7 +12,7 @@ _MAX_MESSAGE_LENGTH = 300
 
 
 class Paragraph(NamedTuple):
-    """Findings of one kind, folded."""
+    """The text of one or more findings of the same kind."""
 
     severity: str
     title: str  # such as `drafter-1, drafter-2: fx-trace-race: `

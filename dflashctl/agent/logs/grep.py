@@ -25,8 +25,8 @@ class Filter:
         self.tracebacks = Tracebacks()
         self._held: deque[str] = deque(
             maxlen=_MAX_TRACEBACK_LINES
-        )  # the block, until a line matches
-        self._gap: list[str] = []  # unshown lines since then, which a chained exception may claim
+        )  # the lines of the current traceback, held back until one matches
+        self._gap: list[str] = []  # later lines, which a chained exception may claim
         self._showing = False
 
     def feed(self, line: str, is_frame: bool = False, force: bool = False) -> Shown | None:
@@ -54,7 +54,7 @@ class Filter:
 
 
 class Tail:
-    """The last `count` things shown. A traceback counts once, and so do the frames of a bar."""
+    """The last `count` entries shown. A traceback is one entry, and so are a bar's frames."""
 
     def __init__(self, count: int) -> None:
         self._entries: deque[list[str]] = deque(maxlen=count)

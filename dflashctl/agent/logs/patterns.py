@@ -1,4 +1,4 @@
-"""Regular expressions that users wrote, which the host's Python may not read or never finish."""
+"""Guard against users' regular expressions that the host cannot compile or never finishes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 @contextmanager
 def time_limit() -> Iterator[None]:
-    """Keep a pattern that backtracks without end from spinning on the host."""
+    """Raise PatternTimeout if the code inside takes too long, as endless backtracking does."""
 
     def refuse(*_: object) -> None:
         raise PatternTimeout(

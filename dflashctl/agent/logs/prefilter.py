@@ -1,7 +1,7 @@
-"""Pick out, quickly, the few lines of a log that deserve a close reading.
+"""Quickly pick out the few lines of a log that need a full analysis.
 
-A healthy log repeats a handful of lines with other numbers in them. Without its numbers a line is
-a shape, and a shape that was found harmless once is never searched again.
+A healthy log repeats a handful of lines with different numbers. A line without its numbers is
+called a shape, and a shape that was once found harmless is never searched again.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ def shape(text: str) -> bytes:
 
 class Prefilter:
     def __init__(self, texts: Iterable[str], pattern: bytes) -> None:
-        """It catches each line that holds one of `texts`, or whose shape matches `pattern`."""
+        """Select each line that contains one of `texts`, or whose shape matches `pattern`."""
         hints = set(map(shape, texts))
         self._hints = [h for h in hints if not any(h != other and other in h for other in hints)]
         self._pattern = re.compile(pattern)
@@ -29,7 +29,7 @@ class Prefilter:
         self._remembered = 0
 
     def suspects(self, text: str) -> set[int]:
-        """The indexes of the lines that are caught. Both \\n and \\r end a line."""
+        """Return the indexes of the selected lines. Both \\n and \\r end a line."""
         shapes = shape(text).split(b"\n")
         new = set(shapes) - self._harmless
         if not new:

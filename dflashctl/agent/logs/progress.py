@@ -1,4 +1,4 @@
-"""Step, loss and throughput from a line of a log."""
+"""Parse the step, loss and throughput from one line of a log."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Reading(TypedDict, total=False):
     steps_per_s: float
     epoch: int  # of a bar that starts again with each
     bar: bool
-    aside: str  # work that moves and is not training, such as an evaluation
+    aside: str  # activity that is not training, such as an evaluation's bar
 
 
 Parser = Callable[[str], Reading]
@@ -68,7 +68,7 @@ def may_hold_progress(text: str) -> bool:
 
 
 def parse_progress(line: str) -> Reading:
-    """What the line states, which is nothing unless it is a progress line."""
+    """Return what a progress line states. Any other line gives an empty reading."""
     if not may_hold_progress(line):
         return {}
     line = line[:_MAX_LINE_LENGTH]
@@ -79,7 +79,7 @@ def parse_progress(line: str) -> Reading:
 
 
 def custom_parser(pattern: re.Pattern[str]) -> Parser:
-    """For a pattern with any of the groups `step`, `total`, `loss` and `tokens_per_s`."""
+    """Make a parser from a pattern with the groups `step`, `total`, `loss` or `tokens_per_s`."""
 
     def parse(line: str) -> Reading:
         found = pattern.search(line[:_MAX_LINE_LENGTH])
@@ -158,7 +158,7 @@ def _measures(text: str) -> Reading:
 
 
 def _value(text: str, unit: str = "") -> float | None:
-    """JSON has no NaN, so a value that is not finite is unknown."""
+    """Parse a number. NaN and infinity become None, since JSON cannot hold them."""
     value = float(text.replace(",", "")) * _SCALE[unit.lower()]
     return value if math.isfinite(value) else None
 

@@ -33,24 +33,24 @@ def no_progress() -> Progress:
 
 @dataclass
 class ProgressTracker:
-    """Times are Unix times, and None for a file that is read after the fact."""
+    """A run's progress so far. Its fields are stored in health.json, with Unix times or None."""
 
     progress: Progress = field(default_factory=no_progress)
     first_progress: float | None = None
     last_progress: float | None = None
     last_output: float | None = None
-    moved: float | None = None  # by a step, or by an evaluation's or a download's bar
-    # Two for each line of progress, and one for a bar, which is drawn once more as its job dies.
+    moved: float | None = None  # the last step, or the last move of any progress bar
+    # A count of progress: 2 for a line, and 1 for a bar, which is redrawn as its job dies.
     headway: int = 0
-    arrivals: int = 0  # the distinct times at which progress came
+    arrivals: int = 0  # how many distinct times progress arrived
     gaps: list[float] = field(default_factory=list)
     longest_pause: float = 0.0
     marks: list[tuple[float, int]] = field(default_factory=list)
-    step: int | None = None  # of this attempt; `progress` outlasts a restart
-    laps: int = 0  # how often the step began again, as with each epoch
+    step: int | None = None  # in this attempt, whereas `progress` outlasts a restart
+    laps: int = 0  # how often the step count started over, as in each epoch
     counts_in_lines: bool = False
     aside: str = ""
-    bad_losses: int = 0  # in a row
+    bad_losses: int = 0  # NaN or infinite losses in a row
     first_bad_line: int | None = None
     last_bad_loss: float | None = None
 
@@ -79,7 +79,7 @@ class ProgressTracker:
         if self._is_side_bar(reading):
             reading = {"aside": f"{reading['step']}/{reading.get('total_steps')}"}
         if "aside" in reading:
-            # Records are kept of this, and the line may hold a secret.
+            # Keep only a checksum, since this is stored and the line may hold a secret.
             if (
                 aside := f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
             ) != self.aside:
@@ -104,7 +104,7 @@ class ProgressTracker:
             self._arrive(now)
 
     def _is_side_bar(self, reading: Reading) -> bool:
-        """A bar with no loss beside the one that counts, as an evaluation with no label has."""
+        """Whether this is a secondary bar with no loss, such as an unlabelled evaluation."""
         if not reading.get("bar") or "loss" in reading:
             return False
         total, known = reading.get("total_steps", 0), self.progress["total_steps"] or 0
@@ -133,7 +133,7 @@ class ProgressTracker:
         progress = self.progress
         if not reading.get("bar") and not self.counts_in_lines and "loss" in reading:
             self.counts_in_lines, self.marks = True, []
-            if self.step is not None:  # it was a bar's, and perhaps no training at all
+            if self.step is not None:  # the steps so far came from a bar that may not be training
                 self.arrivals, self.gaps, self.longest_pause = 0, [], 0.0
         elif self.step is not None and step < self.step / 2:
             self.laps += 1
@@ -148,11 +148,11 @@ class ProgressTracker:
         )
 
     def _measure(self, step: int, now: float | None) -> float | None:
-        """Steps a second over the last minutes, pauses included."""
+        """Return the steps per second over the last minutes, pauses included."""
         if now is None or not step:
             return None
         if self.marks and self.marks[-1][0] == now:
-            self.marks.pop()  # lines that came together: the last is the one of that time
+            self.marks.pop()  # of lines that arrived together, only the last counts
         if not self.marks or now - self.marks[-1][0] >= _SECONDS_BETWEEN_MARKS:
             self.marks = [*self.marks, (now, step)][-_KEPT_MARKS:]
         then, earlier = self.marks[0]

@@ -12,21 +12,21 @@ from typing import IO
 from ..common.text import clean_bytes
 
 CHUNK = 1 << 18
-# A longer line is handed on in pieces.
+# A longer line is returned in pieces.
 _MAX_LINE_LENGTH = 1 << 16
 _MARKED_BYTES = 256
 LINE = re.compile(r"([^\r\n]*)([\r\n])")
 
 
 def split_lines(text: str) -> Iterator[tuple[str, bool]]:
-    """Each line, and whether it is a frame of a bar: one that ends in a bare carriage return."""
+    """Yield each line, and whether it is a progress bar's frame (it ends in a bare CR)."""
     for line, end in LINE.findall(text):
         if line or end == "\n":
             yield line, end == "\r"
 
 
 def pieces_of(chunks: Iterable[bytes]) -> Iterator[str]:
-    """The whole of a stream, cut as a `LogReader` would cut it."""
+    """Cut a whole stream into pieces of text, as a `LogReader` would."""
     data = b""
     for chunk in chunks:
         data += chunk
@@ -50,7 +50,7 @@ class LogReader:
         self, locate: Callable[[], Path], offset: int = 0, mark: int | None = None
     ) -> None:
         self._locate = locate
-        self.offset = offset  # of the first byte that was not handed on
+        self.offset = offset  # the first byte that has not been returned yet
         self.mark = mark
         self.restarts = 0
         self.modified = 0.0
@@ -63,11 +63,11 @@ class LogReader:
             return 0
 
     def unfinished(self) -> str:
-        """The last line, which has no end yet."""
+        """Return the last line if it has no line end yet."""
         return _decode(self._unfinished).strip("\r")
 
     def read(self, final: bool = False, end: int | None = None) -> Iterator[str]:
-        """Whole lines, up to `end` or the file's present end. `final` ends an unfinished one."""
+        """Yield whole lines up to `end` or the file's end. `final` adds an unfinished line."""
         path = self._locate()
         try:
             file = path.open("rb", buffering=0)
@@ -101,7 +101,7 @@ class LogReader:
 
 
 def _cut(data: bytes, final: bool) -> tuple[int, str]:
-    """How many of these bytes can be handed on, and their text."""
+    """Return how many of these bytes form whole lines, and their text."""
     # A carriage return at the very end may be the first half of CRLF.
     whole = data.rfind(b"\n") + 1
     whole = max(whole, data.rfind(b"\r", whole, -1) + 1)
@@ -110,7 +110,7 @@ def _cut(data: bytes, final: bool) -> tuple[int, str]:
     if final and data:
         return len(data), _decode(data).rstrip("\r") + "\n"
     if len(data) > _MAX_LINE_LENGTH:
-        # The end waits for the next piece, in case an error is glued to it.
+        # Hold back the end for the next piece, so that an error message there stays whole.
         used = len(data) - _MAX_LINE_LENGTH // 2
         return used, _decode(data[:used]) + "\r"
     return 0, ""

@@ -1,4 +1,4 @@
-"""Search one log: first what it already holds, then what it gains."""
+"""Search a log for `watch`: first the lines that it already has, then new ones."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Search:
         until: str | None = None,
         between_pieces: Callable[[], None] = lambda: None,
     ) -> None:
-        """`between_pieces` may raise, to end a long search."""
+        """`between_pieces` is called during a long search, and may raise to end it."""
         self._locate = locate
         self._between_pieces = between_pieces
         self._patterns = [compile_pattern(pattern) for pattern in grep]
@@ -44,11 +44,11 @@ class Search:
         self.matched: str | None = None
 
     def give_up_until(self) -> None:
-        """Go on past the match, as if there were no `until`."""
+        """Continue past the match, as if there were no `until`."""
         self._until = self.matched = None
 
     def bookmark(self) -> Bookmark:
-        """Where the lines that were handed out so far end."""
+        """Return the position after the lines that have been returned so far."""
         return {
             "offset": self._reader.offset,
             "mark": self._reader.mark,
@@ -57,7 +57,7 @@ class Search:
         }
 
     def resume(self, bookmark: Bookmark) -> None:
-        """Go on where another search stopped, which may be in the middle of a traceback."""
+        """Continue where another search stopped, which may be inside a traceback."""
         offset, self.matched = bookmark["offset"], bookmark["matched"]
         self._reader = LogReader(self._locate, offset, bookmark["mark"])
         list(self._reader.read(end=0))
@@ -73,7 +73,7 @@ class Search:
                     self._filter.feed(line, is_frame, force=line == self.matched)
 
     def history(self, count: int, final: bool = False) -> list[str]:
-        """The last `count` matches. With `until` they end at its first match in the whole log."""
+        """Return the last `count` matches. With `until`, they end at its first match."""
         size = self._reader.size()
         window = size if self._until else _FIRST_WINDOW
         while True:
@@ -89,7 +89,7 @@ class Search:
             window = size if 32 * window > size else 8 * window
 
     def follow(self, final: bool = False) -> Iterator[list[str]]:
-        """New lines to show, a piece of the log at a time, so each batch has its bookmark."""
+        """Yield new lines in batches. After each batch, `bookmark` points just past it."""
         for found in self._scan(final, self._reader.offset):
             if batch := [line for shown, _ in found if self._due(shown) for line in shown.lines]:
                 yield batch
@@ -104,7 +104,7 @@ class Search:
         return True
 
     def _scan(self, final: bool, position: int) -> Iterator[list[tuple[Shown, int]]]:
-        """What to show, each with a lower bound on its offset. It ends where `until` matches."""
+        """Yield what to show with a lower bound on its offset, until `until` matches."""
         if self._finished():
             return
         for number, text in enumerate(chain([self._after_match], self._reader.read(final))):
@@ -130,7 +130,7 @@ class Search:
                 return
 
     def _holds_nothing(self, text: str) -> bool:
-        """A quick test, which most of a long and healthy log passes."""
+        """Quickly rule out a piece with no match, as most of a healthy log is."""
         if not self._patterns or not self._filter.tracebacks.idle or may_hold_traceback(text):
             return False
         patterns = list(filter(None, [*self._patterns, self._until]))
@@ -142,7 +142,7 @@ class Search:
         return self.matched is not None and not self._filter.tracebacks.unfinished
 
     def _match_unfinished(self) -> list[str]:
-        """A line with no end, such as a prompt, counts for `until` once it has stood a while."""
+        """Match `until` on an unfinished line, such as a prompt, once it stops changing."""
         line = self._reader.unfinished()
         if line != self._unfinished:
             self._unfinished, self._unfinished_since = line, time.monotonic()

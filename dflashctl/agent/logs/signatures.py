@@ -1,4 +1,4 @@
-"""Find the table's wordings in a line, and tell an error from text that only quotes one."""
+"""Find a failure's signature in a line, and tell an error from text that only quotes one."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _LOOK_BACK = 400
 
 
 def regex_of(signature: str) -> str:
-    """In the syntax that both Python and `grep -E` read."""
+    """Translate a signature into a regular expression that Python and `grep -E` both read."""
     parts = (re.sub(r"[][\\.*+?(){}|]", r"\\\g<0>", part) for part in signature.split("..."))
     return ".{0,120}".join(parts)
 
 
 def hint_of(signature: str) -> str:
-    """Text that every line with this wording holds."""
+    """Return literal text that every line with this signature contains."""
     return max(signature.strip("^$").split("..."), key=len)
 
 
@@ -56,7 +56,7 @@ HINTS = [
 
 
 def identify(line: str) -> tuple[Failure, int] | None:
-    """The failure that this line states, and where its wording begins."""
+    """Return the failure that this line states, and the index where its signature begins."""
     shaped = shape(line)
     for failure, signatures in _KNOWN:
         if found := signatures.search(line, shaped):
@@ -65,7 +65,7 @@ def identify(line: str) -> tuple[Failure, int] | None:
 
 
 def is_quoted(line: str, start: int) -> bool:
-    """Whether what begins at `start` is sample text, or stands in quotes on a calm line."""
+    """Whether the text at `start` is a sample, or is quoted on a line that reports no error."""
     before = line[max(0, start - _LOOK_BACK) : start]
     opening = _SAMPLE.search(before) or _OPEN_QUOTE.search(before)
     return bool(opening and not _ALARM.search(before, 0, opening.start()))

@@ -15,13 +15,13 @@ from .signatures import is_quoted
 
 _PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*(?:\s+[|+] )?")
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
-# Not anchored: these get glued to a progress bar, or to each other. Quoted, they are only text,
-# and it is Java that quotes a thread's name.
+# These are not anchored, since they can follow a progress bar or each other on one line. A quoted
+# header is only text, and a quoted thread name comes from Java.
 _HEADER = r"""(?<!["'`])Exception in thread (?!")"""
 _OTHER_THREADS_TEXT = r"Exception in thread |Traceback \(|  "
 _NAME = rf"((?!\s|:)(?:(?!{_OTHER_THREADS_TEXT}).){{1,200}}?)(?::\s*$|:?(?={_OTHER_THREADS_TEXT}))"
 _THREAD = re.compile(_HEADER + _NAME)
-# Python writes a header, its name and its colon apart, so another thread may get in between.
+# Python writes the header, name and colon separately, so another thread can write between.
 _TORN_HEADER = re.compile(rf"{_HEADER}(?=[:\s]|$|{_OTHER_THREADS_TEXT})")
 _TORN_NAME = re.compile(rf"(?![^:]*: |During handling|The above){_NAME}")
 _START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\)(?::(?!\\n)| ─)""")
@@ -69,7 +69,7 @@ def is_source(body: str) -> bool:
 
 
 def _is_sentence(line: str) -> bool:
-    """Nothing marks a message's end. Prose right after one is most likely the rest of it."""
+    """Whether a line is prose. Right after an exception, that is likely more of its message."""
     return bool(_SENTENCE.match(line)) and not _LOG_LEVEL.match(line) and not parse_progress(line)
 
 
@@ -79,7 +79,7 @@ class Origin(TypedDict):
     serial: int
     thread: str | None
     rank: int | None
-    overlaps: bool  # another thread's was being written at the same time
+    overlaps: bool  # another thread's traceback was being written at the same time
     cut_in: bool  # it began in the middle of another
 
 
@@ -96,10 +96,10 @@ class Placement(NamedTuple):
 
 @dataclass
 class Tracebacks:
-    """All of its fields are JSON, so that another reader can take over at any line."""
+    """The tracebacks being read. The fields are stored in health.json, to resume at any line."""
 
-    open: list[Origin] = field(default_factory=list)  # those that lack their exception
-    closed: list[Origin] = field(default_factory=list)  # the latest of each rank, newest last
+    open: list[Origin] = field(default_factory=list)  # those that still lack an exception line
+    closed: list[Origin] = field(default_factory=list)  # the latest finished traceback of each rank
     announced: int = 0  # how many open ones still lack their "Traceback" line
     unnamed: int = 0  # headers whose thread's name is still to come
     serial: int = 0
@@ -118,7 +118,7 @@ class Tracebacks:
         return self.gap is None
 
     def latest(self, rank: int | None) -> Origin | None:
-        """The traceback that a line of this rank would most likely go on with."""
+        """Return the traceback that a line of this rank most likely continues."""
         return next((o for o in reversed(self.closed) if o["rank"] == rank), None)
 
     def place(self, line: str) -> Placement:
@@ -200,7 +200,7 @@ class Tracebacks:
         parts = _GLUED_EXCEPTION.split(body, len(self.open)) if len(self.open) > 1 else [body]
         found = [part for part in parts if _EXCEPTION.match(part) and not _LOG_LEVEL.match(part)]
         if not found:
-            # What is neither is another thread's line, in the middle of the traceback.
+            # A line that is neither a frame nor an exception comes from another thread.
             return Placement(body, inside=not body or is_source(body))
         exceptions = tuple((self._close(rank), text) for text in found[: len(self.open)])
         return Placement(body, inside=True, exceptions=exceptions)

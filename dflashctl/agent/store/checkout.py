@@ -25,7 +25,7 @@ class Checkout:
         self._context = context
         self._releases = Releases(context.workspace)
         self.folder = folder
-        # A tag's ledger goes by its place in the workspace, so it holds when the workspace moves.
+        # A tag's ledger is named by its relative path, so it survives a move of the workspace.
         root = context.workspace.root
         key = folder.relative_to(root) if folder.is_relative_to(root) else folder
         name = hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
@@ -36,7 +36,7 @@ class Checkout:
         self._saved: list[str] = []
 
     def outputs(self) -> list[str]:
-        """What lies here that no checkout wrote."""
+        """Return the files and folders here that no checkout wrote."""
         folders = {parent for path in [*self._files, *self._links] for parent in parents(path)}
 
         def walk(prefix: str) -> Iterator[str]:
@@ -45,12 +45,12 @@ class Checkout:
                 if path in folders and entry.is_dir():
                     yield from walk(path + "/")
                 elif not (path in self._files or path in self._links or is_temporary(entry.name)):
-                    yield path + "/" * entry.is_dir()
+                    yield f"{path}/" if entry.is_dir() else path
 
         return list(walk("")) if self.folder.is_dir() else []
 
     def rewritten(self) -> list[str]:
-        """The release's files that have changed here since the checkout."""
+        """Return the release's files that have changed here since the checkout."""
         written = self._ledger.stat().st_mtime_ns if self._files else 0
         files = {path: self.folder / path for path in self._files}
         return [
@@ -68,7 +68,7 @@ class Checkout:
         return self._saved_folder
 
     def mirror(self, files: Manifest, links: Mapping[str, Path]) -> None:
-        """Hold this release and these links, and no longer those of the last checkout."""
+        """Place this release and these links, and remove those of the last checkout."""
         self._remove_links(keep=links)
         for path in sorted(self._files.keys() - files.keys()):
             self._remove_file(path)

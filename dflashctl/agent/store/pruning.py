@@ -1,4 +1,4 @@
-"""Remove old releases, and the contents that only they held. Never a log or an output."""
+"""Remove old releases, and the contents that only they used. Logs and outputs always stay."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .releases import Releases
 from .runs import history, live_runs
 from .workspace import Workspace
 
-# What an interrupted deploy has stored spares its repeat the transfer, for this long.
+# Contents from an interrupted deploy are kept this long, so that a retry need not resend them.
 _ORPHAN_LIFETIME = 24 * 3600
 
 
 def prune(workspace: Workspace, keep: Retention) -> list[str]:
-    """Returns the releases that went. No deploy or launch may be under way."""
+    """Remove unneeded releases and return their ids. No deploy or launch may be running."""
     if keep["runs"] is not None:
         _forget_runs(workspace, keep["runs"])
     releases = Releases(workspace)

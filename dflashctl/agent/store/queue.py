@@ -1,6 +1,6 @@
-"""Launches that wait their turn. One becomes a run, with the same id, when it starts.
+"""Queued launches. When one starts, it becomes a run with the same id.
 
-`launch` writes the record, and from then on only the process that waits.
+`launch` writes the record, and from then on only its queue worker does.
 """
 
 from __future__ import annotations
@@ -49,13 +49,13 @@ class QueuedLaunch(Launch):
         return bool(ending and ending["state"] == "stopped")
 
     def refreshed(self) -> Run | QueuedLaunch:
-        """As it is now. In this order, since the run's record comes before the entry goes."""
+        """Reload it, as a run if it has started. A run is saved before its entry is removed."""
         entry = QueuedLaunch.load(self.workspace, self.id)
         return Run.load(self.workspace, self.id) or entry or self
 
 
 def entries(workspace: Workspace) -> list[QueuedLaunch]:
-    """Those that have not started, the oldest first."""
+    """Return the queued launches that never started, oldest first, even cancelled ones."""
     ids = sorted(ids_in(workspace.queue), key=number_of)
     found = (QueuedLaunch.load(workspace, name) for name in ids if not Run.load(workspace, name))
     return list(filter(None, found))

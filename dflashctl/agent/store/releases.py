@@ -24,8 +24,8 @@ from .workspace import Workspace
 class Current(NamedTuple):
     release: str
     activated: float
-    earlier: list[str] | None  # where rollbacks lead, the next first. Older records lack it.
-    order: list[str]  # all the others, the last to be current first
+    earlier: list[str] | None  # the rollback targets, nearest first; older records lack it
+    order: list[str]  # all other releases, the most recently current first
 
 
 class Release(TypedDict):
@@ -49,7 +49,7 @@ class Releases:
         )
 
     def names(self) -> list[str]:
-        """The one that was last made current comes first."""
+        """Return the ids of the stored releases, the most recently current first."""
         folder, current = self._workspace.releases, self.current()
         stored = {path.stem for path in folder.glob("*.json")}
         known = [current.release, *current.order] if current else []
@@ -58,7 +58,7 @@ class Releases:
         return listed + sorted(stored - {*listed}, key=self._created, reverse=True)
 
     def earlier(self) -> list[str]:
-        """The releases that rollbacks would make current, in turn."""
+        """Return the releases that successive rollbacks would make current."""
         if not (current := self.current()):
             return []
         stack = self.names() if current.earlier is None else current.earlier
@@ -72,7 +72,7 @@ class Releases:
         return record
 
     def manifest(self, release: str) -> Manifest:
-        """The release's files. A release whose manifest was removed has none."""
+        """Return the release's files, or none if its manifest was removed."""
         record = self.record(release)
         return record["files"] if record else {}
 
@@ -80,7 +80,7 @@ class Releases:
         return self._workspace.objects / entry["sha256"]
 
     def missing(self, files: Manifest) -> list[str]:
-        """One path for each content that is not stored yet."""
+        """Return one path for each content that is not stored yet."""
         lacking = {e["sha256"]: path for path, e in files.items() if not self._has(e)}
         return sorted(lacking.values())
 
@@ -96,7 +96,7 @@ class Releases:
                 raise HostError(f"{path} arrived with the wrong hash", "deploy again")
 
     def save(self, release: str, files: Manifest, git: GitState | None) -> None:
-        """The same files may come from several commits. The first clean one names them."""
+        """Save a manifest. Of several commits with these files, the first clean one is kept."""
         known = self.record(release)
         unnamed = known and (not known["git"] or known["git"]["dirty"])
         if not known or (unnamed and git and not git["dirty"]):
@@ -105,7 +105,7 @@ class Releases:
             write_record(self.manifest_path(release), record)
 
     def activate(self, release: str, rolling_back: bool = False) -> None:
-        """The rename of the pointer is the switch."""
+        """Make a release current, by one atomic rename of the pointer file."""
         current, earlier = self.current(), self.earlier()
         if current and current.release == release:
             return
@@ -117,7 +117,7 @@ class Releases:
         write_record(self._pointer, Current(release, time.time(), earlier, order)._asdict())
 
     def hold(self, release: str, context: Context) -> None:
-        """A launch may follow, so it is not pruned until this agent holds another, or ends."""
+        """Keep a release from being pruned until this agent holds another one or exits."""
         held = context.hold("release")
         with suppress(FileNotFoundError):  # `verified` reports that
             held.enter_context(shared(self.manifest_path(release)))
@@ -127,7 +127,7 @@ class Releases:
             return not alone()
 
     def verified(self, release: str) -> Manifest:
-        """The manifest, once every file has its hash. Bad ones go, so a deploy sends them again."""
+        """Return the manifest after checking each hash. A deploy resends any bad file."""
         files = self.manifest(release)
         damaged = [
             path

@@ -1,4 +1,4 @@
-"""A run's records, and which processes are its own.
+"""A run's records, and the processes that belong to it.
 
 `launch` writes run.json, the notifier notify.json, and the supervisor the rest. `stop` writes the
 outcome only once the supervisor is gone, so no file has two writers at a time.
@@ -92,7 +92,7 @@ class Run(Launch):
         return StacksReport(run=self.id, tag=self.tag, taken=taken, saved=True, processes=processes)
 
     def reserve_outcome(self) -> None:
-        """Hold back some space, since a full disk is one of the ways that a run ends."""
+        """Reserve space for the outcome, since a full disk is one way that a run ends."""
         (self.folder / "spare").write_bytes(os.urandom(_SPARE_BYTES))
 
     def release_reserve(self) -> None:
@@ -103,22 +103,23 @@ class Run(Launch):
         write_record(self.folder / "outcome.json", outcome)
 
     def log(self) -> Path:
-        """Where the log is now. A relaunch of its tag moves it under logs/."""
+        """Return the log's current path. A relaunch of the tag moves it under logs/."""
         old_log = (Run.load(self.workspace, self.id) or self).record["old_log"]
         return self.workspace.old_logs / old_log if old_log else self.workspace.log(self.tag)
 
     def append_to_log(self, line: str) -> None:
         with self.log().open("a+b") as log:
             log.seek(max(0, log.tell() - 1))
-            log.write(b"\n" * (log.read(1) not in b"\n") + line.encode(errors="replace") + b"\n")
+            start = "" if log.read(1) in b"\n" else "\n"
+            log.write(f"{start}{line}\n".encode(errors="replace"))
 
     def disks(self) -> list[Path]:
-        """The folders that a job most likely writes to."""
+        """Return the folders that a job most likely writes to."""
         workspace = self.workspace
         return [workspace.root, workspace.tag_folder(self.tag), *map(Path, SCRATCH_DISKS)]
 
     def rebooted(self) -> bool:
-        """A container's restart leaves the kernel's boot id as it was, and starts a new init."""
+        """Whether the host has restarted. A container keeps its boot id, but gets a new init."""
         known, init = self.record["supervisor"], Process.find(1)
         return boot_id() != known["boot"] or bool(init and init.started > known["started"])
 
@@ -126,7 +127,7 @@ class Run(Launch):
         return Process.recall(self.record["supervisor"])
 
     def job(self, processes: list[Process]) -> set[Process]:
-        """The supervisor's descendants, and whatever carries the run's id, with its own."""
+        """Return the supervisor's descendants, and the process trees that carry the run's id."""
         supervisor = self.supervisor()
         roots = [
             p for p in processes if p == supervisor or p.environment().get(RUN_VARIABLE) == self.id
@@ -153,7 +154,7 @@ def run_spec(run_id: str, request: LaunchRequest) -> RunSpec:
 def history(
     workspace: Workspace, tag: str | None = None, group: str | None = None
 ) -> Iterator[Run]:
-    """Runs, the last to start first."""
+    """Yield the runs, the most recently started first."""
     turns = _start_order(workspace)
     for run_id in sorted(turns, key=turns.__getitem__, reverse=True):
         run = Run.load(workspace, run_id)
@@ -167,13 +168,13 @@ def live_runs(workspace: Workspace) -> list[Run]:
 
 
 def new_run_id(workspace: Workspace) -> str:
-    """A count, which orders runs whatever the clock does, and a random part."""
+    """Return a new id: a counter, which orders runs whatever the clock does, and a random part."""
     taken = [*ids_in(workspace.records), *ids_in(workspace.queue)]
     return f"{max(map(number_of, taken), default=0) + 1}-{os.urandom(8).hex()}"
 
 
 def record_start_order(workspace: Workspace, run_id: str) -> None:
-    """A queued run keeps its number, and may start after runs with higher ones."""
+    """Record when a queued run starts after runs with higher numbers than its own."""
     number, later = max(_start_order(workspace).values(), default=(0, 0))
     if number > number_of(run_id):
         turns = {**_recorded_order(workspace), run_id: [number, later + 1]}

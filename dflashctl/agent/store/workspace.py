@@ -32,14 +32,14 @@ class Workspace:
 
     @classmethod
     def open(cls, place: Place) -> Workspace:
-        """The workspace of this project, which need not exist yet."""
+        """Open this project's workspace, which need not exist yet."""
         workspace = cls(host_path(place["workspace"], place))
         workspace._check_owner(place["project"])
         return workspace
 
     @classmethod
     def of_agent(cls, archive: Path) -> Workspace:
-        """The workspace that stores this copy of the agent."""
+        """Return the workspace that stores this copy of the agent."""
         return cls(archive.parents[2])
 
     def create(self, place: Place) -> None:
@@ -47,7 +47,7 @@ class Workspace:
         self.private.mkdir(mode=0o700, exist_ok=True)
         with locked(self.private, lambda: None):
             self._check_owner(place["project"])
-            self.private.chmod(0o700)  # a copy or a restore may have opened it
+            self.private.chmod(0o700)  # a copy or a restore may have loosened its mode
             for folder in (self.objects, self.releases, self.records, self.inbox):
                 folder.mkdir(exist_ok=True)
             if self._identity.exists():
@@ -58,7 +58,7 @@ class Workspace:
             write_record(self._identity, {"project": place["project"]})
 
     def permission_warning(self) -> str | None:
-        """A warning, if another user could put a folder of theirs in the place of ours."""
+        """Return a warning if another user could replace the workspace's folders."""
         info = self.root.stat()
         if info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX:
             return f"any user can replace what is in {self.root}: run `chmod +t` on it"

@@ -1,4 +1,4 @@
-"""One start of a run's command, and the exit code that speaks for all of its processes."""
+"""One start of a run's command, and the exit code that stands for all of its processes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Attempt:
         self._command: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        """The job writes to the log itself, so its output outlives the supervisor."""
+        """Start the command. It writes to the log itself, so its output outlives the supervisor."""
         run, job = self._run, self._job
         folder = run.workspace.tag_folder(run.tag)
         env = {**job["env"], RUN_VARIABLE: run.id, "PWD": str(folder)}
@@ -50,13 +50,13 @@ class Attempt:
                 run.append_to_log(f"dflashctl: cannot start the command: {error}")
 
     def writes_to_the_log(self) -> bool:
-        """Not once the log is removed or replaced: the job keeps the file that it was given."""
+        """Whether the job's output still reaches the log, which may have been replaced."""
         with suppress(OSError):
             return bool(self._output and os.path.samestat(self._output, self._run.log().stat()))
         return False
 
     def reap(self) -> bool:
-        """Collect the children that have exited. Returns whether any is left."""
+        """Collect the children that have exited, and return whether any is left."""
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -69,10 +69,10 @@ class Attempt:
             if self._command and pid == self._command.pid:
                 self.exit_code, self.command_failed = code, code != 0
                 self._command.returncode, self._exited = code, time.monotonic()
-            # Once the command has exited 0, the first failure of what it left speaks for the run.
+            # After the command exits 0, the first background job that fails sets the exit code.
             elif self.exit_code == 0 and not self._ended_by_the_script(code):
                 self.exit_code = code
 
     def _ended_by_the_script(self, code: int) -> bool:
-        """Such as a tensorboard that `trap 'kill $(jobs -p)' EXIT` ends."""
+        """Whether the script ended this process on exit, as `trap 'kill $(jobs -p)' EXIT` does."""
         return code - 128 in _CLEANUP_SIGNALS and time.monotonic() - self._exited < _CLEANUP_SECONDS

@@ -28,7 +28,7 @@ class Job(TypedDict):
     stop_timeout: float
     policy: Policy
     place: Place
-    hook: str | None  # the folder that holds hook.py as `sitecustomize`
+    hook: str | None  # the folder that holds sitecustomize.py
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def listening(run_id: str) -> Iterator[socket.socket]:
 
 @contextmanager
 def accept(listener: socket.socket, pid: int) -> Iterator[Channel]:
-    """The channel to the process with this pid."""
+    """Wait for the process with this pid to connect, and yield a channel to it."""
     while True:
         with listener.accept()[0] as peer:
             if _credentials(peer)[0] == pid:
@@ -65,5 +65,5 @@ def _address(run_id: str) -> str:
 
 
 def _credentials(peer: socket.socket) -> tuple[int, ...]:
-    """The pid, uid and gid at the other end."""
+    """Return the pid, uid and gid of the process at the other end."""
     return struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

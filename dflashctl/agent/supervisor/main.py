@@ -1,4 +1,4 @@
-"""The agent's long-lived mode, which tmux runs: own the job, act on verdicts, record its end."""
+"""The supervisor: start the job, act on verdicts, restart it if allowed, and record its end."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from .stopping import STOP_SIGNAL, wait_for_gpu_memory
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL = 0.1
-# Threads die together, and a job may be about to end by itself. One verdict should cover it all.
+# Wait this long before acting: more threads may die, or the job may end by itself.
 _SETTLING_SECONDS = 2.0
 _SECONDS_BETWEEN_TRIES = 2.0
 _MAX_WAIT = 30 * 60.0
@@ -42,7 +42,7 @@ def main(archive: Path, run_id: str) -> None:
         run = Run.load(Workspace.of_agent(archive), run_id)
         assert run, "launch saves the record before it hands over the job"
         notifier = Notifier(run, job)
-        # Whatever loses its parent becomes our child, and so stays in sight.
+        # Become a subreaper, so that orphaned processes of the job become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         supervisor = Supervisor(run, job, signals, notifier)
         with suppress(OSError):
@@ -51,7 +51,7 @@ def main(archive: Path, run_id: str) -> None:
 
 
 class _Signals:
-    """SIGTERM, Ctrl-C in the pane and `tmux kill-session` all stop the job as `stop` would."""
+    """Record the signals that stop the job: SIGTERM, Ctrl-C in the pane and `kill-session`."""
 
     def __init__(self) -> None:
         self.stopping_since: float | None = None
@@ -87,7 +87,7 @@ class Supervisor:
 
     def supervise(self) -> None:
         with suppress(OSError):
-            os.set_blocking(1, False)  # a pane that nobody drains must not hold us up
+            os.set_blocking(1, False)  # a pane that nobody reads must not block the supervisor
         self._follow()
         while self._restart():
             self._follow()
@@ -97,7 +97,7 @@ class Supervisor:
             self._monitor.save()
             self._run.save_outcome(outcome)
         self._notifier.send(self._monitor.verdict(outcome))
-        self._terminate()  # the workers that a failed command left, with their GPUs
+        self._terminate()  # end any workers that a failed command left on the GPUs
 
     def _start(self) -> Attempt:
         self._reported, self._degraded_since = "running", None
@@ -108,7 +108,7 @@ class Supervisor:
         return attempt
 
     def _follow(self) -> None:
-        """An attempt lasts until its last process ends, so a script may background its job."""
+        """Monitor the attempt until its last process ends, including background jobs."""
         signals, attempt = self._signals, self._attempt
         while attempt.reap() and (signals.stopping or not attempt.command_failed):
             if signals.must_terminate or self._stop_was_abandoned():
@@ -123,7 +123,7 @@ class Supervisor:
         self._monitor.look(final=True)
 
     def _stop_was_abandoned(self) -> bool:
-        """The agent that began to stop the job has died, and a checkpoint has had its time."""
+        """Whether a `stop` command died midway, and the job has had its time to save."""
         began = self._signals.stopping_since
         if began is None or time.monotonic() - began < self._job["stop_timeout"]:
             return False
@@ -132,7 +132,7 @@ class Supervisor:
         return False
 
     def _must_intervene(self) -> bool:
-        """Judge the live job, and tell of a change. Returns whether `on_unhealthy` ends it."""
+        """Judge the live job and notify of a change. Return whether `on_unhealthy` ends it."""
         monitor = self._monitor
         monitor.check_for_a_stall()
         stall = monitor.supervision["stall"]
@@ -190,7 +190,7 @@ class Supervisor:
         return True
 
     def _wait(self, found: list[Finding], errors: list[Finding]) -> bool:
-        """Clear the way for a restart. Returns whether it is clear."""
+        """Wait for the backoff and for what the failure needs freed. Return False to give up."""
         monitor, place, delay = self._monitor, self._job["place"], self._restarts.delay()
         number = len(monitor.supervision["restarts"]) + 1
 
@@ -218,7 +218,7 @@ class Supervisor:
                 if not (lacking := obstacle(self._run, place, errors) or self._master_link.held()):
                     return True
                 if time.monotonic() > due + _MAX_WAIT:
-                    reason = f"it waited {duration(_MAX_WAIT)} in vain for {lacking}"
+                    reason = f"{lacking} was still not free after {duration(_MAX_WAIT)}"
                     monitor.supervision["gave_up"] = reason
                     return False
                 announce(f"once {lacking} is free")
@@ -249,7 +249,7 @@ class Supervisor:
             "ended": time.time(),
             "interrupted_by": self._signals.interrupted_by,
         }
-        # After our signal, the exit code is that of the bash around the job, and says nothing.
+        # After our signal, the exit code is only that of the bash around the job, so drop it.
         if self._signals.stopping:
             outcome["state"], outcome["exit_code"] = "stopped", None
         elif self._monitor.supervision["intervention"]:

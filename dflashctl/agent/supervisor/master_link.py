@@ -13,9 +13,9 @@ _SECONDS_BETWEEN_TRIES = 0.5
 
 
 class MasterLink:
-    """An idle connection to the first member's torchrun, by which another member sees it end.
+    """An idle connection to the first member's torchrun, which closes when that torchrun ends.
 
-    A member that restarted sooner would join the old attempt's store, and fail on what it holds.
+    A member that restarted before then would join the old attempt's store, and fail.
     """
 
     def __init__(self, member: Member | None) -> None:
@@ -35,7 +35,7 @@ class MasterLink:
             self._next_try = time.monotonic() + _SECONDS_BETWEEN_TRIES
 
     def held(self) -> str | None:
-        """What a restart has to wait for, if anything."""
+        """Return what a restart still has to wait for, if anything."""
         if self._peer and not select.select([self._peer], [], [], 0)[0]:
             return "the rendezvous port on the first member"
         if self._peer:

@@ -1,4 +1,4 @@
-"""The supervisor's eyes: read the log, time its pauses, sample the machine, keep the records."""
+"""The supervisor's monitoring: read the log, time its pauses, sample the machine, save state."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .handoff import Job
 
 _SECONDS_BETWEEN_SNAPSHOTS = 2.0
 _SECONDS_BETWEEN_SAMPLES = 5.0
-# One sample of memory pressure may be a checkpoint that is being written.
+# Require several samples, since writing a checkpoint causes brief memory pressure.
 _STARVED_SAMPLES = 3
 _PANE_BYTES = 1 << 14
 
@@ -66,7 +66,7 @@ class Monitor:
         if lasting and not (stall and stall["certain"]):
             return
         if stall:
-            self.save_stacks()  # first, so that whoever reads `stalled` finds them
+            self.save_stacks()  # first, so that they are there when the state reads `stalled`
         if stall != supervision["stall"]:
             supervision["stall"] = stall
             self.save()
@@ -84,12 +84,12 @@ class Monitor:
         self._write(self._run.supervision_path, self.supervision, 1)
 
     def show(self, text: str) -> None:
-        """In the pane."""
+        """Print text in the tmux pane, with secrets masked."""
         with suppress(OSError):
             os.write(1, redact(text, self._job["secrets"]).encode(errors="replace")[-_PANE_BYTES:])
 
     def _write(self, path: Path, record: Any, version: int) -> None:
-        with suppress(OSError):  # nor must a full disk
+        with suppress(OSError):  # a full disk must not end the supervision
             if (text := repr(record)) != self._written.get(path):
                 write_record(path, record, version)
                 self._written[path] = text

@@ -1,7 +1,7 @@
-"""Run the user's `notify` command on each verdict, where it can harm nothing.
+"""Run the user's `notify` command on each verdict, isolated from the run.
 
 The commands are started by a process that is no descendant of the supervisor and carries no run's
-id. So the run never waits for them, and stopping the run does not cut its last notice short.
+id. So the run never waits for them, and stopping the run does not cut the last one short.
 """
 
 from __future__ import annotations
@@ -24,14 +24,14 @@ from ..store.runs import Run
 from .handoff import Job
 
 _TIMEOUT = 30.0
-# Notices keep their order, unless one takes longer than this.
+# Notifications are sent in order, unless one takes longer than this.
 _HEAD_START = 2.0
 _KEPT_OUTPUT = 300
 
 
 class Notifier:
     def __init__(self, run: Run, job: Job) -> None:
-        """It must be made before the supervisor becomes a subreaper."""
+        """Fork the notifying process. Call this before the supervisor becomes a subreaper."""
         self._run, self._job = run, job
         self._pipe = self._start() if job["policy"]["notify"] else None
 
@@ -83,9 +83,9 @@ class Notifier:
                 self._run.notify_path.unlink(missing_ok=True)
 
     def _call(self, verdict: bytes) -> str | None:
-        """What went wrong, if anything."""
+        """Run the command with the verdict on stdin, and return what went wrong, if anything."""
         job = self._job
-        # Not a pipe, which something that the command leaves in the background would hold open.
+        # Use a file, since a background job of the command would hold a pipe open.
         with _scratch_file() as output:
             command = subprocess.Popen(
                 [job["argv"][0], "-o", "pipefail", "-c", job["policy"]["notify"] or ""],
@@ -111,7 +111,7 @@ class Notifier:
 
 
 def _scratch_file() -> IO[bytes]:
-    """In memory where it can be, since a full disk is one of the things to tell of."""
+    """Open a temporary file, in memory if possible, since the disk may be full."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("notify"), "w+b")
     return tempfile.TemporaryFile()

@@ -1,4 +1,4 @@
-"""Whether a restart can cure a failure, and what has to be free before it."""
+"""Decide whether a restart can cure a failure, and what has to be free before it."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ class Restarts:
     def refusal(
         self, errors: list[Finding], tracker: ProgressTracker, supervision: SupervisorState
     ) -> str | None:
-        """Why the attempt that has just ended gets no successor, if it gets none."""
+        """Return why the attempt that just ended may not be restarted, or None if it may."""
         done = supervision["restarts"]
         self._without_progress = (
             0 if self._got_further(tracker) or not done else self._without_progress + 1
         )
         for number, error in enumerate(errors):
             kind, restart = error["id"], failure_of(error).restart
-            # An unknown exception after the first error is how the rest of the job learned of it.
+            # An unknown exception after the first error is usually a consequence of that error.
             if number and kind == "exception":
                 continue
             if restart == "no":
@@ -60,7 +60,7 @@ class Restarts:
     def _got_further(self, tracker: ProgressTracker) -> bool:
         if not tracker.headway:
             return False
-        # Where the log counts no steps, or counts them anew each epoch, any progress has to do.
+        # If the log has no step count, or restarts it each epoch, any progress counts.
         if tracker.step is None or tracker.laps:
             return True
         further = self._furthest is None or tracker.step > self._furthest
@@ -69,7 +69,7 @@ class Restarts:
 
 
 def obstacle(run: Run, place: Place, errors: list[Finding]) -> str | None:
-    """What the failure needs freed, and still is not."""
+    """Return the disk, port or GPU that has to be free before a restart, and is not yet."""
     for error in errors:
         kind, message = error["id"], error["message"]
         if kind == "disk-full" and (full := full_disks(run.disks(), _RESTART_FREE_BYTES)):
@@ -83,7 +83,7 @@ def obstacle(run: Run, place: Place, errors: list[Finding]) -> str | None:
 
 
 def _held_gpu(run: Run, place: Place, message: str) -> int | None:
-    """The card that ran out, if another process still holds it. Unnamed, any free one will do."""
+    """Return the GPU that ran out of memory, if another process still holds it."""
     with suppress(HostError, IndexError):
         used = {gpu["index"]: gpu["memory_used_mib"] or 0 for gpu in read_gpus(place)}
         visible = run.record["gpus"] or sorted(used)

@@ -20,12 +20,12 @@ from ..system.terminate import terminate
 # it is cancelled.
 STOP_SIGNAL = signal.SIGUSR1
 _SUPERVISOR_TIMEOUT = 10.0
-_DRAIN_TIMEOUT = 5.0  # without a fall
+_DRAIN_TIMEOUT = 5.0  # give up when the memory in use has not fallen for this long
 _MAX_DRAIN_SECONDS = 50.0
 
 
 def stop_run(context: Context, run: Run, timeout: float) -> None:
-    """Its lock is shared, so `stop --now` can cut short another command's wait for a checkpoint."""
+    """Stop a run. The lock is shared, so that `stop --now` can cut a slower stop short."""
     context.notice(f"stopping {run.tag} in session {run.session}")
     supervisor = run.supervisor()
     with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
@@ -56,7 +56,7 @@ def _await_supervisor(supervisor: Process, run: Run, context: Context) -> None:
 
 @contextmanager
 def gpu_memory_released(context: Context, leaving: set[Process]) -> Iterator[None]:
-    """Afterwards, wait for the memory of the cards that these processes held."""
+    """On exit, wait until the GPUs that these processes held have freed their memory."""
     devices = {device for process in leaving for device in open_devices(process)}
     yield
     if devices:
@@ -71,9 +71,9 @@ def wait_for_gpu_memory(
     notice: Callable[[str], None],
     cancelled: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Until the cards are empty, or stop emptying.
+    """Wait until the GPUs are free, or their memory in use stops falling.
 
-    In a container nvidia-smi cannot say whose the memory is, so what stays is taken as another's.
+    In a container nvidia-smi cannot say who owns memory, so what remains counts as someone else's.
     """
     began = last_fall = time.monotonic()
     lowest = None

@@ -18,7 +18,7 @@ TAG_VARIABLE = "DFLASHCTL_TAG"
 
 # `pct exec` and a bare ssh command leave these off the PATH.
 _LOCAL_BINS = ["/usr/local/sbin", "/usr/local/bin"]
-# What `pct exec` leaks from the Proxmox host names things that the container does not have.
+# `pct exec` leaks these from the Proxmox host, where they name things that the container lacks.
 _LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "MAIL", "OLDPWD")
 
 
@@ -57,31 +57,31 @@ def job_environment(
         env[TAG_VARIABLE] = tag
     if gpus is not None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
-        # By default CUDA numbers the fastest card first, unlike nvidia-smi and `gpus`.
+        # By default CUDA numbers the fastest GPU first, unlike nvidia-smi and `gpus`.
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     return env
 
 
 def with_rendezvous(env: dict[str, str], member: Member) -> dict[str, str]:
-    """torchrun reads each of its options from a variable that starts with PET_."""
+    """Add a group's rendezvous variables. torchrun reads its options from those named PET_*."""
     values = {
         "NNODES": str(member["nodes"]),
         "NODE_RANK": str(member["node_rank"]),
         "MASTER_ADDR": member["address"],
         "MASTER_PORT": str(member["port"]),
     }
-    # Gloo goes by the hostname, which in a container usually resolves to the loopback.
+    # Gloo would use the hostname, which in a container usually resolves to the loopback.
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     interfaces = dict.fromkeys(names, member["interface"]) if member["interface"] else {}
     return {**interfaces, **env, **values, **{f"PET_{name}": v for name, v in values.items()}}
 
 
 def find_interpreter(name: str, place: Place) -> Path:
-    """The job's Python, with links left as they are: a virtual environment is known by its link."""
+    """Return the job's Python. Symlinks are not resolved, since a venv is known by its link."""
     found = shutil.which(host_path(name, place)) if "/" in name else find_program(name, place)
     if not found:
         raise HostError(
             f"the job's interpreter {name} is not on the host",
-            "point `python` in hosts.yaml at one that is, or make it with `dflashctl setup`",
+            "point `python` in hosts.yaml at one that exists, or create it with `dflashctl setup`",
         )
     return Path(found)

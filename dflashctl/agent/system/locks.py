@@ -24,7 +24,7 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def shared(path: Path) -> Iterator[Callable[[], bool]]:
-    """Hold a lock that others may hold too. The function takes it for good, if nobody does."""
+    """Hold a shared lock. Yield a function that tries to make it exclusive, without waiting."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH)

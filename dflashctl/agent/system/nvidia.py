@@ -1,4 +1,4 @@
-"""Ask nvidia-smi about the cards, and /proc about who has them open."""
+"""Ask nvidia-smi about the GPUs, and /proc about the processes that have them open."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..common.messages import Gpu, GpuProcess, Place
 from .environment import find_program
 from .processes import Process
 
-# Only long-stable fields, since one unknown field fails the query. A name may hold commas.
+# Use only long-established fields, since an unknown one fails the query. `name` may hold commas.
 _GPUS = (
     "--query-gpu=index,uuid,driver_version,memory.used,memory.total,utilization.gpu,"
     "temperature.gpu,power.draw,power.limit,name"
@@ -52,7 +52,7 @@ def read_gpus(place: Place) -> list[Gpu]:
         hint = next((hint for text, hint in _HINTS.items() if text in output), None)
         raise DriverError(
             f"nvidia-smi failed with exit code {code}: {' '.join(output.split())}",
-            hint or "look for `Xid` in `dmesg` on the machine with the cards; it may need a reboot",
+            hint or "look for `Xid` in `dmesg` on the machine with the GPUs; it may need a reboot",
             output,
         )
     gpus = [_gpu(cells) for cells in _rows(output, 10) if cells[0].isdigit()]
@@ -69,12 +69,12 @@ def read_gpus(place: Place) -> list[Gpu]:
 
 
 def open_devices(process: Process) -> set[int]:
-    """The N of each /dev/nvidiaN that a process has open."""
+    """Return the N of each /dev/nvidiaN that a process has open."""
     return {int(found[1]) for found in map(_DEVICE.match, process.open_files()) if found}
 
 
 def device_number(gpu: Gpu) -> int:
-    """The N of a card's /dev/nvidiaN, which is not always its index."""
+    """Return the N of a GPU's /dev/nvidiaN, which is not always its index."""
     for information in Path("/proc/driver/nvidia/gpus").glob("*/information"):
         text = information.read_text(errors="replace")
         if gpu["uuid"] and gpu["uuid"] in text and (n := re.search(r"Minor:\s*(\d+)", text)):
@@ -105,7 +105,7 @@ class _Query:
                 output += chunk
         raise DriverError(
             f"nvidia-smi gave no answer in {_TIMEOUT} s",
-            "the driver is stuck: look for `Xid` in `dmesg` on the machine with the cards",
+            "the driver is stuck: look for `Xid` in `dmesg` on the machine with the GPUs",
         )
 
     def abandon(self) -> None:
@@ -139,7 +139,7 @@ def _gpu(cells: list[str]) -> Gpu:
 
 
 def _text(cell: str) -> str | None:
-    """A cell such as `[N/A]` or `[GPU is lost]` is unknown, and never zero."""
+    """Return a cell's text, or None for a placeholder such as `[N/A]` or `[GPU is lost]`."""
     return None if cell.startswith("[") or not cell else cell
 
 

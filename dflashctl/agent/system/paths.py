@@ -14,13 +14,13 @@ from ..common.text import size
 
 
 def home(place: Place) -> Path:
-    """The user's home. In a container, HOME is the Proxmox host's, or is not set."""
+    """Return the user's home. In a container, HOME is the Proxmox host's or is not set."""
     inherited = None if place["in_container"] else os.environ.get("HOME")
     return Path(inherited or pwd.getpwuid(os.getuid()).pw_dir)
 
 
 def host_path(text: str, place: Place, base: Path | None = None) -> Path:
-    """A path from the settings. A relative one starts at `base`, else the project, else home."""
+    """Resolve a path from the settings. A relative one starts at `base`, the project or home."""
     if text == "~" or text.startswith("~/"):
         return home(place) / text[2:]
     return Path(base or place["project_root"] or home(place), os.path.expanduser(text))

@@ -1,4 +1,4 @@
-"""Processes as /proc shows them. One is known by its pid and its start time, never by its name."""
+"""Processes, read from /proc. Each is identified by its pid and start time, never by name."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def boot_id() -> str:
 
 
 class ProcessId(TypedDict):
-    """How a record names a process."""
+    """The identity of a process, as records store it."""
 
     pid: int
     started: int
@@ -36,7 +36,7 @@ class Process:
 
     @classmethod
     def find(cls, pid: int) -> Process | None:
-        """The live process with this pid. A zombie is live only while its threads wind down."""
+        """Return the live process with this pid. A zombie counts only while threads remain."""
         try:
             head, fields = _stat(f"/proc/{pid}")
         except OSError:
@@ -86,7 +86,7 @@ class Process:
         }
 
     def descriptor(self, number: int | str) -> str:
-        """What a file descriptor leads to, such as `/dev/nvidia0` or `pipe:[123]`."""
+        """Return a file descriptor's target, such as `/dev/nvidia0` or `pipe:[123]`."""
         try:
             return os.readlink(f"/proc/{self.pid}/fd/{number}")
         except OSError:
@@ -99,7 +99,7 @@ class Process:
             return set()
 
     def usage(self) -> tuple[float, int]:
-        """The CPU seconds and the bytes read and written so far, with its dead children's."""
+        """Return the CPU seconds and the bytes of I/O so far, including dead children's."""
         ticks = moved = 0
         with suppress(OSError):
             fields = _stat(f"/proc/{self.pid}")[1]
@@ -109,19 +109,19 @@ class Process:
         return ticks / os.sysconf("SC_CLK_TCK"), moved
 
     def waits_for_a_device(self) -> bool:
-        """As while a checkpoint is flushed, which takes no CPU and moves no counter."""
+        """Whether a thread is in uninterruptible I/O, as while a checkpoint is flushed."""
         with suppress(OSError):
             return "D" in map(self.thread_state, os.listdir(f"/proc/{self.pid}/task"))
         return False
 
     def thread_state(self, task: object) -> str:
-        """The kernel's letter for it; none if it is gone."""
+        """Return the kernel's letter for a thread's state, or "" if the thread is gone."""
         with suppress(OSError, IndexError):
             return _stat(f"/proc/{self.pid}/task/{task}")[1][0].decode().upper()
         return ""
 
     def label(self) -> str:
-        """Such as `python3 train.py`. Other arguments stay out, since one may be a secret."""
+        """Return a name such as `python3 train.py`, without arguments, which may be secret."""
         words = self.arguments()
         if words[1:2] == ["-m"]:
             return " ".join([self.name, *words[1:3]])
@@ -142,7 +142,7 @@ def all_processes() -> list[Process]:
 
 
 def with_descendants(roots: Iterable[Process], processes: list[Process]) -> set[Process]:
-    """Those of `processes` that are among `roots` or descend from one."""
+    """Return the `processes` that are among `roots` or descend from one."""
     children: dict[int, list[Process]] = {}
     for process in processes:
         children.setdefault(process.parent, []).append(process)
@@ -158,6 +158,6 @@ def with_descendants(roots: Iterable[Process], processes: list[Process]) -> set[
 
 
 def _stat(folder: str) -> tuple[bytes, list[bytes]]:
-    """The pid and name, which may hold anything, and the fields from the state on."""
+    """Split a stat file into the pid and name, and the fields from the state on."""
     head, _, tail = Path(folder, "stat").read_bytes().rpartition(b") ")
     return head, tail.split()

@@ -1,4 +1,4 @@
-"""What a log cannot show of the machine: its memory cgroup, its disks and its ports."""
+"""Read the machine's memory cgroup, free disk space and listening ports."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# Of the last ten seconds, the share in which every process waited for memory.
+# The share of the last ten seconds in which every process waited for memory.
 _STARVED_PERCENT = 10
 _FULL_BELOW = 4_000_000
 _LISTENING = "0A"
@@ -22,13 +22,13 @@ class Memory(NamedTuple):
     waiting_percent: float = 0.0
 
     def starved_since(self, earlier: Memory) -> bool:
-        """Reading files also reaches `memory.high`, so it counts only with time lost to it."""
+        """Whether the job is short of RAM. File reads hit `memory.high` too, but lose no time."""
         throttled = self.throttled > earlier.throttled and self.waiting_percent >= 1
         return throttled or self.waiting_percent >= _STARVED_PERCENT
 
 
 def memory_cgroup(membership: str | None = None, root: Path = _CGROUPS) -> list[Path]:
-    """This process's cgroup and those above it, on cgroup v1 or v2."""
+    """Return the folders of this process's memory cgroup and its parents, on v1 or v2."""
     lines = membership or _text(Path("/proc/self/cgroup"))
     old, new = re.search(r"^\d+:memory:/(.*)", lines, re.M), re.search(r"^0::/(.*)", lines, re.M)
     base, path = (root / "memory", old[1]) if old else (root, new[1] if new else "")
@@ -49,7 +49,7 @@ def read_memory(cgroup: list[Path]) -> Memory:
 
 
 def free_bytes(folder: Path) -> int | None:
-    """None where the file system does not say. No inode left is no space left."""
+    """Return the free bytes, 0 if no inode is left, or None if the file system does not say."""
     with suppress(OSError):
         disk = os.statvfs(folder)
         if disk.f_blocks and not disk.f_flag & os.ST_RDONLY:
@@ -58,7 +58,7 @@ def free_bytes(folder: Path) -> int | None:
 
 
 def full_disks(folders: Iterable[Path], below: int = _FULL_BELOW) -> list[str]:
-    """The first of these folders on each file system that is full."""
+    """Return one of these folders for each file system that is full."""
     full: dict[int, str] = {}
     for folder in folders:
         with suppress(OSError):

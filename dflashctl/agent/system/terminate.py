@@ -21,7 +21,7 @@ _KILL_TIMEOUT = 60.0
 
 def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> None:
     def survivors(known: set[Process]) -> set[Process]:
-        # A process that was once seen stays in the set, though it loses its parent.
+        # A process that was seen once stays in the set, even if it loses its parent.
         processes = all_processes()
         return with_descendants(known | find(processes), processes)
 
@@ -47,7 +47,7 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
     while left:
         if time.monotonic() > deadline:
             raise HostError(
-                f"{count(len(left), 'process')} outlived SIGKILL: "
+                f"{count(len(left), 'process')} survived SIGKILL: "
                 + some([f"{process.label()} (pid {process.pid})" for process in left]),
                 "it belongs to another user, or is stuck in a driver: see `dmesg` on the host",
             )

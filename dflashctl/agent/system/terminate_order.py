@@ -1,4 +1,4 @@
-"""In which order a job's processes are asked to exit, so that its checkpoint gets written."""
+"""The order in which a job's processes get SIGTERM, chosen so that it can save a checkpoint."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 
 
 def signal_next_group(processes: set[Process]) -> set[Process]:
-    """Signal all but those whose death would cut another's checkpoint short. Returns them."""
+    """Signal and return all processes except those that another one needs in order to save."""
     shells = set(filter(_is_terminal_shell, processes))
     others = processes - shells
     group = others - _relays(processes) - _workers(processes) or others or shells
@@ -21,7 +21,7 @@ def signal_next_group(processes: set[Process]) -> set[Process]:
     for shell in shells - group:
         _ptrace(_PTRACE_SEIZE, shell)
         _ptrace(_PTRACE_INTERRUPT, shell)
-    # Parents first: a script that saw its child die would go on too.
+    # Signal parents first, since a script that saw its child die would run its next line.
     for process in sorted(group, key=lambda process: (process.started, process.pid)):
         process.signal(signal.SIGTERM)
         if process in shells:
@@ -37,14 +37,14 @@ def _is_terminal_shell(process: Process) -> bool:
 
 
 def _relays(processes: set[Process]) -> set[Process]:
-    """Such as the `tee` in `train | tee`, without which the job's next print fails."""
+    """Return the readers of the job's output, such as `tee`. Without them its prints fail."""
     outputs = {process.descriptor(number) for process in processes for number in (1, 2)}
     pipes = {name for name in outputs if name.startswith("pipe:")}
     return {process for process in processes if process.descriptor(0) in pipes}
 
 
 def _workers(processes: set[Process]) -> set[Process]:
-    """The multiprocessing children of a job that handles SIGTERM.
+    """Return the multiprocessing children of a job that handles SIGTERM.
 
     A DataLoader raises in the main process as soon as one of its workers dies.
     """
@@ -62,6 +62,6 @@ def _workers(processes: set[Process]) -> set[Process]:
 
 
 def _ptrace(request: int, process: Process) -> None:
-    """Where tracing is not allowed, this does nothing. A tracer that dies lets go by itself."""
+    """Call ptrace, which does nothing where it is forbidden. A tracer that dies detaches."""
     if process.alive():
         ctypes.CDLL(None).ptrace(request, process.pid, None, None)

@@ -1,4 +1,4 @@
-"""The user's ordinary tmux server."""
+"""Control the user's default tmux server."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Tmux:
         }
 
     def socket_folder(self) -> Path:
-        """The folder of this user's server, which every workspace on the host shares."""
+        """Return the socket folder of this user's server, which all workspaces share."""
         base = self.env.get("TMUX_TMPDIR", "")
         folder = Path(base if os.path.isdir(base) else "/tmp", f"tmux-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -61,7 +61,7 @@ class Tmux:
         self._run("kill-session", "-t", f"={name}:", harmless=("can't find", *_NO_SERVER))
 
     def new_session(self, name: str, argv: list[str]) -> int:
-        """Run `argv`, with no shell, in a new session. Returns its pid."""
+        """Run `argv` in a new session, with no shell, and return its pid."""
         target = f"={name}:"
         for _ in range(20):
             answer = self._run(
@@ -82,8 +82,8 @@ class Tmux:
 
     def attach_command(self, session: str, folder: Path, utf8: bool, read_only: bool) -> list[str]:
         start = _literal(str(folder).replace("#", "##"))
-        attach = ["attach-session", "-t", f"={session}:", "-c", start, *["-r"] * read_only]
-        return [self._program, *["-u"] * utf8, *attach]
+        attach = ["attach-session", "-t", f"={session}:", "-c", start]
+        return [self._program, *(["-u"] if utf8 else []), *attach, *(["-r"] if read_only else [])]
 
     def _run(self, *arguments: str, harmless: tuple[str, ...]) -> str:
         hint = "run `tmux ls` on the host to see what is wrong with its server"
@@ -108,5 +108,5 @@ class Tmux:
 
 
 def _literal(argument: str) -> str:
-    """tmux takes a `;` at an argument's end for the end of the command."""
+    """Escape a final `;`, which tmux would take as the end of the command."""
     return argument[:-1] + "\\;" if argument.endswith(";") else argument

@@ -1,4 +1,4 @@
-"""What the machine itself can tell: who logged in, and on Proxmox, about its containers."""
+"""Query the machine outside the container: its user, and on Proxmox its containers."""
 
 import re
 import shlex
@@ -52,7 +52,7 @@ def list_containers(machine: Machine, sudo: bool) -> list[Container]:
 
 
 def container_config(machine: Machine, pct: Pct) -> dict[str, str] | None:
-    """None if this node has no such container. It raises only if pct itself does not run."""
+    """Return the container's Proxmox config, or None if this node has no such container."""
     answer = run_outside(machine, shlex.join(pct.query("config")))
     if re.search(r"^Configuration file '.*' does not exist", answer.text, re.MULTILINE):
         return None
@@ -68,7 +68,7 @@ def container_state(machine: Machine, pct: Pct) -> str:
 
 
 def node_of(machine: Machine, container: int) -> str | None:
-    """The node of the cluster that holds it. Only root can read that."""
+    """Return the cluster node that holds the container. Only root can read that."""
     script = (
         f'for f in /etc/pve/nodes/*/lxc/{container}.conf; do test -e "$f" && echo "at=$f"; done'
     )

@@ -20,7 +20,7 @@ _PUSH_TIMEOUT = 3600
 
 class Pct:
     def __init__(self, container: int, sudo: bool, machine: str, shell: str) -> None:
-        """`shell` is what a person types to run a command on the Proxmox host, if anything."""
+        """`shell` is the ssh command that a person types to reach the Proxmox host, if any."""
         self._id, self._machine, self._shell = str(container), machine, shell
         self._pct = ["sudo", "-n", "pct"] if sudo else ["pct"]
 
@@ -28,18 +28,18 @@ class Pct:
         return [*self._pct, "exec", self._id, "--", *argv]
 
     def typed(self, *words: str) -> str:
-        """A pct command as a person would type it on the laptop."""
+        """Return a pct command as a person would type it on the laptop."""
         return " ".join(filter(None, [self._shell, *self.words(*words)]))
 
     def words(self, verb: str, *rest: str) -> list[str]:
-        """A pct command as a person would type it on the Proxmox host."""
+        """Return a pct command as a person would type it on the Proxmox host."""
         return [*(word for word in self._pct if word != "-n"), verb, self._id, *rest]
 
     def query(self, verb: str) -> list[str]:
         return [*self._pct, verb, self._id]
 
     def push(self, transport: Transport, source: Path, destination: str) -> str:
-        """Returns what pct said. It exits 0 when the copy fails, so only a hash proves it."""
+        """Copy a file in, and return pct's complaints. pct exits 0 even if the copy fails."""
         if not destination.isascii():
             raise UploadFailed("pct garbles a path that is not ASCII")
         script = ["sh", "-c", _STAGE_AND_PUSH, "sh", destination, *self._pct, "push", self._id]
@@ -62,7 +62,7 @@ class Pct:
         return " ".join(line for line in errors.splitlines() if line.startswith("failed to"))
 
     def explain(self, errors: str) -> HostError | None:
-        """By its text: pct's exit codes vary, and overlap with those of ssh and the command."""
+        """Recognize a pct failure by its text, since its exit codes overlap with others'."""
         container = f"container {self._id} on {self._machine}"
         if "not running!" in errors or "to a running CT" in errors:
             return HostError(f"{container} is stopped", f"start it with: {self.typed('start')}")
@@ -81,7 +81,7 @@ class Pct:
 
 
 def explain_access(errors: str, machine: str) -> HostError | None:
-    """Why pct does not run at all."""
+    """Return the error that explains why pct cannot be run at all, if that is the case."""
     if "please run as root" in errors or "ipcc_send_rec" in errors:
         return HostError(f"pct needs root on {machine}", "connect as root, or set `sudo: true`")
     if re.search(r"pct: (command )?not found|not found: pct", errors):
@@ -98,7 +98,7 @@ def explain_access(errors: str, machine: str) -> HostError | None:
 
 
 def _staging_folder(command: Command) -> str | None:
-    """The line that names it may follow a login shell's banner."""
+    """Read the staging folder's path, which may follow a login shell's banner."""
     seen = b""
     while chunk := command.read(4096):
         seen += chunk

@@ -1,4 +1,4 @@
-"""The operating system where the jobs run, and its packages. None of this needs Python there."""
+"""Survey the operating system where jobs run, and install its packages. This needs no Python."""
 
 import re
 import shlex
@@ -57,9 +57,9 @@ def install_packages(
     sudo: bool,
     on_line: Callable[[str], None],
 ) -> Answer:
-    """Of `env`, apt gets only the proxies: a PYTHONPATH or LD_PRELOAD could break dpkg."""
+    """Run apt-get with only the proxies of `env`, since a PYTHONPATH could break dpkg."""
     proxies = {
-        name.lower(): value  # apt reads only these, and they win where both are set
+        name.lower(): value  # apt reads only lower-case names
         for name, value in sorted(env.items())
         if re.fullmatch(r"(https?|ftp|no)_proxy", name.lower())
     }

@@ -1,4 +1,4 @@
-"""The Python environments on a host, known by their files. None is run: they may be anyone's."""
+"""Find a host's Python environments by their files. None is run, since they may be anyone's."""
 
 import re
 import shlex
@@ -37,7 +37,7 @@ class Python(TypedDict):
 
 
 def find_pythons(machine: Machine, also_under: str | None = None) -> list[Python]:
-    """Those with torch come first."""
+    """Return the host's Python environments, those with torch first."""
     start = f"set -- {shlex.quote(also_under)}" if also_under else ""
     found: dict[str, Python] = {}
     current: Python | None = None

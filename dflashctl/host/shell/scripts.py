@@ -1,4 +1,4 @@
-"""Shell scripts, for what cannot wait for the agent: a host with no Python, and the Proxmox host.
+"""Run a shell script where the agent cannot: on a host with no Python, or the Proxmox host.
 
 A script travels on the stdin of `sh`, so it shows in no command line, and pct cannot garble it.
 """
@@ -36,7 +36,7 @@ class Answer(NamedTuple):
         return "\n".join(self.lines)
 
     def values(self, key: str) -> list[str]:
-        """Of the lines that read `key=value`."""
+        """Return the value of each output line of the form `key=value`."""
         return [line[len(key) + 1 :] for line in self.lines if line.startswith(f"{key}=")]
 
     def value(self, key: str) -> str:
@@ -44,7 +44,7 @@ class Answer(NamedTuple):
 
 
 def run_outside(machine: Machine, script: str) -> Answer:
-    """On the machine itself, which for a container is the Proxmox host."""
+    """Run a script on the machine itself, which for a container is the Proxmox host."""
     return _run_script(machine, machine.transport.start(["sh", "-s"]), script, None, _TIMEOUT)
 
 
@@ -54,7 +54,7 @@ def run_inside(
     on_line: Callable[[str], None] | None = None,
     sudo: bool = False,
 ) -> Answer:
-    """Where the jobs run. With `on_line` a person sees it work, so it has no deadline."""
+    """Run a script where the jobs run. With `on_line` a person watches, so it has no timeout."""
     command = machine.start([*(["sudo", "-n"] if sudo else []), "sh", "-s"])
     return _run_script(machine, command, script, on_line, None if on_line else _TIMEOUT)
 

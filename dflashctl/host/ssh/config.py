@@ -72,7 +72,7 @@ class SshTarget:
         return [self.path(name) for line in names if line for name in re.split(split, line)]
 
     def arguments(self) -> list[str]:
-        """The options that lead ssh and scp to this destination."""
+        """Return the options that lead ssh and scp to this destination."""
         arguments = ["-F", str(self.config_file)] if self.config_file else []
         if self.destination.port:
             arguments += ["-o", f"Port={self.destination.port}"]
@@ -81,7 +81,7 @@ class SshTarget:
         return arguments
 
     def command_line(self, *options: str) -> str:
-        """The ssh command that a person would type."""
+        """Return the ssh command that a person would type."""
         config = ["-F", str(self.config_file)] if self.config_file else []
         port = ["-p", str(self.destination.port)] if self.destination.port else []
         return shlex.join(["ssh", *config, *port, *options, self.destination.login])
@@ -129,7 +129,7 @@ def _ask_paramiko(target: SshTarget) -> dict[str, list[str]]:
 
 
 def _flattened(file: Path, section: str, depth: int) -> Iterator[str]:
-    """The file's lines with each Include in place and comments cut: paramiko does neither."""
+    """Yield the file's lines with Includes expanded and comments removed, for paramiko."""
     if not file.is_file() or depth > _MAX_INCLUDE_DEPTH:
         return
     for line in file.read_text("utf-8-sig", errors="replace").splitlines():

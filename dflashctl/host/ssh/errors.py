@@ -8,7 +8,7 @@ from dflashctl.host.ssh.config import SshTarget
 
 
 class AuthError(HostError):
-    """One end refused the other. Trying again cannot help, and may get the laptop banned."""
+    """A login or host key was refused. Retrying cannot help, and may get the laptop banned."""
 
 
 class BadHostKey(AuthError):

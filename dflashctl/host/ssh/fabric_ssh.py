@@ -24,7 +24,7 @@ _DEAD_AFTER_MS = 40_000
 _MAX_JUMPS = 8
 _FAILURES = (paramiko.SSHException, OSError, EOFError)
 
-# Else paramiko prints a traceback for each failure that is also raised, and reported, here.
+# Without this, paramiko also prints a traceback for each failure that we report.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
@@ -35,7 +35,7 @@ class FabricSsh:
         self._connection = self._connect(target, password, None)
 
     def start(self, argv: list[str]) -> Command:
-        # On the bare channel: fabric's run() sends stdin a byte at a time, and decodes stdout.
+        # Use the channel directly: fabric's run() sends stdin bytewise, and decodes stdout.
         trace(["(fabric)", self._target.destination.login, shlex.join(argv)])
         try:
             channel = self._connection.transport.open_session(timeout=self._timeout)

@@ -26,14 +26,14 @@ class _Entry(NamedTuple):
 
 
 class KnownHosts(paramiko.MissingHostKeyPolicy):
-    """The client is given no keys, so it asks this about every host before it logs in."""
+    """paramiko's host key policy. The client has no keys, so it asks this about every host."""
 
     def __init__(self, target: SshTarget) -> None:
         self._target = target
         self._entries = [e for f in target.known_hosts_files() for e in _read(f, target.key_name)]
 
     def rank(self, algorithm: str) -> int:
-        """Lowest for the key types that we can check, since a host offers just one of its keys."""
+        """Rank the key types that we can check first, since a host offers only one of its keys."""
         if "-cert-" in algorithm:
             return 1 if self._marked("@cert-authority") else 3
         kind = "ssh-rsa" if algorithm.startswith("rsa-") else algorithm
@@ -58,7 +58,7 @@ class KnownHosts(paramiko.MissingHostKeyPolicy):
         return [entry for entry in self._entries if entry.marker == marker]
 
     def _authority(self, key: paramiko.PKey) -> str | None:
-        """The key that signed the host's certificate, if that is valid now and for this host."""
+        """Return the key that signed the host's certificate, if that is valid for this host."""
         if not key.public_blob:
             return None
         text = f"{key.public_blob.key_type} ".encode() + base64.b64encode(key.public_blob.key_blob)

@@ -23,7 +23,7 @@ class Login(AuthStrategy):
         self._target, self._password = target, password
 
     def get_sources(self) -> Iterator[AuthSource]:
-        """Lazily, so nobody is asked for what turns out not to be needed."""
+        """Yield the ways to log in lazily, so that no unneeded password is asked for."""
         user, password = self._target.user, self._password
         if password:  # before the keys, which could use up the server's tries
             yield Password(user, lambda: password)
@@ -76,7 +76,7 @@ class Login(AuthStrategy):
 
 
 class _AgentAt(AgentSSH):
-    """The agent that IdentityAgent names. paramiko's own reads only SSH_AUTH_SOCK."""
+    """The ssh agent that IdentityAgent names. paramiko's own reads only SSH_AUTH_SOCK."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class _AgentAt(AgentSSH):
 
 
 def _public_half(file: Path) -> str | None:
-    """In base64. IdentityFile may name the public key, to pick one of the agent's."""
+    """Return a key's public half in base64. IdentityFile may name the public key itself."""
     with suppress(OSError, ValueError, IndexError):
         return Path(str(file).removesuffix(".pub") + ".pub").read_text().split()[1]
     return None

@@ -1,4 +1,4 @@
-"""The user's own ssh and scp, on one connection that lingers between commands."""
+"""The user's own ssh and scp, on one multiplexed connection that stays open between commands."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ _OPTIONS = {
     "StrictHostKeyChecking": "yes",
     "ServerAliveInterval": "10",
     "ServerAliveCountMax": "3",
-    # What a config sets up for a login shell would break or slow a command.
+    # Turn off what a user's config may set up for login shells, since it breaks commands.
     "ClearAllForwardings": "yes",
     "ForwardAgent": "no",
     "ForwardX11": "no",
@@ -90,7 +90,7 @@ class OpenSsh:
         pass
 
     def _first_failure(self, errors: str) -> tuple[SshTarget, str]:
-        """A connection that may linger hides what a jump host's ssh said, so ask each in turn."""
+        """Find the jump host that failed, since a multiplexed connection hides its error."""
         jumps = list(filter(None, self._target.get("proxyjump").split(",")))
         if "kex_exchange_identification" not in errors and "Connection closed" not in errors:
             return self._target, errors
@@ -112,7 +112,7 @@ def _arguments(target: SshTarget, options: dict[str, str]) -> list[str]:
 
 
 def _control_socket(target: SshTarget) -> str | None:
-    """Named by the whole config: ssh's %C would join two hosts behind different jump hosts."""
+    """Return a socket path named by the whole config. ssh's %C ignores jump hosts."""
     if os.name == "nt":
         return None
     name = hashlib.sha256(ascii((target.arguments(), target.options)).encode()).hexdigest()[:16]

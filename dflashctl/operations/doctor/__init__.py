@@ -1,1 +1,1 @@
-"""The links of the chain that `doctor` walks. Each is a function from a visit to a verdict."""
+"""The checks of `doctor`. Each is a function from a Checkup to a CheckResult."""

@@ -1,4 +1,4 @@
-"""Room for a job: its workspace, the disks, /dev/shm and memory."""
+"""Checks that a job has enough space: the workspace, the disks, /dev/shm and memory."""
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.messages import SPARE_BYTES
@@ -44,7 +44,7 @@ def shared_memory(checkup: Checkup) -> CheckResult:
     fix = checkup.as_root("mount", "-o", "remount,size=16G", "/dev/shm")
     if shm["total"] >= 2 * _SMALL_SHM:
         fix = f"see what fills it: {checkup.inside('ls', '-lS', '/dev/shm')}"
-    return CheckResult("warning", f"{message}, which is little for data loaders and NCCL", fix)
+    return CheckResult("warning", f"{message}, which is too little for data loaders and NCCL", fix)
 
 
 def memory(checkup: Checkup) -> CheckResult:
@@ -59,7 +59,7 @@ def memory(checkup: Checkup) -> CheckResult:
     fix = checkup.pct("set", "--memory", str(max(32768, 2 * (limit >> 20))))
     fix = fix or "raise the memory limit of this user or machine"
     if limit < _SMALL_MEMORY:
-        return CheckResult("warning", f"{message}, which is little for torch and a model", fix)
+        return CheckResult("warning", f"{message}, which is too little for torch and a model", fix)
     if kills := facts["oom_kills"]:
         return CheckResult("warning", f"{message}, and it has had {count(kills, 'OOM kill')}", fix)
     return CheckResult("ok", message)

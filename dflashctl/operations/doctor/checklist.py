@@ -1,4 +1,4 @@
-"""`doctor`: walk the chain from the laptop to torch, and give each failure its fix."""
+"""`doctor`: run every check from the laptop to torch, and give each failure its fix."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypedDict
@@ -26,7 +26,7 @@ class DoctorReport(TypedDict):
 class _Step(NamedTuple):
     id: str
     run: Callable[[Checkup], CheckResult]
-    needs: str | None  # skipped when this one is an error, or was skipped because of one
+    needs: str | None  # the check is skipped if this other check, or one that it needs, failed
 
 
 _CHECKS = (
@@ -61,13 +61,13 @@ CHECK_IDS = tuple(step.id for step in _CHECKS)
 def doctor(
     host: Host, on_check: Callable[[Check], None] | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> DoctorReport:
-    """Every check, always in one order. `patience` is the seconds that one probe may take."""
+    """Run every check in a fixed order. `timeout` is the seconds that one probe may take."""
     config = host.config
     checkup = Checkup(
         host, timeout, {"python": config.python, "env": {}, "secrets": config.secrets}
     )
     checks: list[Check] = []
-    causes: dict[str | None, str] = {}  # a check, and the error that it stands or falls with
+    causes: dict[str | None, str] = {}  # for each failed or skipped check, the failed one
     lost: str | None = None
     for step in _CHECKS:
         if cause := lost or causes.get(step.needs):

@@ -1,4 +1,4 @@
-"""From the laptop to a Python on the host: variables, ssh, pct and the container."""
+"""Checks of the way from the laptop to the host's Python: variables, ssh, pct and container."""
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
@@ -27,7 +27,7 @@ def variables(checkup: Checkup) -> CheckResult:
 
 
 def ssh(checkup: Checkup) -> CheckResult:
-    """One connection answers this check and the next two."""
+    """Connect once. The result also answers the next two checks."""
     try:
         checkup.node = node.survey_node(checkup.host.machine)
     except AuthError as error:

@@ -1,4 +1,4 @@
-"""What the checks of one host share: the way to ask it, and what earlier checks have learned."""
+"""What the checks of one host share: its connection, and what earlier checks have learned."""
 
 import shlex
 from dataclasses import dataclass, field
@@ -40,11 +40,11 @@ class Checkup:
         return self.host.request(request, Probe(job=self.job, timeout=self.timeout, target=target))
 
     def inside(self, *argv: str) -> str:
-        """A command for where the jobs run, as typed on the laptop."""
+        """Return what to type on the laptop to run a command where the jobs run."""
         return self.host.machine.spell(*argv)
 
     def outside(self, *argv: str) -> str:
-        """A command that needs root on the machine itself."""
+        """Return what to type on the laptop to run a command as root outside the container."""
         sudo = ["sudo"] if self.node and not self.node.is_root else []
         return self.host.machine.spell_outside(*sudo, *argv)
 

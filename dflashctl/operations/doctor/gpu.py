@@ -1,4 +1,4 @@
-"""From the kernel's module to a real cuInit."""
+"""Checks of the GPU stack, from the kernel module to a real cuInit."""
 
 import re
 
@@ -13,7 +13,7 @@ _UVM = "/dev/nvidia-uvm"
 _ABSENT = {"ENOENT": "missing", "ENOTCHR": "an empty file, not a device"}
 _CLOSED = {
     "EPERM": "forbidden by the device cgroup",
-    "EACCES": "closed to this user",
+    "EACCES": "not accessible to this user",
     "ENXIO": "a device that no driver serves",
     "ENODEV": "a device that no driver serves",
 }
@@ -29,7 +29,7 @@ def driver(checkup: Checkup) -> CheckResult:
         return CheckResult("ok", f"the kernel module is {facts['version']}")
     if facts["gpus_on_bus"] or facts["has_devices"]:
         checkup.has_gpu = True
-        gpus = count(facts["gpus_on_bus"], "NVIDIA card")
+        gpus = count(facts["gpus_on_bus"], "NVIDIA GPU")
         sign = f"the machine has {gpus}" if facts["gpus_on_bus"] else "/dev/nvidia* exists"
         return CheckResult(
             "error",
@@ -39,10 +39,10 @@ def driver(checkup: Checkup) -> CheckResult:
         )
     try:
         checkup.has_gpu = bool(checkup.ask(requests.NVIDIA_SMI))
-    except HostError:  # the tools of a driver, on a machine with no card
+    except HostError:  # the driver's tools are installed on a machine with no GPU
         checkup.has_gpu = False
     if checkup.has_gpu:  # as under WSL
-        return CheckResult("ok", "nvidia-smi lists cards, though /proc shows no kernel module")
+        return CheckResult("ok", "nvidia-smi lists GPUs, though /proc shows no kernel module")
     return CheckResult(
         "warning",
         "there is no NVIDIA GPU, so jobs run on the CPU",
@@ -67,7 +67,7 @@ def devices(checkup: Checkup) -> CheckResult:
         return CheckResult("ok", f"{some(sorted(faults), 10)} open")
     words = _ABSENT | _CLOSED
     message = "; ".join(f"{path} is {words.get(fault, fault)}" for path, fault in broken.items())
-    # A job may have been given only some of the cards.
+    # A container may have been given only some of the GPUs.
     usable = any(_is_gpu_device(path) and not fault for path, fault in faults.items())
     partly = usable and all(map(_is_gpu_device, broken))
     return CheckResult(
@@ -105,14 +105,14 @@ def nvidia_smi(checkup: Checkup) -> CheckResult:
             raise
         return CheckResult("error", error.message, _install_libraries(checkup))
     if gpus is None:
-        message = "nvidia-smi is not installed, so `gpus` and `top` show no cards"
+        message = "nvidia-smi is not installed, so `gpus` and `top` show no GPUs"
         return CheckResult("warning", message, _install_libraries(checkup))
     if not gpus:
-        return CheckResult("error", "nvidia-smi finds no card", _earlier_cause(checkup))
+        return CheckResult("error", "nvidia-smi finds no GPU", _earlier_cause(checkup))
     if lost := [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"]]:
         return CheckResult("error", "; ".join(lost), _look_for_xid(checkup))
     names = dict.fromkeys(gpu["name"] or "unnamed" for gpu in gpus)
-    return CheckResult("ok", f"{count(len(gpus), 'card')}: {', '.join(names)}")
+    return CheckResult("ok", f"{count(len(gpus), 'GPU')}: {', '.join(names)}")
 
 
 def cuda(checkup: Checkup) -> CheckResult:
@@ -133,7 +133,7 @@ def judge_cuda(checkup: Checkup, facts: Cuda) -> CheckResult:
     if code == 0:
         checkup.cuda = facts
         version = f"{facts['version'] // 1000}.{facts['version'] % 1000 // 10}"
-        return CheckResult("ok", f"cuInit finds {count(facts['devices'], 'card')}; CUDA {version}")
+        return CheckResult("ok", f"cuInit finds {count(facts['devices'], 'GPU')}; CUDA {version}")
     if code == _NO_DEVICE and "CUDA_VISIBLE_DEVICES" in checkup.job["env"]:
         fix = "correct CUDA_VISIBLE_DEVICES under `env` in hosts.yaml"
     elif code == _NEEDS_FABRIC:
@@ -180,7 +180,7 @@ def _install_libraries(checkup: Checkup) -> str:
     if checkup.container is None:
         return (
             f"after a driver upgrade, reboot: {checkup.outside('reboot')}\n"
-            f"else install the libraries of driver {version} there"
+            f"otherwise install the libraries of driver {version} there"
         )
     installer = f"NVIDIA-Linux-x86_64-{version}.run"
     command = checkup.inside("sh", f"/root/{installer}", "--no-kernel-module", "--silent")
@@ -190,7 +190,7 @@ def _install_libraries(checkup: Checkup) -> str:
 def _earlier_cause(checkup: Checkup) -> str:
     for check in ("driver", "devices", "libraries"):
         if checkup.states.get(check) == "error":
-            return f"mend `{check}` first"
+            return f"fix `{check}` first"
     return _look_for_xid(checkup)
 
 

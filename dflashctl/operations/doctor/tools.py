@@ -1,4 +1,4 @@
-"""The programs that a job needs: bash, tmux, its interpreter, and a compiler with headers."""
+"""Checks of the programs that a job needs: bash, tmux, Python, a compiler and headers."""
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import ProbeFailed
@@ -20,7 +20,7 @@ def python(checkup: Checkup) -> CheckResult:
         return CheckResult(
             "error",
             f"the job's interpreter {checkup.job['python']} is not on the host",
-            f"{checkup.setup}\nor point `python` in hosts.yaml at one that is",
+            f"{checkup.setup}\nor point `python` in hosts.yaml at one that exists",
         )
     return CheckResult("ok", f"Python {facts['version']} at {facts['path']}")
 
@@ -46,7 +46,7 @@ def headers(checkup: Checkup) -> CheckResult:
     facts = checkup.python
     assert facts
     version = ".".join(facts["version"].split(".")[:2])
-    fix = f"reinstall that Python with its headers, or make an environment anew: {checkup.setup}"
+    fix = f"reinstall that Python with its headers, or create a new environment: {checkup.setup}"
     if facts["from_distribution"]:
         fix = checkup.install(f"python{version}-dev")
     if not facts["has_headers"]:

@@ -1,4 +1,4 @@
-"""torch, its CUDA build, and the extensions that are compiled against it."""
+"""Checks of torch, its CUDA build, and the extensions that are compiled against it."""
 
 import re
 from contextlib import suppress
@@ -50,11 +50,11 @@ def cuda_build(checkup: Checkup) -> CheckResult:
         return CheckResult("error", f"{name}, and the driver runs only CUDA {newest}", fix)
     if not build["available"]:
         return CheckResult(
-            "error", f"{name}, and finds no card. {build['warning']}".strip(), reinstall
+            "error", f"{name}, and finds no GPU. {build['warning']}".strip(), reinstall
         )
     gpus = sorted(set(build["capabilities"]))
     if unserved := [f"sm_{gpu}" for gpu in gpus if not _serves(build["architectures"], gpu)]:
-        fix = f"from an index of builds for these cards: {reinstall}"
+        fix = f"from an index of builds for these GPUs: {reinstall}"
         return CheckResult("error", f"{name}, with no kernels for {', '.join(unserved)}", fix)
     return CheckResult("ok", name)
 
@@ -79,7 +79,7 @@ def extensions(checkup: Checkup) -> CheckResult:
 
 
 def _serves(architectures: list[str], gpu: int) -> bool:
-    """Machine code runs on later cards of its generation, and PTX on all later cards."""
+    """Whether a build runs on a GPU. Machine code needs the same generation, and PTX does not."""
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))
     return not built or any(
         int(number) <= gpu and (kind == "compute" or int(number) // 10 == gpu // 10)

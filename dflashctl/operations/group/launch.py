@@ -1,4 +1,4 @@
-"""`launch` on a group: check every member and the way between them, then start all or none."""
+"""`launch` on a group: check every member and the network, then start all or none."""
 
 import os
 import threading
@@ -44,7 +44,7 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) ->
     answers = each(hosts, lambda host: host.request(requests.LAUNCH, launches[host]))
     launch_id = members[0]["launch"]
     if any(one.error for one in answers):
-        # A launch finishes on its host though the connection to it was lost.
+        # A launch finishes on its host even if the connection to it was lost.
         pairs = zip(hosts, answers, strict=True)
         _stop([h for h, a in pairs if a.result or isinstance(a.error, ConnectionLost)], launch_id)
         results(answers, "the members that had started were stopped again")
@@ -65,7 +65,7 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) ->
 def _requests(
     hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks
 ) -> dict[Host, LaunchRequest]:
-    """The first member names the tag, and with --from the release."""
+    """Build each member's request. The first member decides the tag and the release."""
     launches = {host: single.launch_request(host, replace(options, wait=False)) for host in hosts}
     if options.from_run is not None:
         _repeat(launches, options, options.from_run)
@@ -90,7 +90,7 @@ def _requests(
 
 
 def _repeat(launches: dict[Host, LaunchRequest], options: LaunchOptions, run: str) -> None:
-    """Each member repeats its own part. One that had none keeps its own command and place."""
+    """Repeat each member's part in a past run. A new member keeps its own command and session."""
     hosts = list(launches)
     [lead] = everywhere(hosts[:1], lambda h: h.request(requests.PAST_RUN, run), _UNTOUCHED)
 
@@ -109,11 +109,11 @@ def _repeat(launches: dict[Host, LaunchRequest], options: LaunchOptions, run: st
 
 
 def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
-    """The first of the first member's addresses that all members reach."""
+    """Pick an address of the first member that all members reach, and assign the ranks."""
     first = hosts[0]
     offer = first.request(requests.OFFER_RENDEZVOUS, first.config.settings.address)
     answers = each(hosts, lambda host: host.request(requests.REACH_RENDEZVOUS, offer))
-    each([first], lambda host: host.request(requests.CLOSE_RENDEZVOUS, None))  # whoever failed
+    each([first], lambda host: host.request(requests.CLOSE_RENDEZVOUS, None))  # in any case
     reached = results(answers, _UNTOUCHED)
     address = next(
         (one for one in offer["addresses"] if not any(r[one]["error"] for r in reached)), None
@@ -132,7 +132,7 @@ def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
             f"set `address` under {first.config.name} in hosts.yaml, and let the firewall pass "
             f"all TCP ports between the members\n{_UNTOUCHED}",
         )
-    first.notice(f"the members meet at {address}:{offer['port']}")
+    first.notice(f"the group's rendezvous is at {address}:{offer['port']}")
     launch_id = os.urandom(8).hex()
     return [
         {

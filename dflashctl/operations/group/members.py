@@ -1,4 +1,4 @@
-"""The same work on each member at once."""
+"""Run the same work on all members of a group at once."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ class Answer(Generic[T]):
     error: DflashctlError | None
 
     def report(self, keys: Callable[[Any], Mapping[str, object]] = dict) -> dict[str, Any]:
-        """As it stands in the JSON's `members`."""
+        """Return this answer as an entry of the JSON's `members`."""
         if self.error:
             return {"host": self.host, "error": self.error.message, "hint": self.error.hint}
         return {"host": self.host, **keys(self.result)}
 
 
 def each(hosts: Sequence[Host], work: Callable[[Host], T]) -> list[Answer[T]]:
-    """A member that fails holds up no other."""
+    """Run `work` on every host, each on its own thread, and return all the answers."""
     threads = [Background(partial(answer, host, work)) for host in hosts]
     return [thread.result() for thread in threads]
 
@@ -47,7 +47,7 @@ def answer(host: Host, work: Callable[[Host], T]) -> Answer[T]:
 
 
 def results(answers: Sequence[Answer[T]], then: str = "") -> list[T]:
-    """Or the first member's error, which names the others that failed. `then` says what is left."""
+    """Return the results, or raise one error for all failures. `then` is added to its hint."""
     failed = [(one.host, one.error) for one in answers if one.error]
     if not failed:
         return [one.result for one in answers]  # type: ignore[misc]

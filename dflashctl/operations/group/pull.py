@@ -10,7 +10,7 @@ from dflashctl.operations.pull import OnProgress, Pulled, PullOptions
 
 
 def pull_group(hosts: Sequence[Host], options: PullOptions, on_progress: OnProgress) -> Pulled:
-    """A path need only be on one member, as a model that one rank exports is."""
+    """Pull from every member. A path need only exist on one, such as a model from rank 0."""
     listings = each(hosts, lambda host: single.list_outputs(host, options))
     found = [one.result for one in listings if one.result] or results(listings)
     tag = found[0]["tag"]

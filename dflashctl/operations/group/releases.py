@@ -1,4 +1,4 @@
-"""`deploy` and `rollback` on a group: ready everywhere before the switch anywhere."""
+"""`check`, `deploy` and `rollback` on a group. No member switches until all are ready."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -49,7 +49,7 @@ def deploy_group(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
 
 
 def rollback_group(hosts: Sequence[Host], release: str | None, dry_run: bool) -> RolledBack:
-    """To the release that the first member would go to."""
+    """Roll every member back to the release that the first member would go to."""
 
     def ask(release: str | None, dry_run: bool) -> Callable[[Host], RolledBack]:
         request = RollbackRequest(release=release, dry_run=dry_run)

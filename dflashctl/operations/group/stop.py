@@ -12,7 +12,7 @@ from dflashctl.operations.stop import StopOptions, stop
 
 
 def stop_group(hosts: Sequence[Host], options: StopOptions) -> StopResult:
-    # This also connects, so that no member has the time to fail for the loss of another.
+    # Check first. This also connects, so that the members then stop at nearly the same time.
     checked = each(hosts, lambda host: stop(host, options, check_only=True))
     absent = {one.host: one for one in checked if isinstance(one.error, HostError | NotFound)}
     results([one for one in checked if one.host not in absent], "nothing was stopped on any member")

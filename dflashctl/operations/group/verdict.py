@@ -1,4 +1,4 @@
-"""One verdict from those of the members, which blames the one that failed first."""
+"""Combine the members' verdicts into one, which blames the member that failed first."""
 
 import math
 import threading
@@ -18,7 +18,7 @@ _WORST_FIRST: list[State] = [
     *("failed", "lost", "degraded", "stalled"),
     *("queued", "running", "stopped", "succeeded"),
 ]
-# How long a member's consequence waits for another's cause to show.
+# When a member reports only a lost peer, wait this long for the cause to show on another.
 ROOT_CAUSE_TIMEOUT = 15.0
 
 
@@ -28,14 +28,14 @@ class Blame(TypedDict):
 
 
 class GroupStatus(RunStatus):
-    """Its other keys are those of the blamed member, else of the first that answers."""
+    """A group's status. The inherited keys are the blamed member's, or else the first one's."""
 
     blamed: Blame | None
     members: list[dict[str, Any]]
 
 
 class Verdicts:
-    """The members' latest answers, with the lead of each one's clock over the laptop's."""
+    """The members' latest statuses, with the offset of each one's clock from the laptop's."""
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._names = [host.config.name for host in hosts]
@@ -44,13 +44,13 @@ class Verdicts:
         self._outages = threading.Lock()
 
     def note(self, host: str, status: RunStatus) -> RunStatus:
-        """As soon as it arrives."""
+        """Record a member's status. Call this on arrival, since it measures the clock offset."""
         self._leads[host] = status["clock"] - time.time()
         self.answers[host] = Answer(host, status, None)
         return status
 
     def note_outage(self, host: str, error: HostError) -> None:
-        """Its last status no longer holds. The last member that has one keeps it, to be shown."""
+        """Replace a member's status with an error, unless it is the last status left to show."""
         with self._outages:
             if any(one.result for name, one in [*self.answers.items()] if name != host):
                 self.answers[host] = Answer(host, None, error)
@@ -87,7 +87,7 @@ class Verdicts:
         }
 
     def _blame(self, known: dict[str, RunStatus], failing: dict[str, RunStatus]) -> str | None:
-        """The first with a cause of its own; else one that is gone, stopped or hung."""
+        """Return the first member with its own error, or else one that is gone or hung."""
 
         def when(name: str) -> float:
             failed_at = failing[name]["failed_at"]
@@ -105,14 +105,14 @@ class Verdicts:
         ]
         if suspects:
             return suspects[0]
-        # All that wait for a hung rank stall with it. It stands out only once they have timed out.
+        # All ranks stall with a hung one. It stands out only once the others have timed out.
         waiting = having(lambda kind: kind.from_peer)
         others = [name for name in known if name not in waiting]
         return others[0] if len(others) == 1 else None
 
 
 def is_settled(status: GroupStatus) -> bool:
-    """Whether its first finding is a cause, so that no later news will move the blame."""
+    """Whether the first error is a root cause, so that later reports cannot move the blame."""
     errors = errors_in(status["findings"])
     return not errors or not failure_of(errors[0]).from_peer
 
@@ -127,7 +127,7 @@ def survey(hosts: Sequence[Host], ask: Callable[[Host], RunStatus]) -> GroupStat
 def group_status(
     hosts: Sequence[Host], request: Request[str | None, RunStatus], tag: str | None
 ) -> GroupStatus:
-    """One member may be on to the queue's next run already, so the first says which is meant."""
+    """Ask all members. If some have moved on to a queued run, use the first member's tag."""
     found = survey(hosts, lambda host: host.request(request, tag))
     tags = [member["tag"] for member in found["members"] if "tag" in member]
     return group_status(hosts, request, tags[0]) if len(set(tags)) > 1 else found

@@ -17,7 +17,7 @@ from dflashctl.operations import watch as single
 from dflashctl.operations.group.members import Answer, answer, each
 from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, Verdicts, is_settled
 
-# After one member has gone wrong, the others get this long to show what they know of it.
+# After one member has gone wrong, the others get this long to report what they saw.
 _GRACE_SECONDS = 3.0
 
 
@@ -59,10 +59,10 @@ def watch_group(
         except Exception as error:  # noqa: BLE001 - raised where the events are read
             put("crash", host.config.name, error)
 
-    # Connections of its own, which it can cut while a thread still waits on them.
+    # Use separate connections, which can be closed while a thread is still reading them.
     own_hosts = [Host(host.config, host.notice) for host in hosts]
     try:
-        # One member may be on to the queue's next run already, so the first says which is meant.
+        # Some members may have moved on to a queued run, so use the first member's tag.
         if not (request["tag"] or request["log"] or request["forever"]):
             [latest] = each(own_hosts[:1], lambda host: host.request(requests.STATUS, None))
             request = request | {"tag": latest.result["tag"] if latest.result else None}

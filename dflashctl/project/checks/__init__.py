@@ -1,1 +1,1 @@
-"""The checks of a deploy. One that is certain refuses it, and one that can be wrong warns."""
+"""The checks of a deploy. A certain fault refuses the deploy, and a likely one only warns."""

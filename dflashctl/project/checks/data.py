@@ -1,4 +1,4 @@
-"""Files that are not code: YAML and JSON that do not parse, secrets, and weights."""
+"""Checks of files that are not code: broken YAML and JSON, secrets, and model weights."""
 
 import json
 import re
@@ -27,7 +27,7 @@ _SECRETS = {
 
 
 def check_yaml(path: str, source: bytes) -> Fault | None:
-    """Only its syntax, so tags and aliases are left as they are."""
+    """Check only the syntax of a YAML file, without resolving tags or aliases."""
     if not path.lower().endswith((".yaml", ".yml")) or _TEMPLATE.search(source):
         return None
     try:
@@ -47,7 +47,7 @@ def check_yaml(path: str, source: bytes) -> Fault | None:
 
 
 def check_json(path: str, source: bytes) -> Fault | None:
-    """JSON Lines and JSON with comments go by the same suffix, and are let through."""
+    """Check a JSON file. JSON Lines and JSON with comments share the suffix, and pass."""
     if not path.lower().endswith(".json") or _COMMENT.search(source):
         return None
     try:
@@ -64,7 +64,7 @@ def check_json(path: str, source: bytes) -> Fault | None:
 
 
 def check_secret(path: str, source: bytes) -> Fault | None:
-    """It never quotes the line."""
+    """Warn of a file that seems to hold a secret, without quoting it."""
     advice = "keep it out of the release, and pass it in `env` as ${NAME}"
     if path.rpartition("/")[2] in _SECRET_NAMES:
         return fault("secret", path, f"a file of this name holds passwords: {advice}")

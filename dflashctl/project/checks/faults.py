@@ -1,4 +1,4 @@
-"""What a check finds."""
+"""The errors and warnings that the checks report."""
 
 import codecs
 from typing import Literal, TypedDict
@@ -42,7 +42,7 @@ def fault(
     column: int | None = None,
     certain: bool = False,
 ) -> Fault:
-    """It quotes that line of `source`."""
+    """Return a fault that quotes the given line of `source`."""
     lines = source.removeprefix(codecs.BOM_UTF8).splitlines()
     return {
         "id": kind,

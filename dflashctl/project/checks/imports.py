@@ -1,4 +1,4 @@
-"""Imports of the project's own modules that the release leaves out."""
+"""Find imports of the project's own modules that the release leaves out."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ class LeftOut:
         self._reported: set[str] = set()
 
     def check(self, path: str, imports: Iterable[tuple[int, int, str]]) -> Iterable[Fault]:
-        """Each missing module once, at its first import."""
+        """Yield a warning for each missing module, at its first import."""
         parts = path.split("/")
         folder = "".join(f"{part}/" for part in parts[:-1])
         # A script imports from its own folder, and a package's module does not.
@@ -25,7 +25,7 @@ class LeftOut:
         for line, level, name in imports:
             top = name.partition(".")[0]
             if level:
-                bases = ["".join(f"{part}/" for part in parts[:-level])] * (level <= len(parts))
+                bases = ["".join(f"{p}/" for p in parts[:-level])] if level <= len(parts) else []
             else:
                 bases = [] if top in self._elsewhere else roots
             base = next((one for one in bases if top in self._listing(one)), None)
@@ -52,10 +52,10 @@ class LeftOut:
         return None
 
     def _list(self, folder: str) -> dict[str, str]:
-        """Each name that can be imported from a folder, with its file or folder."""
+        """Map each name that can be imported from a folder to its file or folder."""
         try:
             with os.scandir(self._root / folder) as found:
-                entries = sorted(entry.name + "/" * entry.is_dir() for entry in found)
+                entries = sorted(e.name + "/" if e.is_dir() else e.name for e in found)
         except OSError:
             return {}
         folders = {name[:-1]: name for name in entries if name.endswith("/")}

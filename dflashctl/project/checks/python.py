@@ -1,4 +1,4 @@
-"""One Python file: its syntax, its undefined names, and what it imports."""
+"""Checks of a Python file: its syntax, its undefined names, and what it imports."""
 
 import ast
 import builtins
@@ -37,7 +37,7 @@ def is_python(path: str, head: bytes) -> bool:
 
 
 def check_python(path: str, source: bytes) -> Fault | None:
-    """The file's first syntax error: Python's parser does not go on past one."""
+    """Return the file's first syntax error, since Python's parser stops there."""
 
     def error(line: int, message: str, column: int | None = None) -> Fault:
         return fault("syntax", path, message, source, line, column, certain=True)
@@ -45,7 +45,7 @@ def check_python(path: str, source: bytes) -> Fault | None:
     if json.detect_encoding(source) in ("utf-16", "utf-32"):
         return {**error(1, "it is saved as UTF-16, and Python needs UTF-8"), "text": ""}
     if b"\0" in source:
-        return error(line_at(source, source.index(b"\0")), "it holds a NUL byte")
+        return error(line_at(source, source.index(b"\0")), "it contains a NUL byte")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -66,7 +66,7 @@ def check_python(path: str, source: bytes) -> Fault | None:
 
 
 def _is_newer_syntax(source: bytes, found: Fault) -> bool:
-    """LibCST knows the latest grammar. It lets some mistakes by, so the line must look new too."""
+    """Whether LibCST's newer grammar accepts the file, and the line looks like new syntax."""
     if "f-string" not in found["message"] and not _MAY_BE_NEWER.search(found["text"]):
         return False
     try:
@@ -76,7 +76,7 @@ def _is_newer_syntax(source: bytes, found: Fault) -> bool:
     except SyntaxError:
         import libcst
 
-        with suppress(Exception):  # it has no one class of errors
+        with suppress(Exception):  # LibCST has no common base class for its errors
             libcst.parse_module(source)
             return True
     return False
@@ -94,7 +94,7 @@ def inspect_python(path: str, source: bytes) -> tuple[list[Fault], list[Import]]
 
 
 def _has_unbound_name(source: bytes) -> bool:
-    """The compiler's own table clears most files in a fraction of the time that pyflakes takes."""
+    """Quickly rule out undefined names with the symbol table, since pyflakes is slow."""
     top = symtable.symtable(source, "<file>", "exec")  # type: ignore[arg-type]
     used: set[str] = set()
     bound, pending = set(_BUILTINS), [top]

@@ -1,4 +1,4 @@
-"""One shell script: its line ends, and what `bash -n` says."""
+"""Checks of a shell script: its line ends, and what `bash -n` says."""
 
 import codecs
 import json
@@ -27,14 +27,14 @@ def check_shell(path: str, source: bytes) -> Fault | None:
     if json.detect_encoding(source) in ("utf-16", "utf-32"):
         return fault("shell-syntax", path, "it is saved as UTF-16: save it as UTF-8", certain=True)
     if b"\r\n" in source and b"\0" not in source:
-        message = "its lines end in CRLF, which bash takes for a letter: save it with LF"
+        message = "its lines end in CRLF, which bash reads as part of each line: save it with LF"
         throughout = source.count(b"\r\n") == source.count(b"\n")
         line = line_at(source, source.index(b"\r\n"))
         return fault("crlf", path, message, source, line, certain=throughout)
     if found := _bash_n(path, source):
         return found
     if source.startswith(codecs.BOM_UTF8):
-        message = "it starts with a BOM, which spoils its first line: save it without one"
+        message = "it starts with a BOM, which breaks its first line: save it without one"
         return fault("shell-syntax", path, message, source)
     return None
 
@@ -49,7 +49,7 @@ def _bash_n(path: str, source: bytes) -> Fault | None:
         return None
     line = int(detail[1])
     before = b"\n".join(source.split(b"\n")[:line])
-    # At the end of the file, a last `exit` says nothing: the script has simply lost a `fi`.
+    # For an error at the end of the file, ignore a final `exit`: a `fi` is simply missing.
     if "end of file" in detail[2] or "EOF" in detail[2]:
         before = re.sub(rb"\nexit[^\n]*\s*$", b"", before)
     certain = _is_recent() and not _MAY_NOT_BE_BASH.search(before)
@@ -58,7 +58,7 @@ def _bash_n(path: str, source: bytes) -> Fault | None:
 
 @cache
 def _is_recent() -> bool:
-    """macOS has bash 3, which refuses some of what a host's runs."""
+    """Whether the local bash is 4 or later. macOS has 3, which refuses some valid scripts."""
     return _bash("-c", "((BASH_VERSINFO[0] >= 4))").returncode == 0
 
 

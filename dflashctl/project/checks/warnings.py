@@ -1,4 +1,4 @@
-"""The warnings on a scanned project. They take longer, so a deploy finds them as it connects."""
+"""The checks that only warn. They are slower, so a deploy runs them while it connects."""
 
 import sys
 from typing import Any
@@ -33,7 +33,7 @@ def find_warnings(config: HostConfig, scanned: Scan) -> list[Fault]:
 
 
 def _inspect(config: HostConfig, path: str, size: int) -> tuple[list[Fault], list[Any]]:
-    """A file's own warnings, and its imports."""
+    """Return a file's own warnings, and its imports."""
     try:
         source = (config.root / path).read_bytes() if size <= MAX_CHECKED_BYTES else b""
     except OSError:  # gone since the scan, which the deploy reports if it matters
@@ -43,6 +43,6 @@ def _inspect(config: HostConfig, path: str, size: int) -> tuple[list[Fault], lis
     found, imports = inspect_python(path, source) if is_python(path, source[:256]) else ([], [])
     found += filter(None, (check(path, source) for check in (check_yaml, check_json)))
     if secret := check_secret(path, source):
-        found = [{**one, "text": ""} for one in found]  # one of them may quote it
+        found = [{**one, "text": ""} for one in found]  # another warning may quote the secret
         found.append(secret)
     return found, imports

@@ -126,7 +126,7 @@ BOMB = "a: &0 [x, x]\n" + "".join(f"k{n}: &{n + 1} [{f'*{n}, ' * 9}]\n" for n in
         ("env:\n  A: ${B-x}\nhosts: {a: {}}", ":2: env: write ${NAME} or"),
         ("links: {../up: /x}\nhosts: {a: {}}", "not a name inside the tag's folder"),
         ("hosts: {a: {ssh: x, password: '${P}', transport: OpenSSH}}", "cannot be given"),
-        ("links: {a: /x, a/b: /y}\nhosts: {a: {}}", "a/b lies inside the link a"),
+        ("links: {a: /x, a/b: /y}\nhosts: {a: {}}", "a/b is inside the link a"),
         ("clear: [$HOME/.triton]\nhosts: {a: {}}", "no variables or globs"),
         ("default: b\nhosts: {a: {}}", ":1: there is no host 'b'"),
         ("hosts: [a]", ":1: expected `key: value` lines"),

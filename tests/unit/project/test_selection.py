@@ -65,7 +65,7 @@ def test_what_is_left_out_is_said(root):
     notes = select(config(root)).left_out
     assert [note.partition(";")[0] for note in notes] == [
         "left out .env: it may hold secrets",
-        "left out dangling: a link to nothing",
+        "left out dangling: a broken link",
         "left out mounted: a link to a folder",
         "left out weights.bin: over 50.0 MB",
     ]

@@ -55,7 +55,7 @@ def test_a_cuinit_that_fails(visit, code, env, fix):
 
 def test_a_cuinit_that_fails_for_a_cause_that_is_known(visit):
     visit.states["libraries"] = "error"
-    assert judge_cuda(visit, CUDA | {"code": 100}).fix == "mend `libraries` first"
+    assert judge_cuda(visit, CUDA | {"code": 100}).fix == "fix `libraries` first"
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_cuinit_that_fails_for_a_cause_that_is_known(visit):
     [
         ({}, "ok", "is built for CUDA 12.8"),
         ({"cuda": "13.0", "available": False}, "error", "the driver runs only CUDA 12"),
-        ({"available": False, "warning": "why"}, "error", "finds no card. why"),
+        ({"available": False, "warning": "why"}, "error", "finds no GPU. why"),
         ({"capabilities": [75, 90, 120]}, "error", "no kernels for sm_75, sm_120"),
         ({"capabilities": [120], "architectures": ["compute_90"]}, "ok", "CUDA 12.8"),
     ],
