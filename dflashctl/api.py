@@ -14,22 +14,9 @@ from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.agent.common.requests import (
-    Request,
-    RollbackRequest,
-    RunsQuery,
-    StacksQuery,
-    WatchRequest,
-)
+from dflashctl.config import values
 from dflashctl.config.load import HostConfig, Inventory
-from dflashctl.config.values import (
-    parse_duration,
-    parse_gpus,
-    parse_pattern,
-    parse_session,
-    parse_tag,
-    parsed,
-)
+from dflashctl.config.values import parsed
 from dflashctl.host.connection import Host
 
 if TYPE_CHECKING:
@@ -151,25 +138,24 @@ class Client:
     ) -> messages.LaunchResult:
         """Start a run, or queue it. The result has `status`, `failed` and `tail`."""
         from dflashctl.operations.group.launch import launch_group
-        from dflashctl.operations.launch import Hooks, LaunchOptions, launch
+        from dflashctl.operations.launch import LaunchOptions, launch
 
-        cards = None if gpus is None else ",".join(_words(gpus))
+        listed = None if gpus is None else ",".join(_words(gpus))
         options = LaunchOptions(
             tag=_tag(tag),
             args=_words(args),
-            session=parsed("--session", parse_session, session),
-            gpus=parsed("--gpus", parse_gpus, cards),
+            session=parsed("--session", values.parse_session, session),
+            gpus=parsed("--gpus", values.parse_gpus, listed),
             deploy=deploy,
-            wait=wait,
-            fresh=fresh,
-            now=now,
-            keep_cache=keep_cache,
-            force=force,
-            after=after,
             from_run=None if from_run is None else str(from_run),
+            flags=requests.LaunchFlags(
+                now=now, keep_cache=keep_cache, fresh=fresh, force=force, wait=wait, after=after
+            ),
+            confirm=confirm,
+            on_deploy=on_deploy,
+            on_status=on_status,
         )
-        hooks = Hooks(confirm, on_deploy, on_status)
-        return self._dispatch(launch, launch_group, options, hooks)
+        return self._dispatch(launch, launch_group, options)
 
     def watch(
         self,
@@ -191,13 +177,15 @@ class Client:
 
         if once and forever:
             raise UsageError("--once and --forever exclude each other", "drop one of them")
-        request = WatchRequest(
+        request = requests.WatchRequest(
             tag=_tag(tag),
             log=None if log is None else _words([log])[0],
-            grep=[parsed("--grep", parse_pattern, pattern) or "" for pattern in _words(grep)],
+            grep=[
+                parsed("--grep", values.parse_pattern, pattern) or "" for pattern in _words(grep)
+            ],
             lines=_count("lines", lines),
-            until=parsed("--until", parse_pattern, until),
-            timeout=parsed("--timeout", parse_duration, timeout),
+            until=parsed("--until", values.parse_pattern, until),
+            timeout=parsed("--timeout", values.parse_duration, timeout),
             once=once,
             forever=forever,
             progress_pattern=None,
@@ -223,16 +211,17 @@ class Client:
     ) -> messages.StopResult:
         """Stop a run and cancel its queue. The result has `status`, `stopped` and `cancelled`."""
         from dflashctl.operations.group.stop import stop_group
-        from dflashctl.operations.stop import StopOptions, stop
+        from dflashctl.operations.stop import stop
 
-        options = StopOptions(_tag(tag), parsed("--session", parse_session, session), now, queued)
-        return self._dispatch(stop, stop_group, options)
+        session = parsed("--session", values.parse_session, session)
+        request = requests.StopRequest(tag=_tag(tag), session=session, queued=queued)
+        return self._dispatch(stop, stop_group, request, now)
 
     def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
         """Make an earlier release the current one."""
         from dflashctl.operations.group.releases import rollback_group
 
-        request = RollbackRequest(release=_name(release), dry_run=dry_run)
+        request = requests.RollbackRequest(release=_name(release), dry_run=dry_run)
         return self._dispatch(
             lambda host: host.request(requests.ROLLBACK, request),
             lambda hosts: rollback_group(hosts, request["release"], dry_run),
@@ -257,7 +246,7 @@ class Client:
     def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
         """Return one host's runs and queued launches, the newest first."""
         return self._one.request(
-            requests.RUNS, RunsQuery(tag=_tag(tag), limit=_count("limit", limit))
+            requests.RUNS, requests.RunsQuery(tag=_tag(tag), limit=_count("limit", limit))
         )
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
@@ -278,7 +267,7 @@ class Client:
 
     def stacks(self, tag: str | None = None, *, saved: bool = False) -> messages.StacksReport:
         """Return the stack of each thread of the job on one host."""
-        return self._one.request(requests.STACKS, StacksQuery(tag=_tag(tag), saved=saved))
+        return self._one.request(requests.STACKS, requests.StacksQuery(tag=_tag(tag), saved=saved))
 
     def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
         """Return the loss and throughput curves of these tags, or of the latest run's tag."""
@@ -296,7 +285,7 @@ class Client:
         """Check one host, from ssh to torch. The result's `fit` says whether it passed."""
         from dflashctl.operations.doctor.checklist import DEFAULT_TIMEOUT, doctor
 
-        if (timeout := parsed("--patience", parse_duration, patience)) == 0:
+        if (timeout := parsed("--patience", values.parse_duration, patience)) == 0:
             raise UsageError("--patience must be above 0", "give each probe some time, such as 2m")
         return doctor(self._one, on_check, timeout or DEFAULT_TIMEOUT)
 
@@ -326,7 +315,8 @@ class Client:
 
         streams = Captured(input.encode() if isinstance(input, str) else input)
         code = self.interact("exec", streams, argv, tag=tag)
-        return {"exit_code": code, "stdout": streams.output(1), "stderr": streams.output(2)}
+        _, stdout, stderr = (buffer.getvalue() for buffer in streams.buffers)
+        return {"exit_code": code, "stdout": stdout, "stderr": stderr}
 
     def interact(
         self,
@@ -365,7 +355,9 @@ class Client:
             return on_group(self._hosts, *args, **kwargs)
         return on_host(self._hosts[0], *args, **kwargs)
 
-    def _verdict(self, request: Request[str | None, RunStatus], tag: str | None) -> RunStatus:
+    def _verdict(
+        self, request: requests.Request[str | None, RunStatus], tag: str | None
+    ) -> RunStatus:
         from dflashctl.operations.group.verdict import group_status
 
         return self._dispatch(
@@ -374,7 +366,7 @@ class Client:
 
 
 def _tag(tag: str | None) -> str | None:
-    return parsed("--tag", parse_tag, tag)
+    return parsed("--tag", values.parse_tag, tag)
 
 
 def _name(release: object) -> str | None:

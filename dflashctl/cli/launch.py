@@ -49,8 +49,8 @@ def launch(
     ] = False,
 ) -> None:
     """Stop the old run, clear the compile cache, start the job in tmux, and confirm it started."""
-    from dflashctl.project.tags import remember_tags
-    from dflashctl.views import console
+    from dflashctl.project.cache import remember_tags
+    from dflashctl.views import console, prompts
     from dflashctl.views.status import details
     from dflashctl.views.watch import StatusLine
 
@@ -75,7 +75,7 @@ def launch(
             gpus=gpus,
             session=session,
             force=force,
-            confirm=console.confirm,
+            confirm=prompts.confirm_launch,
             on_deploy=_show_deploy,
             on_status=status_line.update,
         )

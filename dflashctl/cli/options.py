@@ -20,7 +20,7 @@ def complete_host(context: typer.Context, incomplete: str) -> list[str]:
 def complete_tag(context: typer.Context, incomplete: str) -> list[str]:
     """Complete the tags that earlier commands on this machine saw, without asking a host."""
     from dflashctl.config.load import Inventory
-    from dflashctl.project.tags import known_tags
+    from dflashctl.project.cache import known_tags
 
     try:
         root = Inventory(_config(context)).root

@@ -12,7 +12,7 @@ def runs(
     limit: LimitOption = 20,
 ) -> None:
     """List the runs and queued launches, newest first, with each one's last loss and verdict."""
-    from dflashctl.project.tags import remember_tags
+    from dflashctl.project.cache import remember_tags
     from dflashctl.views.runs import run_table
 
     listed = cli.show_each(

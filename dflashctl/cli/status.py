@@ -6,7 +6,7 @@ from dflashctl.cli.options import TagOption
 
 def status(cli: Invocation, tag: TagOption = None) -> None:
     """Show a run's state, its progress, and what went wrong."""
-    from dflashctl.project.tags import remember_tags
+    from dflashctl.project.cache import remember_tags
     from dflashctl.views.status import details
 
     result = cli.client.status(tag)

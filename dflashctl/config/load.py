@@ -61,14 +61,6 @@ class HostConfig:
         return f"container {container} on {machine}" if container else machine
 
 
-class _NoConfig(UsageError):
-    """No hosts.yaml was named, and none was found."""
-
-
-class _NoDefault(UsageError):
-    """There are several hosts, and none was picked."""
-
-
 class Inventory:
     """The hosts and groups of one hosts.yaml, all validated."""
 
@@ -94,11 +86,11 @@ class Inventory:
                 _suggest(self.default, self.names),
             )
 
-    def pick(self, name: str | None = None) -> list[HostConfig]:
+    def pick(self, name: str | None = None, otherwise: str | None = None) -> list[HostConfig]:
         """Return the host that a command means, or the members of its group."""
-        name = name or os.environ.get("DFLASHCTL_HOST") or self.default
+        name = name or os.environ.get("DFLASHCTL_HOST") or self.default or otherwise
         if not name and len(self.hosts) > 1:
-            raise _NoDefault(
+            raise UsageError(
                 f"{self._file.path} has several hosts: {', '.join(self.names)}",
                 "pick one with -H, DFLASHCTL_HOST, or `default` in the file",
             )
@@ -149,14 +141,10 @@ def load_host(config: Path | None = None, host: str | None = None) -> HostConfig
 
 def load_host_if_any(config: Path | None = None, host: str | None = None) -> HostConfig | None:
     """Return a host for a command that also works without hosts.yaml. Any host will do."""
-    try:
-        return load_host(config, host)
-    except _NoDefault:
-        return load_hosts(config)[0]
-    except _NoConfig:
-        if host:
-            raise
+    if not (host or _locate(config)):
         return None
+    inventory = Inventory(config)
+    return inventory.pick(host, otherwise=inventory.names[0])[0]
 
 
 def load_hosts(config: Path | None = None, names: Sequence[str] = ()) -> list[HostConfig]:
@@ -167,19 +155,20 @@ def load_hosts(config: Path | None = None, names: Sequence[str] = ()) -> list[Ho
 
 
 def find_config(config: Path | None) -> Path:
+    if found := _locate(config):
+        return found
+    hint = f"name one with --config, or write one with `dflashctl init`; {_EXAMPLE}"
+    raise UsageError(f"there is no hosts.yaml in {Path.cwd()} or above it", hint)
+
+
+def _locate(config: Path | None) -> Path | None:
     if named := config or os.environ.get("DFLASHCTL_CONFIG"):
         return Path(os.path.expanduser(named))
     try:
         here = Path.cwd()
     except FileNotFoundError:
         raise UsageError("the current folder was deleted", "change to the project's") from None
-    for folder in (here, *here.parents):
-        if (folder / "hosts.yaml").is_file():
-            return folder / "hosts.yaml"
-    raise _NoConfig(
-        f"there is no hosts.yaml in {here} or above it",
-        f"name one with --config, or write one with `dflashctl init`; {_EXAMPLE}",
-    )
+    return next(filter(Path.is_file, (f / "hosts.yaml" for f in (here, *here.parents))), None)
 
 
 def _host_settings(file: YamlFile, name: str, top: dict[str, object], data: object) -> Settings:

@@ -46,6 +46,7 @@ def schema() -> _Schema:
     settings["env"]["additionalProperties"] = {"type": [*_SCALAR, "null"]}
     references = {name: {"$ref": f"#/definitions/{name}"} for name in settings}
     host = {"type": ["object", "null"], "properties": references, "additionalProperties": False}
+    members = {"type": "array", "minItems": 1, "items": {"type": _SCALAR}}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": TITLE,
@@ -65,11 +66,7 @@ def schema() -> _Schema:
             "groups": {
                 "description": "Names for lists of hosts.",
                 "type": ["object", "null"],
-                "additionalProperties": {
-                    "type": "array",
-                    "minItems": 1,
-                    "items": {"type": _SCALAR},
-                },
+                "additionalProperties": members,
             },
             **references,
         },

@@ -7,12 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from dflashctl.agent.common.manifest import parents
-from dflashctl.config.values import (
-    Destination,
-    parse_duration,
-    parse_progress_pattern,
-    parse_session,
-)
+from dflashctl.config import values
 from dflashctl.config.variables import check_references
 
 
@@ -23,7 +18,7 @@ def _text(text: str) -> str:
 
 
 def _destination(text: str) -> str:
-    Destination.parse(text)
+    values.Destination.parse(text)
     return text
 
 
@@ -68,7 +63,7 @@ def _literal_folders(folders: list[str]) -> list[str]:
 _Text = Annotated[str, Field(min_length=1), AfterValidator(_text)]
 _Texts = Annotated[list[_Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 _LinkName = Annotated[_Text, AfterValidator(_link_name)]
-_Duration = Annotated[float, BeforeValidator(parse_duration)]
+_Duration = Annotated[float, BeforeValidator(values.parse_duration)]
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _EnvValue = Annotated[
     str,
@@ -128,7 +123,7 @@ class Settings(BaseModel):
     env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
     """The job's [variables](#variables). `${NAME}` is read from your shell at launch, and is
     kept secret. Default: none."""
-    session: Annotated[str, AfterValidator(parse_session)] = "train"
+    session: Annotated[str, AfterValidator(values.parse_session)] = "train"
     """The tmux session's name, in letters, digits, `_` and `-`. Default: `train`."""
     clear: Annotated[_Texts, AfterValidator(_literal_folders)] | None = None
     """Folders that `launch` [clears](commands.md#launch), with no variables or globs.
@@ -137,7 +132,7 @@ class Settings(BaseModel):
     """How long a job has to save between SIGTERM and SIGKILL. Default: 60 seconds."""
     stall_after: Annotated[_Duration, Field(gt=0)] | None = None
     """How long without progress is a [stall](verdicts.md#stalls). Default: learned from the run."""
-    progress_pattern: Annotated[_Text, AfterValidator(parse_progress_pattern)] | None = None
+    progress_pattern: Annotated[_Text, AfterValidator(values.parse_progress_pattern)] | None = None
     """A regular expression for [progress lines](verdicts.md#progress). Default: common formats."""
     restarts: Annotated[int, Field(ge=0, le=10_000)] = 0
     """How many [automatic restarts](restarts.md#restarts) a run may have. Default: 0."""

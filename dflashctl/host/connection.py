@@ -8,19 +8,13 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
+from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import HostError, MissingPackage, decode_error
 from dflashctl.agent.common.messages import Place
 from dflashctl.agent.common.protocol import HANDSHAKE, Channel
-from dflashctl.agent.common.requests import (
-    BYTES,
-    NOTICE,
-    PROGRAM_STARTED,
-    ExecInput,
-    Listener,
-    Request,
-)
+from dflashctl.agent.common.requests import A, ExecInput, Listener, R, Request
 from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import AgentFailed, Machine, NoPython
@@ -33,9 +27,6 @@ _HANDSHAKE_TIMEOUT = 60
 # sshd drops logins at random once ten are under way.
 _MAX_LOGINS = 8
 _LOGINS: dict[str | None, threading.Semaphore] = {}
-
-A = TypeVar("A")
-R = TypeVar("R")
 
 _log = logging.getLogger(__name__)
 
@@ -114,11 +105,13 @@ class Host:
     ) -> dict[str, Any]:
         """Pass events to their listeners until the result or the error arrives."""
         secrets = self.config.secrets
-        for_people = dict([NOTICE.to(self.notice), PROGRAM_STARTED.to(self._trace)])
+        for_people = dict(
+            [requests.NOTICE.to(self.notice), requests.PROGRAM_STARTED.to(self._trace)]
+        )
         while True:
             reply = self._receive(agent)
             if isinstance(reply, bytes):
-                listeners[BYTES.name](reply)
+                listeners[requests.BYTES.name](reply)
                 continue
             event = reply.pop("event", None)
             if not verbatim or event in for_people or "error" in reply:

@@ -55,21 +55,15 @@ class Machine:
     def start(self, argv: list[str]) -> Command:
         return self.transport.start(self.pct.exec(argv) if self.pct else argv)
 
-    def typed(self, command: str) -> str:
-        """Return what a person would type on the laptop to run this command on the host."""
-        if self.pct:
-            return self.pct.typed("exec", "--", command)
-        return f"{self._shell} {command}".strip()
-
     def install_hint(self, package: str) -> str:
-        return f"install it with: {self.typed(f'apt-get install -y {package}')}"
+        return f"install it with: {self.as_typed('apt-get', 'install', '-y', package)}"
 
-    def spell(self, *argv: str) -> str:
-        """Like `typed`, but quote each argument as needed."""
-        return self.spell_outside(*(self.pct.words("exec", "--", *argv) if self.pct else argv))
+    def as_typed(self, *argv: str) -> str:
+        """Return what a person would type on the laptop to run this command on the host."""
+        return self.as_typed_outside(*(self.pct.words("exec", "--", *argv) if self.pct else argv))
 
-    def spell_outside(self, *argv: str) -> str:
-        """Like `spell`, but for the machine outside the container. ssh needs double quoting."""
+    def as_typed_outside(self, *argv: str) -> str:
+        """Like `as_typed`, but outside the container. Over ssh, the line is quoted twice."""
         line = shlex.join(argv)
         if not self._shell:
             return line
@@ -96,7 +90,7 @@ class Machine:
             return HostError(f"{place} is not Linux", "jobs run on Linux only")
         return AgentFailed(
             f"python3 did not start in {place}: {errors.strip() or f'exit code {code}'}",
-            f"check that this works: {self.typed('python3 -V')}",
+            f"check that this works: {self.as_typed('python3', '-V')}",
         )
 
 

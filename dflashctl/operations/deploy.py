@@ -4,10 +4,9 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.messages import GitState
+from dflashctl.agent.common.messages import GitState, ReleaseChange
 from dflashctl.agent.common.requests import Bundle, CommitRequest, DeployPlan, DeployRequest
 from dflashctl.agent.common.text import size
 from dflashctl.host.connection import Host
@@ -31,12 +30,8 @@ class DeployOptions:
     strict: bool = False
 
 
-class Deployed(TypedDict):
-    release: str
-    previous: str | None
+class Deployed(ReleaseChange):
     files: int
-    changed: list[str]
-    removed: list[str]
     bytes_sent: int
     dry_run: bool
     git: GitState | None
@@ -105,11 +100,8 @@ class HostDeploy:
     def result(self) -> Deployed:
         plan, release = self._plan, self._release
         return {
-            "release": plan["release"],
-            "previous": plan["previous"],
+            **plan["change"],
             "files": plan["files"],
-            "changed": plan["changed"],
-            "removed": plan["removed"],
             "bytes_sent": self._bytes_sent,
             "dry_run": release.options.dry_run,
             "git": release.git.result(),

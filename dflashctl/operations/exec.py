@@ -39,19 +39,16 @@ class Captured:
     terminal: Terminal | None = None
 
     def __init__(self, given: bytes) -> None:
-        self._streams = [io.BytesIO(given), io.BytesIO(), io.BytesIO()]
+        self.buffers = [io.BytesIO(given), io.BytesIO(), io.BytesIO()]
 
     def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
         pass
 
     def read(self, size: int) -> bytes:
-        return self._streams[0].read(size)
+        return self.buffers[0].read(size)
 
     def write(self, stream: int, data: bytes) -> None:
-        self._streams[stream].write(data)
-
-    def output(self, stream: int) -> bytes:
-        return self._streams[stream].getvalue()
+        self.buffers[stream].write(data)
 
 
 def execute(

@@ -122,14 +122,7 @@ def _target(options: InitOptions) -> Path:
 
 
 def _nothing_yet(target: Path, host: str | None) -> Initialized:
-    return {
-        "config": str(target),
-        "host": host,
-        "written": [],
-        "saved": [],
-        "notes": [],
-        "next": [],
-    }
+    return Initialized(config=str(target), host=host, written=[], saved=[], notes=[], next=[])
 
 
 def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:

@@ -10,7 +10,7 @@ from dflashctl.agent.common.errors import DflashctlError, NeedsConfirmation, Usa
 from dflashctl.agent.common.hashing import release_id
 from dflashctl.agent.common.manifest import changed_paths
 from dflashctl.agent.common.messages import LaunchResult, RunStatus
-from dflashctl.agent.common.requests import DefaultsQuery, LaunchRequest, PastRun
+from dflashctl.agent.common.requests import DefaultsQuery, LaunchFlags, LaunchRequest, PastRun
 from dflashctl.agent.common.text import duration, some
 from dflashctl.host.connection import Host
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
@@ -22,49 +22,39 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    tag: str | None = None
-    args: Sequence[str] = ()
-    session: str | None = None
-    gpus: list[int] | None = None
-    deploy: bool = False
-    wait: bool = False
-    fresh: bool = False
-    now: bool = False
-    keep_cache: bool = False
-    force: bool = False
-    after: bool = False
-    from_run: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.from_run is not None and self.deploy:
-            raise UsageError(
-                "--from reuses a run's release, and --deploy makes a new one", "drop one of them"
-            )
-        if self.after and (self.now or self.force):
-            raise UsageError("--after stops nothing", "drop --now and --force, or --after")
-        if self.after and self.tag is None and self.from_run is None:
-            raise UsageError("--after needs a tag", "such as: dflashctl launch --after --tag next")
-
-
-@dataclass(frozen=True)
-class Hooks:
+    tag: str | None
+    args: Sequence[str]
+    session: str | None
+    gpus: list[int] | None
+    deploy: bool
+    from_run: str | None
+    flags: LaunchFlags  # these go to the host unchanged
     confirm: Callable[[str], bool]
     on_deploy: Callable[[Deployed], None]
     on_status: Callable[[RunStatus], None]
 
+    def __post_init__(self) -> None:
+        if self.from_run is not None and self.deploy:
+            message = "--from reuses a run's release, and --deploy makes a new one"
+            raise UsageError(message, "drop one of them")
+        if self.flags["after"] and (self.flags["now"] or self.flags["force"]):
+            raise UsageError("--after stops nothing", "drop --now and --force, or --after")
+        if self.flags["after"] and self.tag is None and self.from_run is None:
+            raise UsageError("--after needs a tag", "such as: dflashctl launch --after --tag next")
 
-def launch(host: Host, options: LaunchOptions, hooks: Hooks) -> LaunchResult:
+
+def launch(host: Host, options: LaunchOptions) -> LaunchResult:
     request = launch_request(host, options)
     if options.from_run is not None:
         repeat(host, options, request, host.request(requests.PAST_RUN, options.from_run))
     else:
         if options.deploy:
-            hooks.on_deploy(deployed := deploy(host, DeployOptions()))
+            options.on_deploy(deployed := deploy(host, DeployOptions()))
         request["release"] = deployed["release"] if options.deploy else announce_release(host)
         keep_place(host, options, request)
-    on_status = requests.STATUS_CHANGED.to(hooks.on_status)
+    on_status = requests.STATUS_CHANGED.to(options.on_status)
     return confirmed(
-        lambda: host.request(requests.LAUNCH, request, on_status), request, hooks.confirm
+        lambda: host.request(requests.LAUNCH, request, on_status), request, options.confirm
     )
 
 
@@ -89,6 +79,7 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         )
     return {
         **job_env(host.config),
+        **options.flags,
         "release": "",
         "tag": options.tag or "",
         "session": options.session or settings.session,
@@ -108,13 +99,7 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
             "notify": settings.notify,
             "python_hook": settings.python_hook,
         },
-        "now": options.now,
-        "keep_cache": options.keep_cache,
-        "fresh": options.fresh,
-        "force": options.force,
         "confirmed": [],
-        "wait": options.wait,
-        "after": options.after,
         "member": None,
     }
 

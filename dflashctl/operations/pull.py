@@ -72,25 +72,20 @@ def folder_for(host: Host, options: PullOptions, tag: str) -> Path:
 
 
 def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -> Pulled:
-    config = host.config
+    config, tag = host.config, outputs["tag"]
+    result = Pulled(tag=tag, to=str(folder), fetched=[], skipped=[], kept=[], bytes_received=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with JsonCache("pulled", str(folder.resolve())) as cache, ExitStack() as files:
-            source = f"{config.place} {config.workspace} {outputs['tag']}"
-            receiver = _Receiver(host, PullFolder(folder, cache, source), files, on_progress)
-            receiver.fetch(outputs["files"])
+            source = f"{config.place} {config.workspace} {tag}"
+            target = PullFolder(folder, cache, source)
+            _Receiver(host, target, files, on_progress, result).fetch(outputs["files"])
     except OSError as error:
         raise _unwritable(error, folder) from None
     except ConnectionLost as error:
         raise ConnectionLost(error.message, "pull again: it resumes where it stopped") from None
-    return {
-        "tag": outputs["tag"],
-        "to": str(folder),
-        "fetched": receiver.fetched,
-        "skipped": sorted(receiver.skipped),
-        "kept": receiver.kept,
-        "bytes_received": receiver.bytes_received,
-    }
+    result["skipped"].sort()
+    return result
 
 
 def _unwritable(error: OSError, folder: Path) -> CheckFailed:
@@ -110,20 +105,17 @@ class _Receiver:
     _digest: "hashlib._Hash"
 
     def __init__(
-        self, host: Host, target: PullFolder, files: ExitStack, on_progress: OnProgress
+        self, host: Host, target: PullFolder, files: ExitStack, on_progress: OnProgress, out: Pulled
     ) -> None:
         self._host, self._target, self._files = host, target, files
-        self._on_progress = on_progress
-        self.fetched: list[str] = []
-        self.skipped: list[str] = []
-        self.kept: list[str] = []
-        self.bytes_received = self._done = self._total = 0
+        self._on_progress, self._result = on_progress, out
+        self._done = self._total = 0
         self._torn: list[Output] = []
 
     def fetch(self, outputs: list[Output]) -> None:
         for _ in range(_TRIES):
             asked = [(output, self._target.wanted(output)) for output in outputs]
-            self.skipped += [output["path"] for output, wanted in asked if not wanted]
+            self._result["skipped"] += [output["path"] for output, wanted in asked if not wanted]
             self._total += sum(output["size"] for output, wanted in asked if wanted)
             self._torn = []
             if wanted_files := [wanted for _, wanted in asked if wanted]:
@@ -155,13 +147,13 @@ class _Receiver:
     def _write(self, data: bytes) -> None:
         self._file.write(data)
         self._digest.update(data)
-        self.bytes_received += len(data)
+        self._result["bytes_received"] += len(data)
         self._advance(len(data))
 
     def _skip(self, output: Output) -> None:
         self._target.note(output)
         self._target.discard(output)
-        self.skipped.append(output["path"])
+        self._result["skipped"].append(output["path"])
         self._advance(output["size"])
 
     def _finish(self, sha256: str) -> None:
@@ -173,8 +165,8 @@ class _Receiver:
             return
         if kept := self._target.place(output):
             self._host.notice(f"{output['path']} here was not as a pull left it: kept as {kept}")
-            self.kept.append(str(kept))
-        self.fetched.append(output["path"])
+            self._result["kept"].append(str(kept))
+        self._result["fetched"].append(output["path"])
 
     def _advance(self, size: int) -> None:
         self._done += size

@@ -209,7 +209,7 @@ def _install_packages(
         return
     sudo = ["sudo"] if plan["sudo"] else []
     if "dpkg was interrupted" in answer.text:
-        hint = f"finish that install first: {machine.spell(*sudo, 'dpkg', '--configure', '-a')}"
+        hint = f"finish that install first: {machine.as_typed(*sudo, 'dpkg', '--configure', '-a')}"
     elif re.search(r"enough free space|No space left", answer.text):
         hint = "free some space there, and run setup again"
     elif re.search(r"^Err:|Failed to fetch", answer.text, re.MULTILINE):

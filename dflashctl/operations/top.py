@@ -21,16 +21,9 @@ class HostReport(Overview):
     hint: str | None
 
 
-def blank_report(config: HostConfig) -> HostReport:
-    return {
-        "host": config.name,
-        "place": config.place,
-        "error": None,
-        "hint": None,
-        "runs": [],
-        "gpus": [],
-        "warnings": [],
-    }
+def blank_report(host: HostConfig, error: str | None = None, hint: str | None = None) -> HostReport:
+    name, place = host.name, host.place
+    return HostReport(host=name, place=place, error=error, hint=hint, runs=[], gpus=[], warnings=[])
 
 
 def survey(configs: Sequence[HostConfig], follow: bool) -> "queue.Queue[HostReport]":
@@ -57,7 +50,7 @@ def _poll_host(config: HostConfig, follow: bool, reports: "queue.Queue[HostRepor
                 on_overview(host.request(requests.OVERVIEW, follow, listener))
             return
         except DflashctlError as error:
-            reports.put({**blank_report(config), "error": error.message, "hint": error.hint})
+            reports.put(blank_report(config, error.message, error.hint))
             outage = outage or Backoff()
             delay = outage.delay(error) if follow and isinstance(error, HostError) else None
             if delay is None:
@@ -65,5 +58,5 @@ def _poll_host(config: HostConfig, follow: bool, reports: "queue.Queue[HostRepor
             time.sleep(delay)
         except Exception as error:  # noqa: BLE001 - or `top` would wait for this host for ever
             hint = f"run `dflashctl status -H {config.name}` to see more"
-            reports.put({**blank_report(config), "error": repr(error), "hint": hint})
+            reports.put(blank_report(config, repr(error), hint))
             return

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,3 +35,14 @@ class JsonCache:
     def note(self, key: str, value: object) -> None:
         self._changed |= self.known.get(key) != value
         self.known[key] = value
+
+
+def known_tags(root: Path) -> list[str]:
+    return sorted(JsonCache("tags", str(root)).known)
+
+
+def remember_tags(root: Path, tags: Iterable[str | None]) -> None:
+    """Remember tags for completion in a shell."""
+    with JsonCache("tags", str(root)) as cache:
+        for tag in filter(None, tags):
+            cache.note(tag, True)

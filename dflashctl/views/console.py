@@ -68,17 +68,6 @@ def can_prompt() -> bool:
     return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
 
 
-def confirm(reason: str) -> bool:
-    """Ask whether to stop what is running. Return False if there is no terminal."""
-    if not can_prompt():
-        return False
-    show(plain(reason, "yellow"), err)
-    try:
-        return err.input(Text("Stop it and launch? [y/N] ")).strip().lower() in ("y", "yes")
-    except EOFError:
-        return False
-
-
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         notice(record.getMessage())

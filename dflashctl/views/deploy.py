@@ -3,7 +3,7 @@
 from rich.cells import cell_len
 from rich.text import Text
 
-from dflashctl.agent.common.messages import GitState, RolledBack
+from dflashctl.agent.common.messages import GitState, ReleaseChange, RolledBack
 from dflashctl.agent.common.text import count, size
 from dflashctl.operations.check import Checked
 from dflashctl.operations.deploy import Deployed
@@ -65,7 +65,7 @@ def show_faults(found: list[Fault], every: bool = False) -> None:
         notice(f"and {count(rest, 'more warning')}: `dflashctl check` lists all")
 
 
-def _paths(result: Deployed | RolledBack, every: bool) -> list[Text]:
+def _paths(result: ReleaseChange, every: bool) -> list[Text]:
     rows = [f"changed  {path}" for path in result["changed"]]
     rows += [f"removed  {path}" for path in result["removed"]]
     return first_lines(rows, len(rows) if every else _MAX_PATHS)

@@ -1,12 +1,10 @@
 """The table of GPUs."""
 
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from dflashctl.agent.common.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
-from dflashctl.views.console import out, plain
+from dflashctl.views.console import out, plain, table
 
 _UNKNOWN = "?"
 # From this width, the processes get a column. Below it they get lines under the table.
@@ -18,22 +16,17 @@ def gpu_report(report: GpuReport) -> RenderableType:
     if not report["gpus"]:
         return Group(*warnings) if warnings else Text("no NVIDIA GPU")
     wide = out.width >= _WIDE
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("GPU", justify="right", no_wrap=True)
-    table.add_column("name")
-    for heading in ("memory (MiB)", "load", "temp", "power (W)"):
-        table.add_column(heading, no_wrap=True)
-    if wide:
-        table.add_column("processes")
+    headings = ["GPU", "name", "memory (MiB)", "load", "temp", "power (W)", "processes"]
+    rows = table(headings if wide else headings[:-1], ("GPU",), folding=("name", "processes"))
     below = []
     for gpu in report["gpus"]:
         processes = plain(_processes(gpu))
-        table.add_row(
+        rows.add_row(
             *_cells(gpu, bar=10 if out.width >= 100 else 6), *([processes] if wide else [])
         )
         if processes and not wide:
             below.append(Text.assemble((f"GPU {gpu['index']}: ", "dim"), processes))
-    return Group(table, *below, *warnings)
+    return Group(rows, *below, *warnings)
 
 
 def gpu_lines(report: GpuReport) -> list[Text]:

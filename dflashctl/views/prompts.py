@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dflashctl.agent.common.errors import CheckFailed
-from dflashctl.views.console import err, plain, show
+from dflashctl.views.console import can_prompt, err, plain, show
 
 T = TypeVar("T")
 
@@ -29,3 +29,10 @@ def _read(prompt: str) -> str:
     except (EOFError, UnicodeDecodeError):
         err.print()
         raise CheckFailed("there was no answer, so nothing was changed", "run it again") from None
+
+
+def confirm_launch(reason: str) -> bool:
+    """Ask whether to stop what is running. Return False if there is no terminal."""
+    if can_prompt():
+        show(plain(reason, "yellow"), err)
+    return can_prompt() and agree("Stop it and launch?")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -64,3 +64,10 @@ def unused_path(folder: Path, stem: str, suffix: str = "") -> Path:
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def read_text(path: str | Path) -> str:
+    """Return the text of a file of /proc or /sys, or "" if it cannot be read."""
+    with suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""

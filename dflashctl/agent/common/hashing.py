@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -20,11 +21,8 @@ def release_id(files: Manifest) -> str:
 
 
 def hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hash_start(file, sys.maxsize).hexdigest()
 
 
 def hash_start(file: IO[bytes], size: int) -> hashlib._Hash:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
+from .messages import ReleaseChange
+
 
 class FileEntry(TypedDict):
     sha256: str
@@ -18,6 +20,11 @@ Manifest = dict[str, FileEntry]
 def changed_paths(old: Manifest, new: Manifest) -> list[str]:
     """Return the paths that `new` adds or changes."""
     return sorted(path for path, entry in new.items() if old.get(path) != entry)
+
+
+def compare(release: str, files: Manifest, previous: str | None, old: Manifest) -> ReleaseChange:
+    changed, removed = changed_paths(old, files), sorted(old.keys() - files.keys())
+    return {"release": release, "previous": previous, "changed": changed, "removed": removed}
 
 
 def parents(path: str) -> list[str]:

@@ -146,11 +146,16 @@ class ReleaseInfo(TypedDict):
     tags: list[str]  # the tags that ran it, or are queued to
 
 
-class RolledBack(TypedDict):
+class ReleaseChange(TypedDict):
+    """What a deploy or a rollback changes."""
+
     release: str
-    previous: str
+    previous: str | None
     changed: list[str]
     removed: list[str]
+
+
+class RolledBack(ReleaseChange):
     git: GitState | None
 
 

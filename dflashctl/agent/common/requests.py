@@ -11,29 +11,9 @@ from collections.abc import Callable
 from typing import Any, Generic, TypedDict, TypeVar, Union
 
 from . import host_facts as facts
+from . import messages
 from .manifest import Manifest
-from .messages import (
-    Bookmark,
-    ExecuteKind,
-    GitState,
-    Gpu,
-    GpuReport,
-    JobEnv,
-    LaunchResult,
-    Member,
-    Overview,
-    Policy,
-    ReleaseInfo,
-    RolledBack,
-    RunSpec,
-    RunStatus,
-    StacksReport,
-    StopResult,
-    TagCurves,
-    Terminal,
-    TerminalSize,
-    WatchResult,
-)
+from .messages import JobEnv, RunStatus, TerminalSize
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -77,11 +57,8 @@ class DeployRequest(TypedDict):
 
 
 class DeployPlan(TypedDict):
-    release: str
-    previous: str | None
+    change: messages.ReleaseChange
     files: int
-    changed: list[str]
-    removed: list[str]
     missing: list[str]  # one path for each content that the host lacks
     inbox: str | None  # where a pushed bundle is to be put
 
@@ -102,7 +79,7 @@ class CommitRequest(TypedDict):
 
     bundle: Bundle | None
     activate: bool
-    git: GitState | None
+    git: messages.GitState | None
     keep: Retention
     python: str | None  # the job's interpreter, which checks the syntax
     checked_by: list[int]  # the version of the laptop's Python, which has checked it
@@ -133,15 +110,26 @@ class NamedManifest(TypedDict):
 
 # The argument is a release whose files the CLI already knows.
 CURRENT_RELEASE: Request[str | None, CurrentRelease] = Request("current", "releases", verbatim=True)
-RELEASES: Request[int, list[ReleaseInfo]] = Request("releases", "releases", verbatim=True)
-ROLLBACK: Request[RollbackRequest, RolledBack] = Request("rollback", "releases", verbatim=True)
+RELEASES: Request[int, list[messages.ReleaseInfo]] = Request("releases", "releases", verbatim=True)
+ROLLBACK: Request[RollbackRequest, messages.RolledBack] = Request(
+    "rollback", "releases", verbatim=True
+)
 # The argument names a release or a tag. None means the current release.
 MANIFEST: Request[str | None, NamedManifest] = Request("manifest", "releases", verbatim=True)
 # The agent answers each hash with one BYTES event.
 CONTENTS: Request[list[str], None] = Request("contents", "releases")
 
 
-class LaunchRequest(JobEnv):
+class LaunchFlags(TypedDict):
+    now: bool
+    keep_cache: bool
+    fresh: bool
+    force: bool
+    wait: bool
+    after: bool
+
+
+class LaunchRequest(JobEnv, LaunchFlags):
     release: str
     tag: str
     session: str
@@ -152,15 +140,9 @@ class LaunchRequest(JobEnv):
     copy_to: str | None
     clear: list[str] | None
     stop_timeout: float
-    policy: Policy
-    now: bool
-    keep_cache: bool
-    fresh: bool
-    force: bool
+    policy: messages.Policy
     confirmed: list[str]  # the `question` of each NeedsConfirmation that the user agreed to
-    wait: bool
-    after: bool
-    member: Member | None
+    member: messages.Member | None
 
 
 class DefaultsQuery(TypedDict):
@@ -175,7 +157,7 @@ class LaunchDefaults(TypedDict):
 
 
 class PastRun(TypedDict):
-    spec: RunSpec
+    spec: messages.RunSpec
     number: int
     launch: str | None  # the id of its group's launch, if it was part of one
 
@@ -186,7 +168,7 @@ class LaunchStatus(TypedDict):
 
 
 CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
-LAUNCH: Request[LaunchRequest, LaunchResult] = Request("launch")
+LAUNCH: Request[LaunchRequest, messages.LaunchResult] = Request("launch")
 LAUNCH_DEFAULTS: Request[DefaultsQuery, LaunchDefaults | None] = Request("defaults", "launch")
 PAST_RUN: Request[str, PastRun] = Request("past_run", "launch", verbatim=True)
 LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")
@@ -224,12 +206,12 @@ class StacksQuery(TypedDict):
     saved: bool
 
 
-class StopRequest(TypedDict):
+class StopRequest(TypedDict, total=False):
     tag: str | None
     session: str | None
-    timeout: float
+    timeout: float  # the seconds between SIGTERM and SIGKILL
     queued: bool  # cancel queued launches, and stop no run
-    launch: str | None  # stop only this host's part in this group launch
+    launch: str  # stop only this host's part in this group launch
     check_only: bool
 
 
@@ -237,20 +219,20 @@ class StopRequest(TypedDict):
 STATUS: Request[str | None, RunStatus] = Request("status")
 DIAGNOSE: Request[str | None, RunStatus] = Request("diagnose")
 RUNS: Request[RunsQuery, list[RunStatus]] = Request("runs", "status")
-STACKS: Request[StacksQuery, StacksReport] = Request("stacks")
-STOP: Request[StopRequest, StopResult] = Request("stop")
-GPUS: Request[None, GpuReport] = Request("gpus")
-CURVES: Request[list[str], list[TagCurves]] = Request("curves", "top")
+STACKS: Request[StacksQuery, messages.StacksReport] = Request("stacks")
+STOP: Request[StopRequest, messages.StopResult] = Request("stop")
+GPUS: Request[None, messages.GpuReport] = Request("gpus")
+CURVES: Request[list[str], list[messages.TagCurves]] = Request("curves", "top")
 # With the argument True, the agent sends OVERVIEW_CHANGED every second and never returns.
-OVERVIEW: Request[bool, Overview] = Request("overview", "top")
-OVERVIEW_CHANGED: Event[Overview] = Event("overview")
+OVERVIEW: Request[bool, messages.Overview] = Request("overview", "top")
+OVERVIEW_CHANGED: Event[messages.Overview] = Event("overview")
 
 
 class Cursor(TypedDict):
     """Where `watch` resumes on a new connection: just after the last line that it printed."""
 
     run: str | None
-    bookmark: Bookmark
+    bookmark: messages.Bookmark
 
 
 class WatchRequest(TypedDict):
@@ -271,7 +253,7 @@ class LogLines(TypedDict):
     cursor: Cursor
 
 
-WATCH: Request[WatchRequest, WatchResult] = Request("watch")
+WATCH: Request[WatchRequest, messages.WatchResult] = Request("watch")
 LOG_LINES: Event[LogLines] = Event("lines")
 
 
@@ -313,10 +295,10 @@ FILE_ENDS: Event[str] = Event("ends")  # with its SHA-256
 
 
 class ExecuteRequest(JobEnv):
-    kind: ExecuteKind
+    kind: messages.ExecuteKind
     tag: str | None
     argv: list[str]
-    terminal: Terminal | None
+    terminal: messages.Terminal | None
     read_only: bool
 
 
@@ -339,7 +321,7 @@ MEMORY: Request[facts.Probe, facts.MemoryFacts] = Request("memory", "doctor")
 DRIVER: Request[facts.Probe, facts.Driver] = Request("driver", "doctor")
 DEVICES: Request[facts.Probe, dict[str, str | None]] = Request("devices", "doctor")
 LIBRARY: Request[facts.Probe, facts.Library | None] = Request("library", "doctor")
-NVIDIA_SMI: Request[facts.Probe, list[Gpu] | None] = Request("nvidia_smi", "doctor")
+NVIDIA_SMI: Request[facts.Probe, list[messages.Gpu] | None] = Request("nvidia_smi", "doctor")
 CUDA: Request[facts.Probe, facts.Cuda] = Request("cuda", "doctor")
 TORCH: Request[facts.Probe, facts.Torch] = Request("torch", "doctor")
 EXTENSION_VERSION: Request[facts.Probe, str] = Request("extension_version", "doctor")

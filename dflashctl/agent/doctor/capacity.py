@@ -8,7 +8,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ..common.files import nearest_existing
+from ..common.files import nearest_existing, read_text
 from ..common.host_facts import Disk, MemoryFacts, SharedMemory
 from ..system.resources import free_bytes, memory_cgroup, read_memory
 
@@ -39,12 +39,9 @@ def read_memory_facts() -> MemoryFacts:
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # `max` is no limit
                 limits.append(int((folder / name).read_text()))
-    total = None
-    with suppress(OSError):
-        if found := re.search(r"MemTotal: +(\d+)", Path("/proc/meminfo").read_text()):
-            total = int(found[1]) * 1024
+    kilobytes = re.search(r"MemTotal: +(\d+)", read_text("/proc/meminfo"))
     return {
-        "total": total,
+        "total": int(kilobytes[1]) * 1024 if kilobytes else None,
         "limit": min(limits, default=None),
         "oom_kills": read_memory(cgroup).oom_kills,
     }

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import ProbeFailed
+from ..common.files import read_text
 from ..common.host_facts import Driver, Library
 from .subprocesses import run
 
@@ -21,12 +22,14 @@ _VERSION = r"\d{3,}\.\d+(?:\.\d+)?"
 
 def read_driver() -> Driver:
     """Describe the kernel module. In a container, that is the Proxmox host's module."""
-    version = re.search(rf"NVRM version:.*?\s({_VERSION})\s", _text("/proc/driver/nvidia/version"))
+    version = re.search(
+        rf"NVRM version:.*?\s({_VERSION})\s", read_text("/proc/driver/nvidia/version")
+    )
     gpus = [
         device
         for device in glob.glob("/sys/bus/pci/devices/*")
-        if _text(f"{device}/vendor").startswith(_NVIDIA)
-        and _text(f"{device}/class").startswith(_DISPLAY_CLASS)
+        if read_text(f"{device}/vendor").startswith(_NVIDIA)
+        and read_text(f"{device}/class").startswith(_DISPLAY_CLASS)
     ]
     return {
         "version": version[1] if version else None,
@@ -49,9 +52,3 @@ def find_library(env: dict[str, str], timeout: float) -> Library | None:
         version = re.search(rf"\.so\.({_VERSION})$", path)
         return {"path": path, "version": version[1] if version else None}
     return None
-
-
-def _text(path: str) -> str:
-    with suppress(OSError):
-        return Path(path).read_text(errors="replace")
-    return ""

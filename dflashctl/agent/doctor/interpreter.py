@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..common.errors import HostError, ProbeFailed
@@ -10,11 +12,16 @@ from .subprocesses import probe
 
 
 def describe(python: Path, env: dict[str, str], timeout: float) -> Interpreter:
-    try:
+    with interpreter_must_run(python):
         facts: Interpreter = probe(python, env, timeout, "interpreter", "pip", "torch", *EXTENSIONS)
-    except ProbeFailed as error:
-        raise HostError(
-            f"the job's interpreter {python} does not run: {error.message}",
-            "repair it, or set another `python` in hosts.yaml",
-        ) from None
     return {**facts, "path": str(python)}
+
+
+@contextmanager
+def interpreter_must_run(python: Path) -> Iterator[None]:
+    """Report a probe that fails inside as a fault of the job's interpreter."""
+    try:
+        yield
+    except ProbeFailed as error:
+        message = f"the job's interpreter {python} does not run: {error.message}"
+        raise HostError(message, "repair it, or set another `python` in hosts.yaml") from None

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import pkgutil
-import select
 import signal
-import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -15,47 +12,28 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import ProbeFailed
-from ..common.text import clean_bytes, duration
+from ..common.text import duration
+from ..system.child import Child
 
 _ANSWER = "dflashctl-answer "
-_KEPT = 1 << 20
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def run(argv: list[str], env: dict[str, str], timeout: float, stdin: bytes = b"") -> str:
-    """Return the program's output, or raise ProbeFailed. `stdin` has to fit in a pipe."""
+def run(argv: list[str], env: dict[str, str] | None, timeout: float, stdin: bytes = b"") -> str:
+    """Return the program's output, or raise ProbeFailed with the cause of its failure."""
     try:
-        child = subprocess.Popen(
-            argv,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=env,
-            start_new_session=True,
-        )
+        code, output = Child(argv, env, stdin).finish(time.monotonic() + timeout)
     except OSError as error:
         raise ProbeFailed(str(error.strerror)) from None
-    assert child.stdin
-    assert child.stdout
-    with suppress(OSError), child.stdin:
-        child.stdin.write(stdin)
-    deadline, data = time.monotonic() + timeout, b""
-    with child.stdout:
-        while time.monotonic() < deadline:
-            ended = child.poll() is not None
-            ready = select.select([child.stdout], [], [], 0 if ended else 0.05)[0]
-            if ready and (chunk := child.stdout.read(1 << 16)):
-                data = (data + chunk)[-_KEPT:]
-            elif ended:
-                if child.returncode:
-                    raise ProbeFailed(_cause(child.returncode, clean_bytes(data)))
-                return clean_bytes(data)
-            elif ready:
-                time.sleep(0.005)
-    with suppress(OSError):
-        os.killpg(child.pid, signal.SIGKILL)
-    raise ProbeFailed(f"no answer in {duration(timeout)}", hung=True)
+    if code is None:
+        raise ProbeFailed(f"no answer in {duration(timeout)}", hung=True)
+    if code < 0:
+        raise ProbeFailed(f"it crashed ({signal.strsignal(-code)})")
+    if code:
+        lines = [line.strip() for line in output.splitlines() if line.strip()]
+        relevant = [line for line in lines if "error" in line.lower()] or lines
+        raise ProbeFailed(relevant[-1] if relevant else f"exit code {code}")
+    return output
 
 
 def probe(python: Path, env: dict[str, str], timeout: float, *arguments: str) -> Any:
@@ -71,11 +49,3 @@ def probe(python: Path, env: dict[str, str], timeout: float, *arguments: str) ->
         if line.startswith(_ANSWER):
             return json.loads(line[len(_ANSWER) :])
     raise ProbeFailed("it ended with no answer")
-
-
-def _cause(code: int, output: str) -> str:
-    if code < 0:
-        return f"it crashed ({signal.strsignal(-code)})"
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
-    relevant = [line for line in lines if "error" in line.lower()] or lines
-    return relevant[-1] if relevant else f"exit code {code}"

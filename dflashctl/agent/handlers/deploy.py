@@ -12,7 +12,7 @@ from pathlib import Path
 from ..common import requests
 from ..common.errors import CheckFailed, HostError
 from ..common.hashing import release_id
-from ..common.manifest import Manifest, changed_paths, parents
+from ..common.manifest import Manifest, compare, parents
 from ..common.protocol import Channel
 from ..common.requests import Bundle, CommitRequest, DeployPlan, DeployRequest, Retention
 from ..common.text import count, some
@@ -89,14 +89,15 @@ class _Deploy:
         context, releases = self._context, self._releases
         with locked(context.workspace.releases, lambda: context.notice("waiting for a deploy")):
             current = releases.current()
-            if (current and current.release) != self.plan["previous"]:
+            if (current and current.release) != self.plan["change"]["previous"]:
                 # Another deploy has changed the current release, so plan again on top of it.
                 self.plan, self._files = _plan(releases, self._request)
             if lost := releases.missing({p: self._files[p] for p in self.plan["missing"]}):
                 raise HostError(f"the host has lost {some(lost)}", "deploy again")
-            releases.save(self.plan["release"], self._files, request["git"])
-            releases.activate(self.plan["release"])
-            releases.hold(self.plan["release"], context)
+            release = self.plan["change"]["release"]
+            releases.save(release, self._files, request["git"])
+            releases.activate(release)
+            releases.hold(release, context)
             self._prune(request["keep"])
         self.close()
         if request["python"]:
@@ -112,7 +113,7 @@ class _Deploy:
                     self._context.notice(f"pruned {count(len(pruned), 'old release')}")
 
     def _warn_of_syntax(self, python: str, request: CommitRequest) -> None:
-        changed = set(self.plan["changed"]) - set(request["unchecked"])
+        changed = set(self.plan["change"]["changed"]) - set(request["unchecked"])
         if sources := {path: self._files[path] for path in changed if path.endswith(".py")}:
             from ..launch.import_check import warn_of_syntax
 
@@ -145,15 +146,8 @@ def _plan(releases: Releases, request: DeployRequest) -> tuple[DeployPlan, Manif
     current, sent = releases.current(), request["files"]
     old = releases.manifest(current.release) if current else {}
     files = _lay_over(old, sent, releases) if request["overlay"] else sent
-    plan: DeployPlan = {
-        "release": release_id(files),
-        "previous": current.release if current else None,
-        "files": len(files),
-        "changed": changed_paths(old, files),
-        "removed": sorted(old.keys() - files.keys()),
-        "missing": releases.missing(sent),
-        "inbox": None,
-    }
+    change = compare(release_id(files), files, current.release if current else None, old)
+    plan = DeployPlan(change=change, files=len(files), missing=releases.missing(sent), inbox=None)
     return plan, files
 
 

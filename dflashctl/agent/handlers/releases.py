@@ -6,7 +6,7 @@ import time
 
 from ..common import requests
 from ..common.errors import NotFound, UsageError
-from ..common.manifest import changed_paths
+from ..common.manifest import compare
 from ..common.messages import ReleaseInfo, RolledBack
 from ..common.requests import CurrentRelease, NamedManifest, RollbackRequest
 from ..common.text import some
@@ -67,13 +67,7 @@ def rollback(context: Context, request: RollbackRequest) -> RolledBack:
         if not request["dry_run"]:
             stored.activate(release, rolling_back=True)
         record = stored.record(release)
-    return {
-        "release": release,
-        "previous": previous,
-        "changed": changed_paths(old, files),
-        "removed": sorted(old.keys() - files.keys()),
-        "git": record["git"] if record else None,
-    }
+    return {**compare(release, files, previous, old), "git": record["git"] if record else None}
 
 
 @handles(requests.MANIFEST)

@@ -125,14 +125,9 @@ class _Environment:
         )
 
     def live_tags(self) -> list[str]:
-        runs = (process.environment() for process in all_processes())
-        return sorted(
-            {
-                env.get(TAG_VARIABLE, "")
-                for env in runs
-                if RUN_VARIABLE in env and env.get("PATH", "").startswith(f"{self.python.parent}:")
-            }
-        )
+        envs = [process.environment() for process in all_processes()]
+        using = [env for env in envs if env.get("PATH", "").startswith(f"{self.python.parent}:")]
+        return sorted({env.get(TAG_VARIABLE, "") for env in using if RUN_VARIABLE in env})
 
     def create(self) -> None:
         prefix = str(self.python.parent.parent)

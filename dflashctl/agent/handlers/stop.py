@@ -21,9 +21,9 @@ from ..supervisor.stopping import STOP_SIGNAL, stop_run
 
 @handles(requests.STOP)
 def stop(context: Context, request: StopRequest) -> StopResult:
-    workspace, tag, session = context.workspace, request["tag"], request["session"]
+    workspace, tag, session = context.workspace, request.get("tag"), request.get("session")
     _check_names(context, tag, session)
-    if launch := request["launch"]:
+    if launch := request.get("launch"):
         by_group_launch(workspace, launch)
 
     def named(one: Launch) -> bool:
@@ -32,12 +32,12 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
 
     def live() -> list[Run]:
-        return [] if request["queued"] else list(filter(named, live_runs(workspace)))
+        return [] if request.get("queued") else list(filter(named, live_runs(workspace)))
 
     waiting = list(filter(named, waiting_launches(workspace)))
-    if not (tag or session or request["queued"]):
+    if not (tag or session or request.get("queued")):
         _require_one([*live(), *waiting])
-    if request["check_only"]:
+    if request.get("check_only"):
         return {"status": None, "stopped": False, "cancelled": []}
     # Cancel the queue first, or its next launch would replace the run that is being stopped.
     _cancel(context, waiting)

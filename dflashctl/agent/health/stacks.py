@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..common.files import read_text
 from ..common.messages import Frame, Place, ProcessStacks, StacksReport, ThreadStack
 from ..store.runs import Run
 from ..system.environment import find_program
@@ -85,13 +86,10 @@ class _Hook:
 
     def dump(self) -> bool:
         """Have faulthandler write the stacks, if it still handles the signal."""
-        with suppress(OSError):
-            status = Path(f"/proc/{self.process.pid}/status").read_text(errors="replace")
-            caught = re.search(r"^SigCgt:\s*(\w+)", status, re.MULTILINE)
-            if caught and int(caught[1], 16) >> (DUMP_SIGNAL - 1) & 1:
-                self.process.signal(DUMP_SIGNAL)
-                return True
-        return False
+        caught = re.search(r"(?m)^SigCgt:\s*(\w+)", read_text(f"/proc/{self.process.pid}/status"))
+        if handled := bool(caught and int(caught[1], 16) >> (DUMP_SIGNAL - 1) & 1):
+            self.process.signal(DUMP_SIGNAL)
+        return handled
 
     def answer(self) -> ProcessStacks | None:
         with suppress(OSError, ValueError, SyntaxError), self._report.open("rb") as file:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import math
 import os
 import re
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from ..common.errors import CheckFailed, HostError, MissingPackage, UsageError
+from ..common.errors import CheckFailed, MissingPackage, ProbeFailed, UsageError
 from ..common.manifest import Manifest, parents
 from ..common.messages import Policy
 from ..common.requests import LaunchRequest
 from ..common.text import some
+from ..doctor.interpreter import interpreter_must_run
+from ..doctor.subprocesses import run
 from ..logs.patterns import compile_pattern
 from ..store.context import Context
 from ..store.releases import Releases
@@ -60,7 +61,8 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         copy_to=host_path(to, place).resolve() if (to := request["copy_to"]) else None,
         caches=find_caches(listed, env, folder, links.values()),
     )
-    _check_runs([str(python), "-I", "-S", "-c", ""], f"the job's interpreter {python} does not run")
+    with interpreter_must_run(python):
+        run([str(python), "-I", "-S", "-c", ""], None, _TIMEOUT)
     _check_policy(plan.argv[0], request["policy"])
     _check_links(plan)
     _check_gpus(context, request["gpus"])
@@ -95,9 +97,10 @@ def _bash_command(context: Context, request: LaunchRequest) -> list[str]:
 
 def _check_syntax(bash: str, command: str, setting: str) -> None:
     try:
-        _check_runs([bash, "-n", "-c", command], f"bash cannot read `{setting}`")
-    except HostError as error:
-        raise UsageError(error.message, f"correct `{setting}` in hosts.yaml") from None
+        run([bash, "-n", "-c", command], None, _TIMEOUT)
+    except ProbeFailed as error:
+        message = f"bash cannot read `{setting}`: {error.message}"
+        raise UsageError(message, f"correct `{setting}` in hosts.yaml") from None
 
 
 def _check_policy(bash: str, policy: Policy) -> None:
@@ -113,17 +116,6 @@ def _takes_arguments_at_its_end(command: str) -> bool:
     last_line = unquoted.rpartition("\n")[2]
     last_part = re.split(r"&&|\|\||[;&]", last_line)[-1]
     return bool(last_part.strip()) and "|" not in last_part and not re.search(r"(^|\s)#", last_line)
-
-
-def _check_runs(argv: list[str], problem: str) -> None:
-    try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT)
-        if done.returncode == 0:
-            return
-        detail = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
-    except (OSError, subprocess.TimeoutExpired) as error:
-        detail = str(error)
-    raise HostError(f"{problem}: {detail}", "repair it, or set another `python` in hosts.yaml")
 
 
 def _check_links(plan: Plan) -> None:
@@ -169,14 +161,14 @@ def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: 
             "`copy_to` deletes nothing: move it away on the host",
         )
     wanted = {folder / path: entry for path, entry in files.items()}
-    for run in other_runs:
-        if theirs := run.record["copy_to"]:
-            used = Releases(run.workspace).manifest(run.record["release"])
+    for live in other_runs:
+        if theirs := live.record["copy_to"]:
+            used = Releases(live.workspace).manifest(live.record["release"])
             differing = [p for p, e in used.items() if wanted.get(Path(theirs, p), e) != e]
             if differing:
                 raise CheckFailed(
-                    f"the live run {run.tag} uses other versions of {some(differing)} in {theirs}",
-                    f"stop it first (dflashctl stop --tag {run.tag}), or use another `copy_to`",
+                    f"the live run {live.tag} uses other versions of {some(differing)} in {theirs}",
+                    f"stop it first (dflashctl stop --tag {live.tag}), or use another `copy_to`",
                 )
 
 

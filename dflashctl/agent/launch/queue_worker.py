@@ -15,7 +15,7 @@ from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.text import redact
 from ..store.context import Context
-from ..store.queue import Ending, QueuedLaunch, waiting_launches
+from ..store.queue import Ending, QueuedLaunch, QueueRecord, waiting_launches
 from ..store.runs import Launch, new_run_id, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
@@ -52,7 +52,7 @@ def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str
         one.belongs(None, group) for one in ahead
     ):
         raise CheckFailed(
-            f"the session {takeover.request['session']} has work running or queued that is not {group}'s",
+            f"the session {takeover.request['session']} has work that is not {group}'s",
             "a group queues only behind its own runs: wait for that work, or use --session",
         )
 
@@ -70,16 +70,14 @@ def enqueue(
     session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
     context.pause(0)
     with in_tmux(tmux, session, archive, "wait", run_id) as (waiter, channel):
-        entry = QueuedLaunch(
-            workspace,
-            {
-                **run_spec(run_id, request),
-                "queued": time.time(),
-                "waiter": waiter.identity(),
-                "waits_for": waits_for.text,
-                "ending": None,
-            },
-        )
+        record: QueueRecord = {
+            **run_spec(run_id, request),
+            "queued": time.time(),
+            "waiter": waiter.identity(),
+            "waits_for": waits_for.text,
+            "ending": None,
+        }
+        entry = QueuedLaunch(workspace, record)
         entry.save()
         channel.send({"request": request, "place": context.place, "env": dict(os.environ)})
         channel.receive()

@@ -128,7 +128,7 @@ IN_THE_LOG = (
     ),
     Failure(
         "rank-hung",
-        "A rank of the bundled trainer ended itself, after too long without reaching the other ranks.",
+        "A rank of the bundled trainer ended itself after waiting too long for the others.",
         "the stacks above this line show where it waited; if the pause is normal, raise "
         "`rank_timeout` or `start_timeout`",
         ("error: this rank hung: ",),

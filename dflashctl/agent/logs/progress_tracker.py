@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass, field
+from typing import cast
 
 from ..common.messages import Progress
 from .progress import Reading
@@ -21,14 +22,7 @@ _SECONDS_BETWEEN_BAD_LOSSES = 20.0
 
 
 def no_progress() -> Progress:
-    return {
-        "step": None,
-        "total_steps": None,
-        "loss": None,
-        "tokens_per_s": None,
-        "steps_per_s": None,
-        "eta_seconds": None,
-    }
+    return cast(Progress, dict.fromkeys(Progress.__annotations__))
 
 
 @dataclass

@@ -186,13 +186,7 @@ class Tracebacks:
 
     def _origin(self, thread: str | None, rank: int | None) -> Origin:
         self.serial += 1
-        return {
-            "serial": self.serial,
-            "thread": thread,
-            "rank": rank,
-            "overlaps": False,
-            "cut_in": False,
-        }
+        return Origin(serial=self.serial, thread=thread, rank=rank, overlaps=False, cut_in=False)
 
     def _within(self, body: str, rank: int | None) -> Placement:
         if body.startswith(_CHAINS):

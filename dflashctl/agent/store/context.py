@@ -7,15 +7,12 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from ..common.messages import Place
 from ..common.protocol import Channel
-from ..common.requests import NOTICE, Event, Request
+from ..common.requests import NOTICE, A, Event, R, Request
 from .workspace import Workspace
-
-A = TypeVar("A")
-R = TypeVar("R")
 
 HANDLERS: dict[str, Callable[[Context, Any], object]] = {}
 

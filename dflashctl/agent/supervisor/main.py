@@ -62,7 +62,6 @@ class _Signals:
         for number in (signal.SIGQUIT, signal.SIGTSTP):
             signal.signal(number, lambda *_: None)
 
-    @property
     def stopping(self) -> bool:
         return self.stopping_since is not None
 
@@ -70,7 +69,7 @@ class _Signals:
         # In a shutdown, the SIGHUP of the dying tmux may come before our own SIGTERM.
         if self.interrupted_by and number == signal.SIGTERM:
             self.interrupted_by = "SIGTERM"
-        if number != STOP_SIGNAL and not self.stopping:
+        if number != STOP_SIGNAL and not self.stopping():
             self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
         self.stopping_since = time.monotonic()
 
@@ -103,19 +102,19 @@ class Supervisor:
         self._reported, self._degraded_since = "running", None
         self._master_link = MasterLink(self._run.member if self._restarts.limit else None)
         attempt = Attempt(self._run, self._job)
-        if not self._signals.stopping:
+        if not self._signals.stopping():
             attempt.start()
         return attempt
 
     def _follow(self) -> None:
         """Monitor the attempt until its last process ends, including background jobs."""
         signals, attempt = self._signals, self._attempt
-        while attempt.reap() and (signals.stopping or not attempt.command_failed):
+        while attempt.reap() and (signals.stopping() or not attempt.command_failed):
             if signals.must_terminate or self._stop_was_abandoned():
                 self._terminate()
             self._monitor.look()
             self._master_link.keep()
-            if not signals.stopping and self._must_intervene():
+            if not signals.stopping() and self._must_intervene():
                 self._terminate()
                 attempt.reap()
                 break
@@ -211,9 +210,9 @@ class Supervisor:
         self._run.release_reserve()  # so that the wait can be recorded on a full disk
         gpus = self._run.record["gpus"]
         wait_for_gpu_memory(
-            place, lambda gpu: not gpus or gpu["index"] in gpus, self._say, self._stopping
+            place, lambda gpu: not gpus or gpu["index"] in gpus, self._say, self._signals.stopping
         )
-        while not self._stopping():
+        while not self._signals.stopping():
             if time.monotonic() >= due:
                 if not (lacking := obstacle(self._run, place, errors) or self._master_link.held()):
                     return True
@@ -228,11 +227,8 @@ class Supervisor:
 
     def _sleep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self._stopping():
+        while time.monotonic() < deadline and not self._signals.stopping():
             time.sleep(_POLL)
-
-    def _stopping(self) -> bool:
-        return self._signals.stopping
 
     def _terminate(self) -> None:
         self._signals.must_terminate = False
@@ -250,7 +246,7 @@ class Supervisor:
             "interrupted_by": self._signals.interrupted_by,
         }
         # After our signal, the exit code is only that of the bash around the job, so drop it.
-        if self._signals.stopping:
+        if self._signals.stopping():
             outcome["state"], outcome["exit_code"] = "stopped", None
         elif self._monitor.supervision["intervention"]:
             outcome["state"], outcome["exit_code"] = "failed", None

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from ..common.errors import HostError
 from ..common.messages import HELD_MIB, Gpu, Place
 from ..store.context import Context
-from ..store.runs import Run
+from ..store.runs import Outcome, Run
 from ..system.locks import shared
 from ..system.nvidia import device_number, open_devices, read_gpus
 from ..system.processes import Process, all_processes
@@ -35,15 +35,9 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
         if supervisor:
             _await_supervisor(supervisor, run, context)
     if not run.outcome():
+        outcome = Outcome(state="stopped", exit_code=None, ended=time.time(), interrupted_by=None)
         with suppress(OSError):  # a full disk must not keep a run from being stopped
-            run.save_outcome(
-                {
-                    "state": "stopped",
-                    "exit_code": None,
-                    "ended": time.time(),
-                    "interrupted_by": None,
-                }
-            )
+            run.save_outcome(outcome)
 
 
 def _await_supervisor(supervisor: Process, run: Run, context: Context) -> None:

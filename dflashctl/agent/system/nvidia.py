@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
-import select
-import subprocess
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import DriverError
 from ..common.messages import Gpu, GpuProcess, Place
+from .child import Child
 from .environment import find_program
 from .processes import Process
 
@@ -39,13 +36,13 @@ def read_gpus(place: Place) -> list[Gpu]:
     if not program:
         return []
     deadline = time.monotonic() + _TIMEOUT
-    gpus_query, apps_query = _Query(program, _GPUS), _Query(program, _APPS)
-    try:
-        code, output = gpus_query.answer(deadline)
-        apps_code, apps = apps_query.answer(deadline)
-    finally:
-        gpus_query.abandon()
-        apps_query.abandon()
+    queries = [Child([program, f, "--format=csv,noheader,nounits"]) for f in (_GPUS, _APPS)]
+    (code, output), (apps_code, apps) = (query.finish(deadline) for query in queries)
+    if code is None or apps_code is None:
+        raise DriverError(
+            f"nvidia-smi gave no answer in {_TIMEOUT} s",
+            "the driver is stuck: look for `Xid` in `dmesg` on the machine with the GPUs",
+        )
     if code == _NO_DEVICE:
         return []
     if code != 0:
@@ -80,38 +77,6 @@ def device_number(gpu: Gpu) -> int:
         if gpu["uuid"] and gpu["uuid"] in text and (n := re.search(r"Minor:\s*(\d+)", text)):
             return int(n[1])
     return gpu["index"]
-
-
-class _Query:
-    """One call of nvidia-smi. It can hang past SIGKILL, so nothing here waits without a limit."""
-
-    def __init__(self, program: str, query: str) -> None:
-        self._process = subprocess.Popen(
-            [program, query, "--format=csv,noheader,nounits"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-
-    def answer(self, deadline: float) -> tuple[int, str]:
-        assert self._process.stdout
-        descriptor, output = self._process.stdout.fileno(), b""
-        with suppress(subprocess.TimeoutExpired):
-            while select.select([descriptor], [], [], max(0, deadline - time.monotonic()))[0]:
-                if not (chunk := os.read(descriptor, 1 << 16)):
-                    code = self._process.wait(max(0.1, deadline - time.monotonic()))
-                    return code, output.decode(errors="replace")
-                output += chunk
-        raise DriverError(
-            f"nvidia-smi gave no answer in {_TIMEOUT} s",
-            "the driver is stuck: look for `Xid` in `dmesg` on the machine with the GPUs",
-        )
-
-    def abandon(self) -> None:
-        assert self._process.stdout
-        self._process.kill()
-        self._process.stdout.close()
 
 
 def _rows(output: str, width: int) -> list[list[str]]:

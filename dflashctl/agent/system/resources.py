@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..common.files import read_text
+
 _CGROUPS = Path("/sys/fs/cgroup")
 # The share of the last ten seconds in which every process waited for memory.
 _STARVED_PERCENT = 10
@@ -29,7 +31,7 @@ class Memory(NamedTuple):
 
 def memory_cgroup(membership: str | None = None, root: Path = _CGROUPS) -> list[Path]:
     """Return the folders of this process's memory cgroup and its parents, on v1 or v2."""
-    lines = membership or _text(Path("/proc/self/cgroup"))
+    lines = membership or read_text(Path("/proc/self/cgroup"))
     old, new = re.search(r"^\d+:memory:/(.*)", lines, re.M), re.search(r"^0::/(.*)", lines, re.M)
     base, path = (root / "memory", old[1]) if old else (root, new[1] if new else "")
     return [
@@ -38,10 +40,10 @@ def memory_cgroup(membership: str | None = None, root: Path = _CGROUPS) -> list[
 
 
 def read_memory(cgroup: list[Path]) -> Memory:
-    events = [_text(f / "memory.events") or _text(f / "memory.oom_control") for f in cgroup]
+    events = [read_text(f / "memory.events") or read_text(f / "memory.oom_control") for f in cgroup]
     kills = [n for text in events for n in re.findall(r"^oom_kill (\d+)", text, re.MULTILINE)]
     highs = [n for text in events for n in re.findall(r"^high (\d+)", text, re.MULTILINE)]
-    pressure = next(filter(None, (_text(folder / "memory.pressure") for folder in cgroup)), "")
+    pressure = next(filter(None, (read_text(folder / "memory.pressure") for folder in cgroup)), "")
     waiting = re.search(r"^full avg10=(\d+\.\d+)", pressure, re.MULTILINE)
     return Memory(
         int(kills[0]) if kills else 0, sum(map(int, highs)), float(waiting[1]) if waiting else 0.0
@@ -68,12 +70,5 @@ def full_disks(folders: Iterable[Path], below: int = _FULL_BELOW) -> list[str]:
 
 
 def is_listening(port: int) -> bool:
-    tables = _text(Path("/proc/net/tcp")) + _text(Path("/proc/net/tcp6"))
+    tables = read_text(Path("/proc/net/tcp")) + read_text(Path("/proc/net/tcp6"))
     return bool(re.search(rf"^\s*\d+: \w+:{port:04X} \S+ {_LISTENING} ", tables, re.MULTILINE))
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -80,5 +80,5 @@ def _require_success(machine: Machine, answer: Answer, verb: str) -> None:
     if answer.code != 0:
         raise explain_access(answer.text, machine.name) or HostError(
             f"pct {verb} failed on {machine.name}: {answer.text or f'exit code {answer.code}'}",
-            f"check that this works: {machine.spell_outside('pct', 'list')}",
+            f"check that this works: {machine.as_typed_outside('pct', 'list')}",
         )

@@ -93,7 +93,7 @@ def _run_script(
         raise no_answer(timeout)
     raise machine.explain_route(code, errors) or HostError(
         f"the host's shell ended early: {errors.strip() or f'exit code {code}'}",
-        f"check that this works: {machine.typed('true')}",
+        f"check that this works: {machine.as_typed('true')}",
     )
 
 

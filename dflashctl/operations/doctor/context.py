@@ -2,16 +2,15 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.host_facts import Cuda, Driver, Interpreter, Probe, Torch
 from dflashctl.agent.common.messages import JobEnv
-from dflashctl.agent.common.requests import Request
+from dflashctl.agent.common.requests import R, Request
 from dflashctl.host.connection import Host
 from dflashctl.host.proxmox.node import Node
 
-R = TypeVar("R")
 CheckState = Literal["ok", "warning", "error", "skipped"]
 
 
@@ -41,16 +40,16 @@ class Checkup:
 
     def inside(self, *argv: str) -> str:
         """Return what to type on the laptop to run a command where the jobs run."""
-        return self.host.machine.spell(*argv)
+        return self.host.machine.as_typed(*argv)
 
     def outside(self, *argv: str) -> str:
         """Return what to type on the laptop to run a command as root outside the container."""
         sudo = ["sudo"] if self.node and not self.node.is_root else []
-        return self.host.machine.spell_outside(*sudo, *argv)
+        return self.host.machine.as_typed_outside(*sudo, *argv)
 
     def pct(self, verb: str, *rest: str) -> str | None:
         machine = self.host.machine
-        return machine.spell_outside(*machine.pct.words(verb, *rest)) if machine.pct else None
+        return machine.as_typed_outside(*machine.pct.words(verb, *rest)) if machine.pct else None
 
     def as_root(self, *argv: str) -> str:
         return self.inside(*argv) if self.host.machine.pct else self.outside(*argv)

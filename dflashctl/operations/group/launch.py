@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import HostError, NotFound
@@ -18,15 +17,15 @@ from dflashctl.operations.deploy import DeployOptions
 from dflashctl.operations.group.members import each, everywhere, results
 from dflashctl.operations.group.releases import deploy_group, require_one_release
 from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, GroupStatus, is_settled, survey
-from dflashctl.operations.launch import Hooks, LaunchOptions
-from dflashctl.operations.stop import StopOptions, stop
+from dflashctl.operations.launch import LaunchOptions
+from dflashctl.operations.stop import stop
 
 _UNTOUCHED = "nothing was stopped or started on any member"
 _POLL = 0.3
 
 
-def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) -> LaunchResult:
-    launches = _requests(hosts, options, hooks)
+def launch_group(hosts: Sequence[Host], options: LaunchOptions) -> LaunchResult:
+    launches = _requests(hosts, options)
     members = _rendezvous(hosts)
     for host, member in zip(hosts, members, strict=True):
         launches[host]["member"] = member
@@ -35,7 +34,7 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) ->
     def check(host: Host) -> None:
         def confirm(reason: str) -> bool:
             with asking:
-                return hooks.confirm(f"{host.config.name}: {reason}")
+                return options.confirm(f"{host.config.name}: {reason}")
 
         request = launches[host]
         single.confirmed(lambda: host.request(requests.CHECK_LAUNCH, request), request, confirm)
@@ -48,7 +47,7 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) ->
         pairs = zip(hosts, answers, strict=True)
         _stop([h for h, a in pairs if a.result or isinstance(a.error, ConnectionLost)], launch_id)
         results(answers, "the members that had started were stopped again")
-    status, failed = _await_start(hosts, launch_id, options.wait, hooks)
+    status, failed = _await_start(hosts, launch_id, options)
     if not failed:
         return {"status": status, "failed": False, "tail": []}
     states = {member["host"]: member.get("state") for member in status["members"]}
@@ -62,17 +61,15 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks) ->
     return {"status": status, "failed": True, "tail": tail}
 
 
-def _requests(
-    hosts: Sequence[Host], options: LaunchOptions, hooks: Hooks
-) -> dict[Host, LaunchRequest]:
+def _requests(hosts: Sequence[Host], options: LaunchOptions) -> dict[Host, LaunchRequest]:
     """Build each member's request. The first member decides the tag and the release."""
-    launches = {host: single.launch_request(host, replace(options, wait=False)) for host in hosts}
+    launches = {host: single.launch_request(host, options) | {"wait": False} for host in hosts}
     if options.from_run is not None:
         _repeat(launches, options, options.from_run)
         return launches
     first = launches[hosts[0]]
     if options.deploy:
-        hooks.on_deploy(deployed := deploy_group(hosts, DeployOptions()))
+        options.on_deploy(deployed := deploy_group(hosts, DeployOptions()))
         first["release"] = deployed["release"]
     else:
         current = everywhere(hosts, lambda h: h.request(requests.CURRENT_RELEASE, None), _UNTOUCHED)
@@ -161,25 +158,25 @@ def _status(hosts: Sequence[Host], launch_id: str) -> tuple[GroupStatus, bool]:
 
 
 def _await_start(
-    hosts: Sequence[Host], launch_id: str, wait: bool, hooks: Hooks
+    hosts: Sequence[Host], launch_id: str, options: LaunchOptions
 ) -> tuple[GroupStatus, bool]:
     """Return the group's status and whether it failed to start, once a failure's cause shows."""
     deadline = None
     while True:
         status, progressed = _status(hosts, launch_id)
-        hooks.on_status(status)
+        options.on_status(status)
         start = start_state(status, progressed)
         if start == "failed" or any("error" in member for member in status["members"]):
             deadline = deadline or time.monotonic() + ROOT_CAUSE_TIMEOUT
             if is_settled(status) or time.monotonic() > deadline:
                 return status, True
-        elif start == "started" or not wait:
+        elif start == "started" or not options.flags["wait"]:
             return status, False
         time.sleep(_POLL)
 
 
 def _stop(hosts: Sequence[Host], launch_id: str) -> None:
-    answers = each(hosts, lambda host: stop(host, StopOptions(launch=launch_id)))
+    answers = each(hosts, lambda host: stop(host, {"launch": launch_id}))
     for one, host in zip(answers, hosts, strict=True):
         if one.error:
             host.notice(f"it may be running, and could not be stopped: {one.error.message}")

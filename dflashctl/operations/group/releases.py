@@ -26,7 +26,7 @@ def deploy_group(hosts: Sequence[Host], options: DeployOptions) -> Deployed:
     plans = everywhere(hosts, lambda host: deployments[host].plan(dry_run=True), _UNCHANGED)
     require_one_release(
         hosts,
-        [plan["release"] for plan in plans],
+        [plan["change"]["release"] for plan in plans],
         "give the members the same `files` and `exclude`, and deploy the whole project",
     )
 

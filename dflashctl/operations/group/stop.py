@@ -5,21 +5,22 @@ from typing import Any
 
 from dflashctl.agent.common.errors import HostError, NotFound
 from dflashctl.agent.common.messages import StopResult
+from dflashctl.agent.common.requests import StopRequest
 from dflashctl.host.connection import Host
 from dflashctl.operations.group.members import Answer, each, results
 from dflashctl.operations.group.verdict import Verdicts
-from dflashctl.operations.stop import StopOptions, stop
+from dflashctl.operations.stop import stop
 
 
-def stop_group(hosts: Sequence[Host], options: StopOptions) -> StopResult:
+def stop_group(hosts: Sequence[Host], request: StopRequest, now: bool) -> StopResult:
     # Check first. This also connects, so that the members then stop at nearly the same time.
-    checked = each(hosts, lambda host: stop(host, options, check_only=True))
+    checked = each(hosts, lambda host: stop(host, request | {"check_only": True}))
     absent = {one.host: one for one in checked if isinstance(one.error, HostError | NotFound)}
     results([one for one in checked if one.host not in absent], "nothing was stopped on any member")
     verdicts = Verdicts(hosts)
 
     def stop_one(host: Host) -> StopResult:
-        result = stop(host, options)
+        result = stop(host, request, now)
         if result["status"]:
             verdicts.note(host.config.name, result["status"])
         return result
