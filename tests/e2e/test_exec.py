@@ -118,4 +118,4 @@ def test_attach_reaches_a_window_that_has_outlived_the_run(lab):
 def test_output_onto_a_full_disk_is_an_error_and_no_traceback(lab, command):
     lab.cli = ["sh", "-c", '"$@" >/dev/full', "sh", *lab.cli]
     said = lab.run(*command.split(), code=1).err
-    assert said.endswith("disk is full\n  make room\n")
+    assert said.endswith("disk is full\n  free some space, and try again\n")

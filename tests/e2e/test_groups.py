@@ -94,7 +94,7 @@ def test_with_a_member_down_deploy_changes_nothing_and_status_reports_the_other(
     )
     assert "on a: running" in lab.run("status", code=3).out
     lab.run("watch", code=3)
-    assert "the others were stopped" in lab.run("stop", code=3).err
+    assert "the other members were stopped" in lab.run("stop", code=3).err
     assert lab.status("-H", "a")["state"] == "stopped"
 
 

@@ -12,7 +12,7 @@ def test_nothing_to_stop_is_no_error_but_a_wrong_tag_is(lab):
     assert lab.run("stop", "--json").json["stopped"] is False
     assert "nothing was launched" in lab.run("status", code=2).err
     lab.launch()
-    assert "these have one: tl" in lab.run("stop", "--tag", "lt", code=2).err
+    assert "these tags have runs: tl" in lab.run("stop", "--tag", "lt", code=2).err
     assert "no run has used the session trian" in lab.run("stop", "--session", "trian", code=2).err
     assert lab.status()["state"] == "running"
 

@@ -45,7 +45,7 @@ class Terminal:
 
     def echoes(self):
         """False in raw mode."""
-        return bool(termios.tcgetattr(self._master)[3] & termios.SECONDARY)
+        return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
 
     def finish(self):
         wait_for(lambda: self.text and self._process.poll() is not None)

@@ -42,7 +42,7 @@ def interpreter(context: Context, ask: facts.Probe) -> facts.Interpreter | None:
 
 @handles(requests.WORKSPACE)
 def workspace(context: Context, _: facts.Probe) -> str:
-    require_writable(host_path(context.place["workspace"], context.place))
+    require_writable(host_path(context.place["workspace"], context.place), "workspace")
     return str(context.workspace.root)  # opening it refuses another project's workspace
 
 

@@ -69,7 +69,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     if plan.copy_to:
         _check_copy_to(context, plan.copy_to, plan.files, other_runs)
     for destination in filter(None, (plan.folder, plan.copy_to)):
-        require_writable(destination)
+        require_writable(destination, "copy_to" if destination == plan.copy_to else "workspace")
         require_space(destination, _bytes_to_write(destination, plan.files))
     if not request["keep_cache"]:
         protected = _protected_paths(context, plan)

@@ -36,10 +36,10 @@ def require_space(folder: Path, needed: int) -> None:
         )
 
 
-def require_writable(folder: Path) -> None:
+def require_writable(folder: Path, setting: str) -> None:
     existing = nearest_existing(folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise HostError(
             f"cannot write into {existing} on the host",
-            "make it a folder that this user can write, or name another in hosts.yaml",
+            f"make it a folder that this user can write, or set another `{setting}`",
         )

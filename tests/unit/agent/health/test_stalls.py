@@ -16,7 +16,7 @@ class Job:
         self.analyzer, self.stall_after, self.stalls = LogAnalyzer(), stall_after, []
         self.stall, self.flushing = None, False
         process = SimpleNamespace(
-            effort=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing
+            usage=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing
         )
         self.watch = StallWatch(lambda: [process], self.now)
 

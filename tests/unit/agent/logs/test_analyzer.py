@@ -4,7 +4,7 @@ import pytest
 
 from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.diagnosis import is_degraded
-from dflashctl.agent.supervisor.handoff import Job
+from tests.unit.agent.health.test_stalls import Job
 
 
 @pytest.mark.parametrize(

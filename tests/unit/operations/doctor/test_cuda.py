@@ -27,7 +27,7 @@ def visit():
     host = Host(HostConfig("lab", Path(), Settings(container=200)), print)
     return Checkup(
         host,
-        patience=1,
+        timeout=1,
         job={"python": "python3", "env": {}, "secrets": []},
         container={},
         python={"path": "/opt/venv/bin/python"},
