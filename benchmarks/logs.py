@@ -106,7 +106,7 @@ def cpu_seconds(process: Process) -> float:
 
 
 def diagnose(folder: Path) -> None:
-    signatures = [regex_of(wording) for failure in IN_THE_LOG for wording in failure.signatures]
+    signatures = [regex_of(text) for failure in IN_THE_LOG for text in failure.signatures]
     patterns = [*signatures, r"Traceback \(most recent call last\)", "Exception in thread"]
     (folder / "patterns").write_text("\n".join(patterns) + "\n")
     grep = ["grep", "-E", "-c", "-f", "patterns", "log"]

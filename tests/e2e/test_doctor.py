@@ -211,7 +211,7 @@ def test_disk_shared_memory_and_memory(lab):
 @in_container
 def test_a_card_with_no_kernel_module(lab):
     lab.set_gpus(gpus=[CARD])
-    Report(lab).finds("driver", "ok", "nvidia-smi lists cards")
+    Report(lab).finds("driver", "ok", "nvidia-smi lists GPUs")
     pass_through(lab, "nvidia0")
     Report(lab, code=3).finds("driver", "error", "/dev/nvidia* exists, but the kernel module")
     lab.put("/sys/bus/pci/devices/0000:01:00.0/vendor", "0x10de\n")
@@ -292,7 +292,7 @@ def test_the_drivers_library(lab, need):
 @pytest.mark.parametrize(
     ("scenario", "state", "message", "fix"),
     [
-        ({"gpus": [CARD, {**CARD, "index": 1}]}, "ok", "2 cards: NVIDIA H100", ""),
+        ({"gpus": [CARD, {**CARD, "index": 1}]}, "ok", "2 GPUs: NVIDIA H100", ""),
         ({}, "error", "finds no GPU", "fix `devices` first"),
         ({"gpus": [{**CARD, "memory.used": "[GPU is lost]"}]}, "error", "0: GPU is lost", "Xid"),
         ({"exit": 255, "says": "Driver/library version mismatch"}, "error", "mismatch", MODULE),

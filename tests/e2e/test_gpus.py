@@ -38,7 +38,7 @@ def test_an_idle_card_beside_a_busy_one_and_a_nearly_full_one(lab):
     assert f"warning: {idle}" in table
 
 
-def test_cards_that_all_idle_raise_no_warning(lab):
+def test_gpus_that_all_idle_raise_no_warning(lab):
     lab.set_gpus(gpus=[card(0, 70000, 0), card(1, 70000, 2)])
     assert lab.run("gpus", "--json").json["warnings"] == []
 

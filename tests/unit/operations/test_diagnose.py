@@ -51,7 +51,7 @@ def test_a_file_as_people_save_it(tmp_path, save):
         (bz2.compress(b"step=1", 1), "its type is bz2"),
         (lzma.compress(b"step=1"), "its type is xz"),
         (b"{\\rtf1 step=1}", "its type is rtf"),
-        (gzip.compress(b"step=1")[:-9], "cannot read"),
+        (gzip.compress(b"step=1", mtime=0)[:-9], "cannot read"),
     ],
 )
 def test_what_is_no_log_is_refused(tmp_path, content, said):

@@ -69,7 +69,7 @@ def test_a_cuinit_that_fails_for_a_cause_that_is_known(visit):
     ],
 )
 def test_a_cuda_build_of_torch(visit, facts, state, text):
-    assert judge_cuda(visit, CUDA).message == "cuInit finds 2 cards; CUDA 12.4"
+    assert judge_cuda(visit, CUDA).message == "cuInit finds 2 GPUs; CUDA 12.4"
     visit.torch = TORCH | facts
     verdict = cuda_build(visit)
     assert verdict.state == state
