@@ -24,7 +24,7 @@ class CheckFailed(DflashctlError):
 class NeedsConfirmation(CheckFailed):
     """A launch would stop something that the user may want. Send `question` back to confirm it."""
 
-    def __init__(self, question: str, message: str) -> None:
+    def __init__(self, message: str, question: str = "") -> None:
         super().__init__(message, "add --force to replace it, or run beside it with --session NAME")
         self.question = question
 
@@ -56,7 +56,7 @@ class MissingPackage(HostError):
 class DriverError(HostError):
     """nvidia-smi failed or hung. `output` is what it printed."""
 
-    def __init__(self, message: str, hint: str, output: str = "") -> None:
+    def __init__(self, message: str, hint: str = "", output: str = "") -> None:
         super().__init__(message, hint)
         self.output = output
 

@@ -78,7 +78,7 @@ class Takeover:
             return
         for question, message in self._questions(foreign):
             if question not in request["confirmed"]:
-                raise NeedsConfirmation(question, message)
+                raise NeedsConfirmation(message, question)
 
     def stop(self) -> None:
         context = self._context

@@ -45,7 +45,7 @@ def test_mypy_checks_both_ends():
 
 @pytest.mark.parametrize(
     "error",
-    [errors.MissingPackage("tmux"), errors.NeedsConfirmation("7-ab", "why"), errors.NotFound("x")],
+    [errors.MissingPackage("tmux"), errors.NeedsConfirmation("why", "7-ab"), errors.NotFound("x")],
 )
 def test_an_error_keeps_its_class_and_its_fields(error):
     copy = errors.decode_error(errors.encode_error(error))
