@@ -25,6 +25,7 @@ from trainer import attention, fx_patch
 from trainer.attention import Layout
 from trainer.batches import Shape, pack, some_batches
 from trainer.bench import random_documents, time_steps
+from trainer.cache import CACHES_RECURRENT_STATE, REWINDS_RECURRENT_STATE
 from trainer.devices import choose_devices
 from trainer.documents import Document
 from trainer.generation import generate
@@ -245,12 +246,26 @@ def bfloat16_follows_the_cpu(device: torch.device) -> str:
 def decoding_is_lossless(device: torch.device) -> str:
     plan = Plan([device], [device], torch.float32, _SMALL_BATCH, 1, Weighting())
     prompts = [list(range(1, length)) for length in (4, 11, 30)]
-    for family in ("qwen3", "qwen3_5_text"):
+
+    def compare(family: str, *, speculative: bool) -> None:
         model, drafter = _random_pair(_SMALL, 2, plan, family)
         batched = generate(model.to(device), prompts, [], 12)
-        if batched != [speculate(model, drafter, prompt, [], 12).tokens for prompt in prompts]:
-            raise CheckFailed(f"on {family}, padded greedy decoding and speculation differ")
-    return "padded batches and speculation agree, on a plain target and on a hybrid"
+        if batched != [generate(model, [prompt], [], 12)[0] for prompt in prompts]:
+            raise CheckFailed(f"on {family}, padding changes what greedy decoding writes")
+        if speculative and batched != [
+            speculate(model, drafter, prompt, [], 12).tokens for prompt in prompts
+        ]:
+            raise CheckFailed(f"on {family}, greedy decoding and speculation differ")
+
+    compare("qwen3", speculative=True)
+    agreed = "padded batches and speculation agree on a plain target"
+    library = f"transformers {transformers.__version__}"
+    if not CACHES_RECURRENT_STATE:
+        return f"{agreed}; no hybrid was checked, since {library} cannot cache its state"
+    compare("qwen3_5_text", speculative=REWINDS_RECURRENT_STATE)
+    if not REWINDS_RECURRENT_STATE:
+        return f"{agreed}; on a hybrid only padding was checked, since {library} cannot rewind it"
+    return f"{agreed} and on a hybrid"
 
 
 def two_ranks_follow_one_process(device: torch.device) -> str:

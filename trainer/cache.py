@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer
+
+# What the installed transformers can do with the state of a recurrent layer.
+CACHES_RECURRENT_STATE = hasattr(cache_utils, "LinearAttentionLayer")
+REWINDS_RECURRENT_STATE = hasattr(DynamicCache, "get_recurrent_states_to_keep")
 
 _SPARE_TOKENS = 64
 
@@ -35,7 +40,8 @@ class Cache:
     def allow_forgetting(self, tokens: int) -> None:
         """Keep what `forget` needs: recurrent layers and sliding windows overwrite their past."""
         if hasattr(self._cache, "activate_past_recording"):
-            self._cache.activate_past_recording(recurrent_states_to_keep=tokens)
+            options = {"recurrent_states_to_keep": tokens} if REWINDS_RECURRENT_STATE else {}
+            self._cache.activate_past_recording(**options)
 
     def forget(self, tokens: int) -> None:
         """Take back the last tokens. Call it after each `extend`, with 0 too, to free the past."""

@@ -80,6 +80,7 @@ def _answer(rows: Iterable[Row], total: int, target: Target, settings: Settings,
     done, requests_left = _skip_answered(to, requests)
     if done == total:
         return
+    target.require_generation()
     log.notice(f"prepare: the target answers {log.count(total - done, 'row')}")
     devices = choose_devices(settings.target_devices)
     at_once = settings.prepare_batch_size * len(devices) * _BATCHES_AT_ONCE

@@ -13,6 +13,7 @@ import transformers
 from safetensors import SafetensorError
 
 from trainer import log
+from trainer.cache import CACHES_RECURRENT_STATE, REWINDS_RECURRENT_STATE
 from trainer.chat import Chat
 from trainer.errors import InputError, install_command
 from trainer.files import digest
@@ -105,14 +106,18 @@ class Target:
                 f"  install with: {install_command(['--no-build-isolation', *missing])}"
             )
 
+    def require_generation(self) -> None:
+        self._require(CACHES_RECURRENT_STATE, "cache", "5.17")
+
     def require_rollback(self) -> None:
-        if is_hybrid(self.config) and not hasattr(
-            transformers.Cache, "get_recurrent_states_to_keep"
-        ):
+        self._require(REWINDS_RECURRENT_STATE, "take rejected drafts out of", "5.27")
+
+    def _require(self, supported: bool, action: str, version: str) -> None:
+        if is_hybrid(self.config) and not supported:
             raise InputError(
-                f"transformers {transformers.__version__} cannot take rejected drafts "
-                f"out of the recurrent state of {self.name}",
-                f"upgrade with: {install_command(['transformers>=5.27'])}",
+                f"transformers {transformers.__version__} cannot {action} "
+                f"the recurrent state of {self.name}",
+                f"upgrade with: {install_command([f'transformers>={version}'])}",
             )
 
     def _check_tokenizer(self) -> None:

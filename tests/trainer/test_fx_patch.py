@@ -3,11 +3,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from torch.fx import _symbolic_trace
 
 from tests.trainer.tiny import ROOT
 
 FLAG_IS_SHARED = hasattr(_symbolic_trace, "_is_fx_tracing_flag")
+# In torch 2.11 only torch.export does.
+A_COMPILE_RAISES_THE_FLAG = hasattr(torch.compiler, "_compile_session_context")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,6 @@ def test_compiled_code_runs_while_another_thread_traces(outcomes, name):
         "compiled_module_with_a_graph_break",
         "compile_beside_a_trace",
         "overlapping_traces",
-        "only_the_compiling_thread_is_compiling",
         "a_call_leaves_the_graphs_in_their_order",
         "guard_survives_the_end_of_another_trace",
         "patches_once_and_only_what_leaks",
@@ -49,6 +51,12 @@ def test_compiled_code_runs_while_another_thread_traces(outcomes, name):
 def test_holds_only_with_the_patch(outcomes, name):
     assert outcomes[name]["with"] == "ok"
     assert outcomes[name]["without"] != "ok"
+
+
+def test_only_the_compiling_thread_is_compiling(outcomes):
+    outcome = outcomes["only_the_compiling_thread_is_compiling"]
+    assert outcome["with"] == "ok"
+    assert (outcome["without"] != "ok") == A_COMPILE_RAISES_THE_FLAG
 
 
 @pytest.mark.parametrize(
