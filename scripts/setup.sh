@@ -40,6 +40,22 @@ need_venv() {
     fi
 }
 
+# find_python 3.N: prints the path of that Python, or nothing. PYTHON3N may name it.
+find_python() {
+    local name=PYTHON${1/./} prefix
+    if [[ -n ${!name:-} ]]; then
+        echo "${!name}"
+    elif prefix=$(pyenv prefix "$1" 2>/dev/null); then
+        echo "$prefix/bin/python$1"
+    elif "python$1" -c '' 2>/dev/null; then
+        command -v "python$1"
+    elif command -v micromamba >/dev/null; then
+        prefix=$PWD/.venv-python${1/./}
+        micromamba create -q -y -p "$prefix" -c conda-forge "python=$1" >&2
+        echo "$prefix/bin/python$1"
+    fi
+}
+
 # need_references: the paper's code and SpecForge, which the tests and a benchmark compare us with.
 # They pin versions of their own, so they come without their dependencies.
 need_references() {
