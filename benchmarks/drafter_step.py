@@ -21,12 +21,12 @@ from statistics import median
 import torch
 
 from benchmarks.specforge_peer import peer
-from trainer.batches import Batch, Shape, pack
-from trainer.documents import Document
+from trainer.data.packing import Batch, Shape, pack
+from trainer.data.tokenization import Document
+from trainer.lm_head import Vocabulary
 from trainer.loss import Weighting, accumulate
 from trainer.model import Drafter, DrafterConfig
-from trainer.seeds import generator
-from trainer.vocabulary import Vocabulary
+from trainer.utils.seeds import generator
 
 
 @dataclass(frozen=True)

@@ -23,23 +23,23 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from trainer import attention, fx_patch
 from trainer.attention import Layout
-from trainer.batches import Shape, pack, some_batches
-from trainer.bench import random_documents, time_steps
-from trainer.cache import CACHES_RECURRENT_STATE, REWINDS_RECURRENT_STATE
+from trainer.commands.bench import random_documents, time_steps
+from trainer.config.rank_env import Place
+from trainer.config.settings import Settings
+from trainer.data.packing import Shape, pack, some_batches
+from trainer.data.tokenization import Document
 from trainer.devices import choose_devices
-from trainer.documents import Document
-from trainer.generation import generate
+from trainer.distributed.collectives import Ranks, joined
+from trainer.distributed.sharded_optimizer import ShardedOptimizer
 from trainer.loss import Weighting
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer
-from trainer.pipeline import Pipeline
-from trainer.place import Place
-from trainer.plan import Plan
-from trainer.ranks import Ranks, joined
-from trainer.seeds import generator
-from trainer.settings import Settings
-from trainer.sharding import ShardedOptimizer
-from trainer.speculation import speculate
+from trainer.target.generation import generate
+from trainer.target.kv_cache import CACHES_RECURRENT_STATE, REWINDS_RECURRENT_STATE
+from trainer.target.speculative import speculate
+from trainer.training.pipeline import Pipeline
+from trainer.training.plan import Plan
+from trainer.utils.seeds import generator
 
 # Width, layers, heads, key-value heads, head size and vocabulary.
 _SMALL = 128, 4, 4, 2, 64, 512

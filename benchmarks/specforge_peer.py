@@ -6,9 +6,9 @@ from typing import Any
 import transformers
 from torch import nn
 
+from trainer.checkpoint.hf_format import served_config
+from trainer.lm_head import Vocabulary
 from trainer.model import Drafter
-from trainer.served import served_config
-from trainer.vocabulary import Vocabulary
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "flash_attn is not found")

@@ -2,8 +2,8 @@ import os
 import sys
 import traceback
 
-from trainer import log, signals
 from trainer.cli import main
+from trainer.utils import log, signals
 
 if __name__ == "__main__":
     signals.install()

@@ -8,15 +8,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from trainer import log, settings
-from trainer.data import Data, read_data
-from trainer.errors import InputError, TrainerError, missing_packages
-from trainer.place import Place
-from trainer.settings import FIELDS, Settings
-from trainer.signals import Stopped
+from trainer.config import settings
+from trainer.config.rank_env import Place
+from trainer.config.settings import FIELDS, Settings
+from trainer.data.dataset import Data, read_data
+from trainer.utils import log
+from trainer.utils.errors import InputError, TrainerError, missing_packages
+from trainer.utils.signals import Stopped
 
 if TYPE_CHECKING:
-    from trainer.ranks import Ranks
+    from trainer.distributed.collectives import Ranks
 
 # Module name -> what to ask pip for.
 _PACKAGES = {
@@ -53,7 +54,7 @@ def _data(chosen: Settings) -> Data:
 
 def _prepare(chosen: Settings) -> None:
     data = _data(chosen)
-    from trainer.prepare import prepare
+    from trainer.commands.prepare import prepare
 
     prepare(chosen, data)
 
@@ -64,7 +65,7 @@ def _train(chosen: Settings) -> None:
         return _train_on(chosen, None)
     log.name_rank(place.rank)
     log.quiet(place.local_rank > 0)
-    from trainer.ranks import joined
+    from trainer.distributed.collectives import joined
 
     # Ranks join first, so that one which cannot read its data ends the others at once.
     with joined(place, chosen) as ranks:
@@ -74,26 +75,26 @@ def _train(chosen: Settings) -> None:
 def _train_on(chosen: Settings, ranks: "Ranks | None") -> None:
     data, skip_bad = _data(chosen), chosen.skip_bad
     held_out = read_data(chosen.held_out_data, skip_bad=skip_bad) if chosen.held_out_data else None
-    from trainer.train import train
+    from trainer.commands.train import train
 
     train(chosen, data, held_out, ranks)
 
 
 def _export(chosen: Settings) -> None:
-    from trainer.export import export_checkpoint
+    from trainer.checkpoint.export import export_checkpoint
 
     export_checkpoint(chosen)
 
 
 def _eval(chosen: Settings) -> Report:
     data = _data(chosen)
-    from trainer.evaluate import evaluate
+    from trainer.commands.evaluate import evaluate
 
     return evaluate(chosen, data)
 
 
 def _bench(chosen: Settings) -> Report:
-    from trainer.bench import bench
+    from trainer.commands.bench import bench
 
     return bench(chosen)
 
@@ -190,7 +191,7 @@ def _require_packages() -> None:
 
 
 def _settings(command: Command, arguments: argparse.Namespace) -> Settings:
-    from trainer.recipe import read_recipe
+    from trainer.config.recipe import read_recipe
 
     recipe = getattr(arguments, "config", None)
     values = read_recipe(Path(recipe).expanduser()) if recipe else {}

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainer.errors import InputError
-from trainer.place import Place
-from trainer.settings import Settings
+from trainer.config.rank_env import Place
+from trainer.config.settings import Settings
+from trainer.utils.errors import InputError
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from trainer.attention import Layout, attention
-from trainer.batches import Batch
+from trainer.data.packing import Batch
 from trainer.devices import precision
+from trainer.lm_head import Vocabulary
 from trainer.model import Drafter
-from trainer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import pytest
 
 from tests.trainer import tiny
 from trainer.cli import main
-from trainer.data import read_data
-from trainer.errors import InputError
-from trainer.recipe import read_recipe
-from trainer.settings import FIELDS, Settings
+from trainer.config.recipe import read_recipe
+from trainer.config.settings import FIELDS, Settings
+from trainer.data.dataset import read_data
+from trainer.utils.errors import InputError
 
 
 def test_a_flag_overrides_the_recipe(job, tmp_path):

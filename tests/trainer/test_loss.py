@@ -6,10 +6,11 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.trainer import plain, tiny
-from trainer import attention, loss, vocabulary
+from tests.trainer import tiny
+from tests.trainer.helpers import plain_loss
+from trainer import attention, lm_head, loss
+from trainer.lm_head import Vocabulary
 from trainer.loss import Weighting
-from trainer.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -24,17 +25,17 @@ from trainer.vocabulary import Vocabulary
 )
 def test_loss_and_gradients_equal_the_plain_ones(tmp_path, monkeypatch, family, changes, tokens):
     # Neither divides the batch or a block.
-    monkeypatch.setitem(vocabulary._ROWS_AT_ONCE, "cpu", 50)
+    monkeypatch.setitem(lm_head._ROWS_AT_ONCE, "cpu", 50)
     monkeypatch.setattr(attention, "_STRIP", 36)
-    plain.check_loss(tiny.make_target(tmp_path, family, **changes), tokens)
+    plain_loss.check_loss(tiny.make_target(tmp_path, family, **changes), tokens)
 
 
 def test_bfloat16_is_close_and_keeps_fp32_gradients(llama):
     batch = tiny.batch_of(tiny.documents())
     target, precise = tiny.target_and_drafter(llama)
-    exact = plain.packed_sums(target, precise, batch)
+    exact = plain_loss.packed_sums(target, precise, batch)
     target, drafter = tiny.target_and_drafter(llama, torch.bfloat16)
-    rounded = plain.packed_sums(target, drafter, batch)
+    rounded = plain_loss.packed_sums(target, drafter, batch)
     assert rounded.loss != exact.loss
     assert rounded.loss == pytest.approx(exact.loss, rel=0.02)
     for ours, theirs in zip(drafter.parameters(), precise.parameters(), strict=True):
@@ -89,11 +90,11 @@ class Shapes(TorchDispatchMode):
 
 
 def test_logits_are_made_once_and_never_held_whole(llama, monkeypatch):
-    monkeypatch.setitem(vocabulary._ROWS_AT_ONCE, "cpu", 50)
+    monkeypatch.setitem(lm_head._ROWS_AT_ONCE, "cpu", 50)
     target, drafter = tiny.target_and_drafter(llama)
     assert target.model.config.vocab_size == 260
     with Shapes() as shapes:
-        plain.packed_sums(target, drafter, tiny.batch_of(tiny.documents(), anchors=30))
+        plain_loss.packed_sums(target, drafter, tiny.batch_of(tiny.documents(), anchors=30))
     wide = [(operator, shape) for operator, shape in shapes.seen if shape[-1:] == (260,)]
     assert max(shape.numel() for _, shape in wide) == 50 * 260
     # 30 blocks of 7 drafts, and none for the target.

@@ -7,13 +7,14 @@ import time
 import pytest
 import torch
 
-from tests.trainer import plain, tiny
-from tests.trainer.test_eval import prompts_for
+from tests.trainer import tiny
+from tests.trainer.commands.test_evaluate import prompts_for
+from tests.trainer.helpers import plain_loss
+from trainer.checkpoint.hf_format import load_drafter
+from trainer.lm_head import Vocabulary
 from trainer.loss import Weighting
-from trainer.served import load_drafter
-from trainer.speculation import Proposer, speculate
-from trainer.target import Target
-from trainer.vocabulary import Vocabulary
+from trainer.target.loading import Target
+from trainer.target.speculative import Proposer, speculate
 
 
 @pytest.fixture
@@ -78,7 +79,7 @@ def test_our_loss_and_gradients_are_specforges(specforge, tmp_path, family, tied
     """Ours packs the documents into one batch. SpecForge takes one at a time."""
     folder = tiny.make_target(tmp_path, family, tie_word_embeddings=tied)
     (target, drafter), documents = tiny.target_and_drafter(folder), tiny.documents()
-    sums = plain.packed_sums(target, drafter, tiny.batch_of(documents), Weighting(ours))
+    sums = plain_loss.packed_sums(target, drafter, tiny.batch_of(documents), Weighting(ours))
 
     vocabulary = Vocabulary.of(target.model)
     peer = specforge.peer(drafter, vocabulary, num_anchors=99, loss_decay_gamma=4, loss_type=theirs)
@@ -93,6 +94,6 @@ def test_our_loss_and_gradients_are_specforges(specforge, tmp_path, family, tied
     total.backward()
 
     assert sums.loss == pytest.approx(total.item(), rel=1e-5)
-    plain.assert_close_gradients(drafter, peer.draft_model)
+    plain_loss.assert_close_gradients(drafter, peer.draft_model)
     # With D-PACE, SpecForge divides by the count of sequences instead.
     assert ours == "dpace" or sums.weight == pytest.approx(float(weight))

@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from trainer.architecture import drafter_config
-from trainer.batches import Shape, pack
 from trainer.cli import main
-from trainer.documents import Document
+from trainer.config.settings import Settings
+from trainer.data.packing import Shape, pack
+from trainer.data.tokenization import Document
 from trainer.model import Drafter
-from trainer.settings import Settings
-from trainer.target import Target
+from trainer.target.drafter_config import drafter_config
+from trainer.target.loading import Target
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]

@@ -1,0 +1,65 @@
+import json
+import re
+import shlex
+import shutil
+
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from tests.trainer import tiny
+from trainer.checkpoint import storage
+from trainer.checkpoint.model_card import model_card
+
+
+def test_any_checkpoint_exports_without_the_target_or_the_optimizer(job, llama, tmp_path):
+    target = shutil.copytree(llama, tmp_path / "target")
+    assert job.run(target=target, checkpoint_every=3) == 0
+    shutil.rmtree(target)
+    earlier = job.output / "checkpoints/step-00000003"
+    (earlier / "optimizer.safetensors").unlink()
+    for source, step in ((earlier, 3), (job.output, 6)):
+        folder = tmp_path / "exports" / str(step)
+        assert tiny.command("export", checkpoint=source, output=folder) == 0
+        served = load_file(folder / "model.safetensors")
+        stored = load_file(job.output / f"checkpoints/step-{step:08d}/model.safetensors")
+        assert all(torch.equal(served[name], w.bfloat16()) for name, w in stored.items())
+        assert (folder / "config.json").read_text() == (
+            job.output / "drafter/config.json"
+        ).read_text()
+
+
+def test_export_replaces_nothing_and_names_a_wrong_source(job, llama, tmp_path, capsys):
+    assert job.run(steps=1) == 0
+    assert tiny.command("export", checkpoint=job.output, output=llama) == 2
+    assert "already holds config.json, model.safetensors" in capsys.readouterr().err
+    assert tiny.command("export", checkpoint=llama, output=tmp_path / "new") == 2
+    assert "holds no checkpoint" in capsys.readouterr().err
+
+
+def test_the_card_serves_the_drafter_whatever_its_path(job, llama, tmp_path):
+    output = tmp_path / "it's $(a) ```run"
+    assert job.run(output=output, held_out_rows=2) == 0
+    card, drafter = (output / "drafter/README.md").read_text(), str(output / "drafter")
+    vllm, sglang = map(shlex.split, re.findall(r"^````sh\n(.*)\n````$", card, re.MULTILINE))
+    assert vllm[:-1] == ["vllm", "serve", str(llama), "--speculative-config"]
+    assert json.loads(vllm[-1]) == {
+        "method": "dflash",
+        "model": drafter,
+        "num_speculative_tokens": 3,
+    }
+    assert dict(zip(sglang[3::2], sglang[4::2], strict=True)) == {
+        "--model-path": str(llama),
+        "--speculative-algorithm": "DFLASH",
+        "--speculative-draft-model-path": drafter,
+        "--speculative-num-draft-tokens": "4",
+    }
+    measured = tiny.read_jsonl(output / "metrics.jsonl")[-1]["acceptance_length"]
+    assert f"on held-out rows was {measured:.2f}" in card
+    assert "base_model" not in card
+
+    record = storage.latest(output).record
+    record.target["name"] = "Qwen/Qwen3-8B"
+    assert (
+        yaml.safe_load(model_card(record, output).split("---")[1])["base_model"] == "Qwen/Qwen3-8B"
+    )

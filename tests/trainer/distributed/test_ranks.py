@@ -1,0 +1,258 @@
+"""Several ranks train what one process trains."""
+
+import json
+import os
+import re
+import shutil
+import threading
+from dataclasses import replace
+from functools import partial
+from math import inf, nan
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.trainer import tiny
+from tests.trainer.helpers import forked_ranks
+from trainer.config.rank_env import Place
+from trainer.config.settings import Settings
+from trainer.data import packing
+from trainer.devices import on_own_cards
+from trainer.distributed import collectives
+from trainer.training import pipeline, timing
+from trainer.utils.errors import InputError
+from trainer.utils.files import exclusive
+
+
+def newest_state(output):
+    folder = max(output.glob("checkpoints/step-*"))
+    return load_file(folder / "model.safetensors") | load_file(folder / "optimizer.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("size", "changes"),
+    [
+        (2, {"batches_per_step": 6, "drafter_devices": "cpu,cpu", "target_devices": "cpu,cpu"}),
+        # Uneven shares, an idle drafter thread, and buckets that need padding.
+        (3, {"batches_per_step": 4, "drafter_devices": "cpu,cpu", "shard_optimizer": True}),
+    ],
+)
+def test_ranks_on_one_disk_train_what_one_process_does(job, tmp_path, size, changes):
+    rows = [*tiny.PAIRS, *({"prompt": text} for text in tiny.PROMPTS)]
+    job.settings |= changes | {"data": tiny.write_rows(tmp_path / "d.jsonl", rows)}
+    job.settings |= {"max_new_tokens": 8, "held_out_rows": 5, "held_out_every": 4}
+    job.settings |= {"checkpoint_every": 2, "keep_checkpoints": 2, "trackers": "tensorboard"}
+    first, *others = forked_ranks.train(job, [{}] * size, node_size=size)
+    alone = tmp_path / "alone"
+    assert job.run(output=alone) == 0
+
+    ours, theirs = (tiny.read_jsonl(folder / "metrics.jsonl") for folder in (job.output, alone))
+    for record, expected in zip(ours, theirs, strict=True):
+        assert record.keys() - expected.keys() == {"rank_wait_s"}
+        for name in (name for name in expected if not name.endswith("_s")):
+            assert record[name] == pytest.approx(expected[name], rel=1e-4), name
+    torch.testing.assert_close(newest_state(job.output), newest_state(alone), rtol=1e-3, atol=1e-5)
+    assert re.findall(r"^step=(\d)/6 loss=", first, re.MULTILINE) == list("123456")
+    assert others == [""] * (size - 1)
+    for name in (".", "checkpoints", "tokens", "drafter"):
+        assert sorted(os.listdir(job.output / name)) == sorted(os.listdir(alone / name))
+    assert len(os.listdir(job.output / "tensorboard")) == 1
+    assert (job.output / "responses.jsonl").read_text() == (alone / "responses.jsonl").read_text()
+
+
+def print_what_is_packed():
+    pack = packing.pack
+
+    def noted(documents, *rest):
+        if threading.current_thread().name == "data":
+            for document in documents:
+                os.write(1, f"packed {tiny.tokenizer().decode(document.ids)}\n".encode())
+        return pack(documents, *rest)
+
+    packing.pack = noted
+
+
+def test_ranks_share_out_the_rows_and_each_node_reports(job, tmp_path):
+    texts = [f"{n:04}" for n in range(24)]
+    data = tiny.write_rows(tmp_path / "t.jsonl", [{"text": text} for text in texts])
+    faults = dict.fromkeys(range(4), print_what_is_packed)
+    settings = {"data": data, "batch_tokens": 8, "batches_per_step": 4, "steps": 3}
+    logs = forked_ranks.train(
+        job, forked_ranks.disks(job, "aabb"), node_size=2, faults=faults, **settings
+    )
+    packed = [re.findall(r"packed (\d+)", log) for log in logs]
+    assert [len(own) for own in packed] == [6] * 4
+    assert sorted(text for own in packed for text in own) == texts
+    progress = [re.findall(r"step=.* tok/s", log) for log in logs]
+    assert (len(progress[0]), progress[1:]) == (3, [[], progress[0], []])
+    assert job.column("tokens", tmp_path / "b") == [32] * 3
+    assert "ranks: 4 on gloo, with 2 output folders; this is rank 2" in logs[2]
+    a, b = ((tmp_path / name / "drafter/model.safetensors").read_bytes() for name in "ab")
+    assert a == b
+
+
+def hold_the_backward_pass_until_a_sum_is_done():
+    """The last weight's gradient waits for the first layer's sum, so without overlap it hangs."""
+    start_sum, connect = collectives.Ranks.start_sum, pipeline.Pipeline.connect
+    summed = threading.Semaphore(0)
+
+    def counted(*args):
+        pending = start_sum(*args)
+        pending.future.add_done_callback(lambda _: summed.release())
+        return pending
+
+    def hold(_gradient):
+        # The final norm and both layers.
+        assert all(summed.acquire(timeout=20) for _ in range(3))
+
+    def connected(self, *args, **kwargs):
+        self._replicas[0].fc.weight.register_hook(hold)
+        connect(self, *args, **kwargs)
+
+    collectives.Ranks.start_sum, pipeline.Pipeline.connect = counted, connected
+
+
+def test_layers_are_summed_while_the_backward_pass_runs(job):
+    faults = {0: hold_the_backward_pass_until_a_sum_is_done}
+    forked_ranks.train(job, [{}, {}], faults=faults, batches_per_step=2, steps=1)
+    assert job.column("step") == [1]
+
+
+def print_the_collectives():
+    def noted(name, original, *args, **kwargs):
+        sizes = [x.numel() for x in args if isinstance(x, torch.Tensor)]
+        os.write(1, f"collective {threading.current_thread().name} {name} {sizes}\n".encode())
+        return original(*args, **kwargs)
+
+    for name in dir(torch.distributed):
+        original = getattr(torch.distributed, name)
+        if re.match("all_|reduce_scatter|broadcast|barrier", name) and callable(original):
+            setattr(torch.distributed, name, partial(noted, name, original))
+
+
+def test_collectives_come_from_one_thread_in_one_order(job):
+    layouts = [{"drafter_devices": "cpu,cpu,cpu"}, {"target_devices": "cpu,cpu"}]
+    settings = {"batches_per_step": 7, "held_out_rows": 2, "shard_optimizer": True, "steps": 2}
+    logs = forked_ranks.train(
+        job, layouts, faults=dict.fromkeys((0, 1), print_the_collectives), **settings
+    )
+    first, second = (re.findall(r"collective (\S+) (.*)", log) for log in logs)
+    assert first == second
+    assert {thread for thread, _ in first} == {"collectives_0"}
+    assert sum(call.startswith("reduce_scatter") for _, call in first) == 2 * 4
+
+
+def spoil_the_second_step(what):
+    accumulate, calls = pipeline.accumulate, []
+
+    def spoilt(drafter, vocabulary, batch, taps, weighting):
+        calls.append(1)
+        # The warm-up is the first call.
+        if len(calls) == 3 and what == "gradient":
+            hook = drafter.fc.weight.register_hook(lambda g: g.index_fill(0, torch.tensor(0), inf))
+            sums = accumulate(drafter, vocabulary, batch, taps, weighting)
+            hook.remove()
+            return sums
+        sums = accumulate(drafter, vocabulary, batch, taps, weighting)
+        return replace(sums, loss=nan) if len(calls) == 3 else sums
+
+    pipeline.accumulate = spoilt
+
+
+@pytest.mark.parametrize("what", ["loss", "gradient"])
+def test_a_step_that_one_rank_spoils_is_skipped_by_all(job, tmp_path, what):
+    faults = {1: partial(spoil_the_second_step, what)}
+    settings = {"batches_per_step": 2, "steps": 4, "shard_optimizer": True}
+    logs = forked_ranks.train(job, forked_ranks.disks(job, "ab"), faults=faults, **settings)
+    assert all("skipped step 2: " in log for log in logs)
+    assert job.column("skipped_steps", tmp_path / "a") == [0, 1, 1, 1]
+    assert job.weights(tmp_path / "a") == job.weights(tmp_path / "b")
+    assert all(x.isfinite().all() for x in newest_state(tmp_path / "a").values())
+
+
+def test_ranks_that_differ_are_refused_with_the_difference(job, tmp_path):
+    other = tiny.make_target(tmp_path / "other", seed=1)
+    edited = tiny.write_rows(tmp_path / "e.jsonl", [*tiny.PAIRS[1:], {"text": "new"}])
+    for changes, difference in [
+        ({"lr": 0.1}, r"lr: 0.003 on rank 0 and 1 other, 0.1 on rank 2\n"),
+        ({"data": edited}, r"data: 9 rows \(content \w+\) on rank 0 and 1 other, 9 rows "),
+        ({"target": other}, r"the target's weights: \w+ on rank 0 and 1 other, \w+ on rank 2\n"),
+    ]:
+        for rank, ending in enumerate(forked_ranks.run(job, [{}, {}, changes])):
+            assert ending.code == 2
+            assert f"[rank{rank}]: error: the ranks differ\n" in ending.log
+            assert re.search(difference, ending.log)
+    assert not (job.output / "checkpoints").exists()
+
+
+def test_disks_whose_responses_differ_are_refused_until_they_are_copied(job, tmp_path):
+    data = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": text} for text in tiny.PROMPTS])
+    job.settings |= {"data": data, "max_new_tokens": 8, "steps": 1}
+    assert job.run() == 0
+    answers = tiny.read_jsonl(job.output / "responses.jsonl")
+    answers[0]["messages"][-1]["content"] = "Another card's answer."
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/responses.jsonl").write_text("".join(json.dumps(a) + "\n" for a in answers))
+    for ending in forked_ranks.run(job, forked_ranks.disks(job, "ab")):
+        assert (ending.code, "the target answered differently" in ending.log) == (2, True)
+    shutil.copy(tmp_path / "a/responses.jsonl", tmp_path / "b")
+    shutil.rmtree(tmp_path / "b/tokens")
+    forked_ranks.train(job, forked_ranks.disks(job, "ab"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"batches_per_step": 1}, "batches_per_step is 1, too few for 2 ranks"),
+        ({"backend": "nccl"}, "rank 0 cannot use NCCL"),
+    ],
+)
+def test_settings_that_ranks_cannot_use_are_refused(job, changes, message):
+    for ending in forked_ranks.run(job, [{}, {}], **changes):
+        assert (ending.code, message in ending.log) == (2, True)
+
+
+def test_another_trainer_in_one_output_stops_all_ranks(job, tmp_path):
+    with exclusive(tmp_path / "b/.lock", tmp_path / "b"):
+        endings = forked_ranks.run(job, forked_ranks.disks(job, "ab"))
+    for ending in endings:
+        assert ending.code == 2
+        assert "another trainer is writing to the output of rank 1" in ending.log
+
+
+def test_a_nodes_cards_are_dealt_to_its_ranks(monkeypatch):
+    monkeypatch.setattr("trainer.devices._visible_cards", lambda: 8)
+    lists = Settings(target_devices=("cuda:0", "cpu"), drafter_devices=("cuda:1", "cuda:3"))
+    second = on_own_cards(lists, Place(3, 4, 1, 2))
+    assert second.target_devices == ("cuda:4", "cpu")
+    assert second.drafter_devices == ("cuda:5", "cuda:7")
+    assert on_own_cards(Settings(), Place(5, 8, 5, 8)).target_devices == ("cuda:5",)
+    with pytest.raises(InputError, match=r"a rank has no cuda:3: .* so each has 2"):
+        on_own_cards(lists, Place(0, 4, 0, 4))
+    with pytest.raises(InputError, match="9 ranks share 8 CUDA"):
+        on_own_cards(Settings(), Place(0, 9, 0, 9))
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"RANK": "0"}, "RANK and WORLD_SIZE are set, but MASTER_ADDR is not"),
+        ({"RANK": "2", "MASTER_ADDR": "127.0.0.1"}, "RANK=2 does not fit WORLD_SIZE=2"),
+    ],
+)
+def test_half_of_torchruns_variables_are_explained(job, monkeypatch, capsys, variables, message):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    for name, value in (variables | {"WORLD_SIZE": "2", "MASTER_PORT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    assert job.run() == 2
+    assert message in capsys.readouterr().err
+
+
+def test_waiting_for_ranks_is_not_blamed_on_the_drafters(capsys):
+    adviser = timing.Adviser()
+    for _ in range(20):
+        adviser.observe(timing.Times(1.0, 0.0, target_wait_s=0.9, drafter_wait_s=0.0), 0.5)
+    assert capsys.readouterr().err.startswith(
+        "advice: the network or a slower rank holds this one up 50% of the time"
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints, their copies across ranks, and the exported drafter."""

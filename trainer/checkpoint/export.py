@@ -1,0 +1,71 @@
+"""Writing the drafter as vLLM, SGLang and dflash load it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from trainer.checkpoint import storage
+from trainer.checkpoint.hf_format import config_from, served_config
+from trainer.checkpoint.metadata import Record
+from trainer.checkpoint.model_card import model_card
+from trainer.config.settings import Settings
+from trainer.model import Drafter
+from trainer.utils import log
+from trainer.utils.errors import InputError, writing
+from trainer.utils.files import replacing
+
+_FILES = ("config.json", "README.md", "model.safetensors")
+
+
+def export_checkpoint(settings: Settings) -> None:
+    """The `export` command. It needs neither the target nor the data."""
+    source, folder, needed = settings.checkpoint, settings.output, ["model.safetensors"]
+    if taken := [name for name in _FILES if (folder / name).exists()]:
+        raise InputError(f"{folder} already holds {', '.join(taken)}", "choose another --output")
+    if (source / "checkpoint.json").exists():
+        saved: storage.Checkpoint | None = storage.read(source, needed)
+    else:
+        saved = storage.latest(source.parent if source.name == "checkpoints" else source, needed)
+    if saved is None:
+        raise InputError(
+            f"{source} holds no checkpoint",
+            "--checkpoint takes a run's folder, or one such as RUN/checkpoints/step-00000500",
+        )
+    export(Drafter(config_from(saved.record.drafter), saved.weights()), saved.record, folder)
+    log.notice(f"the drafter of step {saved.record.step} is in {folder}")
+
+
+def export(drafter: Drafter, record: Record, folder: Path) -> None:
+    weights = _served_weights(drafter)
+    with writing(folder, "the same command writes it from the checkpoint", SafetensorError):
+        folder.mkdir(parents=True, exist_ok=True)
+        # The weights take their place last, since they mark the export as done.
+        with (
+            replacing(folder / "model.safetensors") as tensors,
+            replacing(folder / "config.json") as config,
+            replacing(folder / "README.md") as card,
+        ):
+            config.write_text(json.dumps(served_config(drafter.config), indent=2) + "\n")
+            card.write_text(model_card(record, folder), encoding="utf-8")
+            save_file(weights, tensors, metadata={"format": "pt", "step": str(record.step)})
+            # safetensors ignores the umask, and a server often runs as another user.
+            shutil.copymode(config, tensors)
+
+
+def is_exported(drafter: Drafter, folder: Path) -> bool:
+    """By content: a run that fell back and went on can reach the same step with other weights."""
+    try:
+        stored = load_file(folder / "model.safetensors")
+    except (OSError, SafetensorError):
+        return False
+    weights = _served_weights(drafter)
+    same = stored.keys() == weights.keys() and all(stored[n].equal(w) for n, w in weights.items())
+    return same and (folder / "config.json").exists()
+
+
+def _served_weights(drafter: Drafter) -> dict[str, torch.Tensor]:
+    return {name: w.to("cpu", torch.bfloat16) for name, w in drafter.state_dict().items()}

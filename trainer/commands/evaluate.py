@@ -1,0 +1,142 @@
+"""The `eval` command: decode each prompt with the drafter and without, and compare."""
+
+import time
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from trainer.checkpoint.hf_format import load_drafter
+from trainer.config.settings import Settings
+from trainer.data.dataset import Data
+from trainer.devices import choose_devices, choose_dtype, current
+from trainer.model import DrafterConfig
+from trainer.target.generation import generate
+from trainer.target.loading import Target
+from trainer.target.speculative import Decoded, speculate
+from trainer.utils import log
+from trainer.utils.errors import BadRow, InputError
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    acceptance_length: float
+    lossless: bool
+    speedup: float
+    prompts: int
+    tokens: int
+    tokens_per_s: float
+    plain_tokens_per_s: float
+    slot_acceptance: list[float]
+    """For slots 1 and up, the share of verifications that gained a token past it."""
+    differing: list[str]
+    """The rows whose output is not the target's own."""
+
+    def summary(self) -> str:
+        verdict = "yes" if self.lossless else f"no: {len(self.differing)} of {self.prompts} differ"
+        return (
+            f"acceptance length  {self.acceptance_length:.2f}, "
+            f"over {log.count(self.prompts, 'prompt')} and {log.count(self.tokens, 'token')}\n"
+            f"accepted by slot   {' '.join(f'{x:.2f}' for x in self.slot_acceptance)}\n"
+            f"lossless           {verdict}\n"
+            f"speedup            {self.speedup:.2f}, at {self.tokens_per_s:.1f} tokens a second "
+            f"against {self.plain_tokens_per_s:.1f}"
+        )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    where: str
+    decoded: Decoded
+    seconds: float
+    plain: list[int]
+    plain_seconds: float
+
+
+def evaluate(settings: Settings, data: Data) -> Evaluation:
+    device = choose_devices(settings.target_devices)[0]
+    drafter = load_drafter(settings.drafter)
+    target = Target(settings.target, choose_dtype(settings.dtype, [device]), settings.thinking)
+    _require_fit(drafter.config, target, settings)
+    target.require_rollback()
+    target.warn_of_slow_paths([device])
+    model, drafter = target.model.to(device), drafter.to(device, target.dtype)
+
+    def trial(where: str, prompt: list[int], limit: int) -> _Trial:
+        # Both end by reading tokens back, so a GPU has finished when the clock is read.
+        began = time.perf_counter()
+        decoded = speculate(model, drafter, prompt, target.stop_ids, limit)
+        middle = time.perf_counter()
+        (plain,) = generate(model, [prompt], target.stop_ids, limit)
+        return _Trial(where, decoded, middle - began, plain, time.perf_counter() - middle)
+
+    trials: list[_Trial] = []
+    pace = log.Pace()
+    with current(device):
+        for where, prompt in _prompts(data, target, skip_bad=settings.skip_bad):
+            limit = min(settings.max_new_tokens, target.context - len(prompt))
+            if not trials:
+                trial("warm-up", prompt, min(limit, 4))
+            trials.append(trial(where, prompt, limit))
+            pace.notice(f"eval: {len(trials)} of {data.count} prompts")
+    result = _summed(trials, drafter.config.block_size)
+    if result.differing:
+        rounding = target.dtype != torch.float32
+        hint = "; bfloat16 rounding alone does that, so check with --dtype float32" * rounding
+        log.notice(f"eval: the output for {result.differing[0]} is not the target's own{hint}")
+    return result
+
+
+def _require_fit(config: DrafterConfig, target: Target, settings: Settings) -> None:
+    sizes = {
+        "width": (config.hidden_size, target.config.hidden_size),
+        "vocabulary": (config.vocab_size, target.config.vocab_size),
+        "depth": (config.num_target_layers, target.config.num_hidden_layers),
+    }
+    if wrong := [f"{name} {a}, not {b}" for name, (a, b) in sizes.items() if a != b]:
+        raise InputError(
+            f"{settings.drafter} was not made for {target.name}: its target has {'; '.join(wrong)}",
+            "pass the --target that its README.md names",
+        )
+
+
+def _prompts(data: Data, target: Target, *, skip_bad: bool) -> list[tuple[str, list[int]]]:
+    prompts = []
+    for row in data:
+        try:
+            prompt = target.prompt_ids(row)
+        except BadRow as refusal:
+            if not skip_bad:
+                raise
+            log.notice(f"eval: left out {refusal.cause}")
+            continue
+        if 0 < len(prompt) < target.context:
+            prompts.append((row.where, prompt))
+        else:
+            log.notice(f"eval: left out {row.where}, which is empty or fills the target's context")
+    return prompts
+
+
+def _summed(trials: list[_Trial], block_size: int) -> Evaluation:
+    per_prompt = [trial.decoded.gains for trial in trials if trial.decoded.gains]
+    if not per_prompt:
+        raise InputError(
+            "nothing was drafted: no prompt got a response of two tokens or more",
+            "raise --max-new-tokens, or give other prompts",
+        )
+    gains = [gain for of_prompt in per_prompt for gain in of_prompt]
+    tokens = sum(len(trial.decoded.tokens) for trial in trials)
+    rate = tokens / sum(trial.seconds for trial in trials)
+    plain_rate = sum(len(t.plain) for t in trials) / sum(t.plain_seconds for t in trials)
+    differing = [trial.where for trial in trials if trial.decoded.tokens != trial.plain]
+    return Evaluation(
+        acceptance_length=fmean(map(fmean, per_prompt)),
+        lossless=not differing,
+        speedup=rate / plain_rate,
+        prompts=len(trials),
+        tokens=tokens,
+        tokens_per_s=rate,
+        plain_tokens_per_s=plain_rate,
+        slot_acceptance=[fmean(gain > slot for gain in gains) for slot in range(1, block_size)],
+        differing=differing,
+    )

@@ -1,0 +1,90 @@
+"""The `train` command: set a run up or resume it, take its steps, and export the drafter."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from trainer import fx_patch
+from trainer.checkpoint.export import export, is_exported
+from trainer.checkpoint.replication import Disks, claimed
+from trainer.config.settings import Settings
+from trainer.data.dataset import Data
+from trainer.data.packing import Batch, count_batches, some_batches
+from trainer.data.token_cache import TokenCache
+from trainer.devices import on_own_cards, sharing_cores
+from trainer.distributed.collectives import Ranks
+from trainer.optimizer import Schedule
+from trainer.target.loading import Target
+from trainer.training import trackers
+from trainer.training.loop import Loop
+from trainer.training.pipeline import Pipeline
+from trainer.training.plan import Plan
+from trainer.training.rank_checks import (
+    require_same_inputs,
+    require_same_target,
+    require_same_tokens,
+)
+from trainer.training.splits import Corpus
+from trainer.training.state import Run
+from trainer.utils import log
+
+
+def train(
+    settings: Settings, data: Data, held_out: Data | None = None, ranks: Ranks | None = None
+) -> None:
+    ranks = ranks or Ranks()
+    fx_patch.install()
+    trackers.require(settings.trackers if ranks.rank == 0 else ())
+    with claimed(settings.output, ranks) as disks:
+        run = _advance(on_own_cards(settings, ranks.place), data, held_out, disks)
+        if skipped := run.record.skipped_steps:
+            log.notice(f"this run skipped {log.count(skipped, 'step')} as not finite")
+        if disks.keeps and not is_exported(run.drafter, run.served):
+            export(run.drafter, run.record, run.served)
+        log.notice(f"the drafter is in {run.served}")
+
+
+def _advance(settings: Settings, data: Data, more_held_out: Data | None, disks: Disks) -> Run:
+    ranks = disks.ranks
+    plan = Plan.of(settings, ranks.place)
+    require_same_inputs(ranks, settings, plan, data, more_held_out)
+    if ranks.size > 1:
+        disks.announce(ranks.use(plan.drafter_devices[0], settings.backend))
+    target = Target(settings.target, plan.dtype, settings.thinking)
+    target.warn_of_slow_paths(plan.target_devices)
+    require_same_target(ranks, target)
+    run = Run(settings, plan, target, data, disks)
+    limit = min(plan.shape.tokens, target.context)
+    corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)
+    with disks.keepers_first("tokenizing"):
+        documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
+    answered = any(rows.unanswered for rows in (data, more_held_out) if rows)
+    require_same_tokens(ranks, documents, held_out, answered=answered)
+    per_pass = count_batches(documents.lengths(), plan.shape) / plan.batches_per_step
+    steps = settings.steps or math.ceil(settings.epochs * per_pass)
+    if run.record.step >= steps:
+        run.stay_finished()
+        log.notice(f"this run already finished, at step {run.record.step}; raise --steps for more")
+        return run
+
+    schedule = Schedule(steps, settings.lr, settings.warmup_ratio)
+    plan.announce(run.drafter)
+    log.notice(f"schedule: {log.count(steps, 'step')}, {steps / per_pass:.1f} passes over the data")
+    run.begin(schedule)
+    pipeline = Pipeline(target.model, run.drafter, plan)
+    # The pipeline holds what it needs of the target; the rest is dead weight in RAM.
+    del target, corpus
+    # Before the warm-up, because compiled code is guarded on the count of cores.
+    with sharing_cores(plan.devices):
+        pipeline.warm_up(next(_own_batches(documents, plan, run)))
+        if ranks.size > 1:
+            pipeline.connect(ranks, sharded=settings.shard_optimizer)
+        Loop(run, pipeline, schedule, held_out).advance(_own_batches(documents, plan, run))
+    return run
+
+
+def _own_batches(documents: TokenCache, plan: Plan, run: Run) -> Iterator[Batch]:
+    """All ranks deal one stream of batches, so their count changes nothing in a step."""
+    own = partial(plan.place.takes, per_step=plan.batches_per_step)
+    seed, cursor = run.settings.seed, run.record.cursor
+    return some_batches(documents, documents.lengths(), plan.shape, seed, cursor, own)

@@ -1,0 +1,1 @@
+"""Settings, from flags, recipes and torchrun's environment."""

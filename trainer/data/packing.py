@@ -1,0 +1,142 @@
+"""Packing documents into batches of one shape, and drawing their anchors.
+
+S is the token budget, A the count of anchors, B the block size.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from trainer.data.tokenization import Document, Documents
+from trainer.utils.seeds import generator
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Shape:
+    tokens: int
+    anchors: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor
+    """[S] Documents end to end, then padding."""
+    positions: Tensor
+    """[S] From 0 in each document, and again in the padding."""
+    anchors: Tensor
+    """[A] Indices into `ids`, rising, then 0 for each padding block."""
+    labels: Tensor
+    """[A, B] The token that each slot stands for; slot 0 is the anchor itself."""
+    scored: Tensor
+    """[A, B] Whether the slot counts in the loss."""
+    tokens: int
+    """The count of tokens that are not padding."""
+    cursor: int
+    """Documents drawn so far, this batch's included: all that a resume needs to know."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+
+    def to(self, device: torch.device) -> "Batch":
+        moved = {name: x.to(device) for name, x in self.tensors().items()}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
+
+def batches(documents: Documents, shape: Shape, seed: int, cursor: int) -> Iterator[Batch]:
+    """Endless batches, from the point at which `cursor` documents have been drawn."""
+    drawn = map(documents.__getitem__, _shuffled(len(documents), seed, cursor))
+    for group in _groups(drawn, _length, shape.tokens):
+        cursor += len(group)
+        yield pack(group, shape, generator(seed, "anchors", cursor), cursor)
+
+
+def some_batches(
+    documents: Documents,
+    lengths: Tensor,
+    shape: Shape,
+    seed: int,
+    cursor: int,
+    wanted: Callable[[int], bool],
+) -> Iterator[Batch]:
+    """Those of `batches` whose numbers are `wanted`. The others' documents are not read."""
+    order = _shuffled(len(documents), seed, cursor)
+    for number, group in enumerate(_groups(order, lengths.numpy().item, shape.tokens)):
+        cursor += len(group)
+        if wanted(number):
+            chosen = [documents[index] for index in group]
+            yield pack(chosen, shape, generator(seed, "anchors", cursor), cursor)
+
+
+def count_batches(lengths: Tensor, shape: Shape) -> int:
+    """About how many batches one pass over documents of these lengths fills."""
+    order = torch.randperm(len(lengths), generator=generator(0, "count"))
+    return sum(1 for _ in _groups(map(int, lengths[order].numpy()), int, shape.tokens))
+
+
+def every_anchor(documents: Documents, shape: Shape) -> Iterator[list[Batch]]:
+    """One pass in order. Each list shares its tokens, and anchors each position once."""
+    in_order = map(documents.__getitem__, range(len(documents)))
+    for group in _groups(in_order, _length, shape.tokens):
+        packed = _Packed(group, shape)
+        yield [packed.batch(part, 0) for part in torch.split(packed.qualified, shape.anchors)]
+
+
+def pack(documents: Sequence[Document], shape: Shape, draws: torch.Generator, cursor: int) -> Batch:
+    packed = _Packed(documents, shape)
+    drawn = torch.randperm(len(packed.qualified), generator=draws)[: shape.anchors]
+    # Neighbours in order share most of their context, which keeps the mask sparse.
+    return packed.batch(packed.qualified[drawn].sort().values, cursor)
+
+
+def _length(document: Document) -> int:
+    return len(document.ids)
+
+
+def _groups(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:
+    group: list[T] = []
+    used = 0
+    for item in items:
+        if used + length(item) > budget:
+            yield group
+            group, used = [], 0
+        group.append(item)
+        used += length(item)
+    yield group
+
+
+def _shuffled(count: int, seed: int, cursor: int) -> Iterator[int]:
+    first_epoch, skip = divmod(cursor, count)
+    for epoch in itertools.count(first_epoch):
+        order = torch.randperm(count, generator=generator(seed, "order", epoch))
+        yield from map(int, order[skip:].numpy())
+        skip = 0
+
+
+class _Packed:
+    def __init__(self, documents: Sequence[Document], shape: Shape) -> None:
+        lengths = [len(document.ids) for document in documents]
+        self._shape, self._tokens = shape, sum(lengths)
+        padding = torch.zeros(shape.tokens - self._tokens, dtype=torch.long)
+        self._ids = torch.cat([*(d.ids for d in documents), padding])
+        self._supervised = marks = torch.cat([*(d.supervised for d in documents), padding.bool()])
+        self._positions = torch.cat([torch.arange(n) for n in [*lengths, len(padding)]])
+        self.qualified = (marks[:-1] & marks[1:] & (self._positions[1:] > 0)).nonzero()[:, 0]
+
+    def batch(self, chosen: Tensor, cursor: int) -> Batch:
+        shape, positions = self._shape, self._positions
+        anchors = torch.zeros(shape.anchors, dtype=torch.long)
+        anchors[: len(chosen)] = chosen
+        slots = torch.arange(shape.block_size)
+        index = (anchors[:, None] + slots).clamp(max=shape.tokens - 1)
+        # Past the end of a document or of the batch, positions stop counting up.
+        in_document = positions[index] == positions[anchors, None] + slots
+        real = torch.arange(shape.anchors)[:, None] < len(chosen)
+        scored = self._supervised[index] & in_document & real & (slots > 0)
+        return Batch(self._ids, positions, anchors, self._ids[index], scored, self._tokens, cursor)

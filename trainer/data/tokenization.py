@@ -1,0 +1,142 @@
+"""Turning rows into token ids, each marked as supervised or not."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.data.chat import Chat, Passage
+from trainer.data.rows import Row
+from trainer.utils import log
+from trainer.utils.errors import BadRow
+
+# The tokenizer spreads a list of texts over the cores.
+_ROWS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Document:
+    ids: Tensor
+    """[T] int32."""
+    supervised: Tensor
+    """[T] bool."""
+
+
+class Documents(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Document: ...
+
+
+@dataclass
+class Tally:
+    """What became of the rows."""
+
+    kept: int = 0
+    tokens: int = 0
+    supervised: int = 0
+    cut: int = 0
+    first_cut: str = ""
+    dropped: int = 0
+    first_dropped: str = ""
+    bad: int = 0
+    first_bad: str = ""
+
+    def announce(self, label: str, limit: int) -> None:
+        if self.bad:
+            rows = log.count(self.bad, "bad row")
+            log.notice(f"{label}: dropped {rows}, first {self.first_bad}")
+        if self.cut:
+            rows = log.count(self.cut, "row")
+            log.notice(f"{label}: cut {rows} to {limit} tokens, first {self.first_cut}")
+        if self.dropped:
+            log.notice(
+                f"{label}: dropped {log.count(self.dropped, 'row')} with no two supervised tokens "
+                f"in a row within the first {limit}, first {self.first_dropped}"
+            )
+        rows = log.count(self.kept, "row")
+        log.notice(f"{label}: {rows}, {self.tokens} tokens, {self.supervised} supervised")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    words: Any
+    """The target's own tokenizer."""
+    chat: Chat
+    limit: int
+    """The most tokens in a document."""
+    mask_token_id: int
+    skip_bad: bool = False
+
+    def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
+        """Those that can hold an anchor, each cut to the limit."""
+        rendered, pace = self._rendered(rows, tally), log.Pace()
+        while part := list(itertools.islice(rendered, _ROWS_AT_ONCE)):
+            for (row, _), whole in zip(part, self._encode(part), strict=True):
+                with self._refusable(tally):
+                    yield from self._usable(row, whole, tally)
+            pace.notice(f"data: tokenized {tally.kept + tally.dropped + tally.bad} rows")
+
+    @contextmanager
+    def _refusable(self, tally: Tally) -> Iterator[None]:
+        try:
+            yield
+        except BadRow as refusal:
+            if not self.skip_bad:
+                raise
+            tally.bad += 1
+            tally.first_bad = tally.first_bad or refusal.cause
+
+    def _rendered(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, list[Passage]]]:
+        for row in rows:
+            with self._refusable(tally):
+                yield row, self.chat.passages(row)
+
+    def _encode(self, part: Sequence[tuple[Row, list[Passage]]]) -> Iterator[list[Document]]:
+        def encodings(texts: list[str], *, special: bool) -> Iterator[Any]:
+            if texts:
+                yield from self.words(texts, add_special_tokens=special, verbose=False).encodings
+
+        # The template has written any BOS token already.
+        chats = encodings([p.text for _, passages in part for p in passages], special=False)
+        texts = encodings([row.text for row, _ in part if not row.messages], special=True)
+        for row, passages in part:
+            if row.messages:
+                yield [_marked(next(chats), passage) for passage in passages]
+            else:
+                ids = torch.tensor(next(texts).ids, dtype=torch.int32)
+                yield [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
+
+    def _usable(self, row: Row, whole: list[Document], tally: Tally) -> list[Document]:
+        short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in whole]
+        kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
+        if any((d.ids == self.mask_token_id).any() for d in kept):
+            raise BadRow(
+                f"{row.where}: this row holds the mask token, "
+                f"{self.words.decode([self.mask_token_id])!r} (id {self.mask_token_id})",
+                "set --mask-token-id to a token that the data never uses",
+            )
+        if not kept:
+            tally.dropped += 1
+            tally.first_dropped = tally.first_dropped or row.where
+            return []
+        if any(len(d.ids) > self.limit for d in whole):
+            tally.cut += 1
+            tally.first_cut = tally.first_cut or row.where
+        tally.kept += 1
+        tally.tokens += sum(len(d.ids) for d in kept)
+        tally.supervised += sum(int(d.supervised.sum()) for d in kept)
+        return kept
+
+
+def _marked(encoding: Any, passage: Passage) -> Document:
+    first, last = np.array(encoding.offsets).reshape(-1, 2).T
+    supervised = np.zeros(len(first), dtype=bool)
+    for start, end in passage.spans:
+        supervised |= (last > start) & (first < end)
+    return Document(torch.tensor(encoding.ids, dtype=torch.int32), torch.from_numpy(supervised))

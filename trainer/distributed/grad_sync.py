@@ -1,0 +1,86 @@
+"""Summing a step's gradients over all ranks, each layer's while the layers before it still run."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import partial
+from queue import Queue
+
+from torch import Tensor
+
+from trainer.distributed.buckets import Bucket, buckets
+from trainer.distributed.collectives import Pending, Ranks
+from trainer.loss import Sums
+from trainer.model import Drafter
+from trainer.utils.threads import Crew
+
+_DOING = "summing gradients"
+
+
+class Exchange:
+    """For the main thread. With `sharded`, only this rank's part of each `.grad` is the sum."""
+
+    def __init__(
+        self, replicas: Sequence[Drafter], batches: int, ranks: Ranks, *, sharded: bool
+    ) -> None:
+        """`batches` are dealt to the replicas in turn, each step. Make this after the warm-up."""
+        self._ranks, self._sharded = ranks, sharded
+        self._under_way: list[tuple[Tensor, Pending]] = []
+        self._replicas = [
+            [
+                _Watched(bucket, len(range(index, batches, len(replicas))))
+                for bucket in buckets(replica, ranks.size)
+            ]
+            for index, replica in enumerate(replicas[:batches])
+        ]
+
+    def start(self, crew: Crew) -> None:
+        """Send each bucket off as soon as every replica's last backward pass is through it."""
+        for master, *others in zip(*self._replicas, strict=True):
+            flat = master.take(crew)
+            for twin in others:
+                flat += twin.take(crew).to(flat.device)
+            bucket = master.bucket
+            for weight, view in zip(bucket.weights, bucket.views(flat), strict=True):
+                weight.grad = view
+            if self._sharded:
+                part = bucket.part(flat, self._ranks.rank)
+                self._under_way.append((flat, self._ranks.start_split_sum(part, flat, _DOING)))
+            else:
+                self._under_way.append((flat, self._ranks.start_sum(flat, _DOING)))
+
+    def finish(self, own: Sums) -> Sums:
+        """The sums of all ranks. Leaves the gradient of their mean loss on the master."""
+        under_way, self._under_way = self._under_way, []
+        for _, pending in under_way:
+            self._ranks.finish(pending)
+        rows = self._ranks.table(astuple(own), "summing losses")
+        sums = Sums()
+        for loss, weight, correct, slots, tokens, cursor in rows:
+            sums += Sums(loss, weight, correct, slots, int(tokens), int(cursor))
+        for flat, _ in under_way:
+            flat /= sums.weight
+        return sums
+
+
+class _Watched:
+    """One replica's bucket, and word from autograd of when a step's gradients are all in it."""
+
+    def __init__(self, bucket: Bucket, batches: int) -> None:
+        self.bucket = bucket
+        self._whole: Queue[None] = Queue()
+        hook = partial(self._arrived, itertools.count(1), batches * len(bucket.weights))
+        for weight in bucket.weights:
+            weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+
+    def _arrived(self, arrivals: "itertools.count[int]", per_step: int, _weight: Tensor) -> None:
+        if next(arrivals) % per_step == 0:
+            self._whole.put(None)
+
+    def take(self, crew: Crew) -> Tensor:
+        crew.get(self._whole)
+        weights = self.bucket.weights
+        flat = self.bucket.flatten(w.grad for w in weights if w.grad is not None)
+        for weight in weights:
+            weight.grad = None
+        return flat

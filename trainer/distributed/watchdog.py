@@ -1,0 +1,49 @@
+"""Ending a rank that hangs, with its stacks, before its peers give up on it."""
+
+import faulthandler
+import os
+import sys
+import threading
+import traceback
+
+from trainer.utils import log
+
+# A hang that holds the interpreter's lock stops the timer too. faulthandler needs no lock.
+_BACKSTOP = 1.1
+_STDERR = 2
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._timer: threading.Timer | None = None
+
+    def arm(self, seconds: float, flag: str) -> None:
+        """End the process unless `disarm` comes within `seconds`, which `flag` sets."""
+        self.disarm()
+        self._timer = threading.Timer(seconds, _give_up, (seconds, flag))
+        self._timer.daemon = True
+        self._timer.start()
+        faulthandler.dump_traceback_later(seconds * _BACKSTOP, exit=True, file=_STDERR)
+
+    def disarm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _give_up(seconds: float, flag: str) -> None:
+    try:
+        frames = sys._current_frames()
+        stacks = [
+            f"Stack of thread {thread.name}:\n" + "".join(traceback.format_stack(frame))
+            for thread in threading.enumerate()
+            if thread is not threading.current_thread() and (frame := frames.get(thread.ident or 0))
+        ]
+        log.failure(
+            "".join(stacks)
+            + f"error: this rank hung: it has not met the other ranks for {seconds:g} s\n"
+            f"  the stacks above show where; if it was only slow, raise {flag}"
+        )
+    finally:
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""The frozen target model: loading it, reading its hidden states, and decoding with it."""

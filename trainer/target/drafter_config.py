@@ -1,0 +1,70 @@
+"""Deriving the drafter's architecture from the target and the settings."""
+
+from trainer.config.settings import Settings
+from trainer.model import DrafterConfig
+from trainer.target.loading import Target
+from trainer.utils.errors import InputError
+
+
+def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
+    # Field by field: a copied config would bring RoPE scaling that the drafter does not train with.
+    config = target.config
+    depth, heads = config.num_hidden_layers, config.num_attention_heads
+    layer_ids = settings.target_layer_ids or default_layer_ids(depth, settings.drafter_layers)
+    if layer_ids[-1] >= depth - 1:
+        raise InputError(
+            f"layer {layer_ids[-1]} of {target.name} cannot be tapped",
+            f"choose --target-layer-ids from 0 to {depth - 2}; "
+            "servers see the last layer only after the final norm",
+        )
+    # Some mixtures of experts have no dense MLP. Qwen3-8B's is three times its width.
+    mlp_width = getattr(config, "intermediate_size", None) or 3 * config.hidden_size
+    return DrafterConfig(
+        hidden_size=config.hidden_size,
+        intermediate_size=settings.drafter_mlp_width or mlp_width,
+        num_hidden_layers=settings.drafter_layers,
+        num_attention_heads=heads,
+        num_key_value_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        vocab_size=config.vocab_size,
+        rms_norm_eps=config.rms_norm_eps,
+        rope_theta=float(config.rope_parameters["rope_theta"]),
+        max_position_embeddings=config.max_position_embeddings,
+        num_target_layers=depth,
+        target_layer_ids=layer_ids,
+        block_size=settings.block_size,
+        mask_token_id=_mask_token(target, settings.mask_token_id),
+    )
+
+
+def default_layer_ids(target_depth: int, drafter_depth: int) -> tuple[int, ...]:
+    if drafter_depth == 1:
+        ids = [target_depth // 2]
+    else:
+        span = target_depth - 4
+        ids = [round(1 + j * span / (drafter_depth - 1)) for j in range(drafter_depth)]
+    # A shallow target gives repeats, and ids out of range.
+    return tuple(sorted({min(max(i, 0), target_depth - 2) for i in ids}))
+
+
+def _mask_token(target: Target, chosen: int | None) -> int:
+    tokenizer, rows = target.tokenizer, target.config.vocab_size
+    taken = {*target.stop_ids, tokenizer.pad_token_id, target.config.pad_token_id}
+    taken |= {tokenizer.bos_token_id, tokenizer.unk_token_id}
+    advice = "set --mask-token-id to an embedding row that text never uses"
+    if chosen is not None:
+        if chosen >= rows:
+            raise InputError(f"mask token {chosen} is past the target's {rows} rows", advice)
+        if chosen in taken:
+            raise InputError(f"mask token {chosen} is the pad, BOS, EOS or unknown token", advice)
+        return chosen
+    spare = range(len(tokenizer), rows)
+    reserved: list[int] = [
+        token_id
+        for token_id, token in sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
+        if token.special and token.content not in str(tokenizer.chat_template)
+    ]
+    for token_id in (*spare, *reserved):
+        if token_id not in taken:
+            return token_id
+    raise InputError(f"{target.name} has no spare or reserved token to serve as the mask", advice)

@@ -1,0 +1,47 @@
+"""The target's own greedy decoding, for many prompts at once."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from trainer.target.kv_cache import Cache
+
+# Removing rows copies the cache, so it waits until this share of them has ended.
+_IDLE_SHARE = 1 / 8
+
+
+@torch.no_grad()
+def generate(
+    model: Any, prompts: Sequence[Sequence[int]], stop_ids: Collection[int], max_new_tokens: int
+) -> list[list[int]]:
+    """Each prompt's continuation, up to and with its first stop token.
+
+    `model.generate` would apply the model's own penalties and sampling, and would carry rows that
+    have ended until the longest one does.
+    """
+    device, width = model.device, max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(p)) + list(p) for p in prompts], device=device)
+    lengths = torch.tensor([len(p) for p in prompts], device=device)
+    positions = torch.arange(width, device=device) - (width - lengths[:, None])
+    visible = positions >= 0
+    cache = Cache(model.model)
+    continuations: list[list[int]] = [[] for _ in prompts]
+    rows = list(continuations)
+    for _ in range(max_new_tokens):
+        hidden = cache.extend(ids, attention_mask=visible, position_ids=positions.clamp(min=0))
+        ids = model.lm_head(hidden[:, -1:]).argmax(-1)
+        for row, token in zip(rows, ids[:, 0].tolist(), strict=True):
+            if not row or row[-1] not in stop_ids:
+                row.append(token)
+        live = [index for index, row in enumerate(rows) if row[-1] not in stop_ids]
+        if not live:
+            break
+        positions = positions[:, -1:] + 1
+        visible = torch.cat([visible, torch.ones_like(visible[:, :1])], dim=1)
+        if len(rows) - len(live) >= _IDLE_SHARE * len(rows):
+            kept = torch.tensor(live, device=device)
+            cache.keep_rows(kept)
+            ids, positions, visible = ids[kept], positions[kept], visible[kept]
+            rows = [rows[index] for index in live]
+    return continuations

@@ -1,0 +1,75 @@
+"""Reading the outputs of chosen layers of the target.
+
+S is the token budget, H the width, K the count of tapped layers.
+"""
+
+import copy
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from trainer.data.packing import Batch
+from trainer.devices import copy_to
+from trainer.target.recurrent import EachDocument, wrap_recurrent
+
+
+class _Pass(threading.local):
+    """The forward pass that this thread is making."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[int, Tensor] = {}
+        self.lengths: list[int] = []
+
+
+class Recorder:
+    """Keeps what some layers put out. Hugging Face's `hidden_states` would keep all of them."""
+
+    def __init__(self, layers: nn.ModuleList, layer_ids: Sequence[int]) -> None:
+        self._layer_ids, self._pass = layer_ids, _Pass()
+        self._hooks = [layers[i].register_forward_hook(partial(self._keep, i)) for i in layer_ids]
+
+    def _keep(self, layer_id: int, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
+        self._pass.outputs[layer_id] = output[0]
+
+    def take(self) -> Tensor:
+        """This thread's last pass, over T tokens -> [T, K*H]."""
+        outputs, self._pass.outputs = self._pass.outputs, {}
+        return torch.cat([outputs[i] for i in self._layer_ids], dim=-1)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+class Taps:
+    """The target's layers up to the last tap, on one device. Threads may share one."""
+
+    def __init__(self, model: Any, layer_ids: Sequence[int], device: torch.device) -> None:
+        trunk = copy.copy(model.model)
+        used = {"layers": trunk.layers[: max(layer_ids) + 1], "norm": nn.Identity()}
+        trunk._modules = trunk._modules | used
+        self._trunk = copy_to(trunk, device, share=True)
+        self._device, self._pass = device, _Pass()
+        self._recorder = Recorder(self._trunk.layers, layer_ids)
+        this_pass = self._pass
+        wrap_recurrent(self._trunk.layers, lambda x: EachDocument(x, lambda: this_pass.lengths))
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> Tensor:
+        """A batch on the CPU -> the tapped layers' outputs, [S, K*H]. Padding is left out."""
+        length = batch.tokens
+        ids, positions = batch.ids[:length], batch.positions[:length]
+        starts = (positions == 0).nonzero()[:, 0]
+        self._pass.lengths = starts.diff(append=torch.tensor([length])).tolist()
+        # Restarting positions keep documents apart only with no cache and no attention mask.
+        self._trunk(
+            input_ids=ids[None].to(self._device),
+            position_ids=positions[None].to(self._device),
+            use_cache=False,
+        )
+        return pad(self._recorder.take(), (0, 0, 0, len(batch.ids) - length))

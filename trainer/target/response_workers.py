@@ -1,0 +1,99 @@
+"""Target threads that answer prompts: greedily, as speculative decoding will verify them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from queue import Queue
+
+import torch
+
+from trainer.config.settings import Settings
+from trainer.data.rows import Row
+from trainer.devices import copy_to, current, sharing_cores
+from trainer.target.generation import generate
+from trainer.target.loading import Target
+from trainer.target.recurrent import InTurns, wrap_recurrent
+from trainer.utils import log
+from trainer.utils.errors import BadRow
+from trainer.utils.threads import Crew
+
+Tokens = dict[int, list[int]]
+"""Token ids, by the index of their row."""
+
+# A batch is padded to its longest prompt, so longer ones than this go in smaller batches.
+_USUAL_PROMPT = 1024
+
+
+@contextmanager
+def responders(
+    target: Target, devices: Sequence[torch.device], settings: Settings
+) -> Iterator[Callable[[Sequence[Row]], list[Row]]]:
+    """Yields a function that returns its rows, with a response at the end of each conversation."""
+    models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
+    for model in models.values():
+        wrap_recurrent(model.model.layers, InTurns)
+    crew = Crew()
+    # `respond` waits for all that it hands out, so these hold no more than one call's rows.
+    asked: Queue[Tokens] = Queue()
+    answered: Queue[Tokens] = Queue()
+
+    def work(device: torch.device) -> None:
+        with current(device):
+            while batch := crew.get(asked):
+                prompts = list(batch.values())
+                ids = generate(models[device], prompts, target.stop_ids, settings.max_new_tokens)
+                crew.put(answered, dict(zip(batch, ids, strict=True)))
+
+    def respond(rows: Sequence[Row]) -> list[Row]:
+        prompts = _prompts(rows, target)
+        batches = _batches(prompts, settings.prepare_batch_size)
+        for batch in batches:
+            crew.put(asked, batch)
+        continuations = {index: ids for _ in batches for index, ids in crew.get(answered).items()}
+        return [
+            _with_response(row, prompts.get(i, []), continuations.get(i, []), target)
+            if row.messages
+            else row
+            for i, row in enumerate(rows)
+        ]
+
+    with sharing_cores(devices):
+        for index, device in enumerate(devices):
+            crew.start(f"target-{index}", partial(work, device))
+        try:
+            yield respond
+        finally:
+            crew.dismiss()
+
+
+def _prompts(rows: Sequence[Row], target: Target) -> Tokens:
+    """Those of the conversations that can be answered."""
+    prompts = {}
+    for index, row in enumerate(rows):
+        try:
+            if row.messages and len(ids := target.prompt_ids(row)) < target.context:
+                prompts[index] = ids
+            elif row.messages:
+                log.notice(f"prepare: {row.where} fills the target's context; left unanswered")
+        except BadRow as refusal:
+            log.notice(f"prepare: {refusal.cause}; left unanswered")
+    return prompts
+
+
+def _batches(prompts: Tokens, size: int) -> list[Tokens]:
+    """Longest first, so that a batch too large for the device fails early."""
+    left, batches = sorted(prompts.items(), key=lambda item: -len(item[1])), []
+    while left:
+        count = max(1, min(size, size * _USUAL_PROMPT // len(left[0][1])))
+        batches.append(dict(left[:count]))
+        left = left[count:]
+    return batches
+
+
+def _with_response(row: Row, prompt: list[int], continuation: list[int], target: Target) -> Row:
+    ids = continuation[: target.context - len(prompt)]
+    ended = bool(ids) and ids[-1] in target.stop_ids
+    text = target.tokenizer.decode(ids[:-1] if ended else ids, clean_up_tokenization_spaces=False)
+    messages = (*row.messages, {"role": "assistant", "content": text})
+    return replace(row, messages=messages, unfinished=not ended)

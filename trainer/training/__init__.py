@@ -1,0 +1,1 @@
+"""A training run: its plan, state, threads, steps and metrics."""

@@ -1,0 +1,142 @@
+"""The steps of a run: update, measure, report, save."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from trainer.data.packing import Batch
+from trainer.data.tokenization import Documents
+from trainer.optimizer import Schedule
+from trainer.training.metrics import Metrics, finite
+from trainer.training.pipeline import Pipeline
+from trainer.training.state import Run
+from trainer.training.timing import Adviser
+from trainer.training.trackers import Trackers
+from trainer.training.validation import measure
+from trainer.utils import log, signals
+from trainer.utils.errors import TrainerError
+
+
+class Loop:
+    def __init__(
+        self, run: Run, pipeline: Pipeline, schedule: Schedule, held_out: Sequence[Documents]
+    ) -> None:
+        self._run, self._pipeline = run, pipeline
+        self._schedule, self._held_out = schedule, held_out
+        self._settings, start = run.settings, run.record
+        output = run.settings.output
+        self._ranks = run.disks.ranks
+        self._metrics = Metrics(output / "metrics.jsonl", start.step) if run.disks.keeps else None
+        names = run.settings.trackers if self._ranks.rank == 0 else ()
+        self._trackers = Trackers(names, output, start.step, start.settings)
+        self._adviser = Adviser(sides=not pipeline.plan.shares_a_card)
+        self._skipped_in_a_row = 0
+
+    def advance(self, stream: Iterator[Batch]) -> None:
+        """Train to the schedule's end, or to a stop signal, which saves the last whole step.
+
+        One process gives up the step in flight. Ranks finish it, to stay in one order.
+        """
+        run, steps, finished = self._run, self._schedule.steps, False
+        self._ranks.meet("warming up")
+        self._ranks.limit(run.settings.rank_timeout, "--rank-timeout")
+        try:
+            with (
+                signals.deferred(together=self._ranks.size > 1),
+                self._pipeline.running(stream, steps - run.record.step),
+            ):
+                try:
+                    while run.record.step < steps:
+                        self._check_stop()
+                        self._step()
+                except signals.Stopped:
+                    self._save_if_sound()
+                    raise
+            finished = True
+        finally:
+            self._trackers.close(finished=finished)
+
+    def _step(self) -> None:
+        record, settings = self._update(), self._settings
+        last = record["step"] == self._schedule.steps
+        limit = min(settings.max_skipped_steps, self._schedule.steps // 2 + 1)
+        diverged = self._skipped_in_a_row >= limit
+        can_save = True
+        try:
+            if self._held_out and self._is_due(settings.held_out_every):
+                self._check_stop()
+                # Saving takes every rank, and after a failure here they are not in one place.
+                can_save = self._ranks.size == 1
+                record |= self._measure()
+                can_save = True
+        finally:
+            # The step is whole, whatever became of measuring it.
+            if self._metrics:
+                self._metrics.append(record)
+            self._trackers.write(finite(record))
+            if can_save and last and not diverged:
+                self._run.save()
+            elif can_save and self._is_due(settings.checkpoint_every):
+                self._save_if_sound()
+        if diverged:
+            raise TrainerError(
+                f"training diverged: {log.count(self._skipped_in_a_row, 'step')} in a row "
+                f"had a loss or a gradient that is not finite, up to step {record['step']}",
+                "lower --lr; the same command resumes from the last checkpoint",
+            )
+
+    def _check_stop(self) -> None:
+        if self._ranks.size > 1:
+            self._ranks.check_stop()
+
+    def _save_if_sound(self) -> None:
+        """In a row of skipped steps the weights may be ruined, and must not push out sound ones."""
+        if not self._skipped_in_a_row:
+            self._run.save()
+
+    def _update(self) -> dict[str, Any]:
+        run, began = self._run, self._pipeline.clock()
+        step, ranks, waited = run.record.step + 1, self._ranks, self._ranks.waited
+        sums, rate = self._pipeline.step(), self._schedule.rate(step)
+        loss, norm = sums.loss / sums.weight, run.optimizer.clip()
+        # Cards of two kinds may round one norm apart, and a step is taken by all or by none.
+        verdicts = ranks.table([math.isfinite(loss + norm)], "judging a step")
+        sound = all(verdict for (verdict,) in verdicts)
+        if sound:
+            run.optimizer.step(rate)
+        self._skipped_in_a_row = 0 if sound else self._skipped_in_a_row + 1
+        skipped = run.record.skipped_steps + (not sound)
+        run.update(step=step, cursor=sums.cursor, skipped_steps=skipped)
+        times = self._pipeline.clock().since(began)
+        record = {
+            "step": step,
+            "loss": loss,
+            "acc": sums.correct / sums.slots,
+            "lr": rate,
+            "grad_norm": norm,
+            "tokens": sums.tokens,
+            "tokens_per_s": sums.tokens / times.step_s,
+            "skipped_steps": skipped,
+            **asdict(times),
+        }
+        if ranks.size > 1:
+            record["rank_wait_s"] = ranks.waited - waited
+        if not sound:
+            log.notice(
+                f"skipped step {step}: its loss or gradient is not finite ({skipped} so far)"
+            )
+        elif ranks.place.local_rank == 0:
+            log.progress(record, self._schedule.steps)
+        self._adviser.observe(times, ranks.waited - waited)
+        return record
+
+    def _measure(self) -> dict[str, Any]:
+        measures = measure(self._pipeline, self._held_out, self._pipeline.plan.shape, self._ranks)
+        log.notice(measures.summary())
+        self._run.update(held_out=finite({"step": self._run.record.step, **asdict(measures)}))
+        return asdict(measures)
+
+    def _is_due(self, every: int) -> bool:
+        step = self._run.record.step
+        return step % every == 0 or step == self._schedule.steps

@@ -1,0 +1,191 @@
+"""The threads of a run, and the sum of their gradients.
+
+    data -> target-N -> drafter-N -> the caller, who runs the optimizer
+
+A batch's number fixes its route, so a run repeats exactly, and the count of threads changes only
+the order of a sum. Each pair of a target and a drafter has its own queue, which both work through
+in rising order. So the oldest batch is never behind another, and the queues cannot deadlock.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from queue import Queue
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import Tensor
+
+from trainer.data.packing import Batch
+from trainer.devices import copy_to, current
+from trainer.distributed.collectives import Ranks
+from trainer.distributed.grad_sync import Exchange
+from trainer.lm_head import Vocabulary
+from trainer.loss import Sums, accumulate, draft
+from trainer.model import Drafter
+from trainer.target.hidden_states import Taps
+from trainer.training.plan import Plan
+from trainer.training.timing import Stopwatch, Times
+from trainer.training.transfer import Courier, Parcel
+from trainer.utils import log
+from trainer.utils.threads import Crew
+
+_QUEUE_DEPTH = 2
+
+
+class Pipeline:
+    """`drafter` holds the master weights, and must lie on the first drafter device."""
+
+    def __init__(self, model: Any, drafter: Drafter, plan: Plan) -> None:
+        self.plan = plan
+        targets, drafters = plan.target_devices, plan.drafter_devices
+        layer_ids = drafter.config.target_layer_ids
+        self._taps = {d: Taps(model, layer_ids, d) for d in dict.fromkeys(targets)}
+        self._vocabularies = {d: Vocabulary.of(model).to(d) for d in dict.fromkeys(drafters)}
+        self._replicas = [drafter, *(copy_to(drafter, d, share=False) for d in drafters[1:])]
+        self._couriers = [[Courier(source, d) for d in drafters] for source in targets]
+        # Each device is one more entry in Dynamo's cache, and past the limit flex runs eagerly.
+        self._recompile_limit = torch._dynamo.config.recompile_limit + len(drafters) + 1
+
+        self._crew = Crew()
+        self._packed: list[Queue[Batch | None]] = [Queue(_QUEUE_DEPTH) for _ in targets]
+        self._tapped: list[list[Queue[Parcel]]] = [
+            [Queue(_QUEUE_DEPTH) for _ in drafters] for _ in targets
+        ]
+        self._orders: list[Queue[int]] = [Queue(1) for _ in drafters]
+        self._results: list[Queue[Sums]] = [Queue(1) for _ in drafters]
+        self._steps_ordered = 0
+        self._exchange: Exchange | None = None
+        self._data_wait, self._target_wait = Stopwatch(len(targets)), Stopwatch(len(targets))
+        self._drafter_wait = Stopwatch(len(drafters))
+
+    def warm_up(self, batch: Batch) -> None:
+        """Compile all that a run calls, on every device, while there is only one thread."""
+        log.notice("warming up every device before the threads start")
+        for device, taps_of in self._taps.items():
+            with current(device):
+                taps = taps_of(batch)
+        for device, replica in dict(
+            zip(self.plan.drafter_devices, self._replicas, strict=True)
+        ).items():
+            with self._drafting_on(device):
+                inputs = self._vocabularies[device], batch.to(device), taps.to(device)
+                accumulate(replica, *inputs, self.plan.weighting)
+            replica.zero_grad()
+        self.score([batch])
+
+    def connect(self, ranks: Ranks, *, sharded: bool) -> None:
+        """After the warm-up: have `step` sum over all ranks."""
+        self._exchange = Exchange(self._replicas, self.plan.own_batches, ranks, sharded=sharded)
+
+    @contextmanager
+    def running(self, batches: Iterator[Batch], steps: int) -> Iterator[None]:
+        """The threads, with this rank's batches for `steps` calls of `step`."""
+        needed = itertools.islice(batches, steps * self.plan.own_batches)
+        try:
+            self._crew.start("data", partial(self._run_data, needed))
+            for index in range(len(self.plan.target_devices)):
+                self._crew.start(f"target-{index}", partial(self._run_target, index))
+            for index in range(len(self.plan.drafter_devices)):
+                self._crew.start(f"drafter-{index}", partial(self._run_drafter, index))
+            yield
+        finally:
+            self._crew.dismiss()
+
+    def clock(self) -> Times:
+        """Readings to subtract from one another."""
+        if (master := self.plan.drafter_devices[0]).type == "cuda":
+            torch.cuda.current_stream(master).synchronize()
+        watches = self._data_wait, self._target_wait, self._drafter_wait
+        return Times(time.perf_counter(), *(watch.read() for watch in watches))
+
+    @torch.no_grad()
+    def score(self, group: Sequence[Batch]) -> list[tuple[Tensor, Tensor]]:
+        """Between steps: the master's losses and hits, on batches that share their tokens."""
+        source, device = self.plan.target_devices[0], self.plan.drafter_devices[0]
+        vocabulary, scores = self._vocabularies[device], []
+        with current(source):
+            taps = self._taps[source](group[0]).to(device)
+        with self._drafting_on(device):
+            for batch in (batch.to(device) for batch in group):
+                self._crew.check()
+                hidden = draft(self._replicas[0], vocabulary, batch, taps)
+                losses, correct = vocabulary.score(hidden, batch.labels[:, 1:])
+                scores.append((losses.cpu(), correct.cpu()))
+        return scores
+
+    @torch.no_grad()
+    def step(self) -> Sums:
+        """Run one step's batches, and leave the gradient of their mean loss on the master.
+
+        Workers never write the master's weights, so these can be saved if a stop interrupts this.
+        """
+        master, *others = self._replicas
+        master.zero_grad()
+        for replica in others:
+            replica.load_state_dict(master.state_dict())
+        for orders in self._orders:
+            self._crew.put(orders, self._steps_ordered)
+        self._steps_ordered += 1
+        if self._exchange:
+            self._exchange.start(self._crew)
+        sums = sum((self._crew.get(results) for results in self._results), Sums())
+        if self._exchange:
+            return self._exchange.finish(sums)
+
+        for weight, *copies in zip(*(r.parameters() for r in self._replicas), strict=True):
+            assert weight.grad is not None, "drafter-0 gets a batch in every step"
+            for twin in copies:
+                if twin.grad is not None:
+                    weight.grad += twin.grad.to(weight.device)
+                    twin.grad = None
+            weight.grad /= sums.weight
+        return sums
+
+    def _route(self, number: int) -> tuple[int, int]:
+        """The target and the drafter that handle a batch."""
+        plan = self.plan
+        place_in_step = number % plan.own_batches
+        return number % len(plan.target_devices), place_in_step % len(plan.drafter_devices)
+
+    @contextmanager
+    def _drafting_on(self, device: torch.device) -> Iterator[None]:
+        """Dynamo's config and the current device are both per thread."""
+        with current(device), torch._dynamo.config.patch(recompile_limit=self._recompile_limit):
+            yield
+
+    def _run_data(self, batches: Iterator[Batch]) -> None:
+        for number, batch in enumerate(batches):
+            self._crew.put(self._packed[self._route(number)[0]], batch)
+        for packed in self._packed:
+            self._crew.put(packed, None)
+
+    def _run_target(self, index: int) -> None:
+        device = self.plan.target_devices[index]
+        with current(device):
+            for number in itertools.count(index, len(self.plan.target_devices)):
+                with self._data_wait.waiting():
+                    batch = self._crew.get(self._packed[index])
+                if batch is None:
+                    return
+                drafter = self._route(number)[1]
+                parcel = self._couriers[index][drafter].send(batch, self._taps[device](batch))
+                with self._target_wait.waiting():
+                    self._crew.put(self._tapped[index][drafter], parcel)
+
+    def _run_drafter(self, index: int) -> None:
+        device, per_step = self.plan.drafter_devices[index], self.plan.own_batches
+        replica, vocabulary = self._replicas[index], self._vocabularies[device]
+        with self._drafting_on(device):
+            while True:
+                first = self._crew.get(self._orders[index]) * per_step
+                sums = Sums()
+                for target, drafter in map(self._route, range(first, first + per_step)):
+                    if drafter == index:
+                        with self._drafter_wait.waiting():
+                            parcel = self._crew.get(self._tapped[target][index])
+                        sums += accumulate(replica, vocabulary, *parcel.open(), self.plan.weighting)
+                self._crew.put(self._results[index], sums)

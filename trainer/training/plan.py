@@ -1,0 +1,80 @@
+"""Where a run computes and in what shapes, with the defaults filled in."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from trainer.config.rank_env import Place
+from trainer.config.settings import Settings
+from trainer.data.packing import Shape
+from trainer.devices import choose_devices, choose_dtype
+from trainer.loss import Weighting
+from trainer.model import Drafter
+from trainer.utils import log
+from trainer.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class Plan:
+    target_devices: list[torch.device]
+    drafter_devices: list[torch.device]
+    dtype: torch.dtype
+    shape: Shape
+    batches_per_step: int
+    """Over all ranks."""
+    weighting: Weighting
+    place: Place = field(default_factory=Place)
+
+    @staticmethod
+    def of(settings: Settings, place: Place | None = None) -> "Plan":
+        place, per_step = place or Place(), settings.batches_per_step
+        if per_step < place.size:
+            raise InputError(
+                f"batches_per_step is {per_step}, too few for {place.size} ranks to have one each",
+                f"it counts over all ranks: make --batches-per-step a multiple of {place.size}",
+            )
+        targets = choose_devices(settings.target_devices)
+        drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
+        on_cuda = drafters[0].type == "cuda"
+        shape = Shape(
+            settings.batch_tokens or (3072 if on_cuda else 1024),
+            settings.anchors or (512 if on_cuda else 32),
+            settings.block_size,
+        )
+        dtype = choose_dtype(settings.dtype, [*targets, *drafters])
+        weighting = Weighting(settings.loss_weights, settings.loss_gamma)
+        return Plan(targets, drafters, dtype, shape, per_step, weighting, place)
+
+    @property
+    def own_batches(self) -> int:
+        """This rank's, in a step."""
+        return self.place.share_of(self.batches_per_step)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [*self.target_devices, *self.drafter_devices]
+
+    @property
+    def shares_a_card(self) -> bool:
+        """Then the two sides take turns, and their waits say nothing."""
+        return any(d.type == "cuda" and d in self.target_devices for d in self.drafter_devices)
+
+    def announce(self, drafter: Drafter) -> None:
+        config, per_step = drafter.config, self.batches_per_step
+        size = sum(weight.numel() for weight in drafter.parameters())
+        log.notice(
+            f"drafter: {size:,} weights in {log.count(config.num_hidden_layers, 'layer')}, "
+            f"taps {list(config.target_layer_ids)}, mask token {config.mask_token_id}"
+        )
+        log.notice(
+            f"batches: {per_step} a step, each {self.shape.tokens} tokens "
+            f"with {log.count(self.shape.anchors, 'block')} of {config.block_size}"
+        )
+        sides = (("target", self.target_devices), ("drafter", self.drafter_devices))
+        threads = [f"{side}-{i} on {d}" for side, devices in sides for i, d in enumerate(devices)]
+        log.notice("threads: " + ", ".join(threads))
+        if per_step % (drafters := self.place.size * len(self.drafter_devices)):
+            log.notice(
+                f"some drafter threads will idle: make --batches-per-step ({per_step}) "
+                f"a multiple of {drafters}"
+            )

@@ -1,0 +1,73 @@
+"""A run's documents: those that it trains on, and those that it is measured on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trainer.commands.prepare import completed
+from trainer.config.settings import Settings
+from trainer.data.dataset import Data
+from trainer.data.token_cache import TokenCache, cached
+from trainer.data.tokenization import Document, Tally, Tokenizer
+from trainer.target.loading import Target
+from trainer.utils.errors import InputError
+
+
+def rows_to_hold_out(settings: Settings, data: Data) -> int:
+    if settings.held_out_rows is None:
+        return 0 if settings.held_out_data else min(64, data.count // 50)
+    if settings.held_out_rows >= data.count:
+        raise InputError(
+            f"holding out {settings.held_out_rows} of {data.count} rows leaves none to train on",
+            "lower --held-out-rows",
+        )
+    return settings.held_out_rows
+
+
+@dataclass(frozen=True)
+class Corpus:
+    target: Target
+    settings: Settings
+    limit: int
+    """The most tokens in a document."""
+    mask_token_id: int
+
+    def split(
+        self, data: Data, held: int, more: Data | None
+    ) -> tuple[TokenCache, list[TokenCache]]:
+        """The documents to train on, and each source of held-out ones."""
+        # Evenly spaced, since a file is often sorted by its rows' source or length.
+        chosen = frozenset((2 * n + 1) * data.count // (2 * held) for n in range(held))
+        training = self._load("data", data, "responses.jsonl", chosen, take_chosen=False)
+        if not len(training):
+            raise InputError(
+                "nothing to train on: every row was dropped",
+                "give longer responses, or raise --batch-tokens if the prompts fill it",
+            )
+        label, held_out = "held-out data", []
+        if held:
+            held_out.append(self._load(label, data, "responses.jsonl", chosen, take_chosen=True))
+        if more:
+            answers = f"held-out-{more.fingerprint}.jsonl"
+            held_out.append(self._load(label, more, answers, frozenset(), take_chosen=False))
+        return training, [documents for documents in held_out if len(documents)]
+
+    def _load(
+        self, label: str, data: Data, answers: str, chosen: frozenset[int], *, take_chosen: bool
+    ) -> TokenCache:
+        target, settings = self.target, self.settings
+
+        def make(tally: Tally) -> Iterator[Document]:
+            rows = completed(data, target, settings, settings.output / answers)
+            wanted = (row for index, row in enumerate(rows) if (index in chosen) == take_chosen)
+            tokenizer = Tokenizer(
+                target.tokenizer, target.chat, self.limit, self.mask_token_id, settings.skip_bad
+            )
+            return tokenizer.documents(wanted, tally)
+
+        key = [data.fingerprint, len(chosen), take_chosen]
+        key += [target.tokenization, self.limit, self.mask_token_id]
+        if data.unanswered:
+            key += [target.fingerprint, settings.max_new_tokens]
+        documents = cached(settings.token_cache or settings.output / "tokens", key, make)
+        documents.tally.announce(label, self.limit)
+        return documents

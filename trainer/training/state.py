@@ -1,0 +1,145 @@
+"""A run's lasting state: its drafter and optimizer, new or restored, and how far they have come."""
+
+import json
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from torch import Tensor
+
+from trainer.checkpoint import storage
+from trainer.checkpoint.metadata import Record
+from trainer.checkpoint.replication import Disks
+from trainer.checkpoint.storage import Checkpoint
+from trainer.config.settings import Settings
+from trainer.data.dataset import Data
+from trainer.distributed.sharded_optimizer import ShardedOptimizer
+from trainer.model import Drafter, DrafterConfig
+from trainer.optimizer import Optimizer, Schedule
+from trainer.target.drafter_config import drafter_config
+from trainer.target.loading import Target
+from trainer.training.plan import Plan
+from trainer.training.splits import rows_to_hold_out
+from trainer.utils import log
+from trainer.utils.errors import InputError
+from trainer.utils.seeds import generator
+
+
+class Run:
+    """Every rank has one, with the same weights and record, and must make the same calls."""
+
+    def __init__(
+        self, settings: Settings, plan: Plan, target: Target, data: Data, disks: Disks
+    ) -> None:
+        self.settings, self.disks = settings, disks
+        self.served = settings.output / "drafter"
+        has_drafter = (self.served / "model.safetensors").exists()
+        if has_drafter and not storage.folders(settings.output):
+            raise InputError(
+                f"{self.served} holds a drafter, but {settings.output} has no checkpoint",
+                "choose another --output, or move that drafter away to start anew",
+            )
+        config = drafter_config(target, settings)
+        self.record = Record(
+            step=0,
+            cursor=0,
+            target={
+                "name": settings.target,
+                "fingerprint": target.fingerprint,
+                "tokenizer": target.wording,
+            },
+            data={
+                "path": str(settings.data),
+                "rows": data.count,
+                "fingerprint": data.fingerprint,
+                "held_out_rows": rows_to_hold_out(settings, data),
+            },
+            drafter=_as_json(config),
+            settings=_as_json(settings),
+            written_by=disks.written_by if disks.ranks.size > 1 else {},
+        )
+        self._resumed = disks.newest(self._require_same_run)
+        if self._resumed:
+            reached = self._resumed.saved.record
+            names = ("step", "cursor", "skipped_steps", "held_out")
+            self.record = self._going_on_from(reached)
+            self.update(**{name: getattr(reached, name) for name in names})
+        self._saved_step = self.record.step
+        self.drafter, self.optimizer = self._load(config, plan)
+
+    def _going_on_from(self, saved: Record) -> Record:
+        if self.settings.held_out_rows is not None:
+            return self.record
+        held = {"held_out_rows": saved.data.get("held_out_rows", 0)}
+        return replace(self.record, data=self.record.data | held)
+
+    def _require_same_run(self, saved: Checkpoint) -> None:
+        if conflicts := saved.record.conflicts(self._going_on_from(saved.record)):
+            raise InputError(
+                "\n  ".join([f"{saved.folder} belongs to another run", *conflicts]),
+                "go back to those settings to resume, or start anew with another --output",
+            )
+
+    def _load(
+        self, config: DrafterConfig, plan: Plan
+    ) -> tuple[Drafter, Optimizer | ShardedOptimizer]:
+        """One rank reads the state or draws it, and the others take its copy, bit for bit."""
+        ranks, resumed = self.disks.ranks, self._resumed
+        source = resumed.source if resumed else 0
+        saved = resumed.saved if resumed and ranks.rank == source else None
+        weights = saved.weights() if saved else generator(self.settings.seed, "weights")
+        drafter = Drafter(config, weights).to(plan.drafter_devices[0])
+        del weights
+        for weight in drafter.state_dict().values():
+            ranks.copy(weight, source, "sharing the weights")
+        state = saved.optimizer_state() if saved else None
+        if self.settings.shard_optimizer and ranks.size > 1:
+            return drafter, ShardedOptimizer(drafter, ranks, state, source if resumed else None)
+        optimizer = Optimizer(drafter, state)
+        for tensor in optimizer.tensors().values() if resumed else ():
+            ranks.copy(tensor, source, "sharing the optimizer's state")
+        return drafter, optimizer
+
+    def update(self, **fields: Any) -> None:
+        self.record = replace(self.record, **fields)
+
+    def begin(self, schedule: Schedule) -> None:
+        self.update(schedule=asdict(schedule))
+        if self._resumed:
+            self._align_disks()
+            log.notice(f"resuming after step {self.record.step}")
+            for adjustment in self._resumed.saved.record.adjustments(self.record):
+                log.notice(f"  {adjustment}")
+
+    def stay_finished(self) -> None:
+        """In place of `begin`. A disk that gets the drafter must have its checkpoint too."""
+        if self._resumed and self._resumed.lacking:
+            self._align_disks()
+
+    def _align_disks(self) -> None:
+        assert self._resumed
+        self.disks.clear_after(self._resumed)
+        if self._resumed.lacking:
+            self.disks.spread(self._resumed, self.drafter.state_dict(), self._optimizer_state())
+
+    def save(self) -> None:
+        if self.record.step > self._saved_step:
+            began = time.perf_counter()
+            folder = self.disks.save(
+                self.record,
+                self.drafter.state_dict(),
+                self._optimizer_state(),
+                self.settings.keep_checkpoints,
+            )
+            self._saved_step = self.record.step
+            log.notice(f"saved {folder} in {time.perf_counter() - began:.1f} s")
+
+    def _optimizer_state(self) -> dict[str, Tensor]:
+        if isinstance(self.optimizer, ShardedOptimizer):
+            return self.optimizer.tensors(wanted=self.disks.keeps)
+        return self.optimizer.tensors()
+
+
+def _as_json(value: Any) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(json.dumps(asdict(value), default=str))
+    return stored

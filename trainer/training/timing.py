@@ -1,0 +1,113 @@
+"""How long each side of the pipeline stood idle, and what to do about it."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trainer.utils import log
+
+_STEPS_JUDGED = 20
+# Targets also rest while the optimizer runs, and some slack on their side keeps drafters fed.
+_STARVED_SHARE = 0.25
+_BLOCKED_SHARE = 0.6
+_RANK_WAIT_SHARE = 0.25
+
+
+class Stopwatch:
+    """The mean time that some threads have waited so far. A wait under way counts too."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._lock = threads, threading.Lock()
+        self._waiting, self._offset = 0, 0.0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._change(+1)
+        try:
+            yield
+        finally:
+            self._change(-1)
+
+    def _change(self, by: int) -> None:
+        with self._lock:
+            self._waiting += by
+            self._offset -= by * time.perf_counter()
+
+    def read(self) -> float:
+        with self._lock:
+            return (self._offset + self._waiting * time.perf_counter()) / self._threads
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds. The names are keys of metrics.jsonl."""
+
+    step_s: float
+    data_wait_s: float
+    """A target thread waited for a packed batch."""
+    target_wait_s: float
+    """A target thread waited for room in a drafter's queue."""
+    drafter_wait_s: float
+    """A drafter thread waited for hidden states."""
+
+    def since(self, start: "Times") -> "Times":
+        return Times(*(max(0.0, now - getattr(start, name)) for name, now in vars(self).items()))
+
+
+def advice(steps: list[Times]) -> tuple[str, str] | None:
+    """The side that holds the other up, if one does, and what to say of it."""
+    total = sum(times.step_s for times in steps)
+    data = sum(times.data_wait_s for times in steps) / total
+    blocked = sum(times.target_wait_s for times in steps) / total
+    starved = sum(times.drafter_wait_s for times in steps) / total
+    if starved > _STARVED_SHARE and data > _STARVED_SHARE:
+        return "data", (
+            f"the data starves the targets, which wait {data:.0%} of the time: "
+            "put --token-cache on a faster disk"
+        )
+    if starved > _STARVED_SHARE:
+        return "targets", (
+            f"the targets starve the drafters, which wait {starved:.0%} of the time: "
+            "move a device to --target-devices, or raise --anchors"
+        )
+    if blocked > _BLOCKED_SHARE:
+        return "drafters", (
+            f"the drafters hold up the targets, which wait {blocked:.0%} of the time: "
+            "move a device to --drafter-devices, or lower --anchors"
+        )
+    return None
+
+
+def _advice_on_ranks(steps: list[Times], rank_wait_s: float) -> tuple[str, str] | None:
+    share = rank_wait_s / sum(times.step_s for times in steps)
+    if share <= _RANK_WAIT_SHARE:
+        return None
+    return "ranks", (
+        f"the network or a slower rank holds this one up {share:.0%} of the time: "
+        "raise --batches-per-step, or run fewer ranks"
+    )
+
+
+class Adviser:
+    """Gives each piece of advice once."""
+
+    def __init__(self, *, sides: bool = True) -> None:
+        """Without `sides`, it does not judge between the targets and the drafters."""
+        self._sides, self._rank_wait_s = sides, 0.0
+        self._steps: list[Times] = []
+        self._given: set[str] = set()
+
+    def observe(self, times: Times, rank_wait_s: float = 0.0) -> None:
+        self._steps.append(times)
+        self._rank_wait_s += rank_wait_s
+        if len(self._steps) == _STEPS_JUDGED:
+            # Targets also stand idle while the ranks wait, so that is judged first.
+            found = _advice_on_ranks(self._steps, self._rank_wait_s)
+            if not found and self._sides:
+                found = advice(self._steps)
+            self._steps, self._rank_wait_s = [], 0.0
+            if found and found[0] not in self._given:
+                self._given.add(found[0])
+                log.notice(f"advice: {found[1]}")

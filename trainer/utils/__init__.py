@@ -1,0 +1,1 @@
+"""Errors, logging, files, signals and threads, which every other folder uses."""

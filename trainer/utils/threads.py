@@ -1,0 +1,84 @@
+"""Threads that fail together, and queues that cannot hang on a thread that is gone."""
+
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+from trainer.utils import log, signals
+from trainer.utils.errors import TrainerError
+
+T = TypeVar("T")
+
+# A waiting thread wakes at once for an item, and this often to look for a reason to stop.
+_POLL_SECONDS = 0.05
+_JOIN_SECONDS = 2.0
+
+
+class _Dismissed(Exception):
+    """Unwinds a worker whose crew has stopped."""
+
+
+class Crew:
+    """Workers, and the thread that leads them. Each of them waits only in `put` and `get`."""
+
+    def __init__(self) -> None:
+        self._leader = threading.current_thread()
+        self._threads: list[threading.Thread] = []
+        self._stopping = threading.Event()
+        self._failed: list[str] = []
+
+    def start(self, name: str, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=self._guard, args=(name, work), name=name, daemon=True)
+        self._threads.append(thread)
+        thread.start()
+
+    def _guard(self, name: str, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except _Dismissed:
+            pass
+        except BaseException:  # noqa: BLE001 - whatever ends a worker must end the run
+            try:
+                log.failure(f"Exception in thread {name}:\n{traceback.format_exc().rstrip()}")
+            finally:
+                self._failed.append(name)
+                self._stopping.set()
+
+    def put(self, channel: "queue.Queue[T]", item: T) -> None:
+        while True:
+            self.check()
+            try:
+                return channel.put(item, timeout=_POLL_SECONDS)
+            except queue.Full:
+                continue
+
+    def get(self, channel: "queue.Queue[T]") -> T:
+        while True:
+            self.check()
+            try:
+                return channel.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+
+    def check(self) -> None:
+        """Raises if the calling thread should stop."""
+        if threading.current_thread() is not self._leader:
+            if self._stopping.is_set():
+                raise _Dismissed
+        elif self._failed:
+            raise TrainerError(
+                f"thread {self._failed[0]} failed, with the traceback above",
+                "once that is fixed, the same command resumes",
+            )
+        else:
+            signals.check()
+
+    def dismiss(self) -> None:
+        """Stop the workers. One that is stuck in a kernel is left behind, not waited for."""
+        self._stopping.set()
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
