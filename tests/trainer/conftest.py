@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.trainer import tiny
+from tests.trainer.helpers import traced_flex
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,3 +47,10 @@ def trained(tmp_path_factory):
         return made[family]
 
     return make
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Asking for this switches the CPU to traced flex."""
+    torch.compiler.reset()
+    return traced_flex.use_flex(monkeypatch.setattr)

@@ -17,10 +17,10 @@ from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
 from torch._inductor.template_heuristics.triton import CUDAConfigHeuristic
 
 from tests.trainer import tiny
-from tests.trainer.commands.test_evaluate import check_lossless
-from tests.trainer.data.test_dataset import turns
+from tests.trainer.data.test_rows import turns
 from tests.trainer.data.test_tokenization import marked
 from tests.trainer.helpers import forked_ranks, plain_loss
+from tests.trainer.target.test_speculative import check_lossless
 from trainer import attention, lm_head
 from trainer.attention import Layout
 from trainer.checkpoint import hf_format

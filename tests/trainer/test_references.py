@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.trainer import tiny
-from tests.trainer.commands.test_evaluate import prompts_for
 from tests.trainer.helpers import plain_loss
+from tests.trainer.target.test_speculative import prompts_for
 from trainer.checkpoint.hf_format import load_drafter
 from trainer.lm_head import Vocabulary
 from trainer.loss import Weighting

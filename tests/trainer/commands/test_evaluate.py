@@ -2,36 +2,9 @@ import json
 import shutil
 
 import pytest
-import torch
 
 from tests.trainer import tiny
-from trainer.checkpoint.hf_format import load_drafter
-from trainer.data.rows import parse_row
 from trainer.target import kv_cache
-from trainer.target.loading import Target
-from trainer.target.speculative import speculate
-from trainer.training.validation import acceptance_lengths
-
-
-def prompts_for(target):
-    return [target.prompt_ids(parse_row({"prompt": text}, "")) for text in tiny.PROMPTS]
-
-
-def uncached(model, prompt, count):
-    ids = list(prompt)
-    for _ in range(count):
-        ids.append(int(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
-    return ids[len(prompt) :]
-
-
-def check_lossless(made):
-    target, drafter = Target(str(made.target), torch.float32), load_drafter(made.drafter)
-    gains = []
-    for prompt in prompts_for(target):
-        decoded = speculate(target.model, drafter, prompt, [], 30)
-        assert decoded.tokens == uncached(target.model, prompt, 30)
-        gains += decoded.gains
-    assert set(gains) > {1, 4}
 
 
 def evaluate(made, capsys, *switches, **changes):
@@ -39,22 +12,6 @@ def evaluate(made, capsys, *switches, **changes):
     capsys.readouterr()
     code = tiny.command("eval", *switches, **settings | {"max_new_tokens": 24} | changes)
     return code, *capsys.readouterr()
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_next", "qwen3_5"])
-def test_decoding_is_lossless(trained, family):
-    check_lossless(trained(family))
-
-
-def test_a_stop_token_inside_an_accepted_block_ends_the_response(trained):
-    made = trained("llama")
-    target, drafter = Target(str(made.target), torch.float32), load_drafter(made.drafter)
-    prompt = prompts_for(target)[0]
-    whole = uncached(target.model, prompt, 20)
-    for stop in set(whole):
-        decoded = speculate(target.model, drafter, prompt, [stop], 20)
-        assert decoded.tokens == whole[: whole.index(stop) + 1]
-        assert sum(decoded.gains) == len(decoded.tokens) - 1
 
 
 def test_eval_reports_what_training_measured(trained, capsys):
@@ -87,12 +44,6 @@ def test_output_that_differs_is_reported(trained, monkeypatch, capsys):
     assert f"the output for {report['differing'][0]} is not the target's own" in err
 
 
-def test_walking_the_anchors_worked_by_hand():
-    # Two responses: tokens 3 to 9, and 12 to 14.
-    accepted = {3: 1, 4: 3, 5: 0, 6: 1, 7: 0, 8: 1, 12: 0, 13: 1}
-    assert list(acceptance_lengths(accepted)) == [[2, 1, 2, 1], [1, 1]]
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -111,15 +62,3 @@ def test_a_drafter_that_does_not_fit_is_refused(trained, tmp_path, capsys, chang
     code, out, err = evaluate(made, capsys, drafter=config.parent)
     assert (code, out) == (2, "")
     assert message in err
-
-
-def test_bench_reports_a_step_and_writes_nothing(llama, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    shape = {"batch_tokens": 64, "anchors": 8, "batches_per_step": 2, "target_devices": "cpu"}
-    assert tiny.command("bench", "--json", target=llama, **shape) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert report["tokens_per_s"] * report["step_s"] == pytest.approx(128)
-    assert list(report["peak_memory_mib"]) == ["cpu"]
-    assert not list(tmp_path.iterdir())
-    assert tiny.command("bench", target=llama, **shape) == 0
-    assert "MiB on cpu" in capsys.readouterr().out

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tests.trainer import tiny
-from tests.trainer.data.test_dataset import turns
+from tests.trainer.data.test_rows import turns
 from trainer.data.chat import Chat
 from trainer.data.rows import parse_row
 from trainer.data.tokenization import Tally, Tokenizer

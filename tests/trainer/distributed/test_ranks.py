@@ -1,9 +1,7 @@
 """Several ranks train what one process trains."""
 
-import json
 import os
 import re
-import shutil
 import threading
 from dataclasses import replace
 from functools import partial
@@ -15,13 +13,9 @@ from safetensors.torch import load_file
 
 from tests.trainer import tiny
 from tests.trainer.helpers import forked_ranks
-from trainer.config.rank_env import Place
-from trainer.config.settings import Settings
 from trainer.data import packing
-from trainer.devices import on_own_cards
 from trainer.distributed import collectives
-from trainer.training import pipeline, timing
-from trainer.utils.errors import InputError
+from trainer.training import pipeline
 from trainer.utils.files import exclusive
 
 
@@ -171,88 +165,9 @@ def test_a_step_that_one_rank_spoils_is_skipped_by_all(job, tmp_path, what):
     assert all(x.isfinite().all() for x in newest_state(tmp_path / "a").values())
 
 
-def test_ranks_that_differ_are_refused_with_the_difference(job, tmp_path):
-    other = tiny.make_target(tmp_path / "other", seed=1)
-    edited = tiny.write_rows(tmp_path / "e.jsonl", [*tiny.PAIRS[1:], {"text": "new"}])
-    for changes, difference in [
-        ({"lr": 0.1}, r"lr: 0.003 on rank 0 and 1 other, 0.1 on rank 2\n"),
-        ({"data": edited}, r"data: 9 rows \(content \w+\) on rank 0 and 1 other, 9 rows "),
-        ({"target": other}, r"the target's weights: \w+ on rank 0 and 1 other, \w+ on rank 2\n"),
-    ]:
-        for rank, ending in enumerate(forked_ranks.run(job, [{}, {}, changes])):
-            assert ending.code == 2
-            assert f"[rank{rank}]: error: the ranks differ\n" in ending.log
-            assert re.search(difference, ending.log)
-    assert not (job.output / "checkpoints").exists()
-
-
-def test_disks_whose_responses_differ_are_refused_until_they_are_copied(job, tmp_path):
-    data = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": text} for text in tiny.PROMPTS])
-    job.settings |= {"data": data, "max_new_tokens": 8, "steps": 1}
-    assert job.run() == 0
-    answers = tiny.read_jsonl(job.output / "responses.jsonl")
-    answers[0]["messages"][-1]["content"] = "Another card's answer."
-    (tmp_path / "b").mkdir()
-    (tmp_path / "b/responses.jsonl").write_text("".join(json.dumps(a) + "\n" for a in answers))
-    for ending in forked_ranks.run(job, forked_ranks.disks(job, "ab")):
-        assert (ending.code, "the target answered differently" in ending.log) == (2, True)
-    shutil.copy(tmp_path / "a/responses.jsonl", tmp_path / "b")
-    shutil.rmtree(tmp_path / "b/tokens")
-    forked_ranks.train(job, forked_ranks.disks(job, "ab"))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"batches_per_step": 1}, "batches_per_step is 1, too few for 2 ranks"),
-        ({"backend": "nccl"}, "rank 0 cannot use NCCL"),
-    ],
-)
-def test_settings_that_ranks_cannot_use_are_refused(job, changes, message):
-    for ending in forked_ranks.run(job, [{}, {}], **changes):
-        assert (ending.code, message in ending.log) == (2, True)
-
-
 def test_another_trainer_in_one_output_stops_all_ranks(job, tmp_path):
     with exclusive(tmp_path / "b/.lock", tmp_path / "b"):
         endings = forked_ranks.run(job, forked_ranks.disks(job, "ab"))
     for ending in endings:
         assert ending.code == 2
         assert "another trainer is writing to the output of rank 1" in ending.log
-
-
-def test_a_nodes_cards_are_dealt_to_its_ranks(monkeypatch):
-    monkeypatch.setattr("trainer.devices._visible_cards", lambda: 8)
-    lists = Settings(target_devices=("cuda:0", "cpu"), drafter_devices=("cuda:1", "cuda:3"))
-    second = on_own_cards(lists, Place(3, 4, 1, 2))
-    assert second.target_devices == ("cuda:4", "cpu")
-    assert second.drafter_devices == ("cuda:5", "cuda:7")
-    assert on_own_cards(Settings(), Place(5, 8, 5, 8)).target_devices == ("cuda:5",)
-    with pytest.raises(InputError, match=r"a rank has no cuda:3: .* so each has 2"):
-        on_own_cards(lists, Place(0, 4, 0, 4))
-    with pytest.raises(InputError, match="9 ranks share 8 CUDA"):
-        on_own_cards(Settings(), Place(0, 9, 0, 9))
-
-
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [
-        ({"RANK": "0"}, "RANK and WORLD_SIZE are set, but MASTER_ADDR is not"),
-        ({"RANK": "2", "MASTER_ADDR": "127.0.0.1"}, "RANK=2 does not fit WORLD_SIZE=2"),
-    ],
-)
-def test_half_of_torchruns_variables_are_explained(job, monkeypatch, capsys, variables, message):
-    monkeypatch.delenv("MASTER_ADDR", raising=False)
-    for name, value in (variables | {"WORLD_SIZE": "2", "MASTER_PORT": "1"}).items():
-        monkeypatch.setenv(name, value)
-    assert job.run() == 2
-    assert message in capsys.readouterr().err
-
-
-def test_waiting_for_ranks_is_not_blamed_on_the_drafters(capsys):
-    adviser = timing.Adviser()
-    for _ in range(20):
-        adviser.observe(timing.Times(1.0, 0.0, target_wait_s=0.9, drafter_wait_s=0.0), 0.5)
-    assert capsys.readouterr().err.startswith(
-        "advice: the network or a slower rank holds this one up 50% of the time"
-    )

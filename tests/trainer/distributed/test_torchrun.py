@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_check
 from tests.trainer import tiny
 from tests.trainer.helpers import forked_ranks
 
@@ -104,7 +103,3 @@ def test_killing_a_worker_ends_both_nodes_and_the_run_resumes(job, tmp_path, por
     assert job.run(**rest) == 0
     for name in "ab":
         assert job.column("loss", tmp_path / name) == pytest.approx(job.column("loss"), rel=1e-4)
-
-
-def test_the_gpu_check_of_two_ranks_passes_on_gloo():
-    assert gpu_check.two_ranks_follow_one_process(tiny.CPU).startswith("on gloo, ")

@@ -70,3 +70,12 @@ def test_waits_are_recorded_and_the_slow_part_named(job, monkeypatch, capsys, sl
 
 def test_a_balanced_run_gets_no_advice():
     assert advice([Times(1.0, data_wait_s=0.0, target_wait_s=0.3, drafter_wait_s=0.1)]) is None
+
+
+def test_waiting_for_ranks_is_not_blamed_on_the_drafters(capsys):
+    adviser = timing.Adviser()
+    for _ in range(20):
+        adviser.observe(timing.Times(1.0, 0.0, target_wait_s=0.9, drafter_wait_s=0.0), 0.5)
+    assert capsys.readouterr().err.startswith(
+        "advice: the network or a slower rank holds this one up 50% of the time"
+    )
