@@ -23,7 +23,7 @@ import torch
 from benchmarks.specforge_peer import peer
 from trainer.data.packing import Batch, Shape, pack
 from trainer.data.tokenization import Document
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting, accumulate
 from trainer.model import Drafter, DrafterConfig
 from trainer.utils.seeds import generator
@@ -66,18 +66,18 @@ def _stepper(case: Case, chunk: int | None) -> Callable[[], float]:
     config, batch, draws = case.config, _batch(case), generator(0, "weights")
     drafter = Drafter(config, draws)
     words = 0.02 * torch.randn(config.vocab_size, config.hidden_size, generator=draws)
-    vocabulary = Vocabulary(words, words)
+    frozen_head = FrozenHead(words, words)
     taps = torch.randn(len(batch.ids), drafter.fc.in_features, generator=draws)
     model: torch.nn.Module = drafter
     if chunk is not None:
         options = {"num_anchors": case.shape.anchors, "objective_chunk_blocks": chunk}
-        model = peer(drafter, vocabulary, loss_decay_gamma=7, **options)
+        model = peer(drafter, frozen_head, loss_decay_gamma=7, **options)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     adam = torch.optim.AdamW(weights, lr=1e-6, fused=True)
 
     def step() -> float:
         if isinstance(model, Drafter):
-            sums = accumulate(model, vocabulary, batch, taps, Weighting())
+            sums = accumulate(model, frozen_head, batch, taps, Weighting())
             loss = sums.loss / sums.weight
             torch._foreach_div_([w.grad for w in weights if w.grad is not None], sums.weight)
         else:

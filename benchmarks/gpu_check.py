@@ -24,7 +24,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from trainer import attention, fx_patch
 from trainer.attention import Layout
 from trainer.commands.bench import random_documents, time_steps
-from trainer.config.rank_env import Place
+from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
 from trainer.data.packing import Shape, pack, some_batches
 from trainer.data.tokenization import Document
@@ -132,15 +132,15 @@ def _training(
     sharded: bool = False,
 ) -> Iterator[Callable[[], float]]:
     """A small run, warmed up. Yields a function that takes a step and returns its loss."""
-    place = ranks.place if ranks else Place()
-    plan = Plan(targets, drafters, torch.float32, _SMALL_BATCH, 6, Weighting(), place)
+    rank_env = ranks.rank_env if ranks else RankEnv()
+    plan = Plan(targets, drafters, torch.float32, _SMALL_BATCH, 6, Weighting(), rank_env)
     model, drafter = _random_pair(_SMALL, 2, plan)
     optimizer = (
         ShardedOptimizer(drafter, ranks, None, None) if ranks and sharded else Optimizer(drafter)
     )
     pipeline, documents = Pipeline(model, drafter, plan), random_documents(drafter, plan)
     lengths = torch.tensor([len(document.ids) for document in documents])
-    own = partial(place.takes, per_step=plan.batches_per_step)
+    own = partial(rank_env.takes, per_step=plan.batches_per_step)
     stream = some_batches(documents, lengths, plan.shape, 0, 0, own)
     pipeline.warm_up(first := pack(documents[:1], plan.shape, generator(0, "anchors"), 1))
     if ranks:
@@ -294,15 +294,15 @@ def two_ranks_follow_one_process(device: torch.device) -> str:
 
 
 def _be_a_rank(kind: str) -> None:
-    place, runs = Place.of_environment(), []
-    devices = choose_devices([f"cuda:{place.rank}" if kind == "cuda" else "cpu"])
+    rank_env, runs = RankEnv.of_environment(), []
+    devices = choose_devices([f"cuda:{rank_env.rank}" if kind == "cuda" else "cpu"])
     fx_patch.install()
-    with joined(place, Settings(start_timeout=300)) as ranks:
-        backend = ranks.use(devices[0], None)
+    with joined(rank_env, Settings(start_timeout=300)) as ranks:
+        backend = ranks.choose_backend(devices[0], None)
         for sharded in (False, True):
             with _training(devices, devices * 2, ranks, sharded=sharded) as step:
                 runs.append([step() for _ in range(_STEPS)])
-    if place.rank == 0:
+    if rank_env.rank == 0:
         print(json.dumps([backend, *runs]))
 
 

@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 
 from trainer.checkpoint.hf_format import served_config
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.model import Drafter
 
 with warnings.catch_warnings():
@@ -16,18 +16,18 @@ with warnings.catch_warnings():
     from specforge.modeling.draft.dflash import DFlashDraftModel
 
 
-def peer(drafter: Drafter, vocabulary: Vocabulary, **options: Any) -> Any:
+def peer(drafter: Drafter, frozen_head: FrozenHead, **options: Any) -> Any:
     config = transformers.Qwen3Config.from_dict(served_config(drafter.config) | {"dtype": None})
     config._attn_implementation = "sdpa"
     model = DFlashDraftModel(config)
     model.load_state_dict(drafter.state_dict())
-    rows, width = vocabulary.head.shape
+    rows, width = frozen_head.head.shape
     head = nn.Linear(width, rows, bias=False, device="meta")
-    head.weight = nn.Parameter(vocabulary.head, requires_grad=False)
+    head.weight = nn.Parameter(frozen_head.head, requires_grad=False)
     return OnlineDFlashModel(
         model,
         head,
-        nn.Embedding.from_pretrained(vocabulary.embedding),  # type: ignore[no-untyped-call]
+        nn.Embedding.from_pretrained(frozen_head.embedding),  # type: ignore[no-untyped-call]
         mask_token_id=drafter.config.mask_token_id,
         block_size=drafter.config.block_size,
         attention_backend="sdpa",

@@ -18,7 +18,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries [1, heads, A*B, d], keys and values [1, kv_heads, S + A*B, d] -> the queries' shape."""
 
 # Datacentre cards offer a block 163 KiB or more; workstation cards offer 99.
-_ROOMY_SHARED_MEMORY = 160 * 1024
+_LARGE_SHARED_MEMORY = 160 * 1024
 _TILE = 128
 _STRIP = 256
 
@@ -138,8 +138,8 @@ def _kernel_options(device: torch.device, dtype: torch.dtype, head_dim: int) -> 
     options: dict[str, Any] = {"FORCE_USE_FLEX_ATTENTION": True}
     if device.type != "cuda":
         return options
-    card = torch.cuda.get_device_properties(device)
-    if getattr(card, "shared_memory_per_block_optin", 0) >= _ROOMY_SHARED_MEMORY:
+    gpu = torch.cuda.get_device_properties(device)
+    if getattr(gpu, "shared_memory_per_block_optin", 0) >= _LARGE_SHARED_MEMORY:
         return options
     # Inductor gives Ampere and Ada workstation cards an A100's settings. In fp32 its backward
     # is as small as can be already.

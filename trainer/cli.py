@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trainer.config import settings
-from trainer.config.rank_env import Place
+from trainer.config.rank_env import RankEnv
 from trainer.config.settings import FIELDS, Settings
 from trainer.data.dataset import Data, read_data
 from trainer.utils import log
@@ -60,15 +60,15 @@ def _prepare(chosen: Settings) -> None:
 
 
 def _train(chosen: Settings) -> None:
-    place = Place.of_environment()
-    if place.size == 1:
+    rank_env = RankEnv.of_environment()
+    if rank_env.size == 1:
         return _train_on(chosen, None)
-    log.name_rank(place.rank)
-    log.quiet(place.local_rank > 0)
+    log.name_rank(rank_env.rank)
+    log.quiet(rank_env.local_rank > 0)
     from trainer.distributed.collectives import joined
 
     # Ranks join first, so that one which cannot read its data ends the others at once.
-    with joined(place, chosen) as ranks:
+    with joined(rank_env, chosen) as ranks:
         return _train_on(chosen, ranks)
 
 
@@ -81,7 +81,7 @@ def _train_on(chosen: Settings, ranks: "Ranks | None") -> None:
 
 
 def _export(chosen: Settings) -> None:
-    from trainer.checkpoint.export import export_checkpoint
+    from trainer.commands.export import export_checkpoint
 
     export_checkpoint(chosen)
 

@@ -9,42 +9,42 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainer.config.rank_env import Place
+from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
 from trainer.utils.errors import InputError
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def on_own_cards(settings: Settings, place: Place) -> Settings:
+def assign_gpus(settings: Settings, rank_env: RankEnv) -> Settings:
     """A node's ranks get equal runs of its cards, and each counts its own from cuda:0."""
-    visible = _visible_cards()
-    if place.local_size == 1 or not visible:
+    visible = _gpu_count()
+    if rank_env.local_size == 1 or not visible:
         return settings
-    share = visible // place.local_size
+    share = visible // rank_env.local_size
 
     def own(name: str) -> str:
         if name == "cpu":
             return name
         if (index := torch.device(name).index) >= share:
             raise InputError(
-                f"a rank has no {name}: this node's {place.local_size} ranks share "
+                f"a rank has no {name}: this node's {rank_env.local_size} ranks share "
                 f"{visible} CUDA device(s), so each has {share}, counted from cuda:0",
                 "lower torchrun's --nproc-per-node, or list the devices of one rank only",
             )
-        return f"cuda:{place.local_rank * share + index}"
+        return f"cuda:{rank_env.local_rank * share + index}"
 
     targets = tuple(map(own, settings.target_devices or ["cuda:0"]))
     drafters = settings.drafter_devices and tuple(map(own, settings.drafter_devices))
     return replace(settings, target_devices=targets, drafter_devices=drafters)
 
 
-def _visible_cards() -> int:
+def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def choose_devices(names: Sequence[str] | None) -> list[torch.device]:
-    visible = _visible_cards()
+    visible = _gpu_count()
     devices = [torch.device(name) for name in names or ["cuda:0" if visible else "cpu"]]
     for device in devices:
         if device.type == "cuda" and device.index >= visible:

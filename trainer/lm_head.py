@@ -15,19 +15,19 @@ _ROWS_AT_ONCE = {"cpu": 256, "cuda": 1024}
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class FrozenHead:
     """The target's frozen matrices, each [V, H]. A tied target has one tensor in both places."""
 
     embedding: Tensor
     head: Tensor
 
     @staticmethod
-    def of(model: Any) -> "Vocabulary":
-        return Vocabulary(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    def of(model: Any) -> "FrozenHead":
+        return FrozenHead(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
 
-    def to(self, device: torch.device) -> "Vocabulary":
+    def to(self, device: torch.device) -> "FrozenHead":
         moved = self.embedding.to(device)
-        return Vocabulary(moved, moved if self.head is self.embedding else self.head.to(device))
+        return FrozenHead(moved, moved if self.head is self.embedding else self.head.to(device))
 
     @torch.no_grad()
     def score(

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding
 from trainer.attention import Layout, attention
 from trainer.data.packing import Batch
 from trainer.devices import precision
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.model import Drafter
 
 
@@ -57,7 +57,7 @@ class Weighting:
         return scored * torch.exp(-torch.arange(block_size - 1, device=scored.device) / gamma)
 
 
-def draft(drafter: Drafter, vocabulary: Vocabulary, batch: Batch, taps: Tensor) -> Tensor:
+def draft(drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor) -> Tensor:
     """Taps [S, K*H] -> the head's input for slots 1 and up, [A, B-1, H]."""
     blocks, block_size = batch.labels.shape
     ids = torch.full_like(batch.labels, drafter.config.mask_token_id)
@@ -68,7 +68,7 @@ def draft(drafter: Drafter, vocabulary: Vocabulary, batch: Batch, taps: Tensor) 
     with precision(taps):
         hidden: Tensor = drafter(
             taps,
-            embedding(ids.flatten(), vocabulary.embedding),
+            embedding(ids.flatten(), frozen_head.embedding),
             torch.cat([batch.positions, slot_positions.flatten()]),
             attention(layout),
         )
@@ -76,15 +76,15 @@ def draft(drafter: Drafter, vocabulary: Vocabulary, batch: Batch, taps: Tensor) 
 
 
 def backpropagate(
-    drafter: Drafter, vocabulary: Vocabulary, batch: Batch, taps: Tensor, weighting: Weighting
+    drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor, weighting: Weighting
 ) -> Tensor:
     """Add the gradient of the batch's weighted sum of cross-entropies to the drafter's `.grad`.
 
     Returns the first four fields of `Sums`, without waiting for the device.
     """
-    hidden = draft(drafter, vocabulary, batch, taps)
+    hidden = draft(drafter, frozen_head, batch, taps)
     scored, gradient = batch.scored[:, 1:], hidden.new_empty(hidden.shape)
-    losses, correct = vocabulary.score(hidden, batch.labels[:, 1:], gradient)
+    losses, correct = frozen_head.score(hidden, batch.labels[:, 1:], gradient)
     weights = weighting(losses, scored)
     torch.autograd.backward(hidden, gradient.mul_(weights[..., None]))
     return torch.stack(
@@ -93,9 +93,9 @@ def backpropagate(
 
 
 def accumulate(
-    drafter: Drafter, vocabulary: Vocabulary, batch: Batch, taps: Tensor, weighting: Weighting
+    drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor, weighting: Weighting
 ) -> Sums:
     loss, weight, correct, slots = backpropagate(
-        drafter, vocabulary, batch, taps, weighting
+        drafter, frozen_head, batch, taps, weighting
     ).tolist()
     return Sums(loss, weight, correct, slots, batch.tokens, batch.cursor)

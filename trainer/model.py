@@ -132,18 +132,18 @@ class Drafter(nn.Module):
             self.norm = RMSNorm(width, config.rms_norm_eps)
         self.to_empty(device="cpu")
         if isinstance(source, torch.Generator):
-            self._draw(source)
+            self._initialize(source)
         else:
-            self._adopt(source)
+            self._load_weights(source)
 
-    def _draw(self, generator: torch.Generator) -> None:
+    def _initialize(self, generator: torch.Generator) -> None:
         for weight in self.parameters():
             if weight.ndim == 1:
                 nn.init.ones_(weight)
             else:
                 nn.init.normal_(weight, std=0.02, generator=generator)
 
-    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+    def _load_weights(self, weights: Mapping[str, Tensor]) -> None:
         wanted = {name: weight.shape for name, weight in self.named_parameters()}
         found = {name: weight.shape for name, weight in weights.items()}
         if odd := sorted(name for name in wanted | found if wanted.get(name) != found.get(name)):

@@ -83,7 +83,7 @@ def test_a_shift_by_one(caught, llama, shifted):
 def test_tied_embeddings_leave_the_head_random(caught, llama):
     assert "lm_head.weight" not in load_file(llama / "model.safetensors")
     with caught(lambda: plain_loss.check_loss(llama)) as patch:
-        after(patch, lm_head.Vocabulary, "of", lambda v: replace(v, head=torch.randn_like(v.head)))
+        after(patch, lm_head.FrozenHead, "of", lambda v: replace(v, head=torch.randn_like(v.head)))
 
 
 def test_the_mask_token_falls_back_to_pad_which_is_eos(caught, tmp_path):
@@ -197,7 +197,9 @@ def save_only_this_ranks_shard():
 
     def own_shard(self, **options):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(self._ranks, "start_join", lambda to, own, _: to.copy_(own.repeat(2)))
+            patch.setattr(
+                self._ranks, "start_all_gather", lambda to, own, _: to.copy_(own.repeat(2))
+            )
             patch.setattr(self._ranks, "finish", lambda _: None)
             return tensors(self, **options)
 
@@ -225,8 +227,8 @@ def test_all_ranks_share_one_optimizer_file(caught, job):
 
 def flex_options(monkeypatch, capability, head_dim):
     """What our attention hands to Inductor on a card with 99 KiB of shared memory."""
-    card = SimpleNamespace(shared_memory_per_block_optin=99 * 1024)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+    gpu = SimpleNamespace(shared_memory_per_block_optin=99 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
     monkeypatch.setattr(attention, "_compiled_flex", lambda: lambda *_, **kwargs: kwargs)
     query = SimpleNamespace(device=torch.device("cuda:0"), dtype=torch.bfloat16, shape=[head_dim])
@@ -239,9 +241,9 @@ def test_flex_runs_out_of_shared_memory(caught, monkeypatch, capability, head_di
     """The kernels need a GPU. Here, Inductor's choice under our options must be no larger than its
     own for Blackwell workstation cards, less the one of those that is known not to fit."""
 
-    def sizes(card, *, ours):
-        options = flex_options(monkeypatch, card, head_dim) if ours else {}
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card)
+    def sizes(gpu, *, ours):
+        options = flex_options(monkeypatch, gpu, head_dim) if ours else {}
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: gpu)
         (forward,) = CUDAConfigHeuristic().get_flex_attn_fwd_configs(head_dim, torch.bfloat16)
         (backward,) = CUDAConfigHeuristic().get_flex_attn_bwd_configs(head_dim, torch.bfloat16)
         tile = options.get("bwd_BLOCK_N1", backward.block_n1)
@@ -261,7 +263,7 @@ def test_flex_runs_out_of_shared_memory(caught, monkeypatch, capability, head_di
         assert tile * head_dim < 64 * 256
 
     with caught(check) as patch:
-        patch.setattr(attention, "_ROOMY_SHARED_MEMORY", 0)
+        patch.setattr(attention, "_LARGE_SHARED_MEMORY", 0)
 
 
 def test_flex_finds_no_kernel_for_few_queries(caught, monkeypatch):

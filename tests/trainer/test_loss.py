@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from tests.trainer import tiny
 from tests.trainer.helpers import plain_loss
 from trainer import attention, lm_head, loss
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting
 
 
@@ -69,7 +69,7 @@ def test_the_chosen_weights_reach_the_run(job, tmp_path):
 def test_a_label_whose_chance_underflows_has_its_true_loss():
     head, hidden = torch.eye(4), torch.tensor([[300.0, 0, 0, 0], [0, 1, 2, 3]], requires_grad=True)
     labels, gradient = torch.tensor([1, 3]), torch.empty(2, 4)
-    losses, correct = Vocabulary(head, head).score(hidden, labels, gradient)
+    losses, correct = FrozenHead(head, head).score(hidden, labels, gradient)
     expected = cross_entropy(hidden, labels, reduction="none")
     torch.testing.assert_close(losses, expected)
     torch.testing.assert_close(gradient, torch.autograd.grad(expected.sum(), hidden)[0])
@@ -112,7 +112,7 @@ def test_a_drafter_on_another_device_touches_no_cpu_tensor(llama, monkeypatch, d
     monkeypatch.setattr(attention, "flex", dense)
     meta = torch.device("meta")
     target, drafter = tiny.target_and_drafter(llama, dtype)
-    inputs = Vocabulary.of(target.model).to(meta), tiny.batch_of(tiny.documents()).to(meta)
+    inputs = FrozenHead.of(target.model).to(meta), tiny.batch_of(tiny.documents()).to(meta)
     for kind in ("decay", "dpace"):
         taps = torch.empty(40, 64, device=meta)
         assert loss.backpropagate(drafter.to(meta), *inputs, taps, Weighting(kind)).is_meta

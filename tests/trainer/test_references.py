@@ -11,7 +11,7 @@ from tests.trainer import tiny
 from tests.trainer.helpers import plain_loss
 from tests.trainer.target.test_speculative import prompts_for
 from trainer.checkpoint.hf_format import load_drafter
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting
 from trainer.target.loading import Target
 from trainer.target.speculative import Proposer, speculate
@@ -52,7 +52,7 @@ def test_dflash_loads_the_export_and_gives_our_outputs(dflash, trained, family):
     block = model.model.embed_tokens(torch.tensor([[9, *[theirs.mask_token_id] * 3]]))
     expected = theirs(torch.arange(41)[None], noise_embedding=block, target_hidden=taps)[0]
 
-    proposer = Proposer(ours, Vocabulary.of(model))
+    proposer = Proposer(ours, FrozenHead.of(model))
     proposer.states(taps[0, :30], anchor=5, size=4)
     torch.testing.assert_close(proposer.states(taps[0, 30:], anchor=9, size=4), expected)
 
@@ -81,8 +81,10 @@ def test_our_loss_and_gradients_are_specforges(specforge, tmp_path, family, tied
     (target, drafter), documents = tiny.target_and_drafter(folder), tiny.documents()
     sums = plain_loss.packed_sums(target, drafter, tiny.batch_of(documents), Weighting(ours))
 
-    vocabulary = Vocabulary.of(target.model)
-    peer = specforge.peer(drafter, vocabulary, num_anchors=99, loss_decay_gamma=4, loss_type=theirs)
+    frozen_head = FrozenHead.of(target.model)
+    peer = specforge.peer(
+        drafter, frozen_head, num_anchors=99, loss_decay_gamma=4, loss_type=theirs
+    )
     total = weight = 0
     for document in documents:
         ids = document.ids.long()[None]

@@ -20,12 +20,12 @@ from trainer.checkpoint.storage import Checkpoint, Damaged
 from trainer.distributed.collectives import Ranks
 from trainer.utils import log
 from trainer.utils.errors import InputError, writing
-from trainer.utils.files import Taken, digest, exclusive, replacing
+from trainer.utils.files import Locked, digest, exclusive, replacing
 
 _CHOOSING = "choosing a checkpoint"
 
 
-class Held(NamedTuple):
+class CheckpointId(NamedTuple):
     """A checkpoint, as one disk tells the others of it."""
 
     step: int
@@ -34,13 +34,13 @@ class Held(NamedTuple):
     """The names of those that it was meant for, with spaces between them."""
 
     @staticmethod
-    def of(record: Record) -> "Held":
+    def of(record: Record) -> "CheckpointId":
         # The records that ranks write at one step differ in their paths and devices.
         identity = record.written_by.get("start") or digest(asdict(record))
-        return Held(record.step, identity, " ".join(record.written_by.get("disks", ())))
+        return CheckpointId(record.step, identity, " ".join(record.written_by.get("disks", ())))
 
 
-def choose(holdings: Sequence[tuple[str, Sequence[Held]]]) -> Held | None:
+def choose(holdings: Sequence[tuple[str, Sequence[CheckpointId]]]) -> CheckpointId | None:
     """From each disk's name and checkpoints: the newest that all hold, else the newest of any.
 
     A disk that is empty, or was away when a checkpoint was written, does not set the run back.
@@ -62,31 +62,31 @@ class Resumed:
     """The keepers whose disks do not hold it."""
 
 
-class Disks:
+class OutputFolders:
     """Every rank must call each method."""
 
-    def __init__(self, ranks: Ranks, output: Path, keepers: Mapping[int, str], start: str) -> None:
+    def __init__(self, ranks: Ranks, output: Path, writers: Mapping[int, str], start: str) -> None:
         """`keepers` gives each keeper's rank, and the name of its disk."""
-        self.ranks, self._output, self._keepers = ranks, output, keepers
-        self.keeps = ranks.rank in keepers
+        self.ranks, self._output, self._writers = ranks, output, writers
+        self.is_writer = ranks.rank in writers
         """Whether this rank writes to its output folder."""
-        self.written_by = {"start": start, "ranks": ranks.size, "disks": list(keepers.values())}
-        self._whole: dict[Held, Checkpoint] = {}
+        self.written_by = {"start": start, "ranks": ranks.size, "disks": list(writers.values())}
+        self._intact: dict[CheckpointId, Checkpoint] = {}
 
     def announce(self, backend: str) -> None:
-        folders = log.count(len(self._keepers), "output folder")
+        folders = log.count(len(self._writers), "output folder")
         log.notice(
             f"ranks: {self.ranks.size} on {backend}, with {folders}; this is rank {self.ranks.rank}"
         )
 
     @contextmanager
-    def keepers_first(self, doing: str) -> Iterator[None]:
+    def writers_first(self, doing: str) -> Iterator[None]:
         """For a block that makes files if they are not there yet."""
-        if not self.keeps:
-            self.ranks.meet(doing)
+        if not self.is_writer:
+            self.ranks.barrier(doing)
         yield
-        if self.keeps:
-            self.ranks.meet(doing)
+        if self.is_writer:
+            self.ranks.barrier(doing)
 
     def newest(self, check: Callable[[Checkpoint], None]) -> Resumed | None:
         """`check` raises for a checkpoint of another run, and sees each disk's newest."""
@@ -96,71 +96,73 @@ class Disks:
             check(saved)
             return Resumed(saved, 0)
         faults = self._read_records()
-        if self._whole:
-            check(self._whole[max(self._whole)])
+        if self._intact:
+            check(self._intact[max(self._intact)])
         while True:
-            everyones = self.ranks.gather([list(self._whole), faults], _CHOOSING)
-            holdings = [[Held(*one) for one in held] for held, _ in everyones]
-            chosen = choose([(name, holdings[rank]) for rank, name in self._keepers.items()])
+            gathered = self.ranks.gather([list(self._intact), faults], _CHOOSING)
+            holdings = [[CheckpointId(*one) for one in held] for held, _ in gathered]
+            chosen = choose([(name, holdings[rank]) for rank, name in self._writers.items()])
             if chosen is None:
-                if found := [fault for _, theirs in everyones for fault in theirs]:
-                    raise storage.none_whole("the run", found)
+                if found := [fault for _, theirs in gathered for fault in theirs]:
+                    raise storage.no_intact_checkpoint("the run", found)
                 return None
             if all(self.ranks.gather(self._verify(chosen, faults), _CHOOSING)):
                 break
         holders = [rank for rank, held in enumerate(holdings) if chosen in held]
-        own = self._whole.get(chosen)
+        own = self._intact.get(chosen)
         text = json.dumps([str(own.folder), asdict(own.record)]).encode() if own else b""
-        folder, record = json.loads(self.ranks.tell(text, holders[0], _CHOOSING))
+        folder, record = json.loads(self.ranks.broadcast_bytes(text, holders[0], _CHOOSING))
         check(saved := Checkpoint(Path(folder), Record(**record)))
         if (last := max(one.step for held in holdings for one in held)) > chosen.step:
             log.notice(f"not every disk holds step {last}; the newest that all do is {chosen.step}")
-        return Resumed(saved, holders[0], [rank for rank in self._keepers if rank not in holders])
+        return Resumed(saved, holders[0], [rank for rank in self._writers if rank not in holders])
 
     def _read_records(self) -> list[str]:
         """Tensors take long to check, so that waits until a checkpoint is chosen."""
         faults = []
-        for folder in storage.folders(self._output) if self.keeps else ():
+        for folder in storage.folders(self._output) if self.is_writer else ():
             try:
                 saved = storage.read(folder, needed=())
-                self._whole[Held.of(saved.record)] = saved
+                self._intact[CheckpointId.of(saved.record)] = saved
             except Damaged as damage:
                 log.notice(damage.cause)
                 faults.append(f"rank {self.ranks.rank}: {damage.cause}")
         return faults
 
-    def _verify(self, chosen: Held, faults: list[str]) -> bool:
+    def _verify(self, chosen: CheckpointId, faults: list[str]) -> bool:
         try:
-            if chosen in self._whole:
-                storage.read(self._whole[chosen].folder)
+            if chosen in self._intact:
+                storage.read(self._intact[chosen].folder)
         except Damaged as damage:
             log.notice(damage.cause)
             faults.append(f"rank {self.ranks.rank}: {damage.cause}")
-            del self._whole[chosen]
+            del self._intact[chosen]
             return False
         return True
 
     def clear_after(self, resumed: Resumed) -> None:
         """Free the names of the steps that are about to be written again."""
-        if self.keeps:
+        if self.is_writer:
             step = resumed.saved.record.step - (self.ranks.rank in resumed.lacking)
-            whole = [saved.folder for saved in self._whole.values()]
-            storage.set_aside_after(self._output, step, whole)
+            intact = [saved.folder for saved in self._intact.values()]
+            storage.set_aside_after(self._output, step, intact)
 
-    def spread(
+    def replicate(
         self, resumed: Resumed, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor]
     ) -> None:
         """Give the checkpoint, and the metrics that led to it, to each disk that lacks it."""
         path, history = self._output / "metrics.jsonl", b""
         if self.ranks.rank == resumed.source and path.exists():
             history = path.read_bytes()
-        history = self.ranks.tell(history, resumed.source, "copying the metrics").lstrip()
+        history = self.ranks.broadcast_bytes(
+            history, resumed.source, "copying the metrics"
+        ).lstrip()
         if self.ranks.rank in resumed.lacking:
             with writing(path, "the same command tries again"), replacing(path) as scratch:
                 scratch.write_bytes(history)
             folder = storage.write(self._output, resumed.saved.record, weights, optimizer_state)
             log.notice(f"copied {folder} from rank {resumed.source}")
-        self.ranks.meet("copying a checkpoint")
+        self.ranks.barrier("copying a checkpoint")
 
     def save(
         self,
@@ -169,17 +171,17 @@ class Disks:
         optimizer_state: dict[str, Tensor],
         keep: int,
     ) -> Path:
-        if self.keeps:
+        if self.is_writer:
             storage.write(self._output, record, weights, optimizer_state)
         # Until every disk holds the new one, an old one may be the newest that all hold.
-        self.ranks.meet("saving a checkpoint")
-        if self.keeps:
+        self.ranks.barrier("saving a checkpoint")
+        if self.is_writer:
             storage.prune(self._output, keep)
         return storage.folder_of(self._output, record.step)
 
 
 @contextmanager
-def claimed(output: Path, ranks: Ranks) -> Iterator[Disks]:
+def claimed(output: Path, ranks: Ranks) -> Iterator[OutputFolders]:
     """Keep other trainers away from every rank's output, and find which ranks share one.
 
     The rank that gets a folder's lock leaves a mark in it, for the others there to read: the
@@ -188,10 +190,10 @@ def claimed(output: Path, ranks: Ranks) -> Iterator[Disks]:
     lock, word = output / ".lock", uuid.uuid4().hex
     if ranks.size == 1:
         with exclusive(lock, output):
-            yield Disks(ranks, output, {0: ""}, word)
+            yield OutputFolders(ranks, output, {0: ""}, word)
         return
     with ExitStack() as stack:
-        with suppress(Taken):
+        with suppress(Locked):
             stack.enter_context(exclusive(lock, output))
             with writing(lock, "the same command tries again"):
                 lock.write_text(f"{_mark(lock)[0] or word[:8]} {word}")
@@ -202,11 +204,11 @@ def claimed(output: Path, ranks: Ranks) -> Iterator[Disks]:
                 f"another trainer is writing to the output of rank {refused[0]}",
                 "stop it, or choose another --output",
             )
-        keepers = {marks.index(mark): mark[0] for mark in marks}
-        log.quiet(ranks.place.local_rank > 0 and ranks.rank not in keepers)
-        yield Disks(ranks, output, keepers, words[0])
+        writers = {marks.index(mark): mark[0] for mark in marks}
+        log.quiet(ranks.rank_env.local_rank > 0 and ranks.rank not in writers)
+        yield OutputFolders(ranks, output, writers, words[0])
         # The lock's holder need not be the keeper, who may still be exporting.
-        ranks.meet("exporting the drafter")
+        ranks.barrier("exporting the drafter")
 
 
 def _mark(lock: Path) -> tuple[str, str]:

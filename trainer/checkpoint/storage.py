@@ -81,11 +81,11 @@ def latest(output: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint | 
             log.notice("\n".join([*faults, f"falling back to {folder}"]))
         return found
     if faults:
-        raise none_whole(str(output), faults)
+        raise no_intact_checkpoint(str(output), faults)
     return None
 
 
-def none_whole(owner: str, faults: Sequence[str]) -> InputError:
+def no_intact_checkpoint(owner: str, faults: Sequence[str]) -> InputError:
     return InputError(
         "\n  ".join([f"{owner} has no whole checkpoint", *faults]),
         "restore one from a copy, or start anew with another --output",

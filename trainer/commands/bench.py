@@ -82,7 +82,7 @@ def time_steps(model: Any, drafter: Drafter, plan: Plan) -> Benchmark:
                 steps.append(pipeline.clock().since(began))
     steps = steps[_UNTIMED_STEPS:]
     typical = {name: median(getattr(step, name) for step in steps) for name in asdict(steps[0])}
-    found = None if plan.shares_a_card else advice(steps)
+    found = None if plan.shares_a_gpu else advice(steps)
     return Benchmark(
         **typical,
         tokens_per_s=tokens / typical["step_s"],

@@ -71,14 +71,14 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
         return _Trial(where, decoded, middle - began, plain, time.perf_counter() - middle)
 
     trials: list[_Trial] = []
-    pace = log.Pace()
+    throttle = log.Throttle()
     with current(device):
         for where, prompt in _prompts(data, target, skip_bad=settings.skip_bad):
             limit = min(settings.max_new_tokens, target.context - len(prompt))
             if not trials:
                 trial("warm-up", prompt, min(limit, 4))
             trials.append(trial(where, prompt, limit))
-            pace.notice(f"eval: {len(trials)} of {data.count} prompts")
+            throttle.notice(f"eval: {len(trials)} of {data.count} prompts")
     result = _summed(trials, drafter.config.block_size)
     if result.differing:
         rounding = target.dtype != torch.float32

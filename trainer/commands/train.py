@@ -6,12 +6,12 @@ from functools import partial
 
 from trainer import fx_patch
 from trainer.checkpoint.export import export, is_exported
-from trainer.checkpoint.replication import Disks, claimed
+from trainer.checkpoint.replication import OutputFolders, claimed
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
 from trainer.data.packing import Batch, count_batches, some_batches
 from trainer.data.token_cache import TokenCache
-from trainer.devices import on_own_cards, sharing_cores
+from trainer.devices import assign_gpus, sharing_cores
 from trainer.distributed.collectives import Ranks
 from trainer.optimizer import Schedule
 from trainer.target.loading import Target
@@ -35,28 +35,30 @@ def train(
     ranks = ranks or Ranks()
     fx_patch.install()
     trackers.require(settings.trackers if ranks.rank == 0 else ())
-    with claimed(settings.output, ranks) as disks:
-        run = _advance(on_own_cards(settings, ranks.place), data, held_out, disks)
+    with claimed(settings.output, ranks) as folders:
+        run = _advance(assign_gpus(settings, ranks.rank_env), data, held_out, folders)
         if skipped := run.record.skipped_steps:
             log.notice(f"this run skipped {log.count(skipped, 'step')} as not finite")
-        if disks.keeps and not is_exported(run.drafter, run.served):
-            export(run.drafter, run.record, run.served)
-        log.notice(f"the drafter is in {run.served}")
+        if folders.is_writer and not is_exported(run.drafter, run.export_folder):
+            export(run.drafter, run.record, run.export_folder)
+        log.notice(f"the drafter is in {run.export_folder}")
 
 
-def _advance(settings: Settings, data: Data, more_held_out: Data | None, disks: Disks) -> Run:
-    ranks = disks.ranks
-    plan = Plan.of(settings, ranks.place)
+def _advance(
+    settings: Settings, data: Data, more_held_out: Data | None, folders: OutputFolders
+) -> Run:
+    ranks = folders.ranks
+    plan = Plan.of(settings, ranks.rank_env)
     require_same_inputs(ranks, settings, plan, data, more_held_out)
     if ranks.size > 1:
-        disks.announce(ranks.use(plan.drafter_devices[0], settings.backend))
+        folders.announce(ranks.choose_backend(plan.drafter_devices[0], settings.backend))
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
     require_same_target(ranks, target)
-    run = Run(settings, plan, target, data, disks)
+    run = Run(settings, plan, target, data, folders)
     limit = min(plan.shape.tokens, target.context)
     corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)
-    with disks.keepers_first("tokenizing"):
+    with folders.writers_first("tokenizing"):
         documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
     answered = any(rows.unanswered for rows in (data, more_held_out) if rows)
     require_same_tokens(ranks, documents, held_out, answered=answered)
@@ -85,6 +87,6 @@ def _advance(settings: Settings, data: Data, more_held_out: Data | None, disks: 
 
 def _own_batches(documents: TokenCache, plan: Plan, run: Run) -> Iterator[Batch]:
     """All ranks deal one stream of batches, so their count changes nothing in a step."""
-    own = partial(plan.place.takes, per_step=plan.batches_per_step)
+    own = partial(plan.rank_env.takes, per_step=plan.batches_per_step)
     seed, cursor = run.settings.seed, run.record.cursor
     return some_batches(documents, documents.lengths(), plan.shape, seed, cursor, own)

@@ -9,7 +9,7 @@ _ADVICE = "start the trainer with torchrun, which sets it, or unset RANK to trai
 
 
 @dataclass(frozen=True)
-class Place:
+class RankEnv:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -19,13 +19,13 @@ class Place:
     """How often this node's torchrun has restarted its ranks."""
 
     @staticmethod
-    def of_environment() -> "Place":
+    def of_environment() -> "RankEnv":
         if not os.environ.get("RANK") or os.environ.get("WORLD_SIZE", "") in ("", "1"):
-            return Place()
+            return RankEnv()
         for name in ("MASTER_ADDR", "MASTER_PORT"):
             if not os.environ.get(name):
                 raise InputError(f"RANK and WORLD_SIZE are set, but {name} is not", _ADVICE)
-        return Place(
+        return RankEnv(
             *_pair("RANK", "WORLD_SIZE"),
             *_pair("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
             os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"),

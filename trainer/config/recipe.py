@@ -11,7 +11,7 @@ from trainer.utils.errors import InputError
 from trainer.utils.text_io import as_text, open_bytes, require_decoded
 
 _SHAPE = "a recipe holds one `key: value` a line, such as `steps: 400`"
-_LONGEST = 2**16
+_MAX_CHARACTERS = 2**16
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
@@ -39,10 +39,10 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     with open_bytes(path) as file:
-        text = as_text(file, path).read(_LONGEST + 1)
+        text = as_text(file, path).read(_MAX_CHARACTERS + 1)
     require_decoded(text, path, 1)
-    if len(text) > _LONGEST:
-        raise InputError(f"{path} is longer than {_LONGEST:,} characters", _SHAPE)
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"{path} is longer than {_MAX_CHARACTERS:,} characters", _SHAPE)
     try:
         root = yaml.compose(text, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -71,6 +71,8 @@ def _text(name: str, node: yaml.Node) -> str:
         raise ValueError("must be a flat list" if name in settings.LISTS else "takes one value")
     if node.tag.endswith(":null"):
         raise ValueError("has no value")
-    if sum(len(item.value) for item in items) > _LONGEST:
-        raise ValueError(f"is longer than {_LONGEST:,} characters, with its aliases written out")
+    if sum(len(item.value) for item in items) > _MAX_CHARACTERS:
+        raise ValueError(
+            f"is longer than {_MAX_CHARACTERS:,} characters, with its aliases written out"
+        )
     return ",".join(item.value for item in items)

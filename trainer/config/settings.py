@@ -17,7 +17,7 @@ from typing import Any
 Parser = Callable[[str], Any]
 
 
-def _whole(minimum: int) -> Parser:
+def _integer(minimum: int) -> Parser:
     def parse(text: str) -> int:
         if not re.fullmatch(r"\d+(_\d+)*", text) or int(text) < minimum:
             raise ValueError(f"a whole number, {minimum} or more")
@@ -109,40 +109,44 @@ class Settings:
     drafter: Path = _setting(_path, "DIR", "an exported drafter", Path())
     checkpoint: Path = _setting(_path, "DIR", "a checkpoint, or a run for its newest", Path())
 
-    max_rows: int | None = _setting(_whole(1), "N", "read only the first N rows of the data", None)
+    max_rows: int | None = _setting(
+        _integer(1), "N", "read only the first N rows of the data", None
+    )
     bad_rows: str = _setting(_choice("stop", "skip"), "HOW", "stop, or skip and count", "stop")
     thinking: bool | None = _setting(
         _switch, "BOOL", "the chat template's enable_thinking (default: its own)", None
     )
-    max_new_tokens: int = _setting(_whole(1), "N", "longest response the target writes", 1024)
-    prepare_batch_size: int = _setting(_whole(1), "N", "prompts a device answers at once", 32)
+    max_new_tokens: int = _setting(_integer(1), "N", "longest response the target writes", 1024)
+    prepare_batch_size: int = _setting(_integer(1), "N", "prompts a device answers at once", 32)
     token_cache: Path | None = _setting(
         _path, "DIR", "where tokenized data is kept (default: tokens/ in the output)", None
     )
 
-    block_size: int = _setting(_whole(2), "N", "slots in a block: the anchor and its drafts", 16)
-    drafter_layers: int = _setting(_whole(1), "N", "the drafter's depth", 5)
+    block_size: int = _setting(_integer(2), "N", "slots in a block: the anchor and its drafts", 16)
+    drafter_layers: int = _setting(_integer(1), "N", "the drafter's depth", 5)
     drafter_mlp_width: int | None = _setting(
-        _whole(1), "N", "the drafter's intermediate size (default: the target's)", None
+        _integer(1), "N", "the drafter's intermediate size (default: the target's)", None
     )
     target_layer_ids: tuple[int, ...] | None = _setting(
         _layers, "LIST", "target layers to tap, from 0 (default: spread evenly)", None
     )
     mask_token_id: int | None = _setting(
-        _whole(0), "N", "the token in slots to draft (default: a spare or reserved one)", None
+        _integer(0), "N", "the token in slots to draft (default: a spare or reserved one)", None
     )
 
-    steps: int | None = _setting(_whole(1), "N", "optimizer steps (default: from epochs)", None)
+    steps: int | None = _setting(_integer(1), "N", "optimizer steps (default: from epochs)", None)
     epochs: float = _setting(_above_zero("6"), "X", "passes over the data, without --steps", 6.0)
-    seed: int = _setting(_whole(0), "N", "fixes the first weights, the batches and the anchors", 0)
+    seed: int = _setting(
+        _integer(0), "N", "fixes the first weights, the batches and the anchors", 0
+    )
     batch_tokens: int | None = _setting(
-        _whole(2), "N", "tokens in a packed batch (default: 3072 on CUDA, 1024 on a CPU)", None
+        _integer(2), "N", "tokens in a packed batch (default: 3072 on CUDA, 1024 on a CPU)", None
     )
     anchors: int | None = _setting(
-        _whole(1), "N", "blocks in a batch (default: 512 on CUDA, 32 on a CPU)", None
+        _integer(1), "N", "blocks in a batch (default: 512 on CUDA, 32 on a CPU)", None
     )
     batches_per_step: int = _setting(
-        _whole(1), "N", "batches in an optimizer step, over all ranks and drafter threads", 4
+        _integer(1), "N", "batches in an optimizer step, over all ranks and drafter threads", 4
     )
     lr: float = _setting(_above_zero("6e-4"), "X", "peak learning rate", 6e-4)
     warmup_ratio: float = _setting(
@@ -156,16 +160,16 @@ class Settings:
         _above_zero("7"), "X", "the decay's length in slots (default: the paper's)", None
     )
     max_skipped_steps: int = _setting(
-        _whole(1), "N", "non-finite steps in a row that stop the run", 10
+        _integer(1), "N", "non-finite steps in a row that stop the run", 10
     )
 
-    checkpoint_every: int = _setting(_whole(1), "N", "steps between checkpoints", 500)
-    keep_checkpoints: int = _setting(_whole(2), "N", "checkpoints to keep", 3)
+    checkpoint_every: int = _setting(_integer(1), "N", "steps between checkpoints", 500)
+    keep_checkpoints: int = _setting(_integer(2), "N", "checkpoints to keep", 3)
     held_out_rows: int | None = _setting(
-        _whole(0), "N", "rows kept from training (default: one in fifty, up to 64)", None
+        _integer(0), "N", "rows kept from training (default: one in fifty, up to 64)", None
     )
     held_out_data: Path | None = _setting(_path, "FILE", "more rows to measure the run on", None)
-    held_out_every: int = _setting(_whole(1), "N", "steps between held-out measurements", 500)
+    held_out_every: int = _setting(_integer(1), "N", "steps between held-out measurements", 500)
     trackers: tuple[str, ...] = _setting(_trackers, "LIST", "tensorboard, wandb or both", ())
 
     target_devices: tuple[str, ...] | None = _setting(

@@ -11,7 +11,7 @@ from trainer.utils import log
 from trainer.utils.errors import InputError
 from trainer.utils.files import ListDigest, digest
 
-_FAULTS_SHOWN = 10
+_MAX_ERRORS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -
         if isinstance(row, Row):
             count, unanswered = count + 1, unanswered + row.needs_response
             seen.append(digest(row.to_json()))
-        elif (bad := bad + 1) <= _FAULTS_SHOWN:
+        elif (bad := bad + 1) <= _MAX_ERRORS_SHOWN:
             faults.append(row)
     if bad:
         more = [f"and {bad - len(faults)} more"] if bad > len(faults) else []

@@ -65,7 +65,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    words: Any
+    tokenizer: Any
     """The target's own tokenizer."""
     chat: Chat
     limit: int
@@ -75,15 +75,15 @@ class Tokenizer:
 
     def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
         """Those that can hold an anchor, each cut to the limit."""
-        rendered, pace = self._rendered(rows, tally), log.Pace()
+        rendered, throttle = self._rendered(rows, tally), log.Throttle()
         while part := list(itertools.islice(rendered, _ROWS_AT_ONCE)):
             for (row, _), whole in zip(part, self._encode(part), strict=True):
-                with self._refusable(tally):
+                with self._skipping_bad_rows(tally):
                     yield from self._usable(row, whole, tally)
-            pace.notice(f"data: tokenized {tally.kept + tally.dropped + tally.bad} rows")
+            throttle.notice(f"data: tokenized {tally.kept + tally.dropped + tally.bad} rows")
 
     @contextmanager
-    def _refusable(self, tally: Tally) -> Iterator[None]:
+    def _skipping_bad_rows(self, tally: Tally) -> Iterator[None]:
         try:
             yield
         except BadRow as refusal:
@@ -94,13 +94,15 @@ class Tokenizer:
 
     def _rendered(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, list[Passage]]]:
         for row in rows:
-            with self._refusable(tally):
+            with self._skipping_bad_rows(tally):
                 yield row, self.chat.passages(row)
 
     def _encode(self, part: Sequence[tuple[Row, list[Passage]]]) -> Iterator[list[Document]]:
         def encodings(texts: list[str], *, special: bool) -> Iterator[Any]:
             if texts:
-                yield from self.words(texts, add_special_tokens=special, verbose=False).encodings
+                yield from self.tokenizer(
+                    texts, add_special_tokens=special, verbose=False
+                ).encodings
 
         # The template has written any BOS token already.
         chats = encodings([p.text for _, passages in part for p in passages], special=False)
@@ -118,7 +120,7 @@ class Tokenizer:
         if any((d.ids == self.mask_token_id).any() for d in kept):
             raise BadRow(
                 f"{row.where}: this row holds the mask token, "
-                f"{self.words.decode([self.mask_token_id])!r} (id {self.mask_token_id})",
+                f"{self.tokenizer.decode([self.mask_token_id])!r} (id {self.mask_token_id})",
                 "set --mask-token-id to a token that the data never uses",
             )
         if not kept:

@@ -18,16 +18,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.config.rank_env import Place
+from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
 from trainer.distributed.watchdog import Watchdog
 from trainer.utils import log, signals
 from trainer.utils.errors import InputError, TrainerError
 
 # A rank waits this much longer than its peer may work, so that a hung peer speaks first.
-_PATIENCE = 1.25
+_PEER_TIMEOUT_FACTOR = 1.25
 # torchrun has met the other nodes already, so only their imports are waited for.
-_LEAST_JOIN_SECONDS = 60.0
+_MIN_JOIN_SECONDS = 60.0
 _BROKEN_LINK = re.compile(
     r"connect|socket|broken pipe|timed out|timeout|remote process|network|aborted", re.IGNORECASE
 )
@@ -55,40 +55,40 @@ class Pending:
 class Ranks:
     """With the default place it is one process, for which all but the `start_` methods work."""
 
-    def __init__(self, place: Place | None = None) -> None:
-        self.place = place or Place()
-        self.rank, self.size = self.place.rank, self.place.size
+    def __init__(self, rank_env: RankEnv | None = None) -> None:
+        self.rank_env = rank_env or RankEnv()
+        self.rank, self.size = self.rank_env.rank, self.rank_env.size
         self.waited = 0.0
         """Seconds that the main thread has spent waiting for collectives."""
         self._thread = ThreadPoolExecutor(1, "collectives")
         self._watchdog = Watchdog()
-        self._limit = _LEAST_JOIN_SECONDS, "--rank-timeout"
+        self._timeout = _MIN_JOIN_SECONDS, "--rank-timeout"
         # Text always goes by Gloo. So do tensors, until `use` has chosen.
         self._group: Any = None
         self._device = torch.device("cpu")
         self._stream: Any = None
-        self._outer_limit = timedelta()
+        self._torch_timeout = timedelta()
 
     def join(self, settings: Settings) -> None:
         # Beyond our own limits, which explain themselves.
-        longest = max(settings.rank_timeout, settings.start_timeout, _LEAST_JOIN_SECONDS)
-        self._outer_limit = timedelta(seconds=2 * longest)
-        self._limit = max(settings.rank_timeout, _LEAST_JOIN_SECONDS), "--rank-timeout"
+        longest = max(settings.rank_timeout, settings.start_timeout, _MIN_JOIN_SECONDS)
+        self._torch_timeout = timedelta(seconds=2 * longest)
+        self._timeout = max(settings.rank_timeout, _MIN_JOIN_SECONDS), "--rank-timeout"
         self._run("joining", self._open_gloo)
-        self.limit(settings.start_timeout, "--start-timeout")
+        self.set_timeout(settings.start_timeout, "--start-timeout")
 
     def _open_gloo(self) -> None:
-        limit = self._outer_limit
-        store, _, _ = next(dist.rendezvous("env://", timeout=limit))  # type: ignore[attr-defined]
+        timeout = self._torch_timeout
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
         # torchrun keeps its store when it restarts ranks, and Gloo would dial the addresses of
         # the dead ones. Several nodes may count restarts differently, so this serves one alone.
-        if self.place.local_size == self.size:
+        if self.rank_env.local_size == self.size:
             store = dist.PrefixStore(f"restart-{self.place.restarts}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
-            "gloo", timeout=limit, store=store, rank=self.rank, world_size=self.size
+            "gloo", timeout=timeout, store=store, rank=self.rank, world_size=self.size
         )
 
-    def use(self, device: torch.device, backend: str | None) -> str:
+    def choose_backend(self, device: torch.device, backend: str | None) -> str:
         """Choose how tensors on `device` travel, alike on all ranks, and return the backend."""
         able = self.gather(device.type == "cuda" and dist.is_nccl_available(), "choosing a backend")
         if backend == "nccl" and not all(able):
@@ -104,34 +104,34 @@ class Ranks:
 
         def open_nccl() -> None:
             torch.cuda.set_device(device)
-            self._group = dist.new_group(backend="nccl", timeout=self._outer_limit)
+            self._group = dist.new_group(backend="nccl", timeout=self._torch_timeout)
 
         self._run("starting NCCL", open_nccl)
         self._device = device
         return "nccl"
 
-    def limit(self, seconds: float, flag: str) -> None:
+    def set_timeout(self, seconds: float, flag: str) -> None:
         """From now on, how long this rank may work without meeting the others."""
         if self.size > 1:
-            self._limit = seconds, flag
-            self._watchdog.arm(*self._limit)
+            self._timeout = seconds, flag
+            self._watchdog.arm(*self._timeout)
 
     def leave(self) -> None:
-        self.meet("finishing")
+        self.barrier("finishing")
         self._run("finishing", dist.destroy_process_group)
         self._watchdog.disarm()
         self._thread.shutdown()
 
-    def meet(self, doing: str) -> None:
-        self.table([0], doing)
+    def barrier(self, doing: str) -> None:
+        self.all_gather([0], doing)
 
-    def table(self, numbers: Sequence[float], doing: str) -> list[list[float]]:
+    def all_gather(self, numbers: Sequence[float], doing: str) -> list[list[float]]:
         """Each rank's numbers, in the order of the ranks, so that all add them up alike."""
         if self.size == 1:
             return [list(numbers)]
         mine = torch.tensor(numbers, dtype=torch.float64, device=self._device)
         whole = mine.new_empty(self.size * len(mine))
-        self.finish(self.start_join(whole, mine, doing))
+        self.finish(self.start_all_gather(whole, mine, doing))
         rows: list[list[float]] = whole.view(self.size, -1).tolist()
         return rows
 
@@ -147,48 +147,48 @@ class Ranks:
         self._run(doing, lambda: dist.all_gather(parts, mine))
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
-    def tell(self, text: bytes, source: int, doing: str) -> bytes:
+    def broadcast_bytes(self, text: bytes, source: int, doing: str) -> bytes:
         """The text of the rank `source`."""
         length = self.gather(len(text), doing)[source]
         carrier = _as_tensor(text if self.rank == source else bytes(length))
         self._run(doing, lambda: dist.broadcast(carrier, source))
         return carrier.numpy().tobytes()
 
-    def copy(self, tensor: Tensor, source: int, doing: str) -> None:
+    def broadcast(self, tensor: Tensor, source: int, doing: str) -> None:
         """Give `tensor` the values that it has on the rank `source`."""
         if self.size > 1:
             self._run(doing, lambda: dist.broadcast(tensor, source, self._group))
 
     def check_stop(self) -> None:
         """Raises Stopped on every rank if any has had a signal."""
-        rows = self.table([signals.received() or 0], "looking for a stop")
+        rows = self.all_gather([signals.received() or 0], "looking for a stop")
         for rank, (number,) in enumerate(rows):
             if number:
                 stop = signals.Stopped(int(number))
                 log.notice(f"all ranks stop, since rank {rank} was {stop}")
                 raise stop
 
-    def start_sum(self, whole: Tensor, doing: str) -> Pending:
+    def start_all_reduce(self, whole: Tensor, doing: str) -> Pending:
         return self._start(doing, lambda: dist.all_reduce(whole, group=self._group))
 
-    def start_split_sum(self, part: Tensor, whole: Tensor, doing: str) -> Pending:
+    def start_reduce_scatter(self, part: Tensor, whole: Tensor, doing: str) -> Pending:
         """`part` becomes this rank's equal part of the sum of all `whole`s."""
         # torch 2.13 renamed this collective and the next.
         reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return self._start(doing, lambda: reduce(part, whole, group=self._group))
 
-    def start_join(self, whole: Tensor, part: Tensor, doing: str) -> Pending:
+    def start_all_gather(self, whole: Tensor, part: Tensor, doing: str) -> Pending:
         """`whole` becomes all `part`s, end to end."""
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return self._start(doing, lambda: gather(whole, part, group=self._group))
 
     def finish(self, pending: Pending) -> None:
-        patience, began = self._limit[0] * _PATIENCE, time.perf_counter()
+        timeout, began = self._timeout[0] * _PEER_TIMEOUT_FACTOR, time.perf_counter()
         self._watchdog.disarm()
-        if not wait([pending.future], patience).done:
+        if not wait([pending.future], timeout).done:
             raise PeerLost(
                 f"timed out waiting for a peer rank while {pending.doing}: "
-                f"no answer in {patience:g} s (see {self._limit[1]})"
+                f"no answer in {timeout:g} s (see {self._timeout[1]})"
             )
         self.waited += time.perf_counter() - began
         try:
@@ -196,8 +196,8 @@ class Ranks:
         except RuntimeError as error:
             if not _BROKEN_LINK.search(str(error)):
                 raise
-            raise PeerLost(f"lost a peer rank while {pending.doing}: {_gist(error)}") from error
-        self._watchdog.arm(*self._limit)
+            raise PeerLost(f"lost a peer rank while {pending.doing}: {_summary(error)}") from error
+        self._watchdog.arm(*self._timeout)
 
     def _run(self, doing: str, collective: Callable[[], object]) -> None:
         self.finish(self._start(doing, collective))
@@ -207,23 +207,23 @@ class Ranks:
         ready = stream and torch.cuda.current_stream(stream.device).record_event()
 
         def run() -> None:
-            with _beside_the_kernels(stream, ready):
+            with _on_side_stream(stream, ready):
                 collective()
 
         return Pending(self._thread.submit(run), doing)
 
 
 @contextmanager
-def joined(place: Place, settings: Settings) -> Iterator[Ranks]:
+def joined(rank_env: RankEnv, settings: Settings) -> Iterator[Ranks]:
     """After a failure the links stay open, so that it is reported before the peers notice."""
-    ranks = Ranks(place)
+    ranks = Ranks(rank_env)
     ranks.join(settings)
     yield ranks
     ranks.leave()
 
 
 @contextmanager
-def _beside_the_kernels(stream: Any, ready: Any) -> Iterator[None]:
+def _on_side_stream(stream: Any, ready: Any) -> Iterator[None]:
     """On a card, wait for the kernels before the event `ready` alone, and then for the result."""
     if stream is None:
         yield
@@ -239,7 +239,7 @@ def _as_tensor(text: bytes) -> Tensor:
     return torch.frombuffer(bytearray(text or b" "), dtype=torch.uint8)
 
 
-def _gist(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     """Without Gloo's place in its source, and its paragraph of advice."""
     first_line = re.sub(r"^\[[^\]]*\] ", "", str(error)).partition("\n")[0]
     return first_line.partition(". This is typically")[0]

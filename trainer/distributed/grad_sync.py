@@ -12,12 +12,12 @@ from trainer.distributed.buckets import Bucket, buckets
 from trainer.distributed.collectives import Pending, Ranks
 from trainer.loss import Sums
 from trainer.model import Drafter
-from trainer.utils.threads import Crew
+from trainer.utils.threads import ThreadGroup
 
 _DOING = "summing gradients"
 
 
-class Exchange:
+class GradientSync:
     """For the main thread. With `sharded`, only this rank's part of each `.grad` is the sum."""
 
     def __init__(
@@ -25,60 +25,60 @@ class Exchange:
     ) -> None:
         """`batches` are dealt to the replicas in turn, each step. Make this after the warm-up."""
         self._ranks, self._sharded = ranks, sharded
-        self._under_way: list[tuple[Tensor, Pending]] = []
+        self._pending: list[tuple[Tensor, Pending]] = []
         self._replicas = [
             [
-                _Watched(bucket, len(range(index, batches, len(replicas))))
+                _WatchedBucket(bucket, len(range(index, batches, len(replicas))))
                 for bucket in buckets(replica, ranks.size)
             ]
             for index, replica in enumerate(replicas[:batches])
         ]
 
-    def start(self, crew: Crew) -> None:
+    def start(self, threads: ThreadGroup) -> None:
         """Send each bucket off as soon as every replica's last backward pass is through it."""
         for master, *others in zip(*self._replicas, strict=True):
-            flat = master.take(crew)
-            for twin in others:
-                flat += twin.take(crew).to(flat.device)
+            flat = master.take(threads)
+            for other in others:
+                flat += other.take(threads).to(flat.device)
             bucket = master.bucket
             for weight, view in zip(bucket.weights, bucket.views(flat), strict=True):
                 weight.grad = view
             if self._sharded:
                 part = bucket.part(flat, self._ranks.rank)
-                self._under_way.append((flat, self._ranks.start_split_sum(part, flat, _DOING)))
+                self._pending.append((flat, self._ranks.start_reduce_scatter(part, flat, _DOING)))
             else:
-                self._under_way.append((flat, self._ranks.start_sum(flat, _DOING)))
+                self._pending.append((flat, self._ranks.start_all_reduce(flat, _DOING)))
 
     def finish(self, own: Sums) -> Sums:
         """The sums of all ranks. Leaves the gradient of their mean loss on the master."""
-        under_way, self._under_way = self._under_way, []
-        for _, pending in under_way:
+        started, self._pending = self._pending, []
+        for _, pending in started:
             self._ranks.finish(pending)
-        rows = self._ranks.table(astuple(own), "summing losses")
+        rows = self._ranks.all_gather(astuple(own), "summing losses")
         sums = Sums()
         for loss, weight, correct, slots, tokens, cursor in rows:
             sums += Sums(loss, weight, correct, slots, int(tokens), int(cursor))
-        for flat, _ in under_way:
+        for flat, _ in started:
             flat /= sums.weight
         return sums
 
 
-class _Watched:
+class _WatchedBucket:
     """One replica's bucket, and word from autograd of when a step's gradients are all in it."""
 
     def __init__(self, bucket: Bucket, batches: int) -> None:
         self.bucket = bucket
-        self._whole: Queue[None] = Queue()
+        self._complete: Queue[None] = Queue()
         hook = partial(self._arrived, itertools.count(1), batches * len(bucket.weights))
         for weight in bucket.weights:
             weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
 
     def _arrived(self, arrivals: "itertools.count[int]", per_step: int, _weight: Tensor) -> None:
         if next(arrivals) % per_step == 0:
-            self._whole.put(None)
+            self._complete.put(None)
 
-    def take(self, crew: Crew) -> Tensor:
-        crew.get(self._whole)
+    def take(self, threads: ThreadGroup) -> Tensor:
+        threads.get(self._complete)
         weights = self.bucket.weights
         flat = self.bucket.flatten(w.grad for w in weights if w.grad is not None)
         for weight in weights:

@@ -29,11 +29,11 @@ class ShardedOptimizer:
             state = self._adam.state[part]
             if saved:
                 state["step"].copy_(saved[f"{bucket.names[0]}.step"])
-            ranks.copy(state["step"], source, doing)
+            ranks.broadcast(state["step"], source, doing)
             for moment in MOMENTS:
                 keys = [f"{name}.{moment}" for name in bucket.names]
                 flat = bucket.flatten(saved[key] for key in keys) if saved else bucket.empty()
-                ranks.copy(flat, source, doing)
+                ranks.broadcast(flat, source, doing)
                 state[moment].copy_(bucket.part(flat, ranks.rank))
 
     def clip(self) -> float:
@@ -44,7 +44,9 @@ class ShardedOptimizer:
             part.grad = bucket.part(flat, self._ranks.rank).clone()
             gradients.append(part.grad)
         own = float(torch.nn.utils.get_total_norm(gradients))
-        norm = math.hypot(*(row[0] for row in self._ranks.table([own], "summing gradient norms")))
+        norm = math.hypot(
+            *(row[0] for row in self._ranks.all_gather([own], "summing gradient norms"))
+        )
         torch.nn.utils.clip_grads_with_norm_(self._parts, MAX_GRAD_NORM, torch.tensor(norm))
         return norm
 
@@ -55,7 +57,7 @@ class ShardedOptimizer:
         self._adam.zero_grad()
         for bucket, part in zip(self._buckets, self._parts, strict=True):
             flat = bucket.empty()
-            self._ranks.finish(self._ranks.start_join(flat, part, "sharing the new weights"))
+            self._ranks.finish(self._ranks.start_all_gather(flat, part, "sharing the new weights"))
             for weight, view in zip(bucket.weights, bucket.views(flat), strict=True):
                 weight.copy_(view)
 
@@ -65,7 +67,9 @@ class ShardedOptimizer:
         for bucket, part in zip(self._buckets, self._parts, strict=True):
             state, flat = self._adam.state[part], bucket.empty()
             for moment in MOMENTS:
-                pending = self._ranks.start_join(flat, state[moment], "gathering a checkpoint")
+                pending = self._ranks.start_all_gather(
+                    flat, state[moment], "gathering a checkpoint"
+                )
                 self._ranks.finish(pending)
                 if wanted:
                     for name, view in zip(bucket.names, bucket.views(flat), strict=True):

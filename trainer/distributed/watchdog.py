@@ -9,7 +9,7 @@ import traceback
 from trainer.utils import log
 
 # A hang that holds the interpreter's lock stops the timer too. faulthandler needs no lock.
-_BACKSTOP = 1.1
+_FAULTHANDLER_FACTOR = 1.1
 _STDERR = 2
 
 
@@ -20,10 +20,10 @@ class Watchdog:
     def arm(self, seconds: float, flag: str) -> None:
         """End the process unless `disarm` comes within `seconds`, which `flag` sets."""
         self.disarm()
-        self._timer = threading.Timer(seconds, _give_up, (seconds, flag))
+        self._timer = threading.Timer(seconds, _exit_with_stacks, (seconds, flag))
         self._timer.daemon = True
         self._timer.start()
-        faulthandler.dump_traceback_later(seconds * _BACKSTOP, exit=True, file=_STDERR)
+        faulthandler.dump_traceback_later(seconds * _FAULTHANDLER_FACTOR, exit=True, file=_STDERR)
 
     def disarm(self) -> None:
         if self._timer:
@@ -32,7 +32,7 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
 
 
-def _give_up(seconds: float, flag: str) -> None:
+def _exit_with_stacks(seconds: float, flag: str) -> None:
     try:
         frames = sys._current_frames()
         stacks = [

@@ -20,7 +20,7 @@ from trainer.fx_patch.state import _fx, _fx_thread, _lock
 
 __all__ = ["install"]
 
-_LEAKS = {
+_SHARED_STATE = {
     "tracing flag": isolate_tracing_flag,
     "compiling flag": isolate_compiling_flag,
     "patcher": isolate_patcher,
@@ -34,7 +34,7 @@ def install() -> None:
             return
         _fx._fx_thread = _fx_thread
         _keep_the_cache_in_order()
-        for leak, isolate in _LEAKS.items():
+        for leak, isolate in _SHARED_STATE.items():
             if not isolate():
                 warnings.warn(
                     f"trainer.fx_patch does not know the FX {leak} of torch {torch.__version__}, "

@@ -37,13 +37,13 @@ class Cache:
     def keep_rows(self, rows: Tensor) -> None:
         self._cache.reorder_cache(rows)
 
-    def allow_forgetting(self, tokens: int) -> None:
+    def enable_rewind(self, tokens: int) -> None:
         """Keep what `forget` needs: recurrent layers and sliding windows overwrite their past."""
         if hasattr(self._cache, "activate_past_recording"):
             options = {"recurrent_states_to_keep": tokens} if REWINDS_RECURRENT_STATE else {}
             self._cache.activate_past_recording(**options)
 
-    def forget(self, tokens: int) -> None:
+    def rewind(self, tokens: int) -> None:
         """Take back the last tokens. Call it after each `extend`, with 0 too, to free the past."""
         if tokens or hasattr(self._cache, "activate_past_recording"):
             self._cache.crop(-tokens)
@@ -54,21 +54,21 @@ class _GrowingLayer(DynamicLayer):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._stores = (_Store(), _Store())
+        self._buffers = (_Buffer(), _Buffer())
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        self.keys = self._stores[0].append(self.keys, key_states)
-        self.values = self._stores[1].append(self.values, value_states)
+        self.keys = self._buffers[0].append(self.keys, key_states)
+        self.values = self._buffers[1].append(self.values, value_states)
         return self.keys, self.values
 
 
-class _Store:
+class _Buffer:
     def __init__(self) -> None:
-        self._room = torch.empty(0, 0, 0, 0)
+        self._storage = torch.empty(0, 0, 0, 0)
 
     def append(self, old: Tensor | None, new: Tensor) -> Tensor:
         """Join two tensors [rows, heads, T, d] along T, in place if `old` lies in this store."""
@@ -76,8 +76,8 @@ class _Store:
             old = new[:, :, :0]
         rows, heads, used, width = old.shape
         total = used + new.shape[2]
-        if old.data_ptr() != self._room.data_ptr() or total > self._room.shape[2]:
-            self._room = new.new_empty(rows, heads, total + _SPARE_TOKENS, width)
-            self._room[:, :, :used] = old
-        self._room[:, :, used:total] = new
-        return self._room[:, :, :total]
+        if old.data_ptr() != self._storage.data_ptr() or total > self._storage.shape[2]:
+            self._storage = new.new_empty(rows, heads, total + _SPARE_TOKENS, width)
+            self._storage[:, :, :used] = old
+        self._storage[:, :, used:total] = new
+        return self._storage[:, :, :total]

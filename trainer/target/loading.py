@@ -78,7 +78,7 @@ class Target:
         return hashed.hexdigest()[:16]
 
     @cached_property
-    def wording(self) -> str:
+    def tokenizer_fingerprint(self) -> str:
         """A hash of the tokenizer's words and template: the same under another transformers."""
         return digest([self.tokenizer.get_vocab(), self.tokenizer.chat_template])
 

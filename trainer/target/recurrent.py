@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_turn = threading.Lock()
+_launch_lock = threading.Lock()
 
 
 def _has_triton_kernels() -> bool:
@@ -23,7 +23,7 @@ def wrap_recurrent(layers: nn.ModuleList, wrapper: Callable[[Any], nn.Module]) -
             layer.linear_attn = wrapper(layer.linear_attn)
 
 
-class InTurns(nn.Module):
+class Serialized(nn.Module):
     """One thread at a time launches the layer's Triton kernels, which the cards then run at once.
 
     flash-linear-attention tunes its kernels on first use, and Triton's autotuner keeps a call's
@@ -35,7 +35,7 @@ class InTurns(nn.Module):
         self.recurrent = recurrent
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with _turn if _has_triton_kernels() else nullcontext():
+        with _launch_lock if _has_triton_kernels() else nullcontext():
             return self.recurrent(*args, **kwargs)
 
 
@@ -44,7 +44,7 @@ class EachDocument(nn.Module):
 
     def __init__(self, recurrent: nn.Module, lengths: Callable[[], list[int]]) -> None:
         super().__init__()
-        self.recurrent, self._lengths = InTurns(recurrent), lengths
+        self.recurrent, self._lengths = Serialized(recurrent), lengths
 
     def forward(self, hidden_states: Tensor, **_: Any) -> Tensor:
         documents = torch.split(hidden_states, self._lengths(), dim=1)

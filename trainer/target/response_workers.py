@@ -13,44 +13,46 @@ from trainer.data.rows import Row
 from trainer.devices import copy_to, current, sharing_cores
 from trainer.target.generation import generate
 from trainer.target.loading import Target
-from trainer.target.recurrent import InTurns, wrap_recurrent
+from trainer.target.recurrent import Serialized, wrap_recurrent
 from trainer.utils import log
 from trainer.utils.errors import BadRow
-from trainer.utils.threads import Crew
+from trainer.utils.threads import ThreadGroup
 
 Tokens = dict[int, list[int]]
 """Token ids, by the index of their row."""
 
 # A batch is padded to its longest prompt, so longer ones than this go in smaller batches.
-_USUAL_PROMPT = 1024
+_TYPICAL_PROMPT_TOKENS = 1024
 
 
 @contextmanager
-def responders(
+def response_workers(
     target: Target, devices: Sequence[torch.device], settings: Settings
 ) -> Iterator[Callable[[Sequence[Row]], list[Row]]]:
     """Yields a function that returns its rows, with a response at the end of each conversation."""
     models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
     for model in models.values():
-        wrap_recurrent(model.model.layers, InTurns)
-    crew = Crew()
+        wrap_recurrent(model.model.layers, Serialized)
+    threads = ThreadGroup()
     # `respond` waits for all that it hands out, so these hold no more than one call's rows.
     asked: Queue[Tokens] = Queue()
     answered: Queue[Tokens] = Queue()
 
     def work(device: torch.device) -> None:
         with current(device):
-            while batch := crew.get(asked):
+            while batch := threads.get(asked):
                 prompts = list(batch.values())
                 ids = generate(models[device], prompts, target.stop_ids, settings.max_new_tokens)
-                crew.put(answered, dict(zip(batch, ids, strict=True)))
+                threads.put(answered, dict(zip(batch, ids, strict=True)))
 
     def respond(rows: Sequence[Row]) -> list[Row]:
         prompts = _prompts(rows, target)
         batches = _batches(prompts, settings.prepare_batch_size)
         for batch in batches:
-            crew.put(asked, batch)
-        continuations = {index: ids for _ in batches for index, ids in crew.get(answered).items()}
+            threads.put(asked, batch)
+        continuations = {
+            index: ids for _ in batches for index, ids in threads.get(answered).items()
+        }
         return [
             _with_response(row, prompts.get(i, []), continuations.get(i, []), target)
             if row.messages
@@ -60,11 +62,11 @@ def responders(
 
     with sharing_cores(devices):
         for index, device in enumerate(devices):
-            crew.start(f"target-{index}", partial(work, device))
+            threads.start(f"target-{index}", partial(work, device))
         try:
             yield respond
         finally:
-            crew.dismiss()
+            threads.stop()
 
 
 def _prompts(rows: Sequence[Row], target: Target) -> Tokens:
@@ -85,7 +87,7 @@ def _batches(prompts: Tokens, size: int) -> list[Tokens]:
     """Longest first, so that a batch too large for the device fails early."""
     left, batches = sorted(prompts.items(), key=lambda item: -len(item[1])), []
     while left:
-        count = max(1, min(size, size * _USUAL_PROMPT // len(left[0][1])))
+        count = max(1, min(size, size * _TYPICAL_PROMPT_TOKENS // len(left[0][1])))
         batches.append(dict(left[:count]))
         left = left[count:]
     return batches

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear, scaled_dot_product_attention
 
 from trainer.devices import precision
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.model import Drafter
 from trainer.target.hidden_states import Recorder
 from trainer.target.kv_cache import Cache
@@ -32,11 +32,11 @@ def speculate(
     max_new_tokens: int,
 ) -> Decoded:
     block_size, gains = drafter.config.block_size, []
-    proposer, cache = Proposer(drafter, Vocabulary.of(model)), Cache(model.model)
+    proposer, cache = Proposer(drafter, FrozenHead.of(model)), Cache(model.model)
     with closing(Recorder(model.model.layers, drafter.config.target_layer_ids)) as recorder:
         hidden = cache.extend(torch.tensor([prompt], device=model.device))
         tokens, taps = [int(model.lm_head(hidden[0, -1]).argmax())], recorder.take()
-        cache.allow_forgetting(block_size)
+        cache.enable_rewind(block_size)
         while len(tokens) < max_new_tokens and tokens[-1] not in stop_ids:
             room = max_new_tokens - len(tokens)
             block = proposer.propose(taps, tokens[-1], min(block_size, room + 1))
@@ -46,7 +46,7 @@ def speculate(
             stop = next((n for n, token in enumerate(gained, 1) if token in stop_ids), None)
             tokens += gained[:stop]
             gains.append(len(gained[:stop]))
-            cache.forget(len(block) - gains[-1])
+            cache.rewind(len(block) - gains[-1])
             taps = recorder.take()[: gains[-1]]
     return Decoded(tokens, gains)
 
@@ -54,8 +54,8 @@ def speculate(
 class Proposer:
     """A drafter with the keys and values of the context that it has been shown."""
 
-    def __init__(self, drafter: Drafter, vocabulary: Vocabulary) -> None:
-        self._drafter, self._vocabulary = drafter, vocabulary
+    def __init__(self, drafter: Drafter, frozen_head: FrozenHead) -> None:
+        self._drafter, self._vocabulary = drafter, frozen_head
         self._contexts: list[tuple[Tensor, Tensor]] = []
         self._length = 0
 

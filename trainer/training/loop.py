@@ -26,11 +26,13 @@ class Loop:
         self._schedule, self._held_out = schedule, held_out
         self._settings, start = run.settings, run.record
         output = run.settings.output
-        self._ranks = run.disks.ranks
-        self._metrics = Metrics(output / "metrics.jsonl", start.step) if run.disks.keeps else None
+        self._ranks = run.folders.ranks
+        self._metrics = (
+            Metrics(output / "metrics.jsonl", start.step) if run.folders.is_writer else None
+        )
         names = run.settings.trackers if self._ranks.rank == 0 else ()
         self._trackers = Trackers(names, output, start.step, start.settings)
-        self._adviser = Adviser(sides=not pipeline.plan.shares_a_card)
+        self._adviser = Adviser(sides=not pipeline.plan.shares_a_gpu)
         self._skipped_in_a_row = 0
 
     def advance(self, stream: Iterator[Batch]) -> None:
@@ -39,8 +41,8 @@ class Loop:
         One process gives up the step in flight. Ranks finish it, to stay in one order.
         """
         run, steps, finished = self._run, self._schedule.steps, False
-        self._ranks.meet("warming up")
-        self._ranks.limit(run.settings.rank_timeout, "--rank-timeout")
+        self._ranks.barrier("warming up")
+        self._ranks.set_timeout(run.settings.rank_timeout, "--rank-timeout")
         try:
             with (
                 signals.deferred(together=self._ranks.size > 1),
@@ -51,7 +53,7 @@ class Loop:
                         self._check_stop()
                         self._step()
                 except signals.Stopped:
-                    self._save_if_sound()
+                    self._save_unless_skipping()
                     raise
             finished = True
         finally:
@@ -78,7 +80,7 @@ class Loop:
             if can_save and last and not diverged:
                 self._run.save()
             elif can_save and self._is_due(settings.checkpoint_every):
-                self._save_if_sound()
+                self._save_unless_skipping()
         if diverged:
             raise TrainerError(
                 f"training diverged: {log.count(self._skipped_in_a_row, 'step')} in a row "
@@ -90,7 +92,7 @@ class Loop:
         if self._ranks.size > 1:
             self._ranks.check_stop()
 
-    def _save_if_sound(self) -> None:
+    def _save_unless_skipping(self) -> None:
         """In a row of skipped steps the weights may be ruined, and must not push out sound ones."""
         if not self._skipped_in_a_row:
             self._run.save()
@@ -101,12 +103,12 @@ class Loop:
         sums, rate = self._pipeline.step(), self._schedule.rate(step)
         loss, norm = sums.loss / sums.weight, run.optimizer.clip()
         # Cards of two kinds may round one norm apart, and a step is taken by all or by none.
-        verdicts = ranks.table([math.isfinite(loss + norm)], "judging a step")
-        sound = all(verdict for (verdict,) in verdicts)
-        if sound:
+        flags = ranks.all_gather([math.isfinite(loss + norm)], "judging a step")
+        is_finite = all(flag for (flag,) in flags)
+        if is_finite:
             run.optimizer.step(rate)
-        self._skipped_in_a_row = 0 if sound else self._skipped_in_a_row + 1
-        skipped = run.record.skipped_steps + (not sound)
+        self._skipped_in_a_row = 0 if is_finite else self._skipped_in_a_row + 1
+        skipped = run.record.skipped_steps + (not is_finite)
         run.update(step=step, cursor=sums.cursor, skipped_steps=skipped)
         times = self._pipeline.clock().since(began)
         record = {
@@ -122,11 +124,11 @@ class Loop:
         }
         if ranks.size > 1:
             record["rank_wait_s"] = ranks.waited - waited
-        if not sound:
+        if not is_finite:
             log.notice(
                 f"skipped step {step}: its loss or gradient is not finite ({skipped} so far)"
             )
-        elif ranks.place.local_rank == 0:
+        elif ranks.rank_env.local_rank == 0:
             log.progress(record, self._schedule.steps)
         self._adviser.observe(times, ranks.waited - waited)
         return record

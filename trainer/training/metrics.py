@@ -9,7 +9,7 @@ from typing import Any
 from trainer.utils.errors import writing
 from trainer.utils.files import replacing
 
-_THEN = "the same command resumes from the last checkpoint"
+_NEXT_STEP = "the same command resumes from the last checkpoint"
 
 
 class Metrics:
@@ -18,7 +18,7 @@ class Metrics:
         self._path = path
         if path.exists():
             with (
-                writing(path, _THEN),
+                writing(path, _NEXT_STEP),
                 replacing(path) as scratch,
                 path.open("rb") as old,
                 scratch.open("wb") as new,
@@ -26,7 +26,7 @@ class Metrics:
                 new.writelines(line for line in old if _is_within(line, resumed_step))
 
     def append(self, record: Mapping[str, Any]) -> None:
-        with writing(self._path, _THEN), self._path.open("a") as file:
+        with writing(self._path, _NEXT_STEP), self._path.open("a") as file:
             file.write(json.dumps(finite(record)) + "\n")
 
 

@@ -22,16 +22,16 @@ from torch import Tensor
 from trainer.data.packing import Batch
 from trainer.devices import copy_to, current
 from trainer.distributed.collectives import Ranks
-from trainer.distributed.grad_sync import Exchange
-from trainer.lm_head import Vocabulary
+from trainer.distributed.grad_sync import GradientSync
+from trainer.lm_head import FrozenHead
 from trainer.loss import Sums, accumulate, draft
 from trainer.model import Drafter
 from trainer.target.hidden_states import Taps
 from trainer.training.plan import Plan
 from trainer.training.timing import Stopwatch, Times
-from trainer.training.transfer import Courier, Parcel
+from trainer.training.transfer import DeviceTransfer, TransferredBatch
 from trainer.utils import log
-from trainer.utils.threads import Crew
+from trainer.utils.threads import ThreadGroup
 
 _QUEUE_DEPTH = 2
 
@@ -44,21 +44,21 @@ class Pipeline:
         targets, drafters = plan.target_devices, plan.drafter_devices
         layer_ids = drafter.config.target_layer_ids
         self._taps = {d: Taps(model, layer_ids, d) for d in dict.fromkeys(targets)}
-        self._vocabularies = {d: Vocabulary.of(model).to(d) for d in dict.fromkeys(drafters)}
+        self._frozen_heads = {d: FrozenHead.of(model).to(d) for d in dict.fromkeys(drafters)}
         self._replicas = [drafter, *(copy_to(drafter, d, share=False) for d in drafters[1:])]
-        self._couriers = [[Courier(source, d) for d in drafters] for source in targets]
+        self._transfers = [[DeviceTransfer(source, d) for d in drafters] for source in targets]
         # Each device is one more entry in Dynamo's cache, and past the limit flex runs eagerly.
         self._recompile_limit = torch._dynamo.config.recompile_limit + len(drafters) + 1
 
-        self._crew = Crew()
+        self._threads = ThreadGroup()
         self._packed: list[Queue[Batch | None]] = [Queue(_QUEUE_DEPTH) for _ in targets]
-        self._tapped: list[list[Queue[Parcel]]] = [
+        self._tapped: list[list[Queue[TransferredBatch]]] = [
             [Queue(_QUEUE_DEPTH) for _ in drafters] for _ in targets
         ]
-        self._orders: list[Queue[int]] = [Queue(1) for _ in drafters]
+        self._step_requests: list[Queue[int]] = [Queue(1) for _ in drafters]
         self._results: list[Queue[Sums]] = [Queue(1) for _ in drafters]
-        self._steps_ordered = 0
-        self._exchange: Exchange | None = None
+        self._steps_requested = 0
+        self._grad_sync: GradientSync | None = None
         self._data_wait, self._target_wait = Stopwatch(len(targets)), Stopwatch(len(targets))
         self._drafter_wait = Stopwatch(len(drafters))
 
@@ -72,28 +72,30 @@ class Pipeline:
             zip(self.plan.drafter_devices, self._replicas, strict=True)
         ).items():
             with self._drafting_on(device):
-                inputs = self._vocabularies[device], batch.to(device), taps.to(device)
+                inputs = self._frozen_heads[device], batch.to(device), taps.to(device)
                 accumulate(replica, *inputs, self.plan.weighting)
             replica.zero_grad()
         self.score([batch])
 
     def connect(self, ranks: Ranks, *, sharded: bool) -> None:
         """After the warm-up: have `step` sum over all ranks."""
-        self._exchange = Exchange(self._replicas, self.plan.own_batches, ranks, sharded=sharded)
+        self._grad_sync = GradientSync(
+            self._replicas, self.plan.own_batches, ranks, sharded=sharded
+        )
 
     @contextmanager
     def running(self, batches: Iterator[Batch], steps: int) -> Iterator[None]:
         """The threads, with this rank's batches for `steps` calls of `step`."""
         needed = itertools.islice(batches, steps * self.plan.own_batches)
         try:
-            self._crew.start("data", partial(self._run_data, needed))
+            self._threads.start("data", partial(self._run_data, needed))
             for index in range(len(self.plan.target_devices)):
-                self._crew.start(f"target-{index}", partial(self._run_target, index))
+                self._threads.start(f"target-{index}", partial(self._run_target, index))
             for index in range(len(self.plan.drafter_devices)):
-                self._crew.start(f"drafter-{index}", partial(self._run_drafter, index))
+                self._threads.start(f"drafter-{index}", partial(self._run_drafter, index))
             yield
         finally:
-            self._crew.dismiss()
+            self._threads.stop()
 
     def clock(self) -> Times:
         """Readings to subtract from one another."""
@@ -106,14 +108,14 @@ class Pipeline:
     def score(self, group: Sequence[Batch]) -> list[tuple[Tensor, Tensor]]:
         """Between steps: the master's losses and hits, on batches that share their tokens."""
         source, device = self.plan.target_devices[0], self.plan.drafter_devices[0]
-        vocabulary, scores = self._vocabularies[device], []
+        frozen_head, scores = self._frozen_heads[device], []
         with current(source):
             taps = self._taps[source](group[0]).to(device)
         with self._drafting_on(device):
             for batch in (batch.to(device) for batch in group):
-                self._crew.check()
-                hidden = draft(self._replicas[0], vocabulary, batch, taps)
-                losses, correct = vocabulary.score(hidden, batch.labels[:, 1:])
+                self._threads.check()
+                hidden = draft(self._replicas[0], frozen_head, batch, taps)
+                losses, correct = frozen_head.score(hidden, batch.labels[:, 1:])
                 scores.append((losses.cpu(), correct.cpu()))
         return scores
 
@@ -127,21 +129,21 @@ class Pipeline:
         master.zero_grad()
         for replica in others:
             replica.load_state_dict(master.state_dict())
-        for orders in self._orders:
-            self._crew.put(orders, self._steps_ordered)
-        self._steps_ordered += 1
-        if self._exchange:
-            self._exchange.start(self._crew)
-        sums = sum((self._crew.get(results) for results in self._results), Sums())
-        if self._exchange:
-            return self._exchange.finish(sums)
+        for requests in self._step_requests:
+            self._threads.put(requests, self._steps_requested)
+        self._steps_requested += 1
+        if self._grad_sync:
+            self._grad_sync.start(self._threads)
+        sums = sum((self._threads.get(results) for results in self._results), Sums())
+        if self._grad_sync:
+            return self._grad_sync.finish(sums)
 
         for weight, *copies in zip(*(r.parameters() for r in self._replicas), strict=True):
             assert weight.grad is not None, "drafter-0 gets a batch in every step"
-            for twin in copies:
-                if twin.grad is not None:
-                    weight.grad += twin.grad.to(weight.device)
-                    twin.grad = None
+            for other in copies:
+                if other.grad is not None:
+                    weight.grad += other.grad.to(weight.device)
+                    other.grad = None
             weight.grad /= sums.weight
         return sums
 
@@ -159,33 +161,35 @@ class Pipeline:
 
     def _run_data(self, batches: Iterator[Batch]) -> None:
         for number, batch in enumerate(batches):
-            self._crew.put(self._packed[self._route(number)[0]], batch)
+            self._threads.put(self._packed[self._route(number)[0]], batch)
         for packed in self._packed:
-            self._crew.put(packed, None)
+            self._threads.put(packed, None)
 
     def _run_target(self, index: int) -> None:
         device = self.plan.target_devices[index]
         with current(device):
             for number in itertools.count(index, len(self.plan.target_devices)):
                 with self._data_wait.waiting():
-                    batch = self._crew.get(self._packed[index])
+                    batch = self._threads.get(self._packed[index])
                 if batch is None:
                     return
                 drafter = self._route(number)[1]
-                parcel = self._couriers[index][drafter].send(batch, self._taps[device](batch))
+                transferred = self._transfers[index][drafter].send(batch, self._taps[device](batch))
                 with self._target_wait.waiting():
-                    self._crew.put(self._tapped[index][drafter], parcel)
+                    self._threads.put(self._tapped[index][drafter], transferred)
 
     def _run_drafter(self, index: int) -> None:
         device, per_step = self.plan.drafter_devices[index], self.plan.own_batches
-        replica, vocabulary = self._replicas[index], self._vocabularies[device]
+        replica, frozen_head = self._replicas[index], self._frozen_heads[device]
         with self._drafting_on(device):
             while True:
-                first = self._crew.get(self._orders[index]) * per_step
+                first = self._threads.get(self._step_requests[index]) * per_step
                 sums = Sums()
                 for target, drafter in map(self._route, range(first, first + per_step)):
                     if drafter == index:
                         with self._drafter_wait.waiting():
-                            parcel = self._crew.get(self._tapped[target][index])
-                        sums += accumulate(replica, vocabulary, *parcel.open(), self.plan.weighting)
-                self._crew.put(self._results[index], sums)
+                            transferred = self._threads.get(self._tapped[target][index])
+                        sums += accumulate(
+                            replica, frozen_head, *transferred.wait(), self.plan.weighting
+                        )
+                self._threads.put(self._results[index], sums)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from trainer.config.rank_env import Place
+from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
 from trainer.data.packing import Shape
 from trainer.devices import choose_devices, choose_dtype
@@ -23,15 +23,15 @@ class Plan:
     batches_per_step: int
     """Over all ranks."""
     weighting: Weighting
-    place: Place = field(default_factory=Place)
+    rank_env: RankEnv = field(default_factory=RankEnv)
 
     @staticmethod
-    def of(settings: Settings, place: Place | None = None) -> "Plan":
-        place, per_step = place or Place(), settings.batches_per_step
-        if per_step < place.size:
+    def of(settings: Settings, rank_env: RankEnv | None = None) -> "Plan":
+        rank_env, per_step = rank_env or RankEnv(), settings.batches_per_step
+        if per_step < rank_env.size:
             raise InputError(
-                f"batches_per_step is {per_step}, too few for {place.size} ranks to have one each",
-                f"it counts over all ranks: make --batches-per-step a multiple of {place.size}",
+                f"batches_per_step is {per_step}, too few for {rank_env.size} ranks",
+                f"it counts over all ranks: make --batches-per-step a multiple of {rank_env.size}",
             )
         targets = choose_devices(settings.target_devices)
         drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
@@ -43,19 +43,19 @@ class Plan:
         )
         dtype = choose_dtype(settings.dtype, [*targets, *drafters])
         weighting = Weighting(settings.loss_weights, settings.loss_gamma)
-        return Plan(targets, drafters, dtype, shape, per_step, weighting, place)
+        return Plan(targets, drafters, dtype, shape, per_step, weighting, rank_env)
 
     @property
     def own_batches(self) -> int:
         """This rank's, in a step."""
-        return self.place.share_of(self.batches_per_step)
+        return self.rank_env.share_of(self.batches_per_step)
 
     @property
     def devices(self) -> list[torch.device]:
         return [*self.target_devices, *self.drafter_devices]
 
     @property
-    def shares_a_card(self) -> bool:
+    def shares_a_gpu(self) -> bool:
         """Then the two sides take turns, and their waits say nothing."""
         return any(d.type == "cuda" and d in self.target_devices for d in self.drafter_devices)
 
@@ -73,7 +73,7 @@ class Plan:
         sides = (("target", self.target_devices), ("drafter", self.drafter_devices))
         threads = [f"{side}-{i} on {d}" for side, devices in sides for i, d in enumerate(devices)]
         log.notice("threads: " + ", ".join(threads))
-        if per_step % (drafters := self.place.size * len(self.drafter_devices)):
+        if per_step % (drafters := self.rank_env.size * len(self.drafter_devices)):
             log.notice(
                 f"some drafter threads will idle: make --batches-per-step ({per_step}) "
                 f"a multiple of {drafters}"

@@ -14,7 +14,7 @@ from trainer.utils import log
 from trainer.utils.errors import InputError
 
 # Paths are compared by what they hold. The rest change no number.
-_FREE = (
+_MAY_DIFFER = (
     *("target", "data", "output", "drafter", "checkpoint", "token_cache", "held_out_data"),
     *("target_devices", "drafter_devices", "prepare_batch_size", "keep_checkpoints", "trackers"),
 )
@@ -23,7 +23,7 @@ _FREE = (
 def require_same_inputs(
     ranks: Ranks, settings: Settings, plan: Plan, data: Data, held_out: Data | None
 ) -> None:
-    facts = {name: value for name, value in asdict(settings).items() if name not in _FREE}
+    facts = {name: value for name, value in asdict(settings).items() if name not in _MAY_DIFFER}
     # These defaults depend on a rank's devices.
     facts |= {"batch_tokens": plan.shape.tokens, "anchors": plan.shape.anchors}
     facts["dtype"] = str(plan.dtype).removeprefix("torch.")
@@ -36,7 +36,7 @@ def require_same_target(ranks: Ranks, target: Target) -> None:
     # One process loads the weights only once it has checked the settings against the config.
     if ranks.size > 1:
         facts = {"the target's weights": target.fingerprint}
-        facts["its tokenizer and chat template"] = target.wording
+        facts["its tokenizer and chat template"] = target.tokenizer_fingerprint
         _require_same(ranks, facts, "give every rank the same revision of the same target")
 
 
@@ -59,11 +59,11 @@ def require_same_tokens(
 
 def _require_same(ranks: Ranks, facts: Mapping[str, Any], advice: str) -> None:
     """Raises on every rank, with each difference, unless all have the same facts."""
-    everyones = ranks.gather(facts, "comparing the ranks")
+    gathered = ranks.gather(facts, "comparing the ranks")
     differences = []
-    for name in dict.fromkeys(name for theirs in everyones for name in theirs):
+    for name in dict.fromkeys(name for theirs in gathered for name in theirs):
         holders: dict[str, list[int]] = {}
-        for rank, theirs in enumerate(everyones):
+        for rank, theirs in enumerate(gathered):
             value = theirs.get(name)
             holders.setdefault("the default" if value is None else str(value), []).append(rank)
         if len(holders) > 1:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainer.commands.prepare import completed
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
 from trainer.data.token_cache import TokenCache, cached
 from trainer.data.tokenization import Document, Tally, Tokenizer
 from trainer.target.loading import Target
+from trainer.target.responses import with_responses
 from trainer.utils.errors import InputError
 
 
@@ -57,7 +57,7 @@ class Corpus:
         target, settings = self.target, self.settings
 
         def make(tally: Tally) -> Iterator[Document]:
-            rows = completed(data, target, settings, settings.output / answers)
+            rows = with_responses(data, target, settings, settings.output / answers)
             wanted = (row for index, row in enumerate(rows) if (index in chosen) == take_chosen)
             tokenizer = Tokenizer(
                 target.tokenizer, target.chat, self.limit, self.mask_token_id, settings.skip_bad

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainer.checkpoint import storage
 from trainer.checkpoint.metadata import Record
-from trainer.checkpoint.replication import Disks
+from trainer.checkpoint.replication import OutputFolders
 from trainer.checkpoint.storage import Checkpoint
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
@@ -29,14 +29,14 @@ class Run:
     """Every rank has one, with the same weights and record, and must make the same calls."""
 
     def __init__(
-        self, settings: Settings, plan: Plan, target: Target, data: Data, disks: Disks
+        self, settings: Settings, plan: Plan, target: Target, data: Data, folders: OutputFolders
     ) -> None:
-        self.settings, self.disks = settings, disks
-        self.served = settings.output / "drafter"
-        has_drafter = (self.served / "model.safetensors").exists()
+        self.settings, self.folders = settings, folders
+        self.export_folder = settings.output / "drafter"
+        has_drafter = (self.export_folder / "model.safetensors").exists()
         if has_drafter and not storage.folders(settings.output):
             raise InputError(
-                f"{self.served} holds a drafter, but {settings.output} has no checkpoint",
+                f"{self.export_folder} holds a drafter, but {settings.output} has no checkpoint",
                 "choose another --output, or move that drafter away to start anew",
             )
         config = drafter_config(target, settings)
@@ -46,7 +46,7 @@ class Run:
             target={
                 "name": settings.target,
                 "fingerprint": target.fingerprint,
-                "tokenizer": target.wording,
+                "tokenizer": target.tokenizer_fingerprint,
             },
             data={
                 "path": str(settings.data),
@@ -56,25 +56,25 @@ class Run:
             },
             drafter=_as_json(config),
             settings=_as_json(settings),
-            written_by=disks.written_by if disks.ranks.size > 1 else {},
+            written_by=folders.written_by if folders.ranks.size > 1 else {},
         )
-        self._resumed = disks.newest(self._require_same_run)
+        self._resumed = folders.newest(self._require_same_run)
         if self._resumed:
             reached = self._resumed.saved.record
             names = ("step", "cursor", "skipped_steps", "held_out")
-            self.record = self._going_on_from(reached)
+            self.record = self._record_for_resuming(reached)
             self.update(**{name: getattr(reached, name) for name in names})
         self._saved_step = self.record.step
         self.drafter, self.optimizer = self._load(config, plan)
 
-    def _going_on_from(self, saved: Record) -> Record:
+    def _record_for_resuming(self, saved: Record) -> Record:
         if self.settings.held_out_rows is not None:
             return self.record
         held = {"held_out_rows": saved.data.get("held_out_rows", 0)}
         return replace(self.record, data=self.record.data | held)
 
     def _require_same_run(self, saved: Checkpoint) -> None:
-        if conflicts := saved.record.conflicts(self._going_on_from(saved.record)):
+        if conflicts := saved.record.conflicts(self._record_for_resuming(saved.record)):
             raise InputError(
                 "\n  ".join([f"{saved.folder} belongs to another run", *conflicts]),
                 "go back to those settings to resume, or start anew with another --output",
@@ -84,20 +84,20 @@ class Run:
         self, config: DrafterConfig, plan: Plan
     ) -> tuple[Drafter, Optimizer | ShardedOptimizer]:
         """One rank reads the state or draws it, and the others take its copy, bit for bit."""
-        ranks, resumed = self.disks.ranks, self._resumed
+        ranks, resumed = self.folders.ranks, self._resumed
         source = resumed.source if resumed else 0
         saved = resumed.saved if resumed and ranks.rank == source else None
         weights = saved.weights() if saved else generator(self.settings.seed, "weights")
         drafter = Drafter(config, weights).to(plan.drafter_devices[0])
         del weights
         for weight in drafter.state_dict().values():
-            ranks.copy(weight, source, "sharing the weights")
+            ranks.broadcast(weight, source, "sharing the weights")
         state = saved.optimizer_state() if saved else None
         if self.settings.shard_optimizer and ranks.size > 1:
             return drafter, ShardedOptimizer(drafter, ranks, state, source if resumed else None)
         optimizer = Optimizer(drafter, state)
         for tensor in optimizer.tensors().values() if resumed else ():
-            ranks.copy(tensor, source, "sharing the optimizer's state")
+            ranks.broadcast(tensor, source, "sharing the optimizer's state")
         return drafter, optimizer
 
     def update(self, **fields: Any) -> None:
@@ -106,7 +106,7 @@ class Run:
     def begin(self, schedule: Schedule) -> None:
         self.update(schedule=asdict(schedule))
         if self._resumed:
-            self._align_disks()
+            self._sync_folders()
             log.notice(f"resuming after step {self.record.step}")
             for adjustment in self._resumed.saved.record.adjustments(self.record):
                 log.notice(f"  {adjustment}")
@@ -114,18 +114,20 @@ class Run:
     def stay_finished(self) -> None:
         """In place of `begin`. A disk that gets the drafter must have its checkpoint too."""
         if self._resumed and self._resumed.lacking:
-            self._align_disks()
+            self._sync_folders()
 
-    def _align_disks(self) -> None:
+    def _sync_folders(self) -> None:
         assert self._resumed
-        self.disks.clear_after(self._resumed)
+        self.folders.clear_after(self._resumed)
         if self._resumed.lacking:
-            self.disks.spread(self._resumed, self.drafter.state_dict(), self._optimizer_state())
+            self.folders.replicate(
+                self._resumed, self.drafter.state_dict(), self._optimizer_state()
+            )
 
     def save(self) -> None:
         if self.record.step > self._saved_step:
             began = time.perf_counter()
-            folder = self.disks.save(
+            folder = self.folders.save(
                 self.record,
                 self.drafter.state_dict(),
                 self._optimizer_state(),
@@ -136,7 +138,7 @@ class Run:
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         if isinstance(self.optimizer, ShardedOptimizer):
-            return self.optimizer.tensors(wanted=self.disks.keeps)
+            return self.optimizer.tensors(wanted=self.folders.is_writer)
         return self.optimizer.tensors()
 
 

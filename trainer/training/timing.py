@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainer.utils import log
 
-_STEPS_JUDGED = 20
+_WINDOW_STEPS = 20
 # Targets also rest while the optimizer runs, and some slack on their side keeps drafters fed.
 _STARVED_SHARE = 0.25
 _BLOCKED_SHARE = 0.6
@@ -102,7 +102,7 @@ class Adviser:
     def observe(self, times: Times, rank_wait_s: float = 0.0) -> None:
         self._steps.append(times)
         self._rank_wait_s += rank_wait_s
-        if len(self._steps) == _STEPS_JUDGED:
+        if len(self._steps) == _WINDOW_STEPS:
             # Targets also stand idle while the ranks wait, so that is judged first.
             found = _advice_on_ranks(self._steps, self._rank_wait_s)
             if not found and self._sides:

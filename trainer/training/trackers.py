@@ -82,16 +82,16 @@ class Trackers:
         numbers = dict(_numbers(record))
         step = int(numbers.pop("step"))
         for name, tracker in list(self._open.items()):
-            with self._surviving(name):
+            with self._dropping_on_error(name):
                 tracker.write(step, numbers)
 
     def close(self, *, finished: bool) -> None:
         for name, tracker in list(self._open.items()):
-            with self._surviving(name):
+            with self._dropping_on_error(name):
                 tracker.close(finished=finished)
 
     @contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _dropping_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # noqa: BLE001 - no chart is worth a run

@@ -11,13 +11,13 @@ from trainer.data.packing import Batch
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TransferredBatch:
     batch: Batch
     taps: Tensor
     arrival: Any = None
     """The CUDA event that follows the copy, if one is under way."""
 
-    def open(self) -> tuple[Batch, Tensor]:
+    def wait(self) -> tuple[Batch, Tensor]:
         """For the drafter's thread: its kernels from here on wait for the copy."""
         if self.arrival is not None:
             stream = torch.cuda.current_stream(self.taps.device)
@@ -28,7 +28,7 @@ class Parcel:
         return self.batch, self.taps
 
 
-class Courier:
+class DeviceTransfer:
     """One route. Its copies run on streams of their own, beside both ends' kernels."""
 
     def __init__(self, source: torch.device, destination: torch.device) -> None:
@@ -37,7 +37,7 @@ class Courier:
         ends = [d for d in (source, destination) if d.type == "cuda" and source != destination]
         self._streams = {d: torch.cuda.Stream(d) for d in ends}  # type: ignore[no-untyped-call]
 
-    def send(self, batch: Batch, taps: Tensor) -> Parcel:
+    def send(self, batch: Batch, taps: Tensor) -> TransferredBatch:
         """For the target's thread. Waits for `taps`, so that its time at the queue is idle time."""
         if self._source.type == "cuda":
             torch.cuda.current_stream(self._source).record_event().synchronize()
@@ -49,4 +49,4 @@ class Courier:
             moved = taps.to(self._destination, non_blocking=inbound is not None)
         if outbound := self._streams.get(self._source):
             taps.record_stream(outbound)
-        return Parcel(there, moved, inbound.record_event() if inbound else None)
+        return TransferredBatch(there, moved, inbound.record_event() if inbound else None)

@@ -55,7 +55,7 @@ def measure(
         lengths += map(fmean, acceptance_lengths(accepted))
     own = [loss, weight, math.fsum(lengths), len(lengths), *hits.tolist(), *slots.tolist()]
     loss, weight, gained, responses, *counts = map(
-        sum, zip(*ranks.table(own, "measuring"), strict=True)
+        sum, zip(*ranks.all_gather(own, "measuring"), strict=True)
     )
     pairs = zip(counts[: len(hits)], counts[len(hits) :], strict=True)
     return Measures(loss / weight, [h / n if n else None for h, n in pairs], gained / responses)

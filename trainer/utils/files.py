@@ -12,7 +12,7 @@ from pathlib import Path
 from trainer.utils.errors import InputError
 
 
-class Taken(InputError):
+class Locked(InputError):
     """Another process holds the lock."""
 
 
@@ -83,7 +83,7 @@ def exclusive(lock: Path, output: Path) -> Iterator[None]:
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Taken(
+            raise Locked(
                 f"another trainer is writing to {output}", "stop it, or choose another --output"
             ) from None
         yield

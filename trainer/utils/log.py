@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-_PACE_SECONDS = 15
+_THROTTLE_SECONDS = 15
 
 _prefix = ""
 _quiet = False
@@ -37,14 +37,14 @@ def _write(text: str) -> None:
     sys.stderr.flush()
 
 
-class Pace:
+class Throttle:
     """Notices from a long task, no more often than a reader wants them."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()
 
     def notice(self, text: str) -> None:
-        if time.monotonic() - self._last >= _PACE_SECONDS:
+        if time.monotonic() - self._last >= _THROTTLE_SECONDS:
             self._last = time.monotonic()
             notice(text)
 

@@ -17,28 +17,28 @@ _POLL_SECONDS = 0.05
 _JOIN_SECONDS = 2.0
 
 
-class _Dismissed(Exception):
+class _Cancelled(Exception):
     """Unwinds a worker whose crew has stopped."""
 
 
-class Crew:
+class ThreadGroup:
     """Workers, and the thread that leads them. Each of them waits only in `put` and `get`."""
 
     def __init__(self) -> None:
-        self._leader = threading.current_thread()
-        self._threads: list[threading.Thread] = []
+        self._owner = threading.current_thread()
+        self._workers: list[threading.Thread] = []
         self._stopping = threading.Event()
         self._failed: list[str] = []
 
     def start(self, name: str, work: Callable[[], None]) -> None:
         thread = threading.Thread(target=self._guard, args=(name, work), name=name, daemon=True)
-        self._threads.append(thread)
+        self._workers.append(thread)
         thread.start()
 
     def _guard(self, name: str, work: Callable[[], None]) -> None:
         try:
             work()
-        except _Dismissed:
+        except _Cancelled:
             pass
         except BaseException:  # noqa: BLE001 - whatever ends a worker must end the run
             try:
@@ -65,9 +65,9 @@ class Crew:
 
     def check(self) -> None:
         """Raises if the calling thread should stop."""
-        if threading.current_thread() is not self._leader:
+        if threading.current_thread() is not self._owner:
             if self._stopping.is_set():
-                raise _Dismissed
+                raise _Cancelled
         elif self._failed:
             raise TrainerError(
                 f"thread {self._failed[0]} failed, with the traceback above",
@@ -76,9 +76,9 @@ class Crew:
         else:
             signals.check()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """Stop the workers. One that is stuck in a kernel is left behind, not waited for."""
         self._stopping.set()
         deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self._threads:
+        for thread in self._workers:
             thread.join(max(0.0, deadline - time.monotonic()))

@@ -11,7 +11,7 @@ from tests.trainer import tiny
 from tests.trainer.checkpoint.test_resume import FORMAT_1, flip_a_bit
 from tests.trainer.helpers import forked_ranks
 from trainer.checkpoint import storage
-from trainer.checkpoint.replication import Held, choose
+from trainer.checkpoint.replication import CheckpointId, choose
 from trainer.training import loop
 
 
@@ -147,7 +147,7 @@ def test_a_stored_format_1_run_resumes_on_ranks(tmp_path):
 
 
 def held(*numbers, start="first", disks="a b"):
-    return [Held(number, start, disks) for number in numbers]
+    return [CheckpointId(number, start, disks) for number in numbers]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import torch._dynamo, transformers.models.llama.modeling_llama, trainer.commands
 from trainer import cli
 from trainer.checkpoint import export, storage
 from trainer.training import loop
-from trainer.commands import prepare
+from trainer.target import responses
 from trainer.data import token_cache
 
 def doom(owner, name, call, delay):
@@ -28,7 +28,7 @@ def doom(owner, name, call, delay):
     setattr(owner, name, doomed)
 
 draws, endings = random.Random(0), []
-lives = [(prepare, "responders", 1, 0.01), (token_cache, "_write", 1, 0.005)]
+lives = [(responses, "response_workers", 1, 0.01), (token_cache, "_write", 1, 0.005)]
 for _ in range(4):
     lives += [(storage, "_fill", 2, 0.003), (storage, "sync", draws.randint(6, 10), 0.001)]
     lives += [(loop.Loop, "_step", 3, 0.05)]

@@ -37,7 +37,7 @@ def test_an_untrained_drafter_gains_nothing(trained, tmp_path, capsys):
 
 def test_output_that_differs_is_reported(trained, monkeypatch, capsys):
     made = trained("llama")
-    monkeypatch.setattr(kv_cache.Cache, "forget", lambda *_: None)
+    monkeypatch.setattr(kv_cache.Cache, "rewind", lambda *_: None)
     _, out, err = evaluate(made, capsys, "--json")
     report = json.loads(out)
     assert report["lossless"] is False

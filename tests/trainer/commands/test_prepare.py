@@ -81,7 +81,7 @@ def test_responses_are_rewritten_and_texts_copied(run, tmp_path, capsys):
 
 
 def test_long_prompts_go_in_smaller_batches(run, asked, monkeypatch):
-    monkeypatch.setattr(response_workers, "_USUAL_PROMPT", 40)
+    monkeypatch.setattr(response_workers, "_TYPICAL_PROMPT_TOKENS", 40)
     assert run([*PROMPTS, {"prompt": "x" * 200}, {"prompt": "x" * 55}], prepare_batch_size=4) == 0
     assert asked == [1, 2, 4]
 

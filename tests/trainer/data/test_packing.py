@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.config.rank_env import Place
+from trainer.config.rank_env import RankEnv
 from trainer.data.packing import Shape, batches, some_batches
 from trainer.data.tokenization import Document
 
@@ -104,15 +104,17 @@ def test_any_count_of_ranks_deals_out_the_same_steps(packing, size, spare, curso
     lengths = torch.tensor([len(document.ids) for document in documents])
     alone = batches(documents, shape, 0, cursor)
     streams = {
-        place: some_batches(
-            documents, lengths, shape, 0, cursor, partial(place.takes, per_step=per_step)
+        rank_env: some_batches(
+            documents, lengths, shape, 0, cursor, partial(rank_env.takes, per_step=per_step)
         )
-        for place in (Place(rank, size) for rank in range(size))
+        for rank_env in (RankEnv(rank, size) for rank in range(size))
     }
 
     def described(step):
         return sorted((b.cursor, b.ids.tolist(), b.anchors.tolist()) for b in step)
 
     for _ in range(3):
-        dealt = [b for place, own in streams.items() for b in islice(own, place.share_of(per_step))]
+        dealt = [
+            b for rank_env, own in streams.items() for b in islice(own, rank_env.share_of(per_step))
+        ]
         assert described(dealt) == described(islice(alone, per_step))

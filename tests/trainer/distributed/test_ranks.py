@@ -88,11 +88,11 @@ def test_ranks_share_out_the_rows_and_each_node_reports(job, tmp_path):
 
 def hold_the_backward_pass_until_a_sum_is_done():
     """The last weight's gradient waits for the first layer's sum, so without overlap it hangs."""
-    start_sum, connect = collectives.Ranks.start_sum, pipeline.Pipeline.connect
+    start_all_reduce, connect = collectives.Ranks.start_all_reduce, pipeline.Pipeline.connect
     summed = threading.Semaphore(0)
 
     def counted(*args):
-        pending = start_sum(*args)
+        pending = start_all_reduce(*args)
         pending.future.add_done_callback(lambda _: summed.release())
         return pending
 
@@ -104,7 +104,7 @@ def hold_the_backward_pass_until_a_sum_is_done():
         self._replicas[0].fc.weight.register_hook(hold)
         connect(self, *args, **kwargs)
 
-    collectives.Ranks.start_sum, pipeline.Pipeline.connect = counted, connected
+    collectives.Ranks.start_all_reduce, pipeline.Pipeline.connect = counted, connected
 
 
 def test_layers_are_summed_while_the_backward_pass_runs(job):
@@ -140,15 +140,15 @@ def test_collectives_come_from_one_thread_in_one_order(job):
 def spoil_the_second_step(what):
     accumulate, calls = pipeline.accumulate, []
 
-    def spoilt(drafter, vocabulary, batch, taps, weighting):
+    def spoilt(drafter, frozen_head, batch, taps, weighting):
         calls.append(1)
         # The warm-up is the first call.
         if len(calls) == 3 and what == "gradient":
             hook = drafter.fc.weight.register_hook(lambda g: g.index_fill(0, torch.tensor(0), inf))
-            sums = accumulate(drafter, vocabulary, batch, taps, weighting)
+            sums = accumulate(drafter, frozen_head, batch, taps, weighting)
             hook.remove()
             return sums
-        sums = accumulate(drafter, vocabulary, batch, taps, weighting)
+        sums = accumulate(drafter, frozen_head, batch, taps, weighting)
         return replace(sums, loss=nan) if len(calls) == 3 else sums
 
     pipeline.accumulate = spoilt

@@ -12,7 +12,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from tests.trainer import tiny
 from trainer import loss
 from trainer.checkpoint import hf_format
-from trainer.lm_head import Vocabulary
+from trainer.lm_head import FrozenHead
 from trainer.target import hidden_states
 
 
@@ -66,8 +66,8 @@ def plain_sums(plain, model, documents):
 
 def packed_sums(target, drafter, batch, weighting=None):
     tapped = hidden_states.Taps(target.model, drafter.config.target_layer_ids, tiny.CPU)(batch)
-    vocabulary = Vocabulary.of(target.model)
-    return loss.accumulate(drafter, vocabulary, batch, tapped, weighting or loss.Weighting())
+    frozen_head = FrozenHead.of(target.model)
+    return loss.accumulate(drafter, frozen_head, batch, tapped, weighting or loss.Weighting())
 
 
 def assert_close_gradients(ours, theirs):

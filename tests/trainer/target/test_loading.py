@@ -34,14 +34,14 @@ def test_other_families_are_refused(job, tmp_path, capsys, family):
 
 def test_missing_kernels_are_named_where_they_would_be_used(llama, tmp_path, monkeypatch, capsys):
     hybrid = Target(str(tiny.make_target(tmp_path, "qwen3_next")), torch.float32)
-    dense, card = Target(str(llama), torch.float32), torch.device("cuda:0")
+    dense, gpu = Target(str(llama), torch.float32), torch.device("cuda:0")
     capsys.readouterr()
     monkeypatch.setitem(sys.modules, "fla", None)
     monkeypatch.setitem(sys.modules, "causal_conv1d", None)
     hybrid.warn_of_slow_paths([tiny.CPU])
-    dense.warn_of_slow_paths([card])
+    dense.warn_of_slow_paths([gpu])
     assert capsys.readouterr().err == ""
-    hybrid.warn_of_slow_paths([tiny.CPU, card])
+    hybrid.warn_of_slow_paths([tiny.CPU, gpu])
     assert "--no-build-isolation flash-linear-attention causal-conv1d" in capsys.readouterr().err
 
 

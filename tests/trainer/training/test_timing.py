@@ -42,7 +42,7 @@ def test_waits_are_recorded_and_the_slow_part_named(job, monkeypatch, capsys, sl
     def settled(line, step):
         blocked = "target_wait" not in idle or line._tapped[0][0].full()
         waiting = [name for name in WATCHES if getattr(line, f"_{name}")._waiting]
-        return line._steps_ordered == step and blocked and waiting == idle
+        return line._steps_requested == step and blocked and waiting == idle
 
     def slowly(*args):
         if started and (step := next(steps)) <= 8:
@@ -58,7 +58,7 @@ def test_waits_are_recorded_and_the_slow_part_named(job, monkeypatch, capsys, sl
     clock = SimpleNamespace(perf_counter=lambda: len(ticks) + time.perf_counter() * 1e-6)
     monkeypatch.setattr(pipeline.Pipeline, "running", noted)
     monkeypatch.setattr(slow, slowly)
-    monkeypatch.setattr(timing, "_STEPS_JUDGED", 4)
+    monkeypatch.setattr(timing, "_WINDOW_STEPS", 4)
     monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(pipeline, "time", clock)
     assert job.run(steps=15, batches_per_step=1) == 0
