@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from trainer.config import settings
 from trainer.config.rank_env import RankEnv
@@ -15,9 +15,6 @@ from trainer.data.dataset import Data, read_data
 from trainer.utils import log
 from trainer.utils.errors import InputError, TrainerError, missing_packages
 from trainer.utils.signals import Stopped
-
-if TYPE_CHECKING:
-    from trainer.distributed.collectives import Ranks
 
 # Module name -> what to ask pip for.
 _PACKAGES = {
@@ -61,23 +58,15 @@ def _prepare(chosen: Settings) -> None:
 
 def _train(chosen: Settings) -> None:
     rank_env = RankEnv.of_environment()
-    if rank_env.size == 1:
-        return _train_on(chosen, None)
-    log.name_rank(rank_env.rank)
-    log.quiet(rank_env.local_rank > 0)
     from trainer.distributed.collectives import joined
 
     # Ranks join first, so that one which cannot read its data ends the others at once.
     with joined(rank_env, chosen) as ranks:
-        return _train_on(chosen, ranks)
+        data, more = _data(chosen), chosen.held_out_data
+        held_out = read_data(more, skip_bad=chosen.skip_bad) if more else None
+        from trainer.commands.train import train
 
-
-def _train_on(chosen: Settings, ranks: "Ranks | None") -> None:
-    data, skip_bad = _data(chosen), chosen.skip_bad
-    held_out = read_data(chosen.held_out_data, skip_bad=skip_bad) if chosen.held_out_data else None
-    from trainer.commands.train import train
-
-    train(chosen, data, held_out, ranks)
+        train(chosen, data, held_out, ranks)
 
 
 def _export(chosen: Settings) -> None:

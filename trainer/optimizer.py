@@ -53,10 +53,11 @@ class Optimizer:
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Keyed by each weight's name, so the state fits any layout of threads or ranks."""
+    def tensors(self, *, wanted: bool = True) -> dict[str, Tensor]:
+        """Adam's state by weight name, so it fits any count of ranks. Empty unless `wanted`."""
         return {
             f"{name}.{part}": self._adam.state[weight][part]
             for name, weight in self._weights.items()
             for part in _STATE
+            if wanted
         }

@@ -5,12 +5,13 @@ writing there. Each disk gets whole checkpoints, so any one of them can carry th
 """
 
 import json
+import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,7 +20,7 @@ from trainer.checkpoint.metadata import Record
 from trainer.checkpoint.storage import Checkpoint, Damaged
 from trainer.distributed.collectives import Ranks
 from trainer.utils import log
-from trainer.utils.errors import InputError, writing
+from trainer.utils.errors import writing
 from trainer.utils.files import Locked, digest, exclusive, replacing
 
 _CHOOSING = "choosing a checkpoint"
@@ -75,7 +76,7 @@ class OutputFolders:
 
     def announce(self, backend: str) -> None:
         folders = log.count(len(self._writers), "output folder")
-        log.notice(
+        self.ranks.notice(
             f"ranks: {self.ranks.size} on {backend}, with {folders}; this is rank {self.ranks.rank}"
         )
 
@@ -90,12 +91,11 @@ class OutputFolders:
 
     def newest(self, check: Callable[[Checkpoint], None]) -> Resumed | None:
         """`check` raises for a checkpoint of another run, and sees each disk's newest."""
-        if self.ranks.size == 1:
-            if (saved := storage.latest(self._output)) is None:
-                return None
-            check(saved)
-            return Resumed(saved, 0)
-        faults = self._read_records()
+        faults: list[str] = []
+        # Checking the tensors is slow, so it waits until a checkpoint is chosen.
+        for path in storage.folders(self._output) if self.is_writer else ():
+            if candidate := self._read(path, faults, needed=()):
+                self._intact[CheckpointId.of(candidate.record)] = candidate
         if self._intact:
             check(self._intact[max(self._intact)])
         while True:
@@ -106,39 +106,29 @@ class OutputFolders:
                 if found := [fault for _, theirs in gathered for fault in theirs]:
                     raise storage.no_intact_checkpoint("the run", found)
                 return None
-            if all(self.ranks.gather(self._verify(chosen, faults), _CHOOSING)):
+            own = self._intact.get(chosen)
+            if damaged := bool(own and not self._read(own.folder, faults)):
+                del self._intact[chosen]
+            if not any(self.ranks.gather(damaged, _CHOOSING)):
                 break
         holders = [rank for rank, held in enumerate(holdings) if chosen in held]
-        own = self._intact.get(chosen)
         text = json.dumps([str(own.folder), asdict(own.record)]).encode() if own else b""
         folder, record = json.loads(self.ranks.broadcast_bytes(text, holders[0], _CHOOSING))
         check(saved := Checkpoint(Path(folder), Record(**record)))
+        if faults and storage.folders(self._output)[-1].name != saved.folder.name:
+            log.notice(f"falling back to {saved.folder}")
         if (last := max(one.step for held in holdings for one in held)) > chosen.step:
             log.notice(f"not every disk holds step {last}; the newest that all do is {chosen.step}")
         return Resumed(saved, holders[0], [rank for rank in self._writers if rank not in holders])
 
-    def _read_records(self) -> list[str]:
-        """Tensors take long to check, so that waits until a checkpoint is chosen."""
-        faults = []
-        for folder in storage.folders(self._output) if self.is_writer else ():
-            try:
-                saved = storage.read(folder, needed=())
-                self._intact[CheckpointId.of(saved.record)] = saved
-            except Damaged as damage:
-                log.notice(damage.cause)
-                faults.append(f"rank {self.ranks.rank}: {damage.cause}")
-        return faults
-
-    def _verify(self, chosen: CheckpointId, faults: list[str]) -> bool:
+    def _read(self, folder: Path, faults: list[str], **options: Any) -> Checkpoint | None:
+        """Read a checkpoint, or report its damage and add that to `faults`."""
         try:
-            if chosen in self._intact:
-                storage.read(self._intact[chosen].folder)
+            return storage.read(folder, **options)
         except Damaged as damage:
             log.notice(damage.cause)
-            faults.append(f"rank {self.ranks.rank}: {damage.cause}")
-            del self._intact[chosen]
-            return False
-        return True
+            faults.append(self.ranks.prefix(self.ranks.rank) + damage.cause)
+            return None
 
     def clear_after(self, resumed: Resumed) -> None:
         """Free the names of the steps that are about to be written again."""
@@ -182,35 +172,28 @@ class OutputFolders:
 
 @contextmanager
 def claimed(output: Path, ranks: Ranks) -> Iterator[OutputFolders]:
-    """Keep other trainers away from every rank's output, and find which ranks share one.
+    """Lock every rank's output folder, and find out which ranks share one.
 
-    The rank that gets a folder's lock leaves a mark in it, for the others there to read: the
-    disk's lasting name, and a random word that is new at each start.
+    The lock file's first word is the folder's permanent name. The rank that gets the lock appends
+    a random token for a moment, and the ranks that can read that token share the folder.
     """
-    lock, word = output / ".lock", uuid.uuid4().hex
-    if ranks.size == 1:
-        with exclusive(lock, output):
-            yield OutputFolders(ranks, output, {0: ""}, word)
-        return
-    with ExitStack() as stack:
-        with suppress(Locked):
-            stack.enter_context(exclusive(lock, output))
-            with writing(lock, "the same command tries again"):
-                lock.write_text(f"{_mark(lock)[0] or word[:8]} {word}")
-        words = ranks.gather(word, "claiming the output")
-        marks = ranks.gather(_mark(lock), "claiming the output")
-        if refused := [rank for rank, (_, seen) in enumerate(marks) if seen not in words]:
-            raise InputError(
-                f"another trainer is writing to the output of rank {refused[0]}",
-                "stop it, or choose another --output",
-            )
+    lock, token, doing = output / ".lock", uuid.uuid4().hex, "locking the output"
+    with ExitStack() as locked:
+        with ExitStack() as marked:
+            with suppress(Locked), writing(lock, "the same command tries again"):
+                locked.enter_context(exclusive(lock, output))
+                before = lock.read_bytes() or token[:8].encode()
+                marked.callback(os.truncate, lock, len(before))
+                lock.write_bytes(before + f" {token}".encode())
+            tokens = ranks.gather(token, doing)
+            words = lock.read_text(errors="replace").split(" ")
+            marks = ranks.gather([words[0], words[-1]], doing)
+        for rank, path in enumerate(ranks.gather(str(output), doing)):
+            if marks[rank][1] not in tokens:
+                cause = f"{ranks.prefix(rank)}another trainer is writing to {path}"
+                raise Locked(cause, "stop it, or choose another --output")
         writers = {marks.index(mark): mark[0] for mark in marks}
         log.quiet(ranks.rank_env.local_rank > 0 and ranks.rank not in writers)
-        yield OutputFolders(ranks, output, writers, words[0])
-        # The lock's holder need not be the keeper, who may still be exporting.
+        yield OutputFolders(ranks, output, writers, tokens[0])
+        # The rank with the lock need not be the writer, which may still be exporting.
         ranks.barrier("exporting the drafter")
-
-
-def _mark(lock: Path) -> tuple[str, str]:
-    name, _, word = lock.read_text(errors="replace").partition(" ")
-    return name, word

@@ -19,11 +19,7 @@ from trainer.training import trackers
 from trainer.training.loop import Loop
 from trainer.training.pipeline import Pipeline
 from trainer.training.plan import Plan
-from trainer.training.rank_checks import (
-    require_same_inputs,
-    require_same_target,
-    require_same_tokens,
-)
+from trainer.training.rank_checks import require_same_inputs, require_same_tokens
 from trainer.training.splits import Corpus
 from trainer.training.state import Run
 from trainer.utils import log
@@ -50,11 +46,9 @@ def _advance(
     ranks = folders.ranks
     plan = Plan.of(settings, ranks.rank_env)
     require_same_inputs(ranks, settings, plan, data, more_held_out)
-    if ranks.size > 1:
-        folders.announce(ranks.choose_backend(plan.drafter_devices[0], settings.backend))
+    folders.announce(ranks.choose_backend(plan.drafter_devices[0], settings.backend))
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
-    require_same_target(ranks, target)
     run = Run(settings, plan, target, data, folders)
     limit = min(plan.shape.tokens, target.context)
     corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)
@@ -79,8 +73,7 @@ def _advance(
     # Before the warm-up, because compiled code is guarded on the count of cores.
     with sharing_cores(plan.devices):
         pipeline.warm_up(next(_own_batches(documents, plan, run)))
-        if ranks.size > 1:
-            pipeline.connect(ranks, sharded=settings.shard_optimizer)
+        pipeline.connect(ranks, sharded=settings.shard_optimizer)
         Loop(run, pipeline, schedule, held_out).advance(_own_batches(documents, plan, run))
     return run
 

@@ -53,7 +53,16 @@ class Pending:
 
 
 class Ranks:
-    """With the default place it is one process, for which all but the `start_` methods work."""
+    """This rank's connection to the others. Every rank must call the same methods in order.
+
+    A `doing` argument names the activity for error messages, such as "summing gradients".
+    """
+
+    has_peers = True
+
+    def __new__(cls, rank_env: RankEnv | None = None) -> "Ranks":
+        """The one place that tells a single process from several ranks."""
+        return super().__new__(cls if rank_env and rank_env.size > 1 else _SingleRank)
 
     def __init__(self, rank_env: RankEnv | None = None) -> None:
         self.rank_env = rank_env or RankEnv()
@@ -70,6 +79,8 @@ class Ranks:
         self._torch_timeout = timedelta()
 
     def join(self, settings: Settings) -> None:
+        log.name_rank(self.rank)
+        log.quiet(self.rank_env.local_rank > 0)
         # Beyond our own limits, which explain themselves.
         longest = max(settings.rank_timeout, settings.start_timeout, _MIN_JOIN_SECONDS)
         self._torch_timeout = timedelta(seconds=2 * longest)
@@ -112,9 +123,16 @@ class Ranks:
 
     def set_timeout(self, seconds: float, flag: str) -> None:
         """From now on, how long this rank may work without meeting the others."""
-        if self.size > 1:
-            self._timeout = seconds, flag
-            self._watchdog.arm(*self._timeout)
+        self._timeout = seconds, flag
+        self._watchdog.arm(*self._timeout)
+
+    def notice(self, text: str) -> None:
+        """Print a notice that matters only to a run of several ranks."""
+        log.notice(text)
+
+    def prefix(self, rank: int) -> str:
+        """The words that tie a message to a rank."""
+        return f"rank {rank}: "
 
     def leave(self) -> None:
         self.barrier("finishing")
@@ -127,23 +145,19 @@ class Ranks:
 
     def all_gather(self, numbers: Sequence[float], doing: str) -> list[list[float]]:
         """Each rank's numbers, in the order of the ranks, so that all add them up alike."""
-        if self.size == 1:
-            return [list(numbers)]
         mine = torch.tensor(numbers, dtype=torch.float64, device=self._device)
-        whole = mine.new_empty(self.size * len(mine))
+        whole = mine.repeat(self.size)
         self.finish(self.start_all_gather(whole, mine, doing))
         rows: list[list[float]] = whole.view(self.size, -1).tolist()
         return rows
 
     def gather(self, value: Any, doing: str) -> list[Any]:
         """Each rank's value, by way of JSON: nothing from the network is unpickled."""
-        if self.size == 1:
-            return [value]
         text = json.dumps(value).encode()
         longest = torch.tensor([len(text)])
         self._run(doing, lambda: dist.all_reduce(longest, dist.ReduceOp.MAX))
         mine = _as_tensor(text.ljust(int(longest)))
-        parts = [torch.empty_like(mine) for _ in range(self.size)]
+        parts = [mine.clone() for _ in range(self.size)]
         self._run(doing, lambda: dist.all_gather(parts, mine))
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
@@ -156,8 +170,7 @@ class Ranks:
 
     def broadcast(self, tensor: Tensor, source: int, doing: str) -> None:
         """Give `tensor` the values that it has on the rank `source`."""
-        if self.size > 1:
-            self._run(doing, lambda: dist.broadcast(tensor, source, self._group))
+        self._run(doing, lambda: dist.broadcast(tensor, source, self._group))
 
     def check_stop(self) -> None:
         """Raises Stopped on every rank if any has had a signal."""
@@ -165,7 +178,7 @@ class Ranks:
         for rank, (number,) in enumerate(rows):
             if number:
                 stop = signals.Stopped(int(number))
-                log.notice(f"all ranks stop, since rank {rank} was {stop}")
+                self.notice(f"all ranks stop, since rank {rank} was {stop}")
                 raise stop
 
     def start_all_reduce(self, whole: Tensor, doing: str) -> Pending:
@@ -211,6 +224,33 @@ class Ranks:
                 collective()
 
         return Pending(self._thread.submit(run), doing)
+
+
+class _SingleRank(Ranks):
+    """A run in one process. Collectives do nothing, so each result keeps this rank's own values."""
+
+    has_peers = False
+
+    def join(self, settings: Settings) -> None:
+        pass
+
+    def choose_backend(self, device: torch.device, backend: str | None) -> str:
+        return "gloo"
+
+    def set_timeout(self, seconds: float, flag: str) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        pass
+
+    def prefix(self, rank: int) -> str:
+        return ""
+
+    def finish(self, pending: Pending) -> None:
+        pass
+
+    def _start(self, doing: str, collective: Callable[[], object]) -> Pending:
+        return Pending(Future(), doing)
 
 
 @contextmanager

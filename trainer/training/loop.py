@@ -45,12 +45,12 @@ class Loop:
         self._ranks.set_timeout(run.settings.rank_timeout, "--rank-timeout")
         try:
             with (
-                signals.deferred(together=self._ranks.size > 1),
+                signals.deferred(together=self._ranks.has_peers),
                 self._pipeline.running(stream, steps - run.record.step),
             ):
                 try:
                     while run.record.step < steps:
-                        self._check_stop()
+                        self._ranks.check_stop()
                         self._step()
                 except signals.Stopped:
                     self._save_unless_skipping()
@@ -67,9 +67,9 @@ class Loop:
         can_save = True
         try:
             if self._held_out and self._is_due(settings.held_out_every):
-                self._check_stop()
+                self._ranks.check_stop()
                 # Saving takes every rank, and after a failure here they are not in one place.
-                can_save = self._ranks.size == 1
+                can_save = not self._ranks.has_peers
                 record |= self._measure()
                 can_save = True
         finally:
@@ -87,10 +87,6 @@ class Loop:
                 f"had a loss or a gradient that is not finite, up to step {record['step']}",
                 "lower --lr; the same command resumes from the last checkpoint",
             )
-
-    def _check_stop(self) -> None:
-        if self._ranks.size > 1:
-            self._ranks.check_stop()
 
     def _save_unless_skipping(self) -> None:
         """In a row of skipped steps the weights may be ruined, and must not push out sound ones."""
@@ -121,9 +117,8 @@ class Loop:
             "tokens_per_s": sums.tokens / times.step_s,
             "skipped_steps": skipped,
             **asdict(times),
+            "rank_wait_s": ranks.waited - waited,
         }
-        if ranks.size > 1:
-            record["rank_wait_s"] = ranks.waited - waited
         if not is_finite:
             log.notice(
                 f"skipped step {step}: its loss or gradient is not finite ({skipped} so far)"

@@ -86,6 +86,8 @@ class Pipeline:
     @contextmanager
     def running(self, batches: Iterator[Batch], steps: int) -> Iterator[None]:
         """The threads, with this rank's batches for `steps` calls of `step`."""
+        if not self._grad_sync:
+            self.connect(Ranks(), sharded=False)
         needed = itertools.islice(batches, steps * self.plan.own_batches)
         try:
             self._threads.start("data", partial(self._run_data, needed))
@@ -132,20 +134,9 @@ class Pipeline:
         for requests in self._step_requests:
             self._threads.put(requests, self._steps_requested)
         self._steps_requested += 1
-        if self._grad_sync:
-            self._grad_sync.start(self._threads)
-        sums = sum((self._threads.get(results) for results in self._results), Sums())
-        if self._grad_sync:
-            return self._grad_sync.finish(sums)
-
-        for weight, *copies in zip(*(r.parameters() for r in self._replicas), strict=True):
-            assert weight.grad is not None, "drafter-0 gets a batch in every step"
-            for other in copies:
-                if other.grad is not None:
-                    weight.grad += other.grad.to(weight.device)
-                    other.grad = None
-            weight.grad /= sums.weight
-        return sums
+        assert self._grad_sync, "`running` has connected"
+        self._grad_sync.start(self._threads)
+        return self._grad_sync.finish(sum(map(self._threads.get, self._results), Sums()))
 
     def _route(self, number: int) -> tuple[int, int]:
         """The target and the drafter that handle a batch."""

@@ -33,11 +33,9 @@ def require_same_inputs(
 
 
 def require_same_target(ranks: Ranks, target: Target) -> None:
-    # One process loads the weights only once it has checked the settings against the config.
-    if ranks.size > 1:
-        facts = {"the target's weights": target.fingerprint}
-        facts["its tokenizer and chat template"] = target.tokenizer_fingerprint
-        _require_same(ranks, facts, "give every rank the same revision of the same target")
+    facts = {"the target's weights": target.fingerprint}
+    facts["its tokenizer and chat template"] = target.tokenizer_fingerprint
+    _require_same(ranks, facts, "give every rank the same revision of the same target")
 
 
 def require_same_tokens(

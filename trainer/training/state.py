@@ -19,6 +19,7 @@ from trainer.optimizer import Optimizer, Schedule
 from trainer.target.drafter_config import drafter_config
 from trainer.target.loading import Target
 from trainer.training.plan import Plan
+from trainer.training.rank_checks import require_same_target
 from trainer.training.splits import rows_to_hold_out
 from trainer.utils import log
 from trainer.utils.errors import InputError
@@ -39,7 +40,9 @@ class Run:
                 f"{self.export_folder} holds a drafter, but {settings.output} has no checkpoint",
                 "choose another --output, or move that drafter away to start anew",
             )
+        # First, so that a bad setting is reported before the target's weights load.
         config = drafter_config(target, settings)
+        require_same_target(folders.ranks, target)
         self.record = Record(
             step=0,
             cursor=0,
@@ -56,7 +59,7 @@ class Run:
             },
             drafter=_as_json(config),
             settings=_as_json(settings),
-            written_by=folders.written_by if folders.ranks.size > 1 else {},
+            written_by=folders.written_by,
         )
         self._resumed = folders.newest(self._require_same_run)
         if self._resumed:
@@ -93,7 +96,7 @@ class Run:
         for weight in drafter.state_dict().values():
             ranks.broadcast(weight, source, "sharing the weights")
         state = saved.optimizer_state() if saved else None
-        if self.settings.shard_optimizer and ranks.size > 1:
+        if self.settings.shard_optimizer and ranks.has_peers:
             return drafter, ShardedOptimizer(drafter, ranks, state, source if resumed else None)
         optimizer = Optimizer(drafter, state)
         for tensor in optimizer.tensors().values() if resumed else ():
@@ -120,26 +123,19 @@ class Run:
         assert self._resumed
         self.folders.clear_after(self._resumed)
         if self._resumed.lacking:
-            self.folders.replicate(
-                self._resumed, self.drafter.state_dict(), self._optimizer_state()
-            )
+            self.folders.replicate(self._resumed, *self._tensors())
 
     def save(self) -> None:
         if self.record.step > self._saved_step:
             began = time.perf_counter()
             folder = self.folders.save(
-                self.record,
-                self.drafter.state_dict(),
-                self._optimizer_state(),
-                self.settings.keep_checkpoints,
+                self.record, *self._tensors(), self.settings.keep_checkpoints
             )
             self._saved_step = self.record.step
             log.notice(f"saved {folder} in {time.perf_counter() - began:.1f} s")
 
-    def _optimizer_state(self) -> dict[str, Tensor]:
-        if isinstance(self.optimizer, ShardedOptimizer):
-            return self.optimizer.tensors(wanted=self.folders.is_writer)
-        return self.optimizer.tensors()
+    def _tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        return self.drafter.state_dict(), self.optimizer.tensors(wanted=self.folders.is_writer)
 
 
 def _as_json(value: Any) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def test_ranks_on_one_disk_train_what_one_process_does(job, tmp_path, size, chan
 
     ours, theirs = (tiny.read_jsonl(folder / "metrics.jsonl") for folder in (job.output, alone))
     for record, expected in zip(ours, theirs, strict=True):
-        assert record.keys() - expected.keys() == {"rank_wait_s"}
+        assert record.keys() == expected.keys()
+        assert (record["rank_wait_s"] > 0, expected["rank_wait_s"]) == (True, 0)
         for name in (name for name in expected if not name.endswith("_s")):
             assert record[name] == pytest.approx(expected[name], rel=1e-4), name
     torch.testing.assert_close(newest_state(job.output), newest_state(alone), rtol=1e-3, atol=1e-5)
@@ -170,4 +171,11 @@ def test_another_trainer_in_one_output_stops_all_ranks(job, tmp_path):
         endings = forked_ranks.run(job, forked_ranks.disks(job, "ab"))
     for ending in endings:
         assert ending.code == 2
-        assert "another trainer is writing to the output of rank 1" in ending.log
+        assert f"rank 1: another trainer is writing to {tmp_path / 'b'}" in ending.log
+
+
+def test_one_process_ignores_the_settings_for_ranks(job, tmp_path, capsys):
+    assert job.run(output=tmp_path / "plain") == 0
+    assert job.run(backend="nccl", shard_optimizer=True) == 0
+    assert job.weights() == job.weights(tmp_path / "plain")
+    assert not re.search(r"\brank", capsys.readouterr().err)
