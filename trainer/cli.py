@@ -89,7 +89,7 @@ def _bench(chosen: Settings) -> Report:
 
 
 _READING = ("max_rows", "bad_rows", "thinking", "max_new_tokens")
-_COMMANDS = {
+COMMANDS = {
     "prepare": Command(
         "Have the target write the responses to train on.",
         _prepare,
@@ -100,7 +100,7 @@ _COMMANDS = {
         "Train a drafter, resuming from the output folder's checkpoint.",
         _train,
         ("target", "data", "output"),
-        tuple(FIELDS)[5:],
+        tuple(FIELDS)[list(FIELDS).index("max_rows") :],
     ),
     "export": Command(
         "Write the servable drafter of a checkpoint.",
@@ -133,7 +133,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv)
-    command = _COMMANDS[arguments.command]
+    command = COMMANDS[arguments.command]
     try:
         _require_packages()
         report: Any = command.run(_settings(command, arguments))
@@ -153,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m trainer", description="Train DFlash drafters for speculative decoding."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for verb, command in _COMMANDS.items():
+    for verb, command in COMMANDS.items():
         # An abbreviation that works today would break when a flag is added.
         sub = commands.add_parser(
             verb, help=command.summary, description=command.summary, allow_abbrev=False
@@ -163,13 +163,9 @@ def _parser() -> argparse.ArgumentParser:
         if command.reports:
             sub.add_argument("--json", action="store_true", help="print one JSON object")
         for name in (*command.required, *command.optional):
-            spec = FIELDS[name]
-            shown = name in command.optional and spec.default not in (None, ())
-            sub.add_argument(
-                settings.flag(name),
-                metavar=spec.metadata["metavar"],
-                help=spec.metadata["help"] + (f" (default: {spec.default})" if shown else ""),
-            )
+            about = FIELDS[name].metadata
+            text = ("Required. " if name in command.required else "") + about["help"]
+            sub.add_argument(settings.flag(name), metavar=about["metavar"], help=text)
     return parser
 
 

@@ -1,4 +1,4 @@
-"""Every setting, declared once for the command line and for recipes.
+"""Every setting, declared once for `--help`, for recipes and for docs/trainer/settings.md.
 
 A recipe's values are read as text and go through the same parsers as flags, so YAML's own
 guesses (`6e-4` as a string, `010` as 8) never apply.
@@ -7,11 +7,14 @@ guesses (`6e-4` as a string, `010` as 8) never apply.
 # `_setting` returns a dataclasses.field, which ruff cannot see.
 # ruff: noqa: RUF009
 
+import ast
+import inspect
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterator
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 Parser = Callable[[str], Any]
@@ -61,7 +64,7 @@ def _layers(text: str) -> tuple[int, ...]:
     ids = tuple(int(part) for part in parts if part.isdecimal())
     # Servers collect hidden states in layer order, whatever order a config lists.
     if len(ids) != len(parts) or list(ids) != sorted(set(ids)):
-        raise ValueError("a rising list of layer ids, such as 1,9,17")
+        raise ValueError("an increasing list of layer ids, such as 1,9,17")
     return ids
 
 
@@ -85,124 +88,134 @@ def _trackers(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(_choice("tensorboard", "wandb"), names)))
 
 
-def _setting(parse: Parser, metavar: str, text: str, default: Any) -> Any:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
-
-
 def _above_zero(example: str) -> Parser:
     return _number(f"a number above 0, such as {example}", lambda x: x > 0)
 
 
+_fraction = _number("a number from 0 to 1, such as 0.04", lambda x: 0 <= x <= 1)
 _seconds = _number("a number of seconds, from 1 to 1000000", lambda x: 1 <= x <= 1e6)
+
+
+def _setting(parse: Parser, metavar: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar})
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None stands for a default that depends on the target, the data or the devices.
+    """Each field is a flag and a recipe key, and its docstring is its help.
 
-    The first five have no default: each command requires those that it uses.
+    None stands for a default that depends on the target, the data or the devices. The docstring
+    then ends with "Default: ...". A command requires those of the first five fields that it uses.
     """
 
-    target: str = _setting(_name, "MODEL", "the frozen model: a Hugging Face name or a folder", "")
-    data: Path = _setting(_path, "FILE", "JSONL, JSON or Parquet rows, or a folder of them", Path())
-    output: Path = _setting(_path, "PATH", "the folder to write; for prepare, the file", Path())
-    drafter: Path = _setting(_path, "DIR", "an exported drafter", Path())
-    checkpoint: Path = _setting(_path, "DIR", "a checkpoint, or a run for its newest", Path())
+    target: str = _setting(_name, "MODEL", "")
+    """The frozen model to draft for: a Hugging Face name or a folder."""
+    data: Path = _setting(_path, "FILE", Path())
+    """A JSONL, JSON or Parquet file of conversations or texts, or a folder of such files."""
+    output: Path = _setting(_path, "PATH", Path())
+    """The folder to write to. For `prepare` it is a .jsonl file."""
+    drafter: Path = _setting(_path, "DIR", Path())
+    """An exported drafter, or the folder of a finished run."""
+    checkpoint: Path = _setting(_path, "DIR", Path())
+    """A checkpoint's folder, or a run's folder to use its newest checkpoint."""
+    max_rows: int | None = _setting(_integer(1), "N")
+    """Read only this many rows from the start of the data. Default: all rows."""
+    bad_rows: str = _setting(_choice("stop", "skip"), "HOW", "stop")
+    """What to do about unusable rows: `stop` with an error, or `skip` and count them."""
+    thinking: bool | None = _setting(_switch, "BOOL")
+    """The chat template's `enable_thinking`. Match your server. Default: the template's own."""
+    max_new_tokens: int = _setting(_integer(1), "N", 1024)
+    """The maximum length in tokens of a response that the target generates."""
+    prepare_batch_size: int = _setting(_integer(1), "N", 32)
+    """Prompts that each device answers at once. Prompts over 1,024 tokens get smaller batches."""
+    token_cache: Path | None = _setting(_path, "DIR")
+    """A folder for tokenized data, which runs may share. Default: `tokens/` in the output."""
 
-    max_rows: int | None = _setting(
-        _integer(1), "N", "read only the first N rows of the data", None
-    )
-    bad_rows: str = _setting(_choice("stop", "skip"), "HOW", "stop, or skip and count", "stop")
-    thinking: bool | None = _setting(
-        _switch, "BOOL", "the chat template's enable_thinking (default: its own)", None
-    )
-    max_new_tokens: int = _setting(_integer(1), "N", "longest response the target writes", 1024)
-    prepare_batch_size: int = _setting(_integer(1), "N", "prompts a device answers at once", 32)
-    token_cache: Path | None = _setting(
-        _path, "DIR", "where tokenized data is kept (default: tokens/ in the output)", None
-    )
+    block_size: int = _setting(_integer(2), "N", 16)
+    """Slots in a block: one known token (the anchor), and the tokens drafted after it."""
+    drafter_layers: int = _setting(_integer(1), "N", 5)
+    """The number of layers in the drafter."""
+    drafter_mlp_width: int | None = _setting(_integer(1), "N")
+    """The drafter's MLP size. Default: the target's, or 3 times its hidden size if it has none."""
+    target_layer_ids: tuple[int, ...] | None = _setting(_layers, "LIST")
+    """The target layers that the drafter reads, from 0, never the last. Default: evenly spaced."""
+    mask_token_id: int | None = _setting(_integer(0), "N")
+    """The token that fills the slots to draft. It must not occur in the data.
+    Default: an unused embedding row, or else the last reserved token."""
 
-    block_size: int = _setting(_integer(2), "N", "slots in a block: the anchor and its drafts", 16)
-    drafter_layers: int = _setting(_integer(1), "N", "the drafter's depth", 5)
-    drafter_mlp_width: int | None = _setting(
-        _integer(1), "N", "the drafter's intermediate size (default: the target's)", None
-    )
-    target_layer_ids: tuple[int, ...] | None = _setting(
-        _layers, "LIST", "target layers to tap, from 0 (default: spread evenly)", None
-    )
-    mask_token_id: int | None = _setting(
-        _integer(0), "N", "the token in slots to draft (default: a spare or reserved one)", None
-    )
+    steps: int | None = _setting(_integer(1), "N")
+    """Optimizer steps in the whole run. Default: enough for `epochs`."""
+    epochs: float = _setting(_above_zero("6"), "X", 6.0)
+    """Approximate passes over the data. `steps` overrides it, unless only `epochs` is a flag."""
+    seed: int = _setting(_integer(0), "N", 0)
+    """The random seed for the initial weights, the order of the data and the anchors."""
+    batch_tokens: int | None = _setting(_integer(2), "N")
+    """Tokens in a packed batch. Longer rows are cut. Default: 3072 on CUDA, 1024 on a CPU."""
+    anchors: int | None = _setting(_integer(1), "N")
+    """Blocks to train on in each batch. Default: 512 on CUDA, 32 on a CPU."""
+    batches_per_step: int = _setting(_integer(1), "N", 4)
+    """Batches in a step. Use a multiple of the total number of drafter threads on all ranks."""
+    lr: float = _setting(_above_zero("6e-4"), "X", 6e-4)
+    """The peak learning rate, reached after the warm-up and followed by a cosine decay."""
+    warmup_ratio: float = _setting(_fraction, "X", 0.04)
+    """The fraction of the steps over which the learning rate rises to its peak."""
+    loss_weights: str = _setting(_choice("decay", "dpace"), "HOW", "decay")
+    """How to weight a block's slots in the loss: `decay` (by position) or `dpace` (D-PACE)."""
+    loss_gamma: float | None = _setting(_above_zero("7"), "X")
+    """The decay's length in slots. Default: 4, 5 and 7 for blocks of 8, 10 and 16."""
+    max_skipped_steps: int = _setting(_integer(1), "N", 10)
+    """Stop after this many consecutive steps whose loss or gradient is not finite."""
 
-    steps: int | None = _setting(_integer(1), "N", "optimizer steps (default: from epochs)", None)
-    epochs: float = _setting(_above_zero("6"), "X", "passes over the data, without --steps", 6.0)
-    seed: int = _setting(
-        _integer(0), "N", "fixes the first weights, the batches and the anchors", 0
-    )
-    batch_tokens: int | None = _setting(
-        _integer(2), "N", "tokens in a packed batch (default: 3072 on CUDA, 1024 on a CPU)", None
-    )
-    anchors: int | None = _setting(
-        _integer(1), "N", "blocks in a batch (default: 512 on CUDA, 32 on a CPU)", None
-    )
-    batches_per_step: int = _setting(
-        _integer(1), "N", "batches in an optimizer step, over all ranks and drafter threads", 4
-    )
-    lr: float = _setting(_above_zero("6e-4"), "X", "peak learning rate", 6e-4)
-    warmup_ratio: float = _setting(
-        _number("a number from 0 to 1, such as 0.04", lambda x: 0 <= x <= 1),
-        "X",
-        "share of the steps in which the rate rises",
-        0.04,
-    )
-    loss_weights: str = _setting(_choice("decay", "dpace"), "HOW", "decay or dpace", "decay")
-    loss_gamma: float | None = _setting(
-        _above_zero("7"), "X", "the decay's length in slots (default: the paper's)", None
-    )
-    max_skipped_steps: int = _setting(
-        _integer(1), "N", "non-finite steps in a row that stop the run", 10
-    )
+    checkpoint_every: int = _setting(_integer(1), "N", 500)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = _setting(_integer(2), "N", 3)
+    """How many checkpoints to keep. At least 2, so that there is one to fall back to."""
+    held_out_rows: int | None = _setting(_integer(0), "N")
+    """Evenly spaced rows of the data to validate on, and never train on.
+    Default: one row in fifty, up to 64; none with `held_out_data`."""
+    held_out_data: Path | None = _setting(_path, "FILE")
+    """A separate file of rows to validate on. Default: none."""
+    held_out_every: int = _setting(_integer(1), "N", 500)
+    """Steps between validations. The last step is always validated."""
+    trackers: tuple[str, ...] = _setting(_trackers, "LIST", ())
+    """Also log to `tensorboard`, `wandb` or both. Install them yourself. Default: none."""
 
-    checkpoint_every: int = _setting(_integer(1), "N", "steps between checkpoints", 500)
-    keep_checkpoints: int = _setting(_integer(2), "N", "checkpoints to keep", 3)
-    held_out_rows: int | None = _setting(
-        _integer(0), "N", "rows kept from training (default: one in fifty, up to 64)", None
-    )
-    held_out_data: Path | None = _setting(_path, "FILE", "more rows to measure the run on", None)
-    held_out_every: int = _setting(_integer(1), "N", "steps between held-out measurements", 500)
-    trackers: tuple[str, ...] = _setting(_trackers, "LIST", "tensorboard, wandb or both", ())
+    target_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
+    """A device for each target thread. `eval` uses the first. Default: `cuda:0`, or else `cpu`."""
+    drafter_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
+    """A device for each drafter thread. Default: the first target device."""
+    dtype: str | None = _setting(_choice("float32", "bfloat16"), "TYPE")
+    """`float32` or `bfloat16`, for the target and the drafter's matrix products.
+    Default: `bfloat16` if every device is an Ampere or later GPU, or else `float32`."""
 
-    target_devices: tuple[str, ...] | None = _setting(
-        _devices, "LIST", "one target thread for each entry (default: cuda:0, else cpu)", None
-    )
-    drafter_devices: tuple[str, ...] | None = _setting(
-        _devices, "LIST", "one drafter thread for each entry (default: the first target's)", None
-    )
-    dtype: str | None = _setting(
-        _choice("float32", "bfloat16"),
-        "TYPE",
-        "float32 or bfloat16 (default: bfloat16 on GPUs that have it)",
-        None,
-    )
-
-    backend: str | None = _setting(
-        _choice("nccl", "gloo"), "NAME", "nccl or gloo (default: nccl between cards)", None
-    )
-    shard_optimizer: bool = _setting(_switch, "BOOL", "split Adam's state between ranks", False)
-    rank_timeout: float = _setting(
-        _seconds, "SECONDS", "the longest that a rank may take to step, measure or save", 600.0
-    )
-    start_timeout: float = _setting(
-        _seconds, "SECONDS", "the same, to load, answer, tokenize or compile", 7200.0
-    )
+    backend: str | None = _setting(_choice("nccl", "gloo"), "NAME")
+    """`nccl` or `gloo`, between ranks. Default: `nccl` if every rank drafts on a GPU."""
+    shard_optimizer: bool = _setting(_switch, "BOOL", False)
+    """Split Adam's state between the ranks to save memory. It may change when a run resumes."""
+    rank_timeout: float = _setting(_seconds, "SECONDS", 600.0)
+    """A rank counts as hung if one step, validation or save takes longer than this."""
+    start_timeout: float = _setting(_seconds, "SECONDS", 7200.0)
+    """A rank counts as hung if loading, preparing the data or compiling takes longer than this."""
 
     @property
     def skip_bad(self) -> bool:
         return self.bad_rows == "skip"
 
 
-FIELDS = {spec.name: spec for spec in fields(Settings)}
-LISTS = ("target_layer_ids", "target_devices", "drafter_devices", "trackers")
+def _described_fields() -> Iterator[Field[Any]]:
+    """Add each field's docstring to its metadata. Python keeps those only in the source."""
+    source: Any = ast.parse(inspect.getsource(Settings)).body[0]
+    docstrings = [node.value for node in source.body[1:] if isinstance(node, ast.Expr)]
+    for spec, docstring in zip(fields(Settings), docstrings, strict=True):
+        text = " ".join(ast.literal_eval(docstring).split())
+        if spec.default not in (None, (), "", Path()):
+            text += f" Default: `{str(spec.default).lower().removesuffix('.0')}`."
+        spec.metadata = MappingProxyType({**spec.metadata, "help": text})
+        yield spec
+
+
+FIELDS = {spec.name: spec for spec in _described_fields()}
+LISTS = tuple(name for name, spec in FIELDS.items() if spec.metadata["metavar"] == "LIST")
 
 
 def flag(name: str) -> str:
@@ -210,7 +223,7 @@ def flag(name: str) -> str:
 
 
 def parse(name: str, text: str) -> Any:
-    """Raises ValueError with what the setting must be."""
+    """Parse a setting's text. Raises ValueError with what the value must be."""
     try:
         return FIELDS[name].metadata["parse"](text.strip())
     except ValueError as error:

@@ -31,7 +31,7 @@ def test_recipe_values_mean_what_they_say(tmp_path, encoding):
         ("output:", "output has no value"),
         ("data: [a, b]", "data takes one value"),
         ("target_devices: []", "target_devices must be a list of devices"),
-        ("target_layer_ids: [9, 1]", "target_layer_ids must be a rising list"),
+        ("target_layer_ids: [9, 1]", "target_layer_ids must be an increasing list"),
         ("\tsteps: 4", "not valid YAML"),
         ("steps: \x07", "control character"),
     ],

@@ -1,9 +1,30 @@
-import re
+import pytest
 
+from docs.trainer.settings_page import page
 from tests.trainer import tiny
-from trainer.config.settings import FIELDS
+from trainer.cli import COMMANDS, main
+from trainer.config.settings import FIELDS, flag, parse
 
 
-def test_the_manual_lists_every_setting():
-    section = (tiny.ROOT / "docs/trainer/settings.md").read_text()
-    assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(FIELDS)
+def test_the_settings_page_is_current():
+    assert (tiny.ROOT / "docs/trainer/settings.md").read_text() == page(), (
+        "run: python -m docs.trainer.settings_page >docs/trainer/settings.md"
+    )
+
+
+@pytest.mark.parametrize("verb", COMMANDS)
+def test_help_has_each_settings_own_description(verb, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "1000")
+    with pytest.raises(SystemExit):
+        main([verb, "--help"])
+    shown = " ".join(capsys.readouterr().out.split())
+    for name in COMMANDS[verb].optional:
+        about = FIELDS[name].metadata
+        assert f"{flag(name)} {about['metavar']} {about['help']}" in shown
+
+
+def test_every_optional_setting_states_one_default_and_a_literal_one_parses_back():
+    for name in {name for command in COMMANDS.values() for name in command.optional}:
+        _, default = FIELDS[name].metadata["help"].split(" Default: ")
+        if FIELDS[name].default not in (None, ()):
+            assert parse(name, default.removesuffix(".").strip("`")) == FIELDS[name].default
