@@ -23,6 +23,7 @@ Record = tuple[str, Any]
 _DATA_NAME = re.compile(r"[^.].*\.(jsonl|ndjson|json|parquet)(\.gz)?", re.IGNORECASE)
 _CHUNK = 2**16
 _PARQUET_ROWS = 256
+_REPAIR = "correct the file, or copy it again if it was cut short"
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,10 @@ def shards(path: Path) -> list[Path]:
 
 
 def _json(source: IO[str], path: Path) -> Iterator[Record]:
-    opening = source.read(_CHUNK).lstrip()
+    start = source.read(_CHUNK).lstrip()
     source.seek(0)
-    if opening.startswith("version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer", "fetch the data with: git lfs pull")
-    if re.match(r"\[|\{ *\n", opening):
-        yield from _Values(source, path)
+    if re.match(r"\[|\{ *\n", start):
+        yield from _json_values(source, path)
         return
     for number, line in text_io.lines(source, path):
         if line.strip():
@@ -81,62 +80,38 @@ def _invalid(error: Exception) -> str:
     return "not valid JSON: it nests too deeply, or holds a number that is too long"
 
 
-class _Values:
-    """The items of a JSON array, or indented objects one after another, a chunk at a time."""
+def _json_values(source: IO[str], path: Path) -> Iterator[Record]:
+    """Yield the items of a JSON array, or indented objects in sequence, a chunk at a time.
 
-    def __init__(self, source: IO[str], path: Path) -> None:
-        self._source, self._path = source, path
-        self._ahead, self._line = "", 1
-
-    def __iter__(self) -> Iterator[Record]:
-        count, in_array = 0, False
-        while symbol := self._next_symbol():
-            if symbol in ("]," if in_array else "["):
-                in_array = symbol != "]"
-                self._consume(1)
-            else:
-                count += 1
-                yield f"{self._path}:{self._line} (row {count})", self._value()
-        if in_array:
-            raise InputError(
-                f"{self._path}:{self._line}: the file ends inside its JSON array",
-                "it was probably cut short; copy it again",
-            )
-
-    def _next_symbol(self) -> str:
-        while True:
-            self._consume(len(self._ahead) - len(self._ahead.lstrip()))
-            if self._ahead or not self._read_more():
-                return self._ahead[:1]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = json.JSONDecoder().raw_decode(self._ahead)
-            except json.JSONDecodeError as error:
-                near_end = error.pos > len(self._ahead) - 16 or "Unterminated" in error.msg
-                if not (near_end and self._read_more()):
-                    raise self._fault(error.lineno - 1, f"not valid JSON: {error.msg}") from None
-            except (ValueError, RecursionError) as error:
-                raise self._fault(0, _invalid(error)) from None
-            else:
-                self._consume(end)
-                return value
-
-    def _read_more(self) -> bool:
-        if len(self._ahead) > text_io.LONGEST_LINE:
-            raise text_io.too_long(f"{self._path}:{self._line}")
-        more = self._source.read(max(_CHUNK, len(self._ahead)))
-        text_io.require_decoded(more, self._path, self._line + self._ahead.count("\n"))
-        self._ahead += more
-        return bool(more)
-
-    def _consume(self, length: int) -> None:
-        self._line += self._ahead.count("\n", 0, length)
-        self._ahead = self._ahead[length:]
-
-    def _fault(self, lines_on: int, reason: str) -> InputError:
-        return InputError(f"{self._path}:{self._line + lines_on}: {reason}", "correct the file")
+    `raw_decode` parses each one as `json.loads` parses a line. ijson would refuse the NaN that
+    Python writes, and json-stream a whole file for one broken escape. Neither tells the line.
+    """
+    unread, line, count, in_array = "", 1, 0, False
+    while True:
+        stripped = unread.lstrip()
+        line, unread = line + unread.count("\n", 0, len(unread) - len(stripped)), stripped
+        if unread.startswith(("]", ",") if in_array else "["):
+            in_array, unread = unread[0] != "]", unread[1:]
+            continue
+        try:
+            value, end = json.JSONDecoder().raw_decode(unread)
+        except json.JSONDecodeError as error:
+            cut_off = error.pos > len(unread) - 16 or "Unterminated" in error.msg
+            if cut_off and len(unread) > text_io.LONGEST_LINE:
+                raise text_io.too_long(f"{path}:{line}") from None
+            if cut_off and (more := source.read(max(_CHUNK, len(unread)))):
+                text_io.require_decoded(unread := unread + more, path, line)
+                continue
+            if not unread and not in_array:
+                return
+            reason = error.msg if unread else "the file ends inside its JSON array"
+            where = f"{path}:{line + error.lineno - 1}"
+            raise InputError(f"{where}: not valid JSON: {reason}", _REPAIR) from None
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}:{line}: {_invalid(error)}", _REPAIR) from None
+        count += 1
+        yield f"{path}:{line} (row {count})", value
+        line, unread = line + unread.count("\n", 0, end), unread[end:]
 
 
 def _parquet(file: IO[bytes], path: Path) -> Iterator[Record]:

@@ -1,8 +1,8 @@
 """Opening text as people save it: UTF-8, UTF-16 or UTF-32, any line ending, gzipped or not."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -15,16 +15,9 @@ from trainer.utils.errors import InputError
 LONGEST_LINE = 2**24
 """In characters: over ten times the longest context of any target."""
 
-_PACKED = {
-    b"PK\x03\x04": "zip",
-    b"\x28\xb5/\xfd": "zstd",
-    b"\xfd7zX": "xz",
-    b"BZh9": "bzip2",
-    b"ARRO": "Arrow",
-    b"\xff\xff\xff\xff": "Arrow",
-}
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
-_PLAIN = "save it as plain UTF-8 text"
+_LFS_POINTER = b"version https://git-lfs"
+_ADVICE = "save it as UTF-8; unpack or convert a zip, zstd, xz, bzip2 or Arrow file first"
 
 
 @contextmanager
@@ -37,7 +30,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
             yield file
     except UnicodeError as error:
-        raise InputError(f"{path} is damaged text: {error}", _PLAIN) from error
+        raise InputError(f"{path} is damaged text: {error}", _ADVICE) from error
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file: {error}", "copy it again") from error
     except OSError as error:
@@ -47,30 +40,21 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         ) from error
 
 
-def peek(file: Any) -> bytes:
-    return bytes(file.peek(4)[:4])
+def peek(file: Any, length: int = 4) -> bytes:
+    return bytes(file.peek(length)[:length])
 
 
 def as_text(file: IO[bytes], path: Path) -> IO[str]:
-    head = peek(file)
-    if kind := _PACKED.get(head):
-        raise InputError(f"{path} is in {kind} format", f"unpack or convert it, and {_PLAIN}")
-    return io.TextIOWrapper(file, encoding=_encoding(head), errors="surrogateescape")
-
-
-def _encoding(head: bytes) -> str:
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    # Both JSON and YAML open with an ASCII character, so a zero byte gives UTF-16 away.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(head.find(0), "utf-8-sig")
+    """Decode a JSON or YAML file. Invalid bytes are kept, for `require_decoded` to locate."""
+    if peek(file, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise InputError(f"{path} is a Git LFS pointer", "fetch its content with: git lfs pull")
+    return io.TextIOWrapper(file, json.detect_encoding(peek(file)), errors="surrogateescape")
 
 
 def require_decoded(text: str, path: Path, first_line: int) -> None:
     if found := _UNDECODED.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise InputError(f"{path}:{line}: this line is not UTF-8 text", _PLAIN)
+        raise InputError(f"{path}:{line}: this line is not UTF-8 text", _ADVICE)
 
 
 def lines(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:

@@ -7,7 +7,9 @@ from trainer.data.dataset import read_data
 from trainer.utils.errors import InputError
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+)
 def test_recipe_values_mean_what_they_say(tmp_path, encoding):
     text = "lr: 6e-4\r\nsteps: 010\r\ntarget: no\r\ntarget_devices: cpu, cuda\r\n"
     (path := tmp_path / "r.yaml").write_bytes(f"{text}target_layer_ids:\n- 1\n- 9".encode(encoding))

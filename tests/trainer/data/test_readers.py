@@ -1,7 +1,11 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
+import tracemalloc
+import zipfile
 
 import pyarrow.parquet
 import pytest
@@ -19,12 +23,13 @@ TEXT = '{"prompt": "café\u2028?", "response": "oui"}\n\n  \n{"text": "two"}\n'
     "content",
     [
         *(TEXT.encode(e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")),
-        TEXT.encode("utf-32"),
+        *(TEXT.encode(e) for e in ("utf-32", "utf-32-le", "utf-32-be")),
+        *(f"\ufeff{TEXT}".encode(e) for e in ("utf-16-be", "utf-32-be")),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace('{"text', '\ufeff{"text').rstrip().encode(),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_encodings_and_line_endings_read_alike(tmp_path, content):
     (path := tmp_path / "d.jsonl").write_bytes(content)
@@ -39,9 +44,9 @@ def test_encodings_and_line_endings_read_alike(tmp_path, content):
     [
         ('{"text": "a"}\n{"text": "café"}'.encode("cp1252"), "d.jsonl:2: this line is not UTF-8"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-12], "is a damaged gzip file"),
-        (b"PK\x03\x04", "is in zip format"),
+        ('{"text": "日本"}'.encode("shift_jis"), "d.jsonl:1: this line is not UTF-8"),
         (b"PAR1 and no more", "is damaged Parquet"),
-        (b'[{"text": "a"},\n{"text": "b"},\n', "d.jsonl:3: the file ends inside its JSON array"),
+        (b'[{"text": "a"},\n{"text": "b"},\n', "d.jsonl:3: .* the file ends inside its JSON array"),
         (b'[{"text": "a"},\n{"text":\n b}]', "d.jsonl:3: not valid JSON: Expecting value"),
         (b'[{"text": "a"},\n{"text": "\xe9"}]', "d.jsonl:2: this line is not UTF-8"),
         (b'[{"text": "a"}, {"text": 1}]', r"d.jsonl:1 \(row 2\): text must be a string"),
@@ -104,3 +109,73 @@ def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="is a pipe"):
         read_data(tmp_path / "pipe")
+
+
+def as_zip(content):
+    with zipfile.ZipFile(sink := io.BytesIO(), "w") as archive:
+        archive.writestr("d.jsonl", content)
+    return sink.getvalue()
+
+
+def as_arrow(new_writer):
+    table = pyarrow.Table.from_pylist([{"text": "a"}])
+    with new_writer(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"),
+    [
+        ("zip", as_zip(TEXT)),
+        ("zstd", pyarrow.compress(TEXT.encode(), "zstd", asbytes=True)),
+        ("xz", lzma.compress(TEXT.encode())),
+        ("bzip2", bz2.compress(TEXT.encode(), 1)),
+        ("Arrow", as_arrow(pyarrow.ipc.new_file)),
+        ("Arrow", as_arrow(pyarrow.ipc.new_stream)),
+    ],
+    ids=range(6),
+)
+def test_an_archive_is_refused_with_the_way_out_and_never_skipped(tmp_path, kind, content):
+    (path := tmp_path / "d.jsonl").write_bytes(content)
+    with pytest.raises(InputError, match=f"unpack or convert .*{kind}"):
+        read_data(path, skip_bad=True)
+
+
+# What `json.dump` writes, and strict parsers refuse or change.
+LOOSE = [float("nan"), float("inf"), float("-inf"), 10**30, 0.1]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "array", "indented", "objects"])
+def test_numbers_that_python_writes_are_read_back_exactly(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(readers, "_CHUNK", 7)
+    rows = [{"messages": [{"role": "user", "content": "a", "weight": x}]} for x in LOOSE]
+    (path := tmp_path / "d.json").write_bytes(FORMATS[form](rows))
+    assert repr([row.to_json() for row in read_data(path)]) == repr(rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[\n{"text": "a"},\n{"text": "b"},\n]',
+        '[{"text": "a"}\n{"text": "b"}]',
+        '[{"text": "a"}]\n[{"text": "b"}]\n',
+        '{\n"text": "a"\n}{\n"text": "b"\n}',
+        '[{"text": "a", "note": "\\udc00"}, {"text": "half \\ud83d"}, {"text": "b"}]',
+    ],
+    ids=["last comma", "no comma", "two arrays", "joined objects", "broken escapes"],
+)
+def test_json_as_scripts_leave_it_is_read(tmp_path, text):
+    (path := tmp_path / "d.json").write_text(text)
+    assert [row.text for row in read_data(path, skip_bad=True)] == ["a", "b"]
+
+
+def test_an_array_on_one_line_is_never_held_whole(tmp_path):
+    (path := tmp_path / "d.json").write_text(json.dumps([{"text": "x" * 4000}] * 2000))
+    tracemalloc.start()
+    try:
+        assert read_data(path).count == 2000
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 10
