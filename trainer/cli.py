@@ -179,7 +179,10 @@ def _settings(command: Command, arguments: argparse.Namespace) -> Settings:
     from trainer.config.recipe import read_recipe
 
     recipe = getattr(arguments, "config", None)
-    values = read_recipe(Path(recipe).expanduser()) if recipe else {}
+    values = read_recipe(Path(recipe).expanduser()) if recipe is not None else {}
+    # One recipe serves all commands, and its `output` is normally the run's folder.
+    if arguments.command == "prepare" and not _names_a_file(values.get("output", Path())):
+        values.pop("output", None)
     for name in (*command.required, *command.optional):
         flag = settings.flag(name)
         if (text := getattr(arguments, name)) is not None:
@@ -190,8 +193,16 @@ def _settings(command: Command, arguments: argparse.Namespace) -> Settings:
                     f"{flag} {error}", f"see python -m trainer {arguments.command} --help"
                 ) from None
         elif name in command.required and name not in values:
-            or_recipe = f", or put `{name}:` in the recipe" if command.takes_recipe else ""
-            raise InputError(f"no {name} is set", f"pass {flag}{or_recipe}")
+            advice = f"pass {flag}"
+            if (arguments.command, name) == ("prepare", "output"):
+                advice += " FILE.jsonl; a recipe's `output` is the folder that train writes"
+            elif command.takes_recipe:
+                advice += f", or put `{name}:` in the recipe"
+            raise InputError(f"no {name} is set", advice)
     if arguments.command == "train" and arguments.epochs and not arguments.steps:
         values.pop("steps", None)
     return Settings(**values)
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.is_file() or path.suffix.lower() in (".jsonl", ".ndjson", ".json")

@@ -19,6 +19,7 @@ def test_a_flag_overrides_the_recipe(job, tmp_path):
     ("arguments", "message"),
     [
         ("--data d --output o", "no target is set"),
+        ("--config= --target t --data d --output o", "cannot read .: Is a directory"),
         ("--config /no/such.yaml", "cannot read /no/such.yaml: No such file"),
         ("--target t --data d --output o --drafter-devices gpu0", "--drafter-devices must be"),
     ],

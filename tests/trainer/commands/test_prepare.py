@@ -140,3 +140,19 @@ def test_train_has_the_target_answer_open_prompts_once(job, tmp_path, asked, cap
     assert asked == [3]
     answers = tiny.read_jsonl(job.output / "responses.jsonl")
     assert [{"prompt": row["messages"][0]["content"]} for row in answers] == PROMPTS[:3]
+
+
+@pytest.mark.parametrize("folder", ["out/smollm2", "out/qwen3-0.6b"])
+def test_a_recipes_run_folder_is_not_taken_for_the_file_to_write(job, tmp_path, capsys, folder):
+    (recipe := tmp_path / "r.yaml").write_text(f"output: {tmp_path / folder}\nmax_new_tokens: 4")
+    inputs = {"config": recipe, "target": job.settings["target"], "data": job.settings["data"]}
+    assert tiny.command("prepare", **inputs) == 2
+    assert "pass --output" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_recipe_may_name_the_file_to_write(job, tmp_path):
+    (recipe := tmp_path / "r.yaml").write_text(f"output: {tmp_path}/a.JSONL\nmax_new_tokens: 4")
+    inputs = {"config": recipe, "target": job.settings["target"], "data": job.settings["data"]}
+    assert tiny.command("prepare", **inputs) == 0
+    assert len(tiny.read_jsonl(tmp_path / "a.JSONL")) == len(tiny.PAIRS)
