@@ -29,6 +29,7 @@ def export(drafter: Drafter, record: Record, folder: Path) -> None:
             config.write_text(json.dumps(served_config(drafter.config), indent=2) + "\n")
             card.write_text(model_card(record, folder), encoding="utf-8")
             save_file(weights, tensors, metadata={"format": "pt", "step": str(record.step)})
+            _sort_metadata(tensors)
             # safetensors ignores the umask, and a server often runs as another user.
             shutil.copymode(config, tensors)
 
@@ -42,6 +43,16 @@ def is_exported(drafter: Drafter, folder: Path) -> bool:
     weights = _served_weights(drafter)
     same = stored.keys() == weights.keys() and all(stored[n].equal(w) for n, w in weights.items())
     return same and (folder / "config.json").exists()
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes its metadata in random order, so equal exports would differ in bytes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":")).encode().ljust(size))
 
 
 def _served_weights(drafter: Drafter) -> dict[str, torch.Tensor]:

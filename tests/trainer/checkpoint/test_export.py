@@ -5,6 +5,7 @@ import shutil
 
 import torch
 import yaml
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.trainer import tiny
@@ -63,3 +64,14 @@ def test_the_card_serves_the_drafter_whatever_its_path(job, llama, tmp_path):
     assert (
         yaml.safe_load(model_card(record, output).split("---")[1])["base_model"] == "Qwen/Qwen3-8B"
     )
+
+
+def test_exports_of_one_checkpoint_have_the_same_bytes(job, tmp_path):
+    """safetensors orders the metadata at random, so one pair could agree by chance."""
+    assert job.run(steps=1) == 0
+    folders = [tmp_path / str(number) for number in range(16)]
+    for folder in folders:
+        assert tiny.command("export", checkpoint=job.output, output=folder) == 0
+    paths = [folder / "model.safetensors" for folder in (*folders, job.output / "drafter")]
+    assert len({path.read_bytes() for path in paths}) == 1
+    assert safe_open(paths[0], "pt").metadata().items() >= {("format", "pt"), ("step", "1")}
