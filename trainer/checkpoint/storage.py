@@ -10,6 +10,7 @@ import re
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
@@ -20,10 +21,11 @@ from torch import Tensor
 from trainer.checkpoint.metadata import Record
 from trainer.utils import log
 from trainer.utils.errors import InputError, writing
-from trainer.utils.files import checksum, digest, sync
+from trainer.utils.files import checksum, creating, digest, holds_only, sync
 
 FORMAT = 1
 _TENSOR_FILES = ("model.safetensors", "optimizer.safetensors")
+_FILES = ("checkpoint.json", *_TENSOR_FILES)
 
 
 class Damaged(InputError):
@@ -114,23 +116,27 @@ def write(
     output: Path, record: Record, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor]
 ) -> Path:
     folder = folder_of(output, record.step)
-    root, scratch = folder.parent, folder.with_name(".partial")
-    with writing(folder, "the same command resumes from the checkpoint before", SafetensorError):
-        try:
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
-            _fill(
-                scratch, record, dict(zip(_TENSOR_FILES, (weights, optimizer_state), strict=True))
-            )
-            scratch.rename(folder)
-            sync(root)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    scratch = folder.with_name(".partial")
+    with (
+        writing(folder, "the same command resumes from the checkpoint before", SafetensorError),
+        creating(folder, scratch, _FILES),
+    ):
+        _fill(scratch, record, dict(zip(_TENSOR_FILES, (weights, optimizer_state), strict=True)))
     return folder
 
 
 def prune(output: Path, keep: int) -> None:
-    for old in folders(output)[:-keep]:
+    """Remove old checkpoints of the run that wrote the newest, unless they hold other files too."""
+    records: dict[Path, Record] = {}
+    for folder in (found := folders(output)):
+        with suppress(InputError):
+            records[folder] = read(folder, needed=()).record
+    newest = max(records.values(), key=lambda record: record.step, default=None)
+    own = [path for path, record in records.items() if newest and not record.conflicts(newest)]
+    for old in (folder for folder in found if folder not in own[-keep:]):
+        if old not in own or not holds_only(old, _FILES):
+            log.notice(f"kept {old}: it holds something that this run did not write")
+            continue
         with writing(old, "the same command resumes"):
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
             shutil.rmtree(old.rename(old.with_name(".partial")))
@@ -151,7 +157,6 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
     text = json.dumps({**stored, "digest": digest(stored)}, indent=2)
     (folder / "checkpoint.json").write_text(text + "\n")
     sync(folder / "checkpoint.json")
-    sync(folder)
 
 
 def folders(output: Path) -> list[Path]:

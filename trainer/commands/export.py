@@ -1,20 +1,18 @@
 """The `export` command: write the servable drafter of a checkpoint."""
 
 from trainer.checkpoint import storage
-from trainer.checkpoint.export import export
+from trainer.checkpoint.export import FILES, export
 from trainer.checkpoint.hf_format import config_from
 from trainer.config.settings import Settings
 from trainer.model import Drafter
 from trainer.utils import log
 from trainer.utils.errors import InputError
 
-_FILES = ("config.json", "README.md", "model.safetensors")
-
 
 def export_checkpoint(settings: Settings) -> None:
     """The `export` command. It needs neither the target nor the data."""
     source, folder, needed = settings.checkpoint, settings.output, ["model.safetensors"]
-    if taken := [name for name in _FILES if (folder / name).exists()]:
+    if taken := [name for name in FILES if (folder / name).exists()]:
         raise InputError(f"{folder} already holds {', '.join(taken)}", "choose another --output")
     if (source / "checkpoint.json").exists():
         saved: storage.Checkpoint | None = storage.read(source, needed)

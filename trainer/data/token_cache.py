@@ -6,7 +6,6 @@ A cache is a folder, named by a hash of all that went into it. It holds the docu
 
 import fcntl
 import json
-import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -20,10 +19,11 @@ from torch import Tensor
 from trainer.data.tokenization import Document, Tally
 from trainer.utils import log
 from trainer.utils.errors import writing
-from trainer.utils.files import checksum, digest, sync
+from trainer.utils.files import checksum, creating, digest, discard, sync
 
 FORMAT = 1
 _ARRAYS = {"ids": "<i4", "supervised": "?", "ends": "<i8"}
+_FILES = (*_ARRAYS, "index.json")
 
 
 class TokenCache:
@@ -67,16 +67,14 @@ def cached(root: Path, key: Any, make: Callable[[Tally], Iterable[Document]]) ->
                     return TokenCache(folder)
                 except (OSError, ValueError, KeyError, TypeError) as error:
                     log.notice(f"data: tokenizing again, since {folder} is damaged: {error}")
-                    shutil.rmtree(folder)
+                    discard(folder, _FILES)
             _write(folder, make)
             return TokenCache(folder)
 
 
 def _write(folder: Path, make: Callable[[Tally], Iterable[Document]]) -> None:
     scratch, tally, end = folder.with_suffix(".partial"), Tally(), 0
-    with ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        scratch.mkdir(exist_ok=True)
+    with creating(folder, scratch, _FILES):
         with ExitStack() as stack:
             files = {name: stack.enter_context((scratch / name).open("wb")) for name in _ARRAYS}
             for document in make(tally):
@@ -89,4 +87,3 @@ def _write(folder: Path, make: Callable[[Tally], Iterable[Document]]) -> None:
         (scratch / "index.json").write_text(json.dumps(index, indent=2) + "\n")
         for path in scratch.iterdir():
             sync(path)
-        scratch.rename(folder)

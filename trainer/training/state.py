@@ -18,6 +18,7 @@ from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer, Schedule
 from trainer.target.drafter_config import drafter_config
 from trainer.target.loading import Target
+from trainer.training.metrics import keep_if_foreign
 from trainer.training.plan import Plan
 from trainer.training.rank_checks import require_same_target
 from trainer.training.splits import rows_to_hold_out
@@ -122,6 +123,8 @@ class Run:
     def _sync_folders(self) -> None:
         assert self._resumed
         self.folders.clear_after(self._resumed)
+        if self.folders.ranks.rank in self._resumed.lacking:
+            keep_if_foreign(self.settings.output / "metrics.jsonl")
         if self._resumed.lacking:
             self.folders.replicate(self._resumed, *self._tensors())
 

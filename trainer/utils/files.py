@@ -2,13 +2,16 @@
 
 import fcntl
 import hashlib
+import itertools
 import json
 import os
+import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from trainer.utils import log
 from trainer.utils.errors import InputError
 
 
@@ -66,6 +69,44 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def creating(folder: Path, scratch: Path, names: Collection[str]) -> Iterator[None]:
+    """The block writes the files `names` into `scratch`, which then becomes `folder` at once."""
+    discard(scratch, names)
+    scratch.mkdir(parents=True)
+    try:
+        yield
+        sync(scratch)
+        scratch.rename(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def holds_only(folder: Path, names: Collection[str]) -> bool:
+    """Whether this is a real folder with only these files, or safetensors' temporary ones."""
+    own = (p.is_file() and (p.name in names or p.name.startswith(".tmp")) for p in folder.glob("*"))
+    return folder.is_dir() and not folder.is_symlink() and all(own)
+
+
+def discard(folder: Path, names: Collection[str]) -> None:
+    """Remove a leftover folder of the files `names`. If it holds more, move it aside instead."""
+    if holds_only(folder, names):
+        shutil.rmtree(folder)
+    else:
+        move_aside(folder)
+
+
+def move_aside(path: Path) -> Path:
+    """Free a name by renaming whatever has it, and return the new path."""
+    names = (path.with_name(f"{path.name}.kept-{n}") for n in itertools.count(1))
+    kept = next(name for name in names if not os.path.lexists(name))
+    if os.path.lexists(path):
+        path.rename(kept)
+        log.notice(f"kept {path} as {kept.name}: it holds something that this run did not write")
+    return kept
 
 
 @contextmanager
