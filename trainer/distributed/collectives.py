@@ -94,7 +94,7 @@ class Ranks:
         # torchrun keeps its store when it restarts ranks, and Gloo would dial the addresses of
         # the dead ones. Several nodes may count restarts differently, so this serves one alone.
         if self.rank_env.local_size == self.size:
-            store = dist.PrefixStore(f"restart-{self.place.restarts}", store)  # type: ignore[attr-defined]
+            store = dist.PrefixStore(f"restart-{self.rank_env.restarts}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
             "gloo", timeout=timeout, store=store, rank=self.rank, world_size=self.size
         )
