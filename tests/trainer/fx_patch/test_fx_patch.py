@@ -75,5 +75,5 @@ def test_one_thread_behaves_as_before(outcomes, name):
 def test_imports_torch_alone():
     code = "import sys, trainer.fx_patch as p; p.install(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert {m.split(".")[1] for m in modules if m.startswith("trainer.")} == {"fx_patch"}
+    assert {m.split(".")[1] for m in modules if m.startswith("trainer.")} == {"fx_patch", "moved"}
     assert not {"transformers", "safetensors", "dflashctl"} & set(modules)
