@@ -1,4 +1,4 @@
-"""Checks the trainer's CUDA path on the first visible card, with random weights and no network."""
+"""Checks the trainer's CUDA path on the first visible GPU, with random weights and no network."""
 
 import json
 import os
@@ -212,7 +212,7 @@ def hidden_states_cross_devices(device: torch.device) -> str:
         routes.append(([second, device], [device, second]))
     together = _losses([device], [device])
     gap = max(_gap(_losses(*route), together, 1e-3, f"the loss on {route}") for route in routes)
-    between = "to the CPU, from it" + (" and between two cards" if len(routes) > 2 else "")
+    between = "to the CPU, from it" + (" and between two GPUs" if len(routes) > 2 else "")
     return f"{between}: losses within {gap:.1e} of one device's"
 
 
@@ -334,8 +334,8 @@ CHECKS = (
 def run_checks(device: torch.device) -> int:
     fx_patch.install()
     failures = 0
-    two_cards = device.type == "cuda" and torch.cuda.device_count() > 1
-    for check in (*CHECKS, two_ranks_follow_one_process) if two_cards else CHECKS:
+    two_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
+    for check in (*CHECKS, two_ranks_follow_one_process) if two_gpus else CHECKS:
         began = time.perf_counter()
         try:
             verdict = f"ok    {check.__name__}: {check(device)}"

@@ -1,4 +1,4 @@
-# The drafter of qwen3-8b.yaml, with one rank on each of 8, 16, 32 or 64 cards of 80 GB.
+# The drafter of qwen3-8b.yaml, with one rank on each of 8, 16, 32 or 64 GPUs of 80 GB.
 # It has not run: see docs/trainer/ranks.md.
 #
 #   torchrun --nproc-per-node 8 --shutdown-timeout 120 -m trainer train \
@@ -24,7 +24,7 @@ batches_per_step: 64
 epochs: 6
 lr: 6e-4
 
-# Each rank counts from its own first card.
+# Each rank counts from its own first GPU.
 target_devices: [cuda:0]
 drafter_devices: [cuda:0]
 shard_optimizer: true

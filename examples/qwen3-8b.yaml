@@ -1,4 +1,4 @@
-# The paper's drafter for Qwen3-8B, on one card of 80 GB. It has not run: see docs/trainer.md.
+# The paper's drafter for Qwen3-8B, on one GPU of 80 GB. It has not run: see docs/trainer.md.
 #
 #   python -m trainer prepare --config examples/qwen3-8b.yaml \
 #     --data prompts.jsonl --output data/responses.jsonl
@@ -6,7 +6,7 @@
 #   python -m trainer train --config examples/qwen3-8b.yaml
 #
 # By calculation, 30 GiB go to weights, gradients and Adam's state, and about 15 to activations.
-# On a smaller card, lower `anchors` first.
+# On a smaller GPU, lower `anchors` first.
 #
 # A checkpoint takes 12.6 GB. On a disk under 300 MB/s, raise `stop_timeout` in hosts.yaml.
 

@@ -9,12 +9,12 @@ if __name__ == "__main__":
     signals.install()
     try:
         code = main(sys.argv[1:])
-    except Exception:  # noqa: BLE001 - only to leave as below
+    except Exception:  # noqa: BLE001 - so that every failure takes the exit below
         log.failure(traceback.format_exc().rstrip())
         code = 1
     if code:
         # After a failure or a stop, a thread may still be inside a kernel. An orderly shutdown
-        # of the interpreter could then hang or abort, and all that must last is on disk.
+        # of the interpreter could then hang or abort, and everything that matters is on disk.
         try:
             sys.stdout.flush()
             sys.stderr.flush()

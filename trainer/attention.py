@@ -1,7 +1,7 @@
-"""The DFlash mask, and attention under it: compiled flex on CUDA, SDPA on a CPU.
+"""The DFlash attention mask, and its two kernels: compiled flex on CUDA, SDPA on a CPU.
 
-S is the count of context tokens, A of blocks, B of slots in a block, d the head size.
-Queries are the A*B slots. Keys are the S context tokens, then the A*B slots.
+Shapes: S context tokens, A blocks, B slots in a block, head size d. The queries are the A*B slots.
+The keys are the S context tokens, followed by the A*B slots.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Queries [1, heads, A*B, d], keys and values [1, kv_heads, S + A*B, d] -> the queries' shape."""
 
-# Datacentre cards offer a block 163 KiB or more; workstation cards offer 99.
+# Datacentre GPUs give a thread block 163 KiB or more of shared memory; workstation GPUs give 99.
 _LARGE_SHARED_MEMORY = 160 * 1024
 _TILE = 128
 _STRIP = 256
@@ -55,15 +55,15 @@ class Layout:
         return sees
 
     def dense_mask(self, queries: slice = slice(None)) -> Tensor:
-        """[A*B, S + A*B] or some of its rows, true where the query sees the key."""
+        """The boolean mask [A*B, S + A*B], or some of its rows. True means the key is seen."""
         query, key = (torch.arange(n, device=self.anchors.device) for n in self.shape)
         return self.rule()(None, None, query[queries, None], key[None, :])
 
     def block_mask(self) -> BlockMask:
-        """What torch's `create_block_mask` returns, which two threads cannot safely call at once.
+        """Build the same mask as torch's `create_block_mask`, which is not thread-safe.
 
-        That one enters `torch.fx.traceback.annotate`, which edits a dict that all threads and any
-        compile share, and so now and then dies with `KeyError: 'custom'`.
+        That function enters `torch.fx.traceback.annotate`, which edits a dict shared by all threads
+        and compiles, and so sometimes fails with `KeyError: 'custom'`.
         """
         queries, keys = self.shape
         mask = pad(self.dense_mask(), (0, -keys % _TILE, 0, -queries % _TILE))
@@ -89,7 +89,7 @@ def attention(layout: Layout) -> Attend:
 
 
 def sdpa(layout: Layout) -> Attend:
-    """A strip of queries at a time, over only the keys that one of them sees.
+    """Attend with one strip of queries at a time, over only the keys that the strip can see.
 
     Nearly all of the mask is false: a block sees no other block, and no later context.
     """
@@ -118,7 +118,7 @@ def flex(layout: Layout) -> Attend:
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         options = _kernel_options(query.device, query.dtype, query.shape[-1])
-        # Autocast has done its work on the inputs, and is one guard fewer when off.
+        # The inputs are already cast, and with autocast off the compiled code has one guard fewer.
         with torch.autocast(query.device.type, enabled=False):
             return compiled(
                 query, key, value, block_mask=mask, enable_gqa=True, kernel_options=options
@@ -141,8 +141,8 @@ def _kernel_options(device: torch.device, dtype: torch.dtype, head_dim: int) -> 
     gpu = torch.cuda.get_device_properties(device)
     if getattr(gpu, "shared_memory_per_block_optin", 0) >= _LARGE_SHARED_MEMORY:
         return options
-    # Inductor gives Ampere and Ada workstation cards an A100's settings. In fp32 its backward
-    # is as small as can be already.
+    # Inductor gives Ampere and Ada workstation GPUs an A100's settings. In fp32 its backward
+    # tiles are already the smallest.
     options["fwd_num_stages"] = 2
     if dtype != torch.float32 and head_dim > 128:
         options |= {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}

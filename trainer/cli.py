@@ -42,7 +42,7 @@ class Command:
     reports: bool = False
 
 
-# Each reads the data first, so a bad row is reported before the seconds that torch takes to import.
+# Each command reads its data before it imports transformers, so a bad row is reported quickly.
 
 
 def _data(chosen: Settings) -> Data:
@@ -91,19 +91,19 @@ def _bench(chosen: Settings) -> Report:
 _READING = ("max_rows", "bad_rows", "thinking", "max_new_tokens")
 COMMANDS = {
     "prepare": Command(
-        "Have the target write the responses to train on.",
+        "Generate the target's responses to prompts, as training data. A rerun continues the file.",
         _prepare,
         ("target", "data", "output"),
         (*_READING, "prepare_batch_size", "target_devices", "dtype"),
     ),
     "train": Command(
-        "Train a drafter, resuming from the output folder's checkpoint.",
+        "Train a drafter and export it to drafter/ in the output folder. A rerun resumes.",
         _train,
         ("target", "data", "output"),
         tuple(FIELDS)[list(FIELDS).index("max_rows") :],
     ),
     "export": Command(
-        "Write the servable drafter of a checkpoint.",
+        "Convert a checkpoint to a drafter that vLLM and SGLang can load.",
         _export,
         ("checkpoint", "output"),
         (),
@@ -111,7 +111,7 @@ COMMANDS = {
         takes_recipe=False,
     ),
     "eval": Command(
-        "Decode with a drafter and without, and compare.",
+        "Decode prompts with and without a drafter, and report acceptance length and speedup.",
         _eval,
         ("target", "drafter", "data"),
         (*_READING, "target_devices", "dtype"),
@@ -150,7 +150,9 @@ def main(argv: Sequence[str]) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m trainer", description="Train DFlash drafters for speculative decoding."
+        prog="python -m trainer",
+        description="Train a DFlash drafter: a small model that proposes several tokens at once "
+        "for a large model, the target, to verify. That is speculative decoding.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for verb, command in COMMANDS.items():
@@ -159,9 +161,11 @@ def _parser() -> argparse.ArgumentParser:
             verb, help=command.summary, description=command.summary, allow_abbrev=False
         )
         if command.takes_recipe:
-            sub.add_argument("--config", metavar="FILE", help="a YAML recipe; flags override it")
+            sub.add_argument(
+                "--config", metavar="FILE", help="A YAML recipe of settings. Flags override it."
+            )
         if command.reports:
-            sub.add_argument("--json", action="store_true", help="print one JSON object")
+            sub.add_argument("--json", action="store_true", help="Print the result as JSON.")
         for name in (*command.required, *command.optional):
             about = FIELDS[name].metadata
             text = ("Required. " if name in command.required else "") + about["help"]

@@ -17,7 +17,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def assign_gpus(settings: Settings, rank_env: RankEnv) -> Settings:
-    """A node's ranks get equal runs of its cards, and each counts its own from cuda:0."""
+    """Split a node's GPUs evenly between its ranks. Each rank numbers its own from cuda:0."""
     visible = _gpu_count()
     if rank_env.local_size == 1 or not visible:
         return settings
@@ -50,11 +50,11 @@ def choose_devices(names: Sequence[str] | None) -> list[torch.device]:
         if device.type == "cuda" and device.index >= visible:
             raise InputError(
                 f"there is no {device}: torch {torch.__version__} sees {visible} CUDA device(s)",
-                "check nvidia-smi and CUDA_VISIBLE_DEVICES (visible cards count from cuda:0), "
-                "or list other devices",
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES (the visible GPUs are numbered from "
+                "cuda:0), or list other devices",
             )
-    # cuDNN's attention plans anew for each length, and lengths here change with each batch and
-    # each decoded token. The switch is one for all threads, so it is set before any starts.
+    # cuDNN's attention makes a new plan for each length, and lengths change with every batch
+    # and decoded token. The switch is global, so it is set before any thread starts.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return devices
 
@@ -72,16 +72,16 @@ def current(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def precision(like: Tensor) -> AbstractContextManager[Any]:
-    """Matrix products in the dtype of `like`. Each thread must enter this for itself."""
+    """Autocast matrix products to the dtype of `like`. Each thread must enter this itself."""
     if like.dtype == torch.bfloat16 and torch.amp.is_autocast_available(like.device.type):
         return torch.autocast(like.device.type, torch.bfloat16)
     return nullcontext()
 
 
 def copy_to(module: M, device: torch.device, *, share: bool) -> M:
-    """A copy of `module` on `device`, made without a second copy where it now lies.
+    """Copy `module` to `device`, without a temporary copy on its current device.
 
-    With `share`, tensors that are on `device` already keep their storage.
+    With `share`, tensors that are already on `device` keep their storage.
     """
     moved: dict[int, Any] = {id(b): b.to(device, copy=not share) for b in module.buffers()}
     for p in module.parameters():

@@ -1,6 +1,6 @@
-"""The target's embedding and head, and cross-entropy through that head a few rows at a time.
+"""The target's embedding and output head, and a chunked cross-entropy through that head.
 
-H is the width, V the vocabulary.
+Shapes: hidden size H, vocabulary size V.
 """
 
 from dataclasses import dataclass
@@ -36,26 +36,26 @@ class FrozenHead:
         """Hidden states [..., H] -> each one's cross-entropy, and whether its argmax is its label.
 
         `gradient`, contiguous and shaped like `hidden`, receives each cross-entropy's gradient.
-        The head is frozen, so that is (softmax - one-hot) @ head, and no logit need be kept.
+        The head is frozen, so that is (softmax - one-hot) @ head, and no logits are kept.
         """
         head = self.head
         states, wanted = hidden.flatten(0, -2).to(head.dtype), labels.reshape(-1, 1)
         losses = states.new_empty(wanted.shape, dtype=torch.float32)
-        guesses = torch.empty_like(wanted)
+        predicted = torch.empty_like(wanted)
         at_once = min(len(states), _ROWS_AT_ONCE.get(head.device.type, 1024))
         # In fp32 these are one tensor, and every step below works in place.
-        narrow = head.new_empty(at_once, len(head))
-        wide = narrow.float()
+        native = head.new_empty(at_once, len(head))
+        fp32 = native.float()
         for start in range(0, len(states), at_once):
             rows = slice(start, start + at_once)
             label, count = wanted[rows], len(wanted[rows])
-            logits = wide[:count].copy_(torch.mm(states[rows], head.T, out=narrow[:count]))
-            top, guesses[rows] = logits.max(1, keepdim=True)
+            logits = fp32[:count].copy_(torch.mm(states[rows], head.T, out=native[:count]))
+            top, predicted[rows] = logits.max(1, keepdim=True)
             gap = top - logits.gather(1, label)
-            chances = torch.softmax(logits, 1, out=logits)
-            # By way of the likeliest token, whose chance cannot underflow as the label's can.
-            losses[rows] = gap - chances.gather(1, guesses[rows]).log()
+            probabilities = torch.softmax(logits, 1, out=logits)
+            # Computed from the top token, whose probability cannot underflow as the label's can.
+            losses[rows] = gap - probabilities.gather(1, predicted[rows]).log()
             if gradient is not None:
-                chances.scatter_(1, label, chances.gather(1, label) - 1)
-                gradient.flatten(0, -2)[rows] = narrow[:count].copy_(chances) @ head
-        return losses.view(labels.shape), guesses.view(labels.shape) == labels
+                probabilities.scatter_(1, label, probabilities.gather(1, label) - 1)
+                gradient.flatten(0, -2)[rows] = native[:count].copy_(probabilities) @ head
+        return losses.view(labels.shape), predicted.view(labels.shape) == labels

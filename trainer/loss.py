@@ -1,6 +1,6 @@
-"""The DFlash objective for one batch, as sums that the caller divides once a step.
+"""The DFlash loss for one batch, as sums that the caller divides once per step.
 
-S is the token budget, A the count of anchors, B the block size, H the width.
+Shapes: S tokens, A blocks, B slots in a block, hidden size H, K tapped target layers.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Sums:
     slots: float = 0.0
     tokens: int = 0
     cursor: int = 0
-    """The furthest `Batch.cursor` among the batches summed."""
+    """The largest `Batch.cursor` among the batches summed."""
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(
@@ -39,26 +39,26 @@ class Sums:
 
 @dataclass(frozen=True)
 class Weighting:
-    """How much each drafted slot counts: a later one is of use only if all before it are right."""
+    """The weight of each drafted slot. A late draft only helps if all earlier ones are right."""
 
     kind: str = "decay"
     gamma: float | None = None
 
     def __call__(self, losses: Tensor, scored: Tensor) -> Tensor:
-        """The cross-entropies of slots 1 and up, and which are scored -> weights. All [A, B-1]."""
+        """Map the losses of slots 1 and up, and their scored mask, to weights. All [A, B-1]."""
         if self.kind == "dpace":
             # D-PACE: a slot's share in the expected count of accepted drafts, smoothed.
             confidence = torch.where(scored, 0.5 * torch.exp(-losses) + 0.5, 1.0)
             reached = confidence.cumprod(1) * scored
             return reached.flip(1).cumsum(1).flip(1) * scored
         block_size = scored.shape[1] + 1
-        # The two lines through the paper's gammas: 4, 5 and 7 for blocks of 8, 10 and 16.
+        # Piecewise linear through the paper's gammas: 4, 5 and 7 for blocks of 8, 10 and 16.
         gamma = self.gamma or min(block_size / 2, (block_size + 5) / 3)
         return scored * torch.exp(-torch.arange(block_size - 1, device=scored.device) / gamma)
 
 
 def draft(drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor) -> Tensor:
-    """Taps [S, K*H] -> the head's input for slots 1 and up, [A, B-1, H]."""
+    """Run the drafter on taps [S, K*H]. Returns the head's input for the drafts, [A, B-1, H]."""
     blocks, block_size = batch.labels.shape
     ids = torch.full_like(batch.labels, drafter.config.mask_token_id)
     ids[:, 0] = batch.labels[:, 0]

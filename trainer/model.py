@@ -1,7 +1,7 @@
 """The DFlash drafter. Attribute names are the keys of the served checkpoint.
 
-S is the count of context tokens, Q of block slots, H the width, K the count of tapped layers,
-d the head size.
+Shapes: S context tokens, Q block slots, hidden size H, K tapped target layers, head size d.
+The taps are the outputs of those K layers, concatenated for each token.
 """
 
 from collections.abc import Mapping
@@ -115,12 +115,12 @@ class Layer(nn.Module):
 
 
 class Drafter(nn.Module):
-    """Holds neither an embedding nor a head: it borrows the target's."""
+    """The draft model. It has no embedding or output head, since it uses the target's."""
 
     def __init__(
         self, config: DrafterConfig, source: torch.Generator | Mapping[str, Tensor]
     ) -> None:
-        """`source` draws new weights, or holds them. Raises ValueError if those do not fit."""
+        """`source` is a random generator, or saved weights. Raises ValueError on a misfit."""
         super().__init__()
         self.config = config
         width = config.hidden_size

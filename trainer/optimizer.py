@@ -21,7 +21,7 @@ class Schedule:
     warmup_ratio: float
 
     def rate(self, step: int) -> float:
-        """The rate of `step`, from 1: a linear rise, then a cosine that is 0 just after the end."""
+        """The learning rate of `step`, counted from 1: linear warm-up, then cosine decay."""
         warmup = max(1, round(self.steps * self.warmup_ratio))
         if step <= warmup:
             return self.lr * step / warmup
@@ -29,7 +29,7 @@ class Schedule:
 
 
 def adam(weights: Iterable[Tensor]) -> torch.optim.AdamW:
-    """The state is allocated now, so that a card too small for it fails in the warm-up."""
+    """Allocate AdamW's state now, so that a GPU that is too small fails in the warm-up."""
     made = torch.optim.AdamW(weights, weight_decay=0.0, fused=True)
     for weight in made.param_groups[0]["params"]:
         for part in _STATE:
@@ -46,7 +46,7 @@ class Optimizer:
                 tensor.copy_(saved[name])
 
     def clip(self) -> float:
-        """Clip the gradient, and return the norm that it had."""
+        """Clip the gradient, and return its norm before clipping."""
         return float(torch.nn.utils.clip_grad_norm_(self._weights.values(), MAX_GRAD_NORM))
 
     def step(self, rate: float) -> None:

@@ -6,7 +6,7 @@ from trainer.devices import assign_gpus
 from trainer.utils.errors import InputError
 
 
-def test_a_nodes_cards_are_dealt_to_its_ranks(monkeypatch):
+def test_a_nodes_gpus_are_dealt_to_its_ranks(monkeypatch):
     monkeypatch.setattr("trainer.devices._gpu_count", lambda: 8)
     lists = Settings(target_devices=("cuda:0", "cpu"), drafter_devices=("cuda:1", "cuda:3"))
     second = assign_gpus(lists, RankEnv(3, 4, 1, 2))

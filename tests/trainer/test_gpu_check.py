@@ -34,7 +34,7 @@ def test_the_gpu_checks_can_fail(compiles, monkeypatch):
         gpu_check.flex_equals_sdpa(tiny.CPU)
 
 
-def test_gpu_check_without_a_card_says_so(monkeypatch):
+def test_gpu_check_without_a_gpu_says_so(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PYTHON", sys.executable)
     done = subprocess.run([tiny.ROOT / "scripts/gpu-check"], capture_output=True, text=True)

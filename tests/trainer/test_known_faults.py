@@ -226,7 +226,7 @@ def test_all_ranks_share_one_optimizer_file(caught, job):
 
 
 def flex_options(monkeypatch, capability, head_dim):
-    """What our attention hands to Inductor on a card with 99 KiB of shared memory."""
+    """What our attention hands to Inductor on a GPU with 99 KiB of shared memory."""
     gpu = SimpleNamespace(shared_memory_per_block_optin=99 * 1024)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
@@ -239,7 +239,7 @@ def flex_options(monkeypatch, capability, head_dim):
 @pytest.mark.parametrize(("capability", "head_dim"), [((8, 6), 128), ((8, 9), 64), ((12, 0), 256)])
 def test_flex_runs_out_of_shared_memory(caught, monkeypatch, capability, head_dim):
     """The kernels need a GPU. Here, Inductor's choice under our options must be no larger than its
-    own for Blackwell workstation cards, less the one of those that is known not to fit."""
+    own for Blackwell workstation GPUs, less the one of those that is known not to fit."""
 
     def sizes(gpu, *, ours):
         options = flex_options(monkeypatch, gpu, head_dim) if ours else {}
@@ -256,9 +256,9 @@ def test_flex_runs_out_of_shared_memory(caught, monkeypatch, capability, head_di
 
     def check():
         forward, backward, tile = sizes(capability, ours=True)
-        most_forward, most_backward, _ = sizes((12, 0), ours=False)
-        assert forward <= most_forward
-        assert backward <= most_backward
+        max_forward, max_backward, _ = sizes((12, 0), ours=False)
+        assert forward <= max_forward
+        assert backward <= max_backward
         # 64 rows of 256 need 112 KiB at one stage.
         assert tile * head_dim < 64 * 256
 

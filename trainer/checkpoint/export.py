@@ -29,7 +29,7 @@ def export(drafter: Drafter, record: Record, folder: Path) -> None:
         for name in FILES:
             if not _is_own(folder / name, config_text, run):
                 move_aside(folder / name)
-        # The weights take their place last, since they mark the export as done.
+        # The weights are renamed into place last, since they mark the export as done.
         with (
             replacing(folder / "model.safetensors") as tensors,
             replacing(folder / "config.json") as config,
@@ -46,7 +46,7 @@ def export(drafter: Drafter, record: Record, folder: Path) -> None:
 
 
 def is_exported(drafter: Drafter, folder: Path) -> bool:
-    """By content: a run that fell back and went on can reach the same step with other weights."""
+    """Compare the weights, since a run that fell back can reach the same step with other ones."""
     try:
         stored = load_file(folder / "model.safetensors")
     except (OSError, SafetensorError):

@@ -1,4 +1,4 @@
-"""The config.json of a servable drafter, written and read."""
+"""Writing and reading the Hugging Face config.json of an exported drafter."""
 
 import json
 from dataclasses import asdict, fields
@@ -12,8 +12,8 @@ from trainer.model import Drafter, DrafterConfig
 from trainer.utils.errors import InputError
 from trainer.utils.text_io import as_text, open_bytes
 
-# What other trainers may set, and the one value that this model computes.
-_PLAIN = {
+# Keys that other trainers may set, each with the only value that this model implements.
+_SUPPORTED = {
     "architectures": ["DFlashDraftModel"],
     "hidden_act": "silu",
     "input_embedding_scale": 1,
@@ -25,7 +25,7 @@ _PLAIN = {
 
 
 def served_config(config: DrafterConfig) -> dict[str, Any]:
-    """Loaders differ in where they look for the block size and RoPE's base, so both stand twice."""
+    """Build config.json. Loaders differ, so the block size and RoPE base each appear twice."""
     shape = asdict(config)
     return {
         "architectures": ["DFlashDraftModel"],
@@ -52,7 +52,7 @@ def config_from(values: dict[str, Any]) -> DrafterConfig:
 
 
 def load_drafter(folder: Path) -> Drafter:
-    """`folder` holds an export, or is a run's folder with one."""
+    """Load an export. `folder` may also be the output folder of a finished run."""
     if (folder / "drafter").is_dir():
         folder /= "drafter"
     advice = "--drafter takes a folder that train or export wrote"
@@ -71,9 +71,9 @@ def _flattened(stored: Any) -> dict[str, Any]:
     values = {**stored}
     for nested in ("rope_scaling", "rope_parameters", "dflash_config"):
         values |= values.get(nested) or {}
-    for key, plain in _PLAIN.items():
-        if values.get(key, plain) != plain:
-            raise ValueError(f"its {key} is {values[key]}, and only {plain} is supported")
+    for key, supported in _SUPPORTED.items():
+        if values.get(key, supported) != supported:
+            raise ValueError(f"its {key} is {values[key]}, but it must be {supported}")
     if set(values.get("layer_types") or ()) - {"full_attention"}:
         raise ValueError("it has sliding-window layers, which are not supported")
     return values

@@ -1,4 +1,4 @@
-"""What a checkpoint knows of its run, and whether another start is the same run."""
+"""A checkpoint's metadata, and the test of whether new settings continue the same run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ class Record:
 
     step: int
     cursor: int
-    """Documents drawn so far. With the seed it is the whole random state: see `seeds`."""
+    """The number of documents drawn so far. With the seed, it is the whole random state."""
     target: dict[str, Any]
-    """`name`, `fingerprint` of the weights, and `tokenizer`, a hash of its words and template."""
+    """`name`, `fingerprint` of the weights, and `tokenizer`, a hash of vocabulary and template."""
     data: dict[str, Any]
     """`path`, `rows`, `fingerprint` and `held_out_rows`."""
     drafter: dict[str, Any]
@@ -22,12 +22,12 @@ class Record:
     """`steps`, `lr` and `warmup_ratio`."""
     skipped_steps: int = 0
     held_out: dict[str, Any] = field(default_factory=dict)
-    """The latest held-out measures, and their `step`."""
+    """The latest validation results, and their `step`."""
     written_by: dict[str, Any] = field(default_factory=dict)
-    """From several ranks: an id of their `start`, the count of `ranks`, the names of `disks`."""
+    """An id of this `start` of the run, the count of `ranks`, and the folders' names, `disks`."""
 
     def conflicts(self, now: "Record") -> list[str]:
-        """What makes `now` another run. Devices, batch shape, rate and length may change."""
+        """List the changes that forbid resuming. Devices, batches and schedule may change."""
         found = []
         if self.target["fingerprint"] != now.target["fingerprint"]:
             label = "{name} (weights {fingerprint})".format_map
@@ -44,7 +44,7 @@ class Record:
         return found + changes(self.settings, now.settings, "seed", "thinking")
 
     def adjustments(self, now: "Record") -> list[str]:
-        """The allowed changes, after which a run no longer follows the unbroken one."""
+        """List the changes that allow resuming, but alter the rest of the run."""
         shaping = ("batch_tokens", "anchors", "batches_per_step", "loss_weights", "loss_gamma")
         return [
             *changes(self.schedule, now.schedule, *self.schedule),

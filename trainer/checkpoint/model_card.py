@@ -14,7 +14,7 @@ from trainer.utils.log import count
 def model_card(record: Record, folder: Path) -> str:
     target, shape = record.target["name"], record.drafter
     header: dict[str, object] = {"tags": ["dflash", "speculative-decoding"]}
-    # The Hub refuses a card whose base model is not one of its names.
+    # The Hub refuses a card whose base model is not a Hub model name.
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", target) and not Path(target).exists():
         header["base_model"] = target
     facts = [
@@ -48,7 +48,7 @@ def model_card(record: Record, folder: Path) -> str:
 
 
 def serving_commands(target: str, drafter: str, block_size: int) -> tuple[list[str], list[str]]:
-    """vLLM counts the drafts, and SGLang the whole block."""
+    """The vLLM and SGLang commands. vLLM counts only the drafts, and SGLang the whole block."""
     config = {"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1}
     vllm = ["vllm", "serve", target, "--speculative-config", json.dumps(config)]
     sglang = ["python", "-m", "sglang.launch_server", "--model-path", target]

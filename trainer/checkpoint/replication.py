@@ -1,7 +1,7 @@
-"""The output folders of a run's ranks, and the checkpoint in them that all resume from.
+"""The output folders of a run's ranks, and the choice of the checkpoint that all resume from.
 
-Ranks whose output is one folder share a "disk", and the lowest of them, its keeper, does all the
-writing there. Each disk gets whole checkpoints, so any one of them can carry the run on alone.
+Ranks may share an output folder. The lowest rank of each folder is its writer. Every folder gets
+complete checkpoints, so any one of them is enough to resume the run.
 """
 
 import json
@@ -27,12 +27,12 @@ _CHOOSING = "choosing a checkpoint"
 
 
 class CheckpointId(NamedTuple):
-    """A checkpoint, as one disk tells the others of it."""
+    """Identifies a checkpoint across output folders."""
 
     step: int
     identity: str
     disks: str
-    """The names of those that it was meant for, with spaces between them."""
+    """The names of the folders that it was written to, separated by spaces."""
 
     @staticmethod
     def of(record: Record) -> "CheckpointId":
@@ -42,9 +42,9 @@ class CheckpointId(NamedTuple):
 
 
 def choose(holdings: Sequence[tuple[str, Sequence[CheckpointId]]]) -> CheckpointId | None:
-    """From each disk's name and checkpoints: the newest that all hold, else the newest of any.
+    """Given each folder's name and checkpoints, pick the newest in all, or else the newest in any.
 
-    A disk that is empty, or was away when a checkpoint was written, does not set the run back.
+    A folder that is empty, or was absent when a checkpoint was written, does not set the run back.
     """
     newest_first = sorted((one for _, held in holdings for one in held), key=lambda one: -one.step)
     for one in dict.fromkeys(newest_first):
@@ -60,14 +60,14 @@ class Resumed:
     """Its files can be read on the rank `source`."""
     source: int
     lacking: Sequence[int] = ()
-    """The keepers whose disks do not hold it."""
+    """The writers whose folders lack it."""
 
 
 class OutputFolders:
-    """Every rank must call each method."""
+    """Saves and restores checkpoints across all ranks. Every rank must call each method."""
 
     def __init__(self, ranks: Ranks, output: Path, writers: Mapping[int, str], start: str) -> None:
-        """`keepers` gives each keeper's rank, and the name of its disk."""
+        """`writers` maps each writer's rank to the name of its folder."""
         self.ranks, self._output, self._writers = ranks, output, writers
         self.is_writer = ranks.rank in writers
         """Whether this rank writes to its output folder."""
@@ -82,7 +82,7 @@ class OutputFolders:
 
     @contextmanager
     def writers_first(self, doing: str) -> Iterator[None]:
-        """For a block that makes files if they are not there yet."""
+        """Run the block on the writers, and then on the other ranks, which reuse their files."""
         if not self.is_writer:
             self.ranks.barrier(doing)
         yield
@@ -90,7 +90,7 @@ class OutputFolders:
             self.ranks.barrier(doing)
 
     def newest(self, check: Callable[[Checkpoint], None]) -> Resumed | None:
-        """`check` raises for a checkpoint of another run, and sees each disk's newest."""
+        """Agree on a checkpoint to resume from. `check` raises for one from another run."""
         faults: list[str] = []
         # Checking the tensors is slow, so it waits until a checkpoint is chosen.
         for path in storage.folders(self._output) if self.is_writer else ():
@@ -118,7 +118,7 @@ class OutputFolders:
         if faults and storage.folders(self._output)[-1].name != saved.folder.name:
             log.notice(f"falling back to {saved.folder}")
         if (last := max(one.step for held in holdings for one in held)) > chosen.step:
-            log.notice(f"not every disk holds step {last}; the newest that all do is {chosen.step}")
+            log.notice(f"step {last} is not in every output folder; falling back to {chosen.step}")
         return Resumed(saved, holders[0], [rank for rank in self._writers if rank not in holders])
 
     def _read(self, folder: Path, faults: list[str], **options: Any) -> Checkpoint | None:
@@ -131,7 +131,7 @@ class OutputFolders:
             return None
 
     def clear_after(self, resumed: Resumed) -> None:
-        """Free the names of the steps that are about to be written again."""
+        """Set aside the checkpoints of the steps that are about to be trained again."""
         if self.is_writer:
             step = resumed.saved.record.step - (self.ranks.rank in resumed.lacking)
             intact = [saved.folder for saved in self._intact.values()]
@@ -140,7 +140,7 @@ class OutputFolders:
     def replicate(
         self, resumed: Resumed, weights: dict[str, Tensor], optimizer_state: dict[str, Tensor]
     ) -> None:
-        """Give the checkpoint, and the metrics that led to it, to each disk that lacks it."""
+        """Copy the checkpoint and its metrics to every folder that lacks it."""
         path, history = self._output / "metrics.jsonl", b""
         if self.ranks.rank == resumed.source and path.exists():
             history = path.read_bytes()
@@ -163,7 +163,7 @@ class OutputFolders:
     ) -> Path:
         if self.is_writer:
             storage.write(self._output, record, weights, optimizer_state)
-        # Until every disk holds the new one, an old one may be the newest that all hold.
+        # Until every folder has the new checkpoint, the run may need an old one to resume.
         self.ranks.barrier("saving a checkpoint")
         if self.is_writer:
             storage.prune(self._output, keep)

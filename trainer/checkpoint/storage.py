@@ -1,7 +1,7 @@
-"""Checkpoints: folders of JSON and safetensors that appear whole or not at all.
+"""Checkpoints: folders of JSON and safetensors files that are written atomically.
 
-Every later release must read this format. Readers ignore keys and files that they do not know,
-so FORMAT rises only when an older reader would go wrong.
+Every later release must read this format. Readers ignore keys and files that they do not know, so
+FORMAT only increases when an older reader would misread a checkpoint.
 """
 
 import itertools
@@ -49,7 +49,7 @@ class Checkpoint:
 
 
 def read(folder: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint:
-    """Raises Damaged unless the record and the `needed` files are as they were written."""
+    """Read a checkpoint. Raises Damaged if its record or a `needed` file fails its checksum."""
     try:
         stored = json.loads((folder / "checkpoint.json").read_bytes())
         if stored["format"] > FORMAT:
@@ -58,11 +58,11 @@ def read(folder: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint:
                 "use the newer trainer that wrote it",
             )
         if "digest" in stored and stored.pop("digest") != digest(stored):
-            raise ValueError("checkpoint.json is not as it was written")
+            raise ValueError("checkpoint.json does not match its checksum")
         for name in needed:
             safe_open(folder / name, "pt")
             if "checksums" in stored and checksum(folder / name) != stored["checksums"][name]:
-                raise ValueError(f"{name} is not as it was written")
+                raise ValueError(f"{name} does not match its checksum")
         known = {f.name: stored[f.name] for f in fields(Record) if f.name in stored}
         return Checkpoint(folder, Record(**known))
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
@@ -71,7 +71,7 @@ def read(folder: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint:
 
 
 def latest(output: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint | None:
-    """The newest whole checkpoint of a run, or None if it has none at all."""
+    """Return a run's newest intact checkpoint, or None if the run has no checkpoints."""
     faults: list[str] = []
     for folder in reversed(folders(output)):
         try:
@@ -89,15 +89,15 @@ def latest(output: Path, needed: Sequence[str] = _TENSOR_FILES) -> Checkpoint | 
 
 def no_intact_checkpoint(owner: str, faults: Sequence[str]) -> InputError:
     return InputError(
-        "\n  ".join([f"{owner} has no whole checkpoint", *faults]),
-        "restore one from a copy, or start anew with another --output",
+        "\n  ".join([f"{owner} has no intact checkpoint", *faults]),
+        "restore one from a copy, or start a new run with another --output",
     )
 
 
 def set_aside_after(output: Path, step: int, unshared: Collection[Path] = ()) -> None:
-    """Free the names of the checkpoints that were passed over, and keep them.
+    """Rename the checkpoints after `step`, so that those steps can be saved again.
 
-    They are damaged, but for the `unshared` ones, which another disk of the run lacks.
+    They were skipped because they are damaged, or `unshared`: missing from another rank's folder.
     """
     for folder in folders(output):
         if _step(folder) > step:
@@ -143,7 +143,7 @@ def prune(output: Path, keep: int) -> None:
 
 
 def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) -> None:
-    # A stop leaves little time, so one file is flushed and summed while the next is written.
+    # A stop leaves little time, so one file is flushed and hashed while the next is written.
     with ThreadPoolExecutor(thread_name_prefix="checkpoint") as pool:
         flushes, sums = [], {}
         for name, tensors in files.items():
@@ -160,7 +160,7 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
 
 
 def folders(output: Path) -> list[Path]:
-    """Oldest first."""
+    """List a run's checkpoint folders, oldest first."""
     found = [p for p in output.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", p.name)]
     return sorted(found, key=_step)
 

@@ -1,4 +1,4 @@
-"""The `bench` command: real training steps on random tokens, with nothing written."""
+"""The `bench` command: time real training steps on random tokens, and write no files."""
 
 import resource
 import sys
@@ -35,13 +35,13 @@ class Benchmark:
     drafter_wait_s: float
     tokens_per_s: float
     peak_memory_mib: dict[str, int]
-    """For `cpu`, the process's resident memory; for a card, what torch allocated on it."""
+    """For `cpu`, the process's resident memory; for a GPU, what torch allocated on it."""
     advice: str | None
 
     def summary(self) -> str:
         memory = ", ".join(f"{mib} MiB on {name}" for name, mib in self.peak_memory_mib.items())
         return (
-            f"step         {self.step_s:.3f} s, {self.tokens_per_s:.0f} tokens a second\n"
+            f"step         {self.step_s:.3f} s, {self.tokens_per_s:.0f} tokens per second\n"
             f"waiting      targets {self.target_wait_s + self.data_wait_s:.3f} s, "
             f"drafters {self.drafter_wait_s:.3f} s\n"
             f"peak memory  {memory}" + (f"\nadvice       {self.advice}" if self.advice else "")
@@ -58,7 +58,7 @@ def bench(settings: Settings) -> Benchmark:
 
 
 def random_documents(drafter: Drafter, plan: Plan) -> list[Document]:
-    """Each fills a batch, which costs attention the most."""
+    """Make documents that each fill a batch, which is the worst case for attention."""
     config = drafter.config
     length = min(plan.shape.tokens, config.max_position_embeddings)
     ids = torch.randint(config.vocab_size, (8, length), generator=generator(0, "bench"))

@@ -28,9 +28,9 @@ class Evaluation:
     tokens_per_s: float
     plain_tokens_per_s: float
     slot_acceptance: list[float]
-    """For slots 1 and up, the share of verifications that gained a token past it."""
+    """For each of slots 1 and up, the fraction of verifications that accepted its draft."""
     differing: list[str]
-    """The rows whose output is not the target's own."""
+    """The rows whose output differs from what the target writes alone."""
 
     def summary(self) -> str:
         verdict = "yes" if self.lossless else f"no: {len(self.differing)} of {self.prompts} differ"
@@ -39,7 +39,7 @@ class Evaluation:
             f"over {log.count(self.prompts, 'prompt')} and {log.count(self.tokens, 'token')}\n"
             f"accepted by slot   {' '.join(f'{x:.2f}' for x in self.slot_acceptance)}\n"
             f"lossless           {verdict}\n"
-            f"speedup            {self.speedup:.2f}, at {self.tokens_per_s:.1f} tokens a second "
+            f"speedup            {self.speedup:.2f}, at {self.tokens_per_s:.1f} tokens/s "
             f"against {self.plain_tokens_per_s:.1f}"
         )
 
@@ -81,9 +81,10 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
             throttle.notice(f"eval: {len(trials)} of {data.count} prompts")
     result = _summed(trials, drafter.config.block_size)
     if result.differing:
-        rounding = target.dtype != torch.float32
-        hint = "; bfloat16 rounding alone does that, so check with --dtype float32" * rounding
-        log.notice(f"eval: the output for {result.differing[0]} is not the target's own{hint}")
+        notice = f"eval: the output for {result.differing[0]} differs from the target's own"
+        if target.dtype != torch.float32:
+            notice += "; bfloat16 rounding can cause that, so check with --dtype float32"
+        log.notice(notice)
     return result
 
 
@@ -108,12 +109,12 @@ def _prompts(data: Data, target: Target, *, skip_bad: bool) -> list[tuple[str, l
         except BadRow as refusal:
             if not skip_bad:
                 raise
-            log.notice(f"eval: left out {refusal.cause}")
+            log.notice(f"eval: skipped {refusal.cause}")
             continue
         if 0 < len(prompt) < target.context:
             prompts.append((row.where, prompt))
         else:
-            log.notice(f"eval: left out {row.where}, which is empty or fills the target's context")
+            log.notice(f"eval: skipped {row.where}, which is empty or fills the target's context")
     return prompts
 
 

@@ -10,7 +10,7 @@ from trainer.utils.errors import InputError
 
 
 def export_checkpoint(settings: Settings) -> None:
-    """The `export` command. It needs neither the target nor the data."""
+    """Export one checkpoint. This needs neither the target nor the data."""
     source, folder, needed = settings.checkpoint, settings.output, ["model.safetensors"]
     if taken := [name for name in FILES if (folder / name).exists()]:
         raise InputError(f"{folder} already holds {', '.join(taken)}", "choose another --output")

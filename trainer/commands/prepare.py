@@ -35,6 +35,6 @@ def _check_output(output: Path, data: Path) -> None:
         raise InputError(f"{output} would become a shard of {data}", "choose another --output")
     if output.suffix.lower() in (".gz", ".parquet"):
         raise InputError(
-            f"prepare writes plain JSONL, which it can continue, and not {output.suffix}",
-            "end --output in .jsonl",
+            f"prepare writes plain JSONL, so that a rerun can continue it, not {output.suffix}",
+            "give --output a name that ends in .jsonl",
         )

@@ -68,9 +68,9 @@ def _advance(
     log.notice(f"schedule: {log.count(steps, 'step')}, {steps / per_pass:.1f} passes over the data")
     run.begin(schedule)
     pipeline = Pipeline(target.model, run.drafter, plan)
-    # The pipeline holds what it needs of the target; the rest is dead weight in RAM.
+    # The pipeline holds what it needs of the target; this frees the rest.
     del target, corpus
-    # Before the warm-up, because compiled code is guarded on the count of cores.
+    # Before the warm-up, because changing the number of cores would cause a recompile.
     with sharing_cores(plan.devices):
         pipeline.warm_up(next(_own_batches(documents, plan, run)))
         pipeline.connect(ranks, sharded=settings.shard_optimizer)
@@ -79,7 +79,7 @@ def _advance(
 
 
 def _own_batches(documents: TokenCache, plan: Plan, run: Run) -> Iterator[Batch]:
-    """All ranks deal one stream of batches, so their count changes nothing in a step."""
+    """Yield this rank's share of the one stream, so the number of ranks changes no step."""
     own = partial(plan.rank_env.takes, per_step=plan.batches_per_step)
     seed, cursor = run.settings.seed, run.record.cursor
     return some_batches(documents, documents.lengths(), plan.shape, seed, cursor, own)

@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks of a run, as torchrun tells it. Imports no torch."""
+"""This process's rank, read from torchrun's environment variables. Imports no torch."""
 
 import os
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ class RankEnv:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    """Among the ranks of this node."""
+    """The rank's index among those on this node."""
     local_size: int = 1
     restarts: str = "0"
     """How often this node's torchrun has restarted its ranks."""
@@ -32,7 +32,7 @@ class RankEnv:
         )
 
     def takes(self, number: int, per_step: int) -> bool:
-        """Whether the batch of this number in the run's one stream is this rank's."""
+        """Whether this rank handles batch `number` of the stream that all ranks share."""
         return number % per_step % self.size == self.rank
 
     def share_of(self, per_step: int) -> int:

@@ -1,7 +1,7 @@
-"""Rendering conversations with the target's template, and finding the assistant's text in them.
+"""Rendering conversations with the target's chat template, and locating the assistant's text.
 
-Generation tags are no help, since many templates have none. So a response is whatever the
-template adds to the prompt that serving would build for it.
+Many templates have no generation tags. So a response is defined as whatever the template adds to
+the prompt that a server would build for it.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Chat:
         self._stops: list[str] = [tokenizer.decode([token]) for token in stop_ids]
 
     def prompt(self, row: Row) -> str:
-        """The text that serving gives the target for the row's last response."""
+        """Render the prompt that a server would give the target for the row's last response."""
         return self._render(row, len(row.as_request().messages), as_prompt=True)
 
     def passages(self, row: Row) -> list[Passage]:
@@ -52,7 +52,7 @@ class Chat:
         return passages
 
     def _response(self, row: Row, index: int, prompt: str) -> str:
-        """What the target writes after `prompt`, to give turn `index`."""
+        """The text that the target writes after `prompt` to produce turn `index`."""
         message, (closing, trailer) = row.messages[index], self._ending
         text = self._render(row, index + 1).removesuffix(trailer)
         unfinished = row.unfinished and index == len(row.messages) - 1
@@ -61,17 +61,17 @@ class Chat:
             if unfinished or not text.startswith(prompt):
                 return str(message["content"]) + ("" if unfinished else closing)
         elif not text.startswith(prompt):
-            # With thinking off, the prompt has closed the reasoning before it began.
+            # With thinking off, the prompt has already closed an empty reasoning section.
             bare = {key: value for key, value in message.items() if key not in _REASONING}
             row = replace(row, messages=(*row.messages[:index], bare))
             text = self._render(row, index + 1).removesuffix(trailer)
-        parting = (n for n, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b)
-        response = text[next(parting, len(prompt)) :]
+        mismatches = (n for n, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b)
+        response = text[next(mismatches, len(prompt)) :]
         return response.removesuffix(closing) if unfinished else response
 
     @cached_property
     def _ending(self) -> tuple[str, str]:
-        """What follows a response: the part that the model writes, and the template's own rest."""
+        """The text after a response: the part that the model writes, and the template's rest."""
         marker = "THE-RESPONSE"
         turns = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": marker})
         ending = self._render(Row("a two-turn conversation", turns), 2).rpartition(marker)[2]
@@ -95,6 +95,6 @@ class Chat:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(
-                f"{row.where}: the target's chat template refuses this: {error}"
+                f"{row.where}: the target's chat template refuses this row: {error}"
             ) from error
         return text

@@ -1,4 +1,4 @@
-"""The rows of a data file: checked once, then read again from the disk by each user."""
+"""A data set: its rows are validated once, and then streamed from disk on every pass."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class Data:
     unanswered: int
     """How many of the rows end without a response."""
     fingerprint: str
-    """A hash of the rows: the same under another path, format or encoding."""
+    """A hash of the rows, which does not depend on the path, format or encoding."""
 
     def __iter__(self) -> Iterator[Row]:
         seen = ListDigest()
@@ -42,7 +42,7 @@ def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -
         shown = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
         log.notice(f"data: reading {log.count(len(names), 'file')} of {path}: {', '.join(shown)}")
     count = unanswered = bad = 0
-    faults: list[str] = []
+    errors: list[str] = []
     seen = ListDigest()
     for row in _parsed(path):
         if count == limit:
@@ -52,10 +52,10 @@ def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -
             count, unanswered = count + 1, unanswered + row.needs_response
             seen.append(digest(row.to_json()))
         elif (bad := bad + 1) <= _MAX_ERRORS_SHOWN:
-            faults.append(row)
+            errors.append(row)
     if bad:
-        more = [f"and {bad - len(faults)} more"] if bad > len(faults) else []
-        report = "\n  ".join([log.count(bad, "bad row"), *faults, *more])
+        more = [f"and {bad - len(errors)} more"] if bad > len(errors) else []
+        report = "\n  ".join([log.count(bad, "bad row"), *errors, *more])
         if not count:
             raise InputError(report, SHAPES)
         if not skip_bad:
@@ -67,7 +67,7 @@ def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -
 
 
 def _parsed(path: Path) -> Iterator[Row | str]:
-    """Each row, or what is wrong with it."""
+    """Yield each row, or a message that says what is wrong with it."""
     for where, record in read_records(path):
         if isinstance(record, Unreadable):
             yield f"{where}: {record.reason}"

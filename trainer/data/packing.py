@@ -1,6 +1,7 @@
-"""Packing documents into batches of one shape, and drawing their anchors.
+"""Packing documents into batches of a fixed shape, and sampling their anchors.
 
-S is the token budget, A the count of anchors, B the block size.
+Shapes: S tokens, A blocks, B slots in a block. A block is a known token, its anchor, followed by
+the slots that the drafter must predict.
 """
 
 import itertools
@@ -31,7 +32,7 @@ class Batch:
     positions: Tensor
     """[S] From 0 in each document, and again in the padding."""
     anchors: Tensor
-    """[A] Indices into `ids`, rising, then 0 for each padding block."""
+    """[A] Indices into `ids`, ascending, then 0 for each padding block."""
     labels: Tensor
     """[A, B] The token that each slot stands for; slot 0 is the anchor itself."""
     scored: Tensor
@@ -39,7 +40,7 @@ class Batch:
     tokens: int
     """The count of tokens that are not padding."""
     cursor: int
-    """Documents drawn so far, this batch's included: all that a resume needs to know."""
+    """The number of documents drawn so far, including this batch's. A run resumes from it."""
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
@@ -50,7 +51,7 @@ class Batch:
 
 
 def batches(documents: Documents, shape: Shape, seed: int, cursor: int) -> Iterator[Batch]:
-    """Endless batches, from the point at which `cursor` documents have been drawn."""
+    """Yield batches forever, starting after the first `cursor` documents."""
     drawn = map(documents.__getitem__, _shuffled(len(documents), seed, cursor))
     for group in _groups(drawn, _length, shape.tokens):
         cursor += len(group)
@@ -65,7 +66,7 @@ def some_batches(
     cursor: int,
     wanted: Callable[[int], bool],
 ) -> Iterator[Batch]:
-    """Those of `batches` whose numbers are `wanted`. The others' documents are not read."""
+    """Like `batches`, but read and yield only the batches whose number is `wanted`."""
     order = _shuffled(len(documents), seed, cursor)
     for number, group in enumerate(_groups(order, lengths.numpy().item, shape.tokens)):
         cursor += len(group)
@@ -75,24 +76,24 @@ def some_batches(
 
 
 def count_batches(lengths: Tensor, shape: Shape) -> int:
-    """About how many batches one pass over documents of these lengths fills."""
+    """Estimate the number of batches in one pass over documents of these lengths."""
     order = torch.randperm(len(lengths), generator=generator(0, "count"))
     return sum(1 for _ in _groups(map(int, lengths[order].numpy()), int, shape.tokens))
 
 
 def every_anchor(documents: Documents, shape: Shape) -> Iterator[list[Batch]]:
-    """One pass in order. Each list shares its tokens, and anchors each position once."""
+    """Make one pass in order. Each list's batches share their tokens and cover every anchor."""
     in_order = map(documents.__getitem__, range(len(documents)))
     for group in _groups(in_order, _length, shape.tokens):
         packed = _Packed(group, shape)
-        yield [packed.batch(part, 0) for part in torch.split(packed.qualified, shape.anchors)]
+        yield [packed.batch(part, 0) for part in torch.split(packed.candidates, shape.anchors)]
 
 
 def pack(documents: Sequence[Document], shape: Shape, draws: torch.Generator, cursor: int) -> Batch:
     packed = _Packed(documents, shape)
-    drawn = torch.randperm(len(packed.qualified), generator=draws)[: shape.anchors]
-    # Neighbours in order share most of their context, which keeps the mask sparse.
-    return packed.batch(packed.qualified[drawn].sort().values, cursor)
+    drawn = torch.randperm(len(packed.candidates), generator=draws)[: shape.anchors]
+    # Sorted anchors share most of their context, which keeps the mask sparse.
+    return packed.batch(packed.candidates[drawn].sort().values, cursor)
 
 
 def _length(document: Document) -> int:
@@ -127,7 +128,7 @@ class _Packed:
         self._ids = torch.cat([*(d.ids for d in documents), padding])
         self._supervised = marks = torch.cat([*(d.supervised for d in documents), padding.bool()])
         self._positions = torch.cat([torch.arange(n) for n in [*lengths, len(padding)]])
-        self.qualified = (marks[:-1] & marks[1:] & (self._positions[1:] > 0)).nonzero()[:, 0]
+        self.candidates = (marks[:-1] & marks[1:] & (self._positions[1:] > 0)).nonzero()[:, 0]
 
     def batch(self, chosen: Tensor, cursor: int) -> Batch:
         shape, positions = self._shape, self._positions

@@ -1,6 +1,6 @@
-"""Streaming the records of JSONL, JSON and Parquet files, each with the place where it stands.
+"""Streaming the records of JSONL, JSON and Parquet files, each with its file and line.
 
-A file's content decides its format, and its name does not.
+The format is detected from a file's content, not from its name.
 """
 
 import gzip
@@ -28,13 +28,13 @@ _REPAIR = "correct the file, or copy it again if it was cut short"
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for a line that is not JSON. The lines after it can still be read."""
+    """A placeholder for a line that is not JSON. The lines after it can still be read."""
 
     reason: str
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    """`path` is a file, or a folder of shards."""
+    """Yield (location, record) from a file, or from a folder of shards."""
     for shard in shards(path):
         with text_io.open_bytes(shard) as file:
             if text_io.peek(file) == b"PAR1":
@@ -49,7 +49,7 @@ def shards(path: Path) -> list[Path]:
             return found
         raise InputError(
             f"{path} holds no .jsonl, .json or .parquet file",
-            "name a data file, or the folder that holds the shards themselves",
+            "name a data file, or a folder of them; subfolders are not searched",
         )
     if path.exists() and not path.is_file():
         raise InputError(

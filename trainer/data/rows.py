@@ -1,4 +1,4 @@
-"""A row of training data, from any of the shapes in which people store one."""
+"""A row of training data, parsed from any of the common JSON layouts."""
 
 import difflib
 import json
@@ -46,7 +46,7 @@ class Row:
         return replace(self, messages=tuple(turns), unfinished=False)
 
     def to_json(self) -> dict[str, Any]:
-        """Checkpoints and answer files store hashes of this, so it cannot change."""
+        """The canonical form. Checkpoints and response files hash it, so never change it."""
         if not self.messages:
             return {"text": self.text}
         ending = {"finish_reason": "length"} if self.unfinished else {}
@@ -55,10 +55,10 @@ class Row:
 
 
 def parse_row(record: Any, where: str) -> Row:
-    """Raises ValueError with what is wrong."""
+    """Parse one record. Raises ValueError with what is wrong with it."""
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
-    record = _tidy(record)
+    record = _normalized(record)
     if key := next((key for key in _CONVERSATIONS if key in record), None):
         turns = _turns(record[key], key)
     elif any(key in record for key in _PROMPTS):
@@ -75,7 +75,7 @@ def parse_row(record: Any, where: str) -> Row:
     return _storable(Row(where, tuple(turns), unfinished=unfinished, tools=_tools(record)))
 
 
-def _tidy(record: dict[str, Any]) -> dict[str, Any]:
+def _normalized(record: dict[str, Any]) -> dict[str, Any]:
     # Tables hold null in every column that a row does not use.
     used = {key: value for key, value in record.items() if value is not None}
     return {key.lower(): used.get(key.lower(), value) for key, value in used.items()}
@@ -88,11 +88,11 @@ def _turns(turns: Any, key: str) -> list[Message]:
 
 
 def _turn(stored: Any, number: int) -> Message:
-    turn = _tidy(stored) if isinstance(stored, dict) else {}
+    turn = _normalized(stored) if isinstance(stored, dict) else {}
     speaker = turn.pop("from", None)
     role = _ROLES.get(str(turn.get("role", speaker)).lower())
     if role is None:
-        raise ValueError(f"turn {number} needs a role out of system, user, assistant, tool")
+        raise ValueError(f"turn {number} needs a role: system, user, assistant or tool")
     content = turn.pop("value", "" if turn.get("tool_calls") else None)
     content = turn.get("content", content)
     if isinstance(content, list):
@@ -148,5 +148,5 @@ def _storable(row: Row) -> Row:
     except UnicodeEncodeError:
         raise ValueError("the row holds half of a \\u surrogate pair") from None
     except (TypeError, RecursionError) as error:
-        raise ValueError(f"a turn holds a value that JSON cannot: {error}") from None
+        raise ValueError(f"a turn holds a value that is not JSON: {error}") from None
     return row

@@ -1,7 +1,7 @@
-"""Tokenized documents on the disk, written once and then memory-mapped.
+"""Tokenized documents on disk, written once and then memory-mapped.
 
-A cache is a folder, named by a hash of all that went into it. It holds the documents end to end in
-`ids` and `supervised`, where each one stops in `ends`, and `index.json`.
+A cache is a folder named by a hash of its inputs. `ids` and `supervised` hold the documents end to
+end, `ends` the offset at which each one stops, and `index.json` the counts and checksums.
 """
 
 import fcntl
@@ -28,13 +28,13 @@ _FILES = (*_ARRAYS, "index.json")
 
 class TokenCache:
     def __init__(self, folder: Path) -> None:
-        """Raises OSError, ValueError, KeyError or TypeError if the cache is not whole."""
+        """Raises OSError, ValueError, KeyError or TypeError if the cache is damaged."""
         index = json.loads((folder / "index.json").read_bytes())
         self.tally = Tally(**index["tally"])
         self.fingerprint = digest(index["checksums"])
         for name in _ARRAYS:
             if checksum(folder / name) != index["checksums"][name]:
-                raise ValueError(f"{name} is not as it was written")
+                raise ValueError(f"{name} does not match its checksum")
         self._ids, self._supervised, self._ends = (
             np.memmap(folder / name, kind, "r") if self.tally.tokens else np.empty(0, kind)
             for name, kind in _ARRAYS.items()
@@ -52,7 +52,7 @@ class TokenCache:
 
 
 def cached(root: Path, key: Any, make: Callable[[Tally], Iterable[Document]]) -> TokenCache:
-    """The documents for `key`, from `make` if they are not under `root` yet. Runs may share it."""
+    """Open the cache for `key` under `root`, filling it from `make` first if it is missing."""
     folder = root / digest([FORMAT, key])
     with writing(root, "the same command tokenizes again"):
         root.mkdir(parents=True, exist_ok=True)

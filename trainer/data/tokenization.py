@@ -35,7 +35,7 @@ class Documents(Protocol):
 
 @dataclass
 class Tally:
-    """What became of the rows."""
+    """Counts of the rows that were kept, cut or dropped. A token cache stores these fields."""
 
     kept: int = 0
     tokens: int = 0
@@ -56,8 +56,8 @@ class Tally:
             log.notice(f"{label}: cut {rows} to {limit} tokens, first {self.first_cut}")
         if self.dropped:
             log.notice(
-                f"{label}: dropped {log.count(self.dropped, 'row')} with no two supervised tokens "
-                f"in a row within the first {limit}, first {self.first_dropped}"
+                f"{label}: dropped {log.count(self.dropped, 'row')} without two consecutive "
+                f"supervised tokens in the first {limit}, first {self.first_dropped}"
             )
         rows = log.count(self.kept, "row")
         log.notice(f"{label}: {rows}, {self.tokens} tokens, {self.supervised} supervised")
@@ -69,17 +69,17 @@ class Tokenizer:
     """The target's own tokenizer."""
     chat: Chat
     limit: int
-    """The most tokens in a document."""
+    """The maximum number of tokens in a document."""
     mask_token_id: int
     skip_bad: bool = False
 
     def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
-        """Those that can hold an anchor, each cut to the limit."""
+        """Yield the rows' documents, cut to the limit, except those with no possible anchor."""
         rendered, throttle = self._rendered(rows, tally), log.Throttle()
         while part := list(itertools.islice(rendered, _ROWS_AT_ONCE)):
-            for (row, _), whole in zip(part, self._encode(part), strict=True):
+            for (row, _), uncut in zip(part, self._encode(part), strict=True):
                 with self._skipping_bad_rows(tally):
-                    yield from self._usable(row, whole, tally)
+                    yield from self._usable(row, uncut, tally)
             throttle.notice(f"data: tokenized {tally.kept + tally.dropped + tally.bad} rows")
 
     @contextmanager
@@ -114,8 +114,8 @@ class Tokenizer:
                 ids = torch.tensor(next(texts).ids, dtype=torch.int32)
                 yield [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
 
-    def _usable(self, row: Row, whole: list[Document], tally: Tally) -> list[Document]:
-        short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in whole]
+    def _usable(self, row: Row, uncut: list[Document], tally: Tally) -> list[Document]:
+        short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in uncut]
         kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
         if any((d.ids == self.mask_token_id).any() for d in kept):
             raise BadRow(
@@ -127,7 +127,7 @@ class Tokenizer:
             tally.dropped += 1
             tally.first_dropped = tally.first_dropped or row.where
             return []
-        if any(len(d.ids) > self.limit for d in whole):
+        if any(len(d.ids) > self.limit for d in uncut):
             tally.cut += 1
             tally.first_cut = tally.first_cut or row.where
         tally.kept += 1

@@ -1,4 +1,4 @@
-"""The drafter's weights in groups, each of which crosses the network as one flat tensor."""
+"""The drafter's weights in groups. Each group crosses the network as one flat tensor."""
 
 import itertools
 from collections.abc import Iterable
@@ -18,14 +18,14 @@ class Bucket:
 
     @property
     def part_length(self) -> int:
-        """The flat tensor is padded to as many equal parts as there are ranks."""
+        """The length of one rank's part. The flat tensor is padded to make the parts equal."""
         return -(-sum(weight.numel() for weight in self.weights) // self.ranks)
 
     def empty(self) -> Tensor:
         return self.weights[0].new_empty(self.part_length * self.ranks)
 
     def flatten(self, tensors: Iterable[Tensor]) -> Tensor:
-        """One tensor for each weight, on any device -> a flat copy on the weights' device."""
+        """Copy one tensor per weight, from any device, into a flat tensor beside the weights."""
         flat = self.empty().zero_()
         for view, tensor in zip(self.views(flat), tensors, strict=True):
             view.copy_(tensor.detach())
@@ -41,7 +41,7 @@ class Bucket:
 
 
 def buckets(drafter: Drafter, ranks: int) -> list[Bucket]:
-    """The final norm, each layer from the last, then the rest: the order of a backward pass."""
+    """Group the weights in backward order: the final norm, the layers from the last, the rest."""
 
     def stage(entry: tuple[str, Tensor]) -> str:
         module, index, *_ = entry[0].split(".")

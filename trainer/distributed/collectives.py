@@ -1,7 +1,7 @@
-"""The ranks of a run, and every collective between them.
+"""The ranks of a run, and every collective operation between them.
 
-The main thread alone asks for collectives, and one thread of ours runs them in the order asked.
-So all ranks have one order, and the main thread stays free to compute, take signals and keep time.
+Only the main thread requests collectives, and one background thread runs them in that order. So all
+ranks use the same order, and the main thread stays free to compute, handle signals and time out.
 """
 
 import json
@@ -24,9 +24,9 @@ from trainer.distributed.watchdog import Watchdog
 from trainer.utils import log, signals
 from trainer.utils.errors import InputError, TrainerError
 
-# A rank waits this much longer than its peer may work, so that a hung peer speaks first.
+# A rank waits this much longer than its peer may work, so a hung peer reports itself first.
 _PEER_TIMEOUT_FACTOR = 1.25
-# torchrun has met the other nodes already, so only their imports are waited for.
+# torchrun has already found the other nodes, so joining only waits for their imports.
 _MIN_JOIN_SECONDS = 60.0
 _BROKEN_LINK = re.compile(
     r"connect|socket|broken pipe|timed out|timeout|remote process|network|aborted", re.IGNORECASE
@@ -34,7 +34,7 @@ _BROKEN_LINK = re.compile(
 
 
 class PeerLost(TrainerError):
-    """The consequence of another rank's failure, or of the network's."""
+    """Another rank or the network failed. This rank is not the cause."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(
@@ -46,7 +46,7 @@ class PeerLost(TrainerError):
 
 @dataclass(frozen=True)
 class Pending:
-    """A collective under way."""
+    """A collective that has started."""
 
     future: Future[None]
     doing: str
@@ -72,7 +72,7 @@ class Ranks:
         self._thread = ThreadPoolExecutor(1, "collectives")
         self._watchdog = Watchdog()
         self._timeout = _MIN_JOIN_SECONDS, "--rank-timeout"
-        # Text always goes by Gloo. So do tensors, until `use` has chosen.
+        # Text always uses Gloo. So do tensors, until `choose_backend` picks NCCL.
         self._group: Any = None
         self._device = torch.device("cpu")
         self._stream: Any = None
@@ -81,7 +81,7 @@ class Ranks:
     def join(self, settings: Settings) -> None:
         log.name_rank(self.rank)
         log.quiet(self.rank_env.local_rank > 0)
-        # Beyond our own limits, which explain themselves.
+        # torch's timeout is longer than ours, because ours give better error messages.
         longest = max(settings.rank_timeout, settings.start_timeout, _MIN_JOIN_SECONDS)
         self._torch_timeout = timedelta(seconds=2 * longest)
         self._timeout = max(settings.rank_timeout, _MIN_JOIN_SECONDS), "--rank-timeout"
@@ -91,8 +91,8 @@ class Ranks:
     def _open_gloo(self) -> None:
         timeout = self._torch_timeout
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
-        # torchrun keeps its store when it restarts ranks, and Gloo would dial the addresses of
-        # the dead ones. Several nodes may count restarts differently, so this serves one alone.
+        # torchrun keeps its store when it restarts ranks, and Gloo would connect to the dead
+        # ones. Nodes may count restarts differently, so this works only on a single node.
         if self.rank_env.local_size == self.size:
             store = dist.PrefixStore(f"restart-{self.rank_env.restarts}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
@@ -100,17 +100,18 @@ class Ranks:
         )
 
     def choose_backend(self, device: torch.device, backend: str | None) -> str:
-        """Choose how tensors on `device` travel, alike on all ranks, and return the backend."""
-        able = self.gather(device.type == "cuda" and dist.is_nccl_available(), "choosing a backend")
-        if backend == "nccl" and not all(able):
+        """Agree with the other ranks on the backend for tensors on `device`, and return it."""
+        usable = device.type == "cuda" and dist.is_nccl_available()
+        has_nccl = self.gather(usable, "choosing a backend")
+        if backend == "nccl" and not all(has_nccl):
             raise InputError(
-                f"rank {able.index(False)} cannot use NCCL, which needs a torch that has it, "
-                "and a card as the first drafter device",
+                f"rank {has_nccl.index(False)} cannot use NCCL, which needs a torch that has it, "
+                "and a GPU as the first drafter device",
                 "pass --backend gloo, or leave --backend out",
             )
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        if backend == "gloo" or not all(able):
+        if backend == "gloo" or not all(has_nccl):
             return "gloo"
 
         def open_nccl() -> None:
@@ -122,7 +123,7 @@ class Ranks:
         return "nccl"
 
     def set_timeout(self, seconds: float, flag: str) -> None:
-        """From now on, how long this rank may work without meeting the others."""
+        """Set how long this rank may work between collectives. `flag` is named on a timeout."""
         self._timeout = seconds, flag
         self._watchdog.arm(*self._timeout)
 
@@ -144,7 +145,7 @@ class Ranks:
         self.all_gather([0], doing)
 
     def all_gather(self, numbers: Sequence[float], doing: str) -> list[list[float]]:
-        """Each rank's numbers, in the order of the ranks, so that all add them up alike."""
+        """Return every rank's numbers in rank order, so that all ranks get identical sums."""
         mine = torch.tensor(numbers, dtype=torch.float64, device=self._device)
         whole = mine.repeat(self.size)
         self.finish(self.start_all_gather(whole, mine, doing))
@@ -152,7 +153,7 @@ class Ranks:
         return rows
 
     def gather(self, value: Any, doing: str) -> list[Any]:
-        """Each rank's value, by way of JSON: nothing from the network is unpickled."""
+        """Return every rank's value. It travels as JSON, so nothing received is unpickled."""
         text = json.dumps(value).encode()
         longest = torch.tensor([len(text)])
         self._run(doing, lambda: dist.all_reduce(longest, dist.ReduceOp.MAX))
@@ -162,19 +163,19 @@ class Ranks:
         return [json.loads(part.numpy().tobytes()) for part in parts]
 
     def broadcast_bytes(self, text: bytes, source: int, doing: str) -> bytes:
-        """The text of the rank `source`."""
+        """Return the `text` of the rank `source` on every rank."""
         length = self.gather(len(text), doing)[source]
-        carrier = _as_tensor(text if self.rank == source else bytes(length))
-        self._run(doing, lambda: dist.broadcast(carrier, source))
-        return carrier.numpy().tobytes()
+        buffer = _as_tensor(text if self.rank == source else bytes(length))
+        self._run(doing, lambda: dist.broadcast(buffer, source))
+        return buffer.numpy().tobytes()
 
     def broadcast(self, tensor: Tensor, source: int, doing: str) -> None:
-        """Give `tensor` the values that it has on the rank `source`."""
+        """Overwrite `tensor` with its values on the rank `source`."""
         self._run(doing, lambda: dist.broadcast(tensor, source, self._group))
 
     def check_stop(self) -> None:
-        """Raises Stopped on every rank if any has had a signal."""
-        rows = self.all_gather([signals.received() or 0], "looking for a stop")
+        """Raise Stopped on every rank if any rank has received a stop signal."""
+        rows = self.all_gather([signals.received() or 0], "checking for a stop signal")
         for rank, (number,) in enumerate(rows):
             if number:
                 stop = signals.Stopped(int(number))
@@ -185,13 +186,13 @@ class Ranks:
         return self._start(doing, lambda: dist.all_reduce(whole, group=self._group))
 
     def start_reduce_scatter(self, part: Tensor, whole: Tensor, doing: str) -> Pending:
-        """`part` becomes this rank's equal part of the sum of all `whole`s."""
+        """Sum `whole` over the ranks, and put this rank's part of the sum in `part`."""
         # torch 2.13 renamed this collective and the next.
         reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return self._start(doing, lambda: reduce(part, whole, group=self._group))
 
     def start_all_gather(self, whole: Tensor, part: Tensor, doing: str) -> Pending:
-        """`whole` becomes all `part`s, end to end."""
+        """Concatenate every rank's `part` into `whole`."""
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return self._start(doing, lambda: gather(whole, part, group=self._group))
 
@@ -255,7 +256,7 @@ class _SingleRank(Ranks):
 
 @contextmanager
 def joined(rank_env: RankEnv, settings: Settings) -> Iterator[Ranks]:
-    """After a failure the links stay open, so that it is reported before the peers notice."""
+    """Join the ranks. A failure leaves the connections open, so it is logged before peers fail."""
     ranks = Ranks(rank_env)
     ranks.join(settings)
     yield ranks
@@ -264,7 +265,7 @@ def joined(rank_env: RankEnv, settings: Settings) -> Iterator[Ranks]:
 
 @contextmanager
 def _on_side_stream(stream: Any, ready: Any) -> Iterator[None]:
-    """On a card, wait for the kernels before the event `ready` alone, and then for the result."""
+    """On a GPU, wait only for the kernels before the event `ready`, and then for the result."""
     if stream is None:
         yield
         return
@@ -280,6 +281,6 @@ def _as_tensor(text: bytes) -> Tensor:
 
 
 def _summary(error: Exception) -> str:
-    """Without Gloo's place in its source, and its paragraph of advice."""
+    """Strip the source location and the paragraph of advice from a Gloo error."""
     first_line = re.sub(r"^\[[^\]]*\] ", "", str(error)).partition("\n")[0]
     return first_line.partition(". This is typically")[0]

@@ -1,4 +1,4 @@
-"""Summing a step's gradients over all ranks, each layer's while the layers before it still run."""
+"""Summing a step's gradients over all replicas and ranks, overlapped with the backward pass."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ _DOING = "summing gradients"
 
 
 class GradientSync:
-    """For the main thread. With `sharded`, only this rank's part of each `.grad` is the sum."""
+    """Used by the main thread. With `sharded`, only this rank's part of a `.grad` is the sum."""
 
     def __init__(
         self, replicas: Sequence[Drafter], batches: int, ranks: Ranks, *, sharded: bool
     ) -> None:
-        """`batches` are dealt to the replicas in turn, each step. Make this after the warm-up."""
+        """Create this after the warm-up. A step's `batches` go to the replicas in turn."""
         self._ranks, self._sharded = ranks, sharded
         self._pending: list[tuple[Tensor, Pending]] = []
         self._replicas = [
@@ -35,7 +35,7 @@ class GradientSync:
         ]
 
     def start(self, threads: ThreadGroup) -> None:
-        """Send each bucket off as soon as every replica's last backward pass is through it."""
+        """Start summing each bucket as soon as every replica's last backward pass has filled it."""
         for master, *others in zip(*self._replicas, strict=True):
             flat = master.take(threads)
             for other in others:
@@ -50,7 +50,7 @@ class GradientSync:
                 self._pending.append((flat, self._ranks.start_all_reduce(flat, _DOING)))
 
     def finish(self, own: Sums) -> Sums:
-        """The sums of all ranks. Leaves the gradient of their mean loss on the master."""
+        """Return the sums of all ranks, and leave the gradient of the mean loss on the master."""
         started, self._pending = self._pending, []
         for _, pending in started:
             self._ranks.finish(pending)
@@ -64,7 +64,7 @@ class GradientSync:
 
 
 class _WatchedBucket:
-    """One replica's bucket, and word from autograd of when a step's gradients are all in it."""
+    """One replica's bucket, with autograd hooks that signal when its gradients are complete."""
 
     def __init__(self, bucket: Bucket, batches: int) -> None:
         self.bucket = bucket

@@ -37,7 +37,7 @@ class ShardedOptimizer:
                 state[moment].copy_(bucket.part(flat, ranks.rank))
 
     def clip(self) -> float:
-        """Take this rank's parts of the gradient, clip them, and return the whole one's norm."""
+        """Clip this rank's parts of the gradient, and return the norm of the whole gradient."""
         gradients = []
         for bucket, part in zip(self._buckets, self._parts, strict=True):
             flat = bucket.flatten(w.grad for w in bucket.weights if w.grad is not None)
@@ -62,7 +62,7 @@ class ShardedOptimizer:
                 weight.copy_(view)
 
     def tensors(self, *, wanted: bool = True) -> dict[str, Tensor]:
-        """As `Optimizer.tensors`, on the CPU. Every rank must call it, wanted there or not."""
+        """Gather the whole state on the CPU. Every rank must call this, even if not `wanted`."""
         found: dict[str, Tensor] = {}
         for bucket, part in zip(self._buckets, self._parts, strict=True):
             state, flat = self._adam.state[part], bucket.empty()

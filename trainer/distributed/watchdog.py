@@ -1,4 +1,4 @@
-"""Ending a rank that hangs, with its stacks, before its peers give up on it."""
+"""Ending a hung rank with a dump of its stacks, before its peers time out."""
 
 import faulthandler
 import os
@@ -8,7 +8,7 @@ import traceback
 
 from trainer.utils import log
 
-# A hang that holds the interpreter's lock stops the timer too. faulthandler needs no lock.
+# A hang that holds the GIL stops the timer too. faulthandler needs no GIL, and fires a bit later.
 _FAULTHANDLER_FACTOR = 1.1
 _STDERR = 2
 
@@ -18,7 +18,7 @@ class Watchdog:
         self._timer: threading.Timer | None = None
 
     def arm(self, seconds: float, flag: str) -> None:
-        """End the process unless `disarm` comes within `seconds`, which `flag` sets."""
+        """End the process unless `disarm` is called within `seconds`. The error names `flag`."""
         self.disarm()
         self._timer = threading.Timer(seconds, _exit_with_stacks, (seconds, flag))
         self._timer.daemon = True
@@ -42,7 +42,7 @@ def _exit_with_stacks(seconds: float, flag: str) -> None:
         ]
         log.failure(
             "".join(stacks)
-            + f"error: this rank hung: it has not met the other ranks for {seconds:g} s\n"
+            + f"error: this rank hung: it has not synchronized with the others for {seconds:g} s\n"
             f"  the stacks above show where; if it was only slow, raise {flag}"
         )
     finally:

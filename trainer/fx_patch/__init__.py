@@ -7,7 +7,7 @@ torch shares four things between threads while it traces:
 - Replacements for `nn.Module.__call__` and `__getattr__`, which send every module to the tracer.
 - `CURRENT_PATCHER`, through which one trace undoes the replacements of another.
 
-`install` makes each of them a matter of the current thread, if this torch has not.
+`install` makes each of them thread-local, unless this release of torch already does.
 """
 
 import warnings
@@ -28,7 +28,7 @@ _SHARED_STATE = {
 
 
 def install() -> None:
-    """Patch what this torch needs, once. Warns, and leaves alone, what it does not recognise."""
+    """Patch torch, once. Internals that are not recognised are left alone, with a warning."""
     with _lock:
         if hasattr(_fx, "_fx_thread"):
             return

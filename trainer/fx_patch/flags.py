@@ -1,4 +1,4 @@
-"""Making torch's "is tracing" and "is compiling" flags a matter of the current thread."""
+"""Making torch's "is tracing" and "is compiling" flags thread-local."""
 
 import threading
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def _is_symbolic_tracing() -> bool:
 
 
 class _FxModule(ModuleType):
-    """Higher-order operators, flex among them, lower the flag from outside the FX module."""
+    """Higher-order operators such as flex clear the flag from outside the FX module."""
 
     @property
     def _is_fx_tracing_flag(self) -> bool:
@@ -91,7 +91,7 @@ def _compile_session() -> Iterator[None]:
 
 
 class _CompilerModule(ModuleType):
-    """torch.export raises the flag from outside the module."""
+    """torch.export sets the flag from outside the module."""
 
     @property
     def _is_compiling_flag(self) -> bool:

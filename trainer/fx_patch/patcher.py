@@ -1,4 +1,4 @@
-"""Making FX's replacements of `nn.Module`'s methods a matter of the current thread."""
+"""Making FX's replacements of `nn.Module`'s methods thread-local."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -84,7 +84,7 @@ class _MethodPatch:
 
 
 class _Traces:
-    """The traces under way, in all threads.
+    """The traces in progress, in all threads.
 
     FX also wraps plain functions such as `math.sqrt`, in dicts that all threads share. A wrapper
     is harmless to a thread that is not tracing, but a second trace may rely on it. So once traces

@@ -1,4 +1,4 @@
-"""What each thread knows of its own trace, and a way to recognise torch's internals."""
+"""The thread-local tracing state, and a helper that recognises torch's internals."""
 
 import threading
 from typing import Any

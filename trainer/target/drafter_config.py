@@ -7,13 +7,13 @@ from trainer.utils.errors import InputError
 
 
 def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
-    # Field by field: a copied config would bring RoPE scaling that the drafter does not train with.
+    # Built field by field: a copied config would bring RoPE scaling, which the drafter lacks.
     config = target.config
     depth, heads = config.num_hidden_layers, config.num_attention_heads
     layer_ids = settings.target_layer_ids or default_layer_ids(depth, settings.drafter_layers)
     if layer_ids[-1] >= depth - 1:
         raise InputError(
-            f"layer {layer_ids[-1]} of {target.name} cannot be tapped",
+            f"layer {layer_ids[-1]} of {target.name} cannot be a drafter's input",
             f"choose --target-layer-ids from 0 to {depth - 2}; "
             "servers see the last layer only after the final norm",
         )
@@ -43,7 +43,7 @@ def default_layer_ids(target_depth: int, drafter_depth: int) -> tuple[int, ...]:
     else:
         span = target_depth - 4
         ids = [round(1 + j * span / (drafter_depth - 1)) for j in range(drafter_depth)]
-    # A shallow target gives repeats, and ids out of range.
+    # For a shallow target, the formula gives repeated ids and ids out of range.
     return tuple(sorted({min(max(i, 0), target_depth - 2) for i in ids}))
 
 
@@ -54,7 +54,7 @@ def _mask_token(target: Target, chosen: int | None) -> int:
     advice = "set --mask-token-id to an embedding row that text never uses"
     if chosen is not None:
         if chosen >= rows:
-            raise InputError(f"mask token {chosen} is past the target's {rows} rows", advice)
+            raise InputError(f"mask token {chosen} is outside the target's {rows} tokens", advice)
         if chosen in taken:
             raise InputError(f"mask token {chosen} is the pad, BOS, EOS or unknown token", advice)
         return chosen

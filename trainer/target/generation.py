@@ -1,4 +1,4 @@
-"""The target's own greedy decoding, for many prompts at once."""
+"""Batched greedy decoding with the target alone."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from trainer.target.kv_cache import Cache
 
-# Removing rows copies the cache, so it waits until this share of them has ended.
+# Removing rows copies the cache, so it waits until this fraction of them has finished.
 _IDLE_SHARE = 1 / 8
 
 
@@ -15,10 +15,10 @@ _IDLE_SHARE = 1 / 8
 def generate(
     model: Any, prompts: Sequence[Sequence[int]], stop_ids: Collection[int], max_new_tokens: int
 ) -> list[list[int]]:
-    """Each prompt's continuation, up to and with its first stop token.
+    """Return each prompt's continuation, up to and including its first stop token.
 
-    `model.generate` would apply the model's own penalties and sampling, and would carry rows that
-    have ended until the longest one does.
+    `model.generate` would apply the model's own penalties and sampling, and would keep computing
+    finished rows until the longest one ends.
     """
     device, width = model.device, max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(p)) + list(p) for p in prompts], device=device)

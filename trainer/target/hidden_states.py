@@ -1,6 +1,6 @@
-"""Reading the outputs of chosen layers of the target.
+"""Reading the outputs of chosen target layers (the taps), which are the drafter's input.
 
-S is the token budget, H the width, K the count of tapped layers.
+Shapes: S tokens in a batch, hidden size H, K tapped layers.
 """
 
 import copy
@@ -19,7 +19,7 @@ from trainer.target.recurrent import EachDocument, wrap_recurrent
 
 
 class _Pass(threading.local):
-    """The forward pass that this thread is making."""
+    """The state of the current thread's forward pass."""
 
     def __init__(self) -> None:
         self.outputs: dict[int, Tensor] = {}
@@ -27,7 +27,7 @@ class _Pass(threading.local):
 
 
 class Recorder:
-    """Keeps what some layers put out. Hugging Face's `hidden_states` would keep all of them."""
+    """Records the outputs of some layers. transformers' `hidden_states` would keep all layers."""
 
     def __init__(self, layers: nn.ModuleList, layer_ids: Sequence[int]) -> None:
         self._layer_ids, self._pass = layer_ids, _Pass()
@@ -37,7 +37,7 @@ class Recorder:
         self._pass.outputs[layer_id] = output[0]
 
     def take(self) -> Tensor:
-        """This thread's last pass, over T tokens -> [T, K*H]."""
+        """Return and clear the taps of this thread's last pass over T tokens, [T, K*H]."""
         outputs, self._pass.outputs = self._pass.outputs, {}
         return torch.cat([outputs[i] for i in self._layer_ids], dim=-1)
 
@@ -61,12 +61,12 @@ class Taps:
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
-        """A batch on the CPU -> the tapped layers' outputs, [S, K*H]. Padding is left out."""
+        """Run a batch that is on the CPU. Returns its taps, [S, K*H], with zeros for padding."""
         length = batch.tokens
         ids, positions = batch.ids[:length], batch.positions[:length]
         starts = (positions == 0).nonzero()[:, 0]
         self._pass.lengths = starts.diff(append=torch.tensor([length])).tolist()
-        # Restarting positions keep documents apart only with no cache and no attention mask.
+        # transformers separates packed documents by position only without a cache or a mask.
         self._trunk(
             input_ids=ids[None].to(self._device),
             position_ids=positions[None].to(self._device),

@@ -1,4 +1,4 @@
-"""The target's memory of a sequence, for decoding: keys and values, and any recurrent state."""
+"""The target's cache for decoding: keys and values, and any recurrent state."""
 
 import inspect
 from typing import Any
@@ -29,7 +29,7 @@ class Cache:
         ]
 
     def extend(self, ids: Tensor, **inputs: Tensor) -> Tensor:
-        """Read ids [rows, T] after those read so far -> the head's inputs, [rows, T, H]."""
+        """Run the target on the next ids [rows, T]. Returns the head's input, [rows, T, H]."""
         memory = {self._keyword: self._cache, "use_cache": True}
         hidden: Tensor = self._trunk(input_ids=ids, **memory, **inputs).last_hidden_state
         return hidden
@@ -38,13 +38,13 @@ class Cache:
         self._cache.reorder_cache(rows)
 
     def enable_rewind(self, tokens: int) -> None:
-        """Keep what `forget` needs: recurrent layers and sliding windows overwrite their past."""
+        """Record what `rewind` needs, since recurrent and sliding-window layers overwrite it."""
         if hasattr(self._cache, "activate_past_recording"):
             options = {"recurrent_states_to_keep": tokens} if REWINDS_RECURRENT_STATE else {}
             self._cache.activate_past_recording(**options)
 
     def rewind(self, tokens: int) -> None:
-        """Take back the last tokens. Call it after each `extend`, with 0 too, to free the past."""
+        """Drop the last tokens. Call it after every `extend`, even with 0, to free the record."""
         if tokens or hasattr(self._cache, "activate_past_recording"):
             self._cache.crop(-tokens)
 
@@ -71,7 +71,7 @@ class _Buffer:
         self._storage = torch.empty(0, 0, 0, 0)
 
     def append(self, old: Tensor | None, new: Tensor) -> Tensor:
-        """Join two tensors [rows, heads, T, d] along T, in place if `old` lies in this store."""
+        """Concatenate [rows, heads, T, d] along T, in place if `old` is in this buffer."""
         if old is None or not old.numel():
             old = new[:, :, :0]
         rows, heads, used, width = old.shape

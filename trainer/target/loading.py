@@ -1,4 +1,4 @@
-"""The frozen Hugging Face model: loading it, and refusing one that would train wrongly."""
+"""Loading the frozen Hugging Face model, and refusing one that would train incorrectly."""
 
 import hashlib
 import importlib
@@ -26,7 +26,7 @@ _RECURRENT_KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-
 
 
 class Target:
-    """The config and the tokenizer load at once, so settings are checked before the weights."""
+    """The target model. Its weights load on first use, so that settings can be checked first."""
 
     def __init__(self, name: str, dtype: torch.dtype, thinking: bool | None = None) -> None:
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -68,7 +68,7 @@ class Target:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of samples of the weights: the same under another name, path or dtype."""
+        """A hash of samples of the weights, which does not depend on name, path or dtype."""
         hashed = hashlib.sha256()
         for name, weight in sorted(self.model.named_parameters()):
             # How experts are stacked differs between releases of transformers.
@@ -79,12 +79,12 @@ class Target:
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        """A hash of the tokenizer's words and template: the same under another transformers."""
+        """A hash of the vocabulary and chat template, stable across transformers releases."""
         return digest([self.tokenizer.get_vocab(), self.tokenizer.chat_template])
 
     @cached_property
     def tokenization(self) -> str:
-        """A hash of all that decides how a row becomes tokens."""
+        """A hash of everything that decides how a row becomes tokens."""
         rules = self.tokenizer.backend_tokenizer.to_str(), self.tokenizer.special_tokens_map
         return digest([*rules, self.tokenizer.chat_template, self.stop_ids, self.chat.options])
 
@@ -162,7 +162,7 @@ def is_hybrid(config: Any) -> bool:
 def _loads(module: str) -> bool:
     try:
         importlib.import_module(module)
-    except (ImportError, OSError, RuntimeError):  # The last two: built for another torch or CUDA.
+    except (ImportError, OSError, RuntimeError):  # Also if built for another torch or CUDA.
         return False
     return True
 
@@ -176,7 +176,7 @@ def _refuse_unsupported(name: str, stored: Any) -> None:
     elif (rope := config.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
         reason = f"uses {rope} RoPE, which makes a document depend on the others in its batch"
     elif config.num_hidden_layers < 2:
-        reason = "has one layer, and the last layer cannot be tapped"
+        reason = "has only one layer, and a drafter cannot read the last layer"
     else:
         return
     raise InputError(f"{name} {reason}", _SUPPORTED)

@@ -24,10 +24,10 @@ def wrap_recurrent(layers: nn.ModuleList, wrapper: Callable[[Any], nn.Module]) -
 
 
 class Serialized(nn.Module):
-    """One thread at a time launches the layer's Triton kernels, which the cards then run at once.
+    """Lets one thread at a time launch a layer's Triton kernels. The GPUs still run in parallel.
 
     flash-linear-attention tunes its kernels on first use, and Triton's autotuner keeps a call's
-    arguments on the shared kernel: a second thread clears them under the first.
+    arguments on the shared kernel object, where a second thread would clear them.
     """
 
     def __init__(self, recurrent: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Target threads that answer prompts: greedily, as speculative decoding will verify them."""
+"""Target threads that answer prompts greedily, as speculative decoding will verify them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from trainer.utils.threads import ThreadGroup
 Tokens = dict[int, list[int]]
 """Token ids, by the index of their row."""
 
-# A batch is padded to its longest prompt, so longer ones than this go in smaller batches.
+# A batch is padded to its longest prompt, so prompts longer than this get smaller batches.
 _TYPICAL_PROMPT_TOKENS = 1024
 
 
@@ -29,12 +29,12 @@ _TYPICAL_PROMPT_TOKENS = 1024
 def response_workers(
     target: Target, devices: Sequence[torch.device], settings: Settings
 ) -> Iterator[Callable[[Sequence[Row]], list[Row]]]:
-    """Yields a function that returns its rows, with a response at the end of each conversation."""
+    """Start the threads. Yields a function that adds a response to each conversation it gets."""
     models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
     for model in models.values():
         wrap_recurrent(model.model.layers, Serialized)
     threads = ThreadGroup()
-    # `respond` waits for all that it hands out, so these hold no more than one call's rows.
+    # `respond` waits for every batch that it submits, so these hold at most one call's rows.
     asked: Queue[Tokens] = Queue()
     answered: Queue[Tokens] = Queue()
 
@@ -70,7 +70,7 @@ def response_workers(
 
 
 def _prompts(rows: Sequence[Row], target: Target) -> Tokens:
-    """Those of the conversations that can be answered."""
+    """Tokenize the prompts of the conversations that can be answered."""
     prompts = {}
     for index, row in enumerate(rows):
         try:
@@ -84,7 +84,7 @@ def _prompts(rows: Sequence[Row], target: Target) -> Tokens:
 
 
 def _batches(prompts: Tokens, size: int) -> list[Tokens]:
-    """Longest first, so that a batch too large for the device fails early."""
+    """Group the prompts longest first, so that a batch too large for the device fails early."""
     left, batches = sorted(prompts.items(), key=lambda item: -len(item[1])), []
     while left:
         count = max(1, min(size, size * _TYPICAL_PROMPT_TOKENS // len(left[0][1])))

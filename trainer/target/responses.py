@@ -1,7 +1,7 @@
-"""Having the target write responses, in batches, to a file that a later run can continue.
+"""Writing the target's responses, in batches, to a file that a later run can continue.
 
 Line n of the file answers request n. It carries a hash of the request, the target and the length
-limit, by which a rerun tells its own lines from anyone else's.
+limit, so that a rerun can tell its own lines from any others.
 """
 
 import itertools
@@ -23,12 +23,12 @@ from trainer.utils.errors import InputError, writing
 from trainer.utils.files import digest
 
 _LINE_PREFIX = b'{"request": "'
-# Prompts are sorted by length within this many batches a device, which saves most of the padding.
+# Prompts are sorted by length within this many batches per device, which saves most of the padding.
 _BATCHES_AT_ONCE = 4
 
 
 def check_prompts(data: Data, target: Target, settings: Settings) -> None:
-    """Meet a prompt that the template refuses now, and not days into the answering."""
+    """Render every prompt now, so that the template does not refuse one days into the work."""
     if not settings.skip_bad:
         for row in data:
             if row.messages:
@@ -36,7 +36,7 @@ def check_prompts(data: Data, target: Target, settings: Settings) -> None:
 
 
 def with_responses(data: Data, target: Target, settings: Settings, path: Path) -> Iterator[Row]:
-    """The rows, with the target's response in each that has none. `path` keeps the responses."""
+    """Yield the rows, adding the target's response where there is none. `path` stores those."""
     if not data.unanswered:
         yield from data
         return
@@ -81,7 +81,7 @@ def write_responses(
 def _skip_answered(
     path: Path, requests: Iterator[tuple[str, Row]]
 ) -> tuple[int, Iterator[tuple[str, Row]]]:
-    """How many requests `path` answers, and the rest. Removes a line that a kill cut short."""
+    """Count the requests that `path` answers, and return the rest. Drops a partial last line."""
     done = 0
     if not path.exists():
         return done, requests
@@ -96,7 +96,7 @@ def _skip_answered(
             if not line.startswith(opening):
                 raise InputError(
                     f"{path}:{done} is not the answer to {request.where} "
-                    "from this target with this max_new_tokens and thinking",
+                    "for this target, --max-new-tokens and --thinking",
                     advice,
                 )
             try:

@@ -20,7 +20,7 @@ from trainer.target.kv_cache import Cache
 class Decoded:
     tokens: list[int]
     gains: list[int]
-    """The tokens that each verification added, the target's own included."""
+    """The number of tokens that each verification added, including the target's own."""
 
 
 @torch.no_grad()
@@ -52,7 +52,7 @@ def speculate(
 
 
 class Proposer:
-    """A drafter with the keys and values of the context that it has been shown."""
+    """Drafts blocks, and caches the drafter's keys and values for the context so far."""
 
     def __init__(self, drafter: Drafter, frozen_head: FrozenHead) -> None:
         self._drafter, self._vocabulary = drafter, frozen_head
@@ -60,7 +60,7 @@ class Proposer:
         self._length = 0
 
     def states(self, taps: Tensor, anchor: int, size: int) -> Tensor:
-        """The taps of the tokens since the last call, [T, K*H] -> the head's input, [size, H]."""
+        """Take the taps of the new tokens, [T, K*H]. Returns the head's input, [size, H]."""
         start, self._length = self._length, self._length + len(taps)
         earlier, self._contexts = iter(self._contexts), []
 
@@ -79,7 +79,7 @@ class Proposer:
         return hidden
 
     def propose(self, taps: Tensor, anchor: int, size: int) -> Tensor:
-        """The anchor and its drafts, [size]."""
+        """Return the anchor followed by its drafts, [size]."""
         head = self._vocabulary.head
         drafts = linear(self.states(taps, anchor, size)[1:].to(head.dtype), head).argmax(-1)
         return torch.cat([drafts.new_tensor([anchor]), drafts])

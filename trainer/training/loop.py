@@ -1,4 +1,4 @@
-"""The steps of a run: update, measure, report, save."""
+"""The training loop: update, validate, log and save."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,9 +36,9 @@ class Loop:
         self._skipped_in_a_row = 0
 
     def advance(self, stream: Iterator[Batch]) -> None:
-        """Train to the schedule's end, or to a stop signal, which saves the last whole step.
+        """Train until the schedule ends. A stop signal saves the last complete step.
 
-        One process gives up the step in flight. Ranks finish it, to stay in one order.
+        One process abandons the step in progress. Several ranks finish it, to stay synchronized.
         """
         run, steps, finished = self._run, self._schedule.steps, False
         self._ranks.barrier("warming up")
@@ -68,12 +68,12 @@ class Loop:
         try:
             if self._held_out and self._is_due(settings.held_out_every):
                 self._ranks.check_stop()
-                # Saving takes every rank, and after a failure here they are not in one place.
+                # Saving needs every rank, and after a failure here they are out of step.
                 can_save = not self._ranks.has_peers
                 record |= self._measure()
                 can_save = True
         finally:
-            # The step is whole, whatever became of measuring it.
+            # The step itself is complete, even if validation failed.
             if self._metrics:
                 self._metrics.append(record)
             self._trackers.write(finite(record))
@@ -89,7 +89,7 @@ class Loop:
             )
 
     def _save_unless_skipping(self) -> None:
-        """In a row of skipped steps the weights may be ruined, and must not push out sound ones."""
+        """While steps are skipped the weights may be ruined, and must not replace good ones."""
         if not self._skipped_in_a_row:
             self._run.save()
 
@@ -98,8 +98,8 @@ class Loop:
         step, ranks, waited = run.record.step + 1, self._ranks, self._ranks.waited
         sums, rate = self._pipeline.step(), self._schedule.rate(step)
         loss, norm = sums.loss / sums.weight, run.optimizer.clip()
-        # Cards of two kinds may round one norm apart, and a step is taken by all or by none.
-        flags = ranks.all_gather([math.isfinite(loss + norm)], "judging a step")
+        # Different GPUs may round the norm differently, and all ranks must skip a step or none.
+        flags = ranks.all_gather([math.isfinite(loss + norm)], "checking that the loss is finite")
         is_finite = all(flag for (flag,) in flags)
         if is_finite:
             run.optimizer.step(rate)

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one object for each step, however often the run resumes."""
+"""metrics.jsonl: exactly one JSON object per step, even when the run resumes."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _KEYS = {"step", "loss", "acc", "lr", "grad_norm", "tokens", "tokens_per_s"}
 
 class Metrics:
     def __init__(self, path: Path, resumed_step: int) -> None:
-        """Forget the steps after `resumed_step`, which are about to run again."""
+        """Drop the lines after `resumed_step`, since those steps are about to run again."""
         self._path = path
         if path.exists():
             with writing(path, _NEXT_STEP), replacing(path) as scratch:
@@ -30,7 +30,7 @@ class Metrics:
 
 
 def finite(record: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN and no infinity, so they become null."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in record.items()

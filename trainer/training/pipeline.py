@@ -4,7 +4,7 @@
 
 A batch's number fixes its route, so a run repeats exactly, and the count of threads changes only
 the order of a sum. Each pair of a target and a drafter has its own queue, which both work through
-in rising order. So the oldest batch is never behind another, and the queues cannot deadlock.
+in ascending order. So the oldest batch is never behind another, and the queues cannot deadlock.
 """
 
 import itertools
@@ -37,7 +37,7 @@ _QUEUE_DEPTH = 2
 
 
 class Pipeline:
-    """`drafter` holds the master weights, and must lie on the first drafter device."""
+    """Runs the threads. `drafter` holds the master weights, on the first drafter device."""
 
     def __init__(self, model: Any, drafter: Drafter, plan: Plan) -> None:
         self.plan = plan
@@ -63,7 +63,7 @@ class Pipeline:
         self._drafter_wait = Stopwatch(len(drafters))
 
     def warm_up(self, batch: Batch) -> None:
-        """Compile all that a run calls, on every device, while there is only one thread."""
+        """Compile everything that a run calls, on every device, before the threads start."""
         log.notice("warming up every device before the threads start")
         for device, taps_of in self._taps.items():
             with current(device):
@@ -78,14 +78,14 @@ class Pipeline:
         self.score([batch])
 
     def connect(self, ranks: Ranks, *, sharded: bool) -> None:
-        """After the warm-up: have `step` sum over all ranks."""
+        """Make `step` sum its gradients over these ranks. Call this after the warm-up."""
         self._grad_sync = GradientSync(
             self._replicas, self.plan.own_batches, ranks, sharded=sharded
         )
 
     @contextmanager
     def running(self, batches: Iterator[Batch], steps: int) -> Iterator[None]:
-        """The threads, with this rank's batches for `steps` calls of `step`."""
+        """Run the threads, with enough of this rank's batches for `steps` calls of `step`."""
         if not self._grad_sync:
             self.connect(Ranks(), sharded=False)
         needed = itertools.islice(batches, steps * self.plan.own_batches)
@@ -100,7 +100,7 @@ class Pipeline:
             self._threads.stop()
 
     def clock(self) -> Times:
-        """Readings to subtract from one another."""
+        """Read the running totals. `Times.since` turns two readings into durations."""
         if (master := self.plan.drafter_devices[0]).type == "cuda":
             torch.cuda.current_stream(master).synchronize()
         watches = self._data_wait, self._target_wait, self._drafter_wait
@@ -108,7 +108,7 @@ class Pipeline:
 
     @torch.no_grad()
     def score(self, group: Sequence[Batch]) -> list[tuple[Tensor, Tensor]]:
-        """Between steps: the master's losses and hits, on batches that share their tokens."""
+        """Between steps, return the losses and correct drafts of batches that share tokens."""
         source, device = self.plan.target_devices[0], self.plan.drafter_devices[0]
         frozen_head, scores = self._frozen_heads[device], []
         with current(source):
@@ -141,12 +141,12 @@ class Pipeline:
     def _route(self, number: int) -> tuple[int, int]:
         """The target and the drafter that handle a batch."""
         plan = self.plan
-        place_in_step = number % plan.own_batches
-        return number % len(plan.target_devices), place_in_step % len(plan.drafter_devices)
+        index_in_step = number % plan.own_batches
+        return number % len(plan.target_devices), index_in_step % len(plan.drafter_devices)
 
     @contextmanager
     def _drafting_on(self, device: torch.device) -> Iterator[None]:
-        """Dynamo's config and the current device are both per thread."""
+        """Set the current device and Dynamo's config, which are both per thread."""
         with current(device), torch._dynamo.config.patch(recompile_limit=self._recompile_limit):
             yield
 

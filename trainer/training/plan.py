@@ -1,4 +1,4 @@
-"""Where a run computes and in what shapes, with the defaults filled in."""
+"""A run's devices, precision and batch shape, with the defaults filled in."""
 
 from dataclasses import dataclass, field
 
@@ -21,7 +21,7 @@ class Plan:
     dtype: torch.dtype
     shape: Shape
     batches_per_step: int
-    """Over all ranks."""
+    """The total over all ranks."""
     weighting: Weighting
     rank_env: RankEnv = field(default_factory=RankEnv)
 
@@ -31,7 +31,7 @@ class Plan:
         if per_step < rank_env.size:
             raise InputError(
                 f"batches_per_step is {per_step}, too few for {rank_env.size} ranks",
-                f"it counts over all ranks: make --batches-per-step a multiple of {rank_env.size}",
+                f"it covers all ranks, so make --batches-per-step a multiple of {rank_env.size}",
             )
         targets = choose_devices(settings.target_devices)
         drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def own_batches(self) -> int:
-        """This rank's, in a step."""
+        """The number of batches that this rank handles in a step."""
         return self.rank_env.share_of(self.batches_per_step)
 
     @property
@@ -56,7 +56,7 @@ class Plan:
 
     @property
     def shares_a_gpu(self) -> bool:
-        """Then the two sides take turns, and their waits say nothing."""
+        """Whether a target and a drafter take turns on a GPU, so their waits mean nothing."""
         return any(d.type == "cuda" and d in self.target_devices for d in self.drafter_devices)
 
     def announce(self, drafter: Drafter) -> None:
@@ -67,7 +67,7 @@ class Plan:
             f"taps {list(config.target_layer_ids)}, mask token {config.mask_token_id}"
         )
         log.notice(
-            f"batches: {per_step} a step, each {self.shape.tokens} tokens "
+            f"batches: {per_step} per step, each {self.shape.tokens} tokens "
             f"with {log.count(self.shape.anchors, 'block')} of {config.block_size}"
         )
         sides = (("target", self.target_devices), ("drafter", self.drafter_devices))

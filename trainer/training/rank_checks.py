@@ -1,4 +1,4 @@
-"""Refusing ranks that would not be training one run."""
+"""Checking that all ranks have the same settings, data and target."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from trainer.training.plan import Plan
 from trainer.utils import log
 from trainer.utils.errors import InputError
 
-# Paths are compared by what they hold. The rest change no number.
+# Paths are compared by their content instead. The other settings here do not affect the result.
 _MAY_DIFFER = (
     *("target", "data", "output", "drafter", "checkpoint", "token_cache", "held_out_data"),
     *("target_devices", "drafter_devices", "prepare_batch_size", "keep_checkpoints", "trackers"),
@@ -41,7 +41,7 @@ def require_same_target(ranks: Ranks, target: Target) -> None:
 def require_same_tokens(
     ranks: Ranks, training: TokenCache, held_out: Sequence[TokenCache], *, answered: bool
 ) -> None:
-    """`answered` says that the target wrote responses for the run, which each disk did alone."""
+    """Compare the token caches. `answered` means that each node generated its own responses."""
     facts = {
         name: " + ".join(f"{c.tally.tokens} (content {c.fingerprint})" for c in caches) or "none"
         for name, caches in (("tokens", [training]), ("held-out tokens", held_out))
@@ -49,14 +49,14 @@ def require_same_tokens(
     advice = "install the same transformers everywhere, and remove each token cache"
     if answered:
         advice = (
-            "the target answered differently on two disks: copy responses.jsonl and any "
+            "the target answered differently on two nodes: copy responses.jsonl and any "
             "held-out-*.jsonl from one output to the others, and remove their token caches"
         )
     _require_same(ranks, facts, advice)
 
 
 def _require_same(ranks: Ranks, facts: Mapping[str, Any], advice: str) -> None:
-    """Raises on every rank, with each difference, unless all have the same facts."""
+    """Raise on every rank, listing each difference, unless all ranks have the same facts."""
     gathered = ranks.gather(facts, "comparing the ranks")
     differences = []
     for name in dict.fromkeys(name for theirs in gathered for name in theirs):

@@ -1,4 +1,4 @@
-"""A run's documents: those that it trains on, and those that it is measured on."""
+"""Splitting a run's data into documents to train on and held-out documents to validate on."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,13 +28,13 @@ class Corpus:
     target: Target
     settings: Settings
     limit: int
-    """The most tokens in a document."""
+    """The maximum number of tokens in a document."""
     mask_token_id: int
 
     def split(
         self, data: Data, held: int, more: Data | None
     ) -> tuple[TokenCache, list[TokenCache]]:
-        """The documents to train on, and each source of held-out ones."""
+        """Return the training documents, and one cache for each source of held-out ones."""
         # Evenly spaced, since a file is often sorted by its rows' source or length.
         chosen = frozenset((2 * n + 1) * data.count // (2 * held) for n in range(held))
         training = self._load("data", data, "responses.jsonl", chosen, take_chosen=False)

@@ -1,4 +1,4 @@
-"""A run's lasting state: its drafter and optimizer, new or restored, and how far they have come."""
+"""The state of a run: its drafter, optimizer and progress, either new or from a checkpoint."""
 
 import json
 import time
@@ -28,7 +28,7 @@ from trainer.utils.seeds import generator
 
 
 class Run:
-    """Every rank has one, with the same weights and record, and must make the same calls."""
+    """A run's state. Every rank has an identical one, and must make the same calls on it."""
 
     def __init__(
         self, settings: Settings, plan: Plan, target: Target, data: Data, folders: OutputFolders
@@ -39,7 +39,7 @@ class Run:
         if has_drafter and not storage.folders(settings.output):
             raise InputError(
                 f"{self.export_folder} holds a drafter, but {settings.output} has no checkpoint",
-                "choose another --output, or move that drafter away to start anew",
+                "choose another --output, or move that drafter away to start a new run",
             )
         # First, so that a bad setting is reported before the target's weights load.
         config = drafter_config(target, settings)
@@ -81,13 +81,13 @@ class Run:
         if conflicts := saved.record.conflicts(self._record_for_resuming(saved.record)):
             raise InputError(
                 "\n  ".join([f"{saved.folder} belongs to another run", *conflicts]),
-                "go back to those settings to resume, or start anew with another --output",
+                "go back to those settings to resume, or start a new run with another --output",
             )
 
     def _load(
         self, config: DrafterConfig, plan: Plan
     ) -> tuple[Drafter, Optimizer | ShardedOptimizer]:
-        """One rank reads the state or draws it, and the others take its copy, bit for bit."""
+        """One rank loads or initializes the state, and broadcasts it to the others."""
         ranks, resumed = self.folders.ranks, self._resumed
         source = resumed.source if resumed else 0
         saved = resumed.saved if resumed and ranks.rank == source else None
@@ -116,7 +116,7 @@ class Run:
                 log.notice(f"  {adjustment}")
 
     def stay_finished(self) -> None:
-        """In place of `begin`. A disk that gets the drafter must have its checkpoint too."""
+        """Call this instead of `begin` on a finished run, to give new folders its checkpoint."""
         if self._resumed and self._resumed.lacking:
             self._sync_folders()
 

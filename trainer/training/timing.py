@@ -1,4 +1,4 @@
-"""How long each side of the pipeline stood idle, and what to do about it."""
+"""Measuring how long the pipeline's threads wait, and advising on the bottleneck."""
 
 import threading
 import time
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from trainer.utils import log
 
 _WINDOW_STEPS = 20
-# Targets also rest while the optimizer runs, and some slack on their side keeps drafters fed.
+# The targets' threshold is higher: they also idle while the optimizer runs, and need some slack.
 _STARVED_SHARE = 0.25
 _BLOCKED_SHARE = 0.6
 _RANK_WAIT_SHARE = 0.25
 
 
 class Stopwatch:
-    """The mean time that some threads have waited so far. A wait under way counts too."""
+    """Measures the mean time that some threads have waited, including waits in progress."""
 
     def __init__(self, threads: int) -> None:
         self._threads, self._lock = threads, threading.Lock()
@@ -42,7 +42,7 @@ class Stopwatch:
 
 @dataclass(frozen=True)
 class Times:
-    """Seconds. The names are keys of metrics.jsonl."""
+    """Durations in seconds. The field names are keys of metrics.jsonl."""
 
     step_s: float
     data_wait_s: float
@@ -57,24 +57,24 @@ class Times:
 
 
 def advice(steps: list[Times]) -> tuple[str, str] | None:
-    """The side that holds the other up, if one does, and what to say of it."""
+    """Return the name of the bottleneck and the advice for it, or None if there is none."""
     total = sum(times.step_s for times in steps)
     data = sum(times.data_wait_s for times in steps) / total
     blocked = sum(times.target_wait_s for times in steps) / total
     starved = sum(times.drafter_wait_s for times in steps) / total
     if starved > _STARVED_SHARE and data > _STARVED_SHARE:
         return "data", (
-            f"the data starves the targets, which wait {data:.0%} of the time: "
+            f"reading data is the bottleneck, and the targets wait {data:.0%} of the time: "
             "put --token-cache on a faster disk"
         )
     if starved > _STARVED_SHARE:
         return "targets", (
-            f"the targets starve the drafters, which wait {starved:.0%} of the time: "
+            f"the targets are the bottleneck, and the drafters wait {starved:.0%} of the time: "
             "move a device to --target-devices, or raise --anchors"
         )
     if blocked > _BLOCKED_SHARE:
         return "drafters", (
-            f"the drafters hold up the targets, which wait {blocked:.0%} of the time: "
+            f"the drafters are the bottleneck, and the targets wait {blocked:.0%} of the time: "
             "move a device to --drafter-devices, or lower --anchors"
         )
     return None
@@ -85,16 +85,16 @@ def _advice_on_ranks(steps: list[Times], rank_wait_s: float) -> tuple[str, str] 
     if share <= _RANK_WAIT_SHARE:
         return None
     return "ranks", (
-        f"the network or a slower rank holds this one up {share:.0%} of the time: "
+        f"this rank waits for the network or a slower rank {share:.0%} of the time: "
         "raise --batches-per-step, or run fewer ranks"
     )
 
 
 class Adviser:
-    """Gives each piece of advice once."""
+    """Prints advice on the bottleneck, once for each kind."""
 
     def __init__(self, *, sides: bool = True) -> None:
-        """Without `sides`, it does not judge between the targets and the drafters."""
+        """With `sides` false, it does not compare the targets with the drafters."""
         self._sides, self._rank_wait_s = sides, 0.0
         self._steps: list[Times] = []
         self._given: set[str] = set()
@@ -103,7 +103,7 @@ class Adviser:
         self._steps.append(times)
         self._rank_wait_s += rank_wait_s
         if len(self._steps) == _WINDOW_STEPS:
-            # Targets also stand idle while the ranks wait, so that is judged first.
+            # Targets also idle while this rank waits for the others, so that is checked first.
             found = _advice_on_ranks(self._steps, self._rank_wait_s)
             if not found and self._sides:
                 found = advice(self._steps)

@@ -1,4 +1,4 @@
-"""Copies of the metrics for TensorBoard and Weights & Biases. A run outlives their failures."""
+"""Logging metrics to TensorBoard and Weights & Biases. If one fails, the run continues."""
 
 import importlib.util
 import os
@@ -42,14 +42,14 @@ class _WeightsAndBiases:
             config=dict(settings),
             settings=wandb.Settings(console="off"),
         )
-        # Its own step may not go back, as ours does when a run resumes after a crash.
+        # W&B's own step cannot decrease, but ours does when a run resumes after a crash.
         self._run.define_metric("*", step_metric="step")
 
     def write(self, step: int, numbers: Mapping[str, float]) -> None:
         self._run.log({"step": step, **numbers})
 
     def close(self, *, finished: bool) -> None:
-        # Finishing waits for the network, for which a stop or a failure has no time.
+        # Finishing waits for the network, which would delay a stop or a failure.
         if finished:
             self._run.finish()
 
@@ -73,7 +73,7 @@ class Trackers:
         for name in names:
             try:
                 self._open[name] = _KINDS[name](output, resumed_step, settings)
-            except Exception as error:  # Each has exceptions of its own.
+            except Exception as error:  # Each library has its own exception classes.
                 raise InputError(
                     f"{name} cannot start: {error}", "correct that, or take it out of --trackers"
                 ) from error
@@ -94,9 +94,9 @@ class Trackers:
     def _dropping_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # noqa: BLE001 - no chart is worth a run
+        except Exception as error:  # noqa: BLE001 - a tracker must never end the run
             del self._open[name]
-            log.notice(f"going on without {name}, which failed: {error}")
+            log.notice(f"continuing without {name}, which failed: {error}")
 
 
 def _numbers(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -1,4 +1,4 @@
-"""Measuring a drafter on documents that it does not train on."""
+"""Validating a drafter on held-out documents."""
 
 import itertools
 import math
@@ -18,10 +18,10 @@ from trainer.training.pipeline import Pipeline
 
 @dataclass(frozen=True)
 class Measures:
-    """The names are keys of metrics.jsonl."""
+    """Validation results. The field names are keys of metrics.jsonl."""
 
     held_out_loss: float
-    """Under the paper's decay whatever the run trains with, so that runs can be compared."""
+    """Always weighted by the paper's decay, so that runs with other weightings can be compared."""
     held_out_slot_acc: list[float | None]
     """For slots 1 and up; None for a slot that no response is long enough to reach."""
     acceptance_length: float
@@ -37,7 +37,7 @@ class Measures:
 def measure(
     pipeline: Pipeline, sources: Sequence[Documents], shape: Shape, ranks: Ranks | None = None
 ) -> Measures:
-    """Each rank takes its share of the documents, and all get the same measures."""
+    """Validate the drafter. Each rank takes a share of the documents, and all get the result."""
     ranks = ranks or Ranks()
     loss = weight = 0.0
     hits, slots = torch.zeros(2, shape.block_size - 1)
@@ -55,7 +55,7 @@ def measure(
         lengths += map(fmean, acceptance_lengths(accepted))
     own = [loss, weight, math.fsum(lengths), len(lengths), *hits.tolist(), *slots.tolist()]
     loss, weight, gained, responses, *counts = map(
-        sum, zip(*ranks.all_gather(own, "measuring"), strict=True)
+        sum, zip(*ranks.all_gather(own, "validating"), strict=True)
     )
     pairs = zip(counts[: len(hits)], counts[len(hits) :], strict=True)
     return Measures(loss / weight, [h / n if n else None for h, n in pairs], gained / responses)
@@ -69,11 +69,12 @@ def _accepted(batch: Batch, hits: Tensor) -> dict[int, int]:
 
 
 def acceptance_lengths(accepted: dict[int, int]) -> Iterator[list[int]]:
-    """Anchor -> its leading right drafts, in order. Yields each response's gains, round by round.
+    """Simulate speculative decoding, and yield each response's tokens gained per verification.
 
-    On a response that the target wrote greedily, these are what decoding would gain.
+    `accepted` maps each anchor to its count of leading correct drafts. On a response that the
+    target wrote greedily, the result is what real decoding would gain.
     """
-    # A response's last token is no anchor, so each run of anchors is one response.
+    # A response's last token is never an anchor, so consecutive anchors are one response.
     for position in [anchor for anchor in accepted if anchor - 1 not in accepted]:
         last = next(p for p in itertools.count(position) if p not in accepted)
         gains = []

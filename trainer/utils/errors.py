@@ -24,7 +24,7 @@ class InputError(TrainerError):
 
 
 class BadRow(InputError):
-    """A row that is well formed, but of no use with this target."""
+    """A well-formed row that cannot be used with this target."""
 
     def __init__(self, cause: str, advice: str = "correct the row") -> None:
         super().__init__(cause, f"{advice}, or pass --bad-rows skip")
@@ -43,7 +43,7 @@ def missing_packages(user: str, packages: Sequence[str]) -> InputError:
 
 @contextmanager
 def writing(path: Path, then: str, *also: type[Exception]) -> Iterator[None]:
-    """Explains a failed write. `then` says what follows once the disk is in order."""
+    """Turn a failed write into a TrainerError. `then` says how to go on once the disk is fixed."""
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield

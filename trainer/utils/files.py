@@ -1,4 +1,4 @@
-"""Hashes, locks, and writing files that survive a crash."""
+"""Hashes, locks, and file writes that survive a crash and destroy nothing of the user's."""
 
 import fcntl
 import hashlib
@@ -20,12 +20,12 @@ class Locked(InputError):
 
 
 def digest(value: object) -> str:
-    """A short hash of a JSON value. Checkpoints and answer files store it, so it cannot change."""
+    """A short hash of a JSON value. Checkpoints and response files store it: never change it."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class ListDigest:
-    """The `digest` of a list that is never held whole."""
+    """Computes the `digest` of a list one item at a time."""
 
     def __init__(self) -> None:
         self._hashed, self._separator = hashlib.sha256(b"["), ""
@@ -41,7 +41,7 @@ class ListDigest:
 
 
 def checksum(path: Path) -> str:
-    """Finds accidental damage, at the speed of a disk."""
+    """A fast checksum of a file, which detects accidental damage."""
     crc = 0
     with path.open("rb") as file:
         while chunk := file.read(2**20):
@@ -60,7 +60,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path`, whole, when the block ends."""
+    """Yield a temporary path that atomically replaces `path` when the block ends."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         yield scratch

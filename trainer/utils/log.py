@@ -11,13 +11,13 @@ _quiet = False
 
 
 def name_rank(rank: int) -> None:
-    """Mark failures as torch marks a rank's tracebacks, since a node's ranks share one log."""
+    """Prefix failures with the rank, as torch does, since a node's ranks share one log."""
     global _prefix
     _prefix = f"[rank{rank}]: "
 
 
 def quiet(on: bool) -> None:
-    """For a rank whose notices would only repeat another's."""
+    """Silence notices, on a rank whose notices would only repeat another's."""
     global _quiet
     _quiet = on
 
@@ -38,7 +38,7 @@ def _write(text: str) -> None:
 
 
 class Throttle:
-    """Notices from a long task, no more often than a reader wants them."""
+    """Prints a long task's progress notices at most once every 15 seconds."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()

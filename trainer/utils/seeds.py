@@ -1,4 +1,4 @@
-"""Random streams that depend on nothing but their name."""
+"""Random streams that depend only on a seed and a name."""
 
 import torch
 
@@ -6,8 +6,8 @@ from trainer.utils.files import digest
 
 
 def generator(seed: int, purpose: str, index: int = 0) -> torch.Generator:
-    """A private generator, so that a run has no random state to save or to share.
+    """Make a private generator, so that a run has no random state to save or share.
 
-    The global one would not do: a compile in any thread rewinds it.
+    The global generator is unsafe here: a compile in any thread rewinds it.
     """
     return torch.Generator().manual_seed(int(digest([seed, purpose, index]), 16))

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGINT: leave at once, unless there are steps to save."""
+"""Handling SIGTERM and SIGINT: exit at once, unless there are training steps to save."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def _handle(number: int, _frame: FrameType | None) -> None:
     if _deferring:
         _received = number
         return
-    # Every file is either renamed into place or repaired by the next run, so leaving here loses
+    # Every file is either renamed into place or repaired by the next run, so exiting here loses
     # nothing. Raising is worse: imports and downloads swallow exceptions or abort on them.
     stop = Stopped(number)
     try:
@@ -39,9 +39,9 @@ def _handle(number: int, _frame: FrameType | None) -> None:
 
 @contextmanager
 def deferred(*, together: bool = False) -> Iterator[None]:
-    """Within this block a signal is only noted, for `check` to raise at a safe point.
+    """Within this block a signal is only recorded, and `check` raises it at a safe point.
 
-    Ranks must stop `together`: then `check` does nothing, and they compare what they `received`.
+    Ranks must stop `together`: then `check` does nothing, and they compare `received()`.
     """
     global _deferring, _together, _received
     _deferring, _together, failing = True, together, True
@@ -49,8 +49,8 @@ def deferred(*, together: bool = False) -> Iterator[None]:
         yield
         failing = False
     finally:
-        # torchrun signals a node's ranks when the first one ends, which must not cut off the
-        # report of another that is ending too.
+        # torchrun signals a node's ranks when the first one ends, and that must not cut off the
+        # error message of another rank that is also failing.
         _deferring, _received = together and failing, None
 
 

@@ -1,4 +1,4 @@
-"""Opening text as people save it: UTF-8, UTF-16 or UTF-32, any line ending, gzipped or not."""
+"""Reading text in UTF-8, UTF-16 or UTF-32, with any line ending, gzipped or not."""
 
 import gzip
 import io
@@ -22,7 +22,7 @@ _ADVICE = "save it as UTF-8; unpack or convert a zip, zstd, xz, bzip2 or Arrow f
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, unzipped. Faults while it is read become errors that name it."""
+    """Open a file, decompressing gzip. A read error becomes an InputError that names the file."""
     try:
         with ExitStack() as stack:
             file: Any = stack.enter_context(path.open("rb"))

@@ -12,17 +12,17 @@ from trainer.utils.errors import TrainerError
 
 T = TypeVar("T")
 
-# A waiting thread wakes at once for an item, and this often to look for a reason to stop.
+# How often a thread that waits on a queue checks whether it should stop.
 _POLL_SECONDS = 0.05
 _JOIN_SECONDS = 2.0
 
 
 class _Cancelled(Exception):
-    """Unwinds a worker whose crew has stopped."""
+    """Unwinds a worker whose group has stopped."""
 
 
 class ThreadGroup:
-    """Workers, and the thread that leads them. Each of them waits only in `put` and `get`."""
+    """Worker threads and their owner. All of them must wait only through `put` and `get`."""
 
     def __init__(self) -> None:
         self._owner = threading.current_thread()
@@ -71,13 +71,13 @@ class ThreadGroup:
         elif self._failed:
             raise TrainerError(
                 f"thread {self._failed[0]} failed, with the traceback above",
-                "once that is fixed, the same command resumes",
+                "fix that error; the same command resumes",
             )
         else:
             signals.check()
 
     def stop(self) -> None:
-        """Stop the workers. One that is stuck in a kernel is left behind, not waited for."""
+        """Stop the workers. One that is stuck in a kernel is abandoned after a short wait."""
         self._stopping.set()
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._workers:

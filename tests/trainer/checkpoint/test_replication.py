@@ -60,7 +60,7 @@ def test_a_kill_while_saving_resumes_from_the_step_that_all_hold(job, tmp_path, 
         assert [name for name in kept(a) if name.startswith("step")] == steps(2, 3, 4), attempt
         assert kept(b) == [".partial", *steps(2, 3)]
     for log in forked_ranks.train(job, pair):
-        assert "not every disk holds step 4; the newest that all do is 3\n" in log
+        assert "step 4 is not in every output folder; falling back to 3\n" in log
         assert "resuming after step 3\n" in log
     assert kept(a) == [*steps(5, 6), "unshared-1-step-00000004", "unshared-2-step-00000004"]
     assert kept(b) == steps(5, 6)
@@ -105,7 +105,7 @@ def test_a_damaged_copy_falls_back_on_every_disk(job, tmp_path):
     unbroken = job.weights(a)
     flip_a_bit(b / "checkpoints/step-00000006/optimizer.safetensors")
     logs = forked_ranks.train(job, pair)
-    assert "is damaged: optimizer.safetensors is not as it was written" in logs[1]
+    assert "is damaged: optimizer.safetensors does not match its checksum" in logs[1]
     assert all("resuming after step 3" in log for log in logs)
     assert kept(b) == ["damaged-1-step-00000006", *steps(3, 6)]
     assert job.weights(a) == job.weights(b) == unbroken
@@ -113,7 +113,7 @@ def test_a_damaged_copy_falls_back_on_every_disk(job, tmp_path):
     for path in tmp_path.glob("[ab]/checkpoints/step-*/model.safetensors"):
         flip_a_bit(path)
     for ending in forked_ranks.run(job, pair):
-        assert (ending.code, "the run has no whole checkpoint" in ending.log) == (2, True)
+        assert (ending.code, "the run has no intact checkpoint" in ending.log) == (2, True)
 
 
 def test_a_disk_with_another_runs_checkpoints_is_left_alone(job, tmp_path):

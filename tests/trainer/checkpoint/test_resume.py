@@ -102,7 +102,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [cut_short, flip_a_bit, Path.unlink])
 @pytest.mark.parametrize("name", ["checkpoint.json", "model.safetensors", "optimizer.safetensors"])
-def test_a_damaged_checkpoint_falls_back_aloud_and_is_kept(job, capsys, name, damage):
+def test_a_damaged_checkpoint_falls_back_with_a_notice_and_is_kept(job, capsys, name, damage):
     assert job.run(steps=3, checkpoint_every=2) == 0
     unbroken, newest = job.weights(), job.output / "checkpoints/step-00000003"
     damage(newest / name)
@@ -134,12 +134,12 @@ def test_a_failure_while_measuring_keeps_the_checkpoint_that_was_due(job, monkey
     assert (kept(job), job.column("step")) == (["step-00000002"], [1, 2])
 
 
-def test_a_run_with_no_whole_checkpoint_does_not_start_over(job, capsys):
+def test_a_run_with_no_intact_checkpoint_does_not_start_over(job, capsys):
     assert job.run(steps=1) == 0
     cut_short(job.output / "checkpoints/step-00000001/model.safetensors")
     before = job.files()
     assert job.run() == 2
-    assert "has no whole checkpoint" in capsys.readouterr().err
+    assert "has no intact checkpoint" in capsys.readouterr().err
     assert job.files() == before
 
 

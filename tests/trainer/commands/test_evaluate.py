@@ -41,7 +41,7 @@ def test_output_that_differs_is_reported(trained, monkeypatch, capsys):
     _, out, err = evaluate(made, capsys, "--json")
     report = json.loads(out)
     assert report["lossless"] is False
-    assert f"the output for {report['differing'][0]} is not the target's own" in err
+    assert f"the output for {report['differing'][0]} differs from the target's own" in err
 
 
 @pytest.mark.parametrize(

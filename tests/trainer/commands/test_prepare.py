@@ -123,7 +123,7 @@ def test_an_output_that_would_spoil_the_data_or_mislead_is_refused(run, tmp_path
         assert message in capsys.readouterr().err
 
 
-def test_a_failing_responder_ends_the_command(run, monkeypatch, capsys):
+def test_a_failing_worker_ends_the_command(run, monkeypatch, capsys):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 

@@ -6,7 +6,7 @@ from trainer.data.dataset import read_data
 from trainer.utils.errors import InputError
 
 
-def test_bad_rows_are_skipped_only_on_request_and_aloud(job, tmp_path, capsys):
+def test_bad_rows_are_skipped_only_on_request_and_with_a_notice(job, tmp_path, capsys):
     data = tiny.write_rows(tmp_path / "d.jsonl", [tiny.PAIRS[0], {"text": 1}, tiny.PAIRS[1]])
     assert job.run(data=data, steps=1) == 2
     assert "--bad-rows skip" in capsys.readouterr().err

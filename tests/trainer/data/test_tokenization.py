@@ -89,13 +89,13 @@ def test_rows_that_this_target_cannot_use_are_skipped_on_request(job, tmp_path, 
     job.settings |= {"target": target, "data": tiny.write_rows(tmp_path / "d.jsonl", rows)}
     assert job.run(steps=1, max_new_tokens=4) == 2
     err = capsys.readouterr().err
-    assert "d.jsonl:2: the target's chat template refuses this: rude" in err
+    assert "d.jsonl:2: the target's chat template refuses this row: rude" in err
     assert "the target answers" not in err
     assert job.run(steps=1, max_new_tokens=4, bad_rows="skip") == 0
     assert f"data: dropped 2 bad rows, first {tmp_path}/d.jsonl:2: " in capsys.readouterr().err
 
 
-def test_cut_and_dropped_rows_are_counted_aloud(capsys):
+def test_cut_and_dropped_rows_are_counted_with_a_notice(capsys):
     long_prompt = {"prompt": "q" * 30, "response": "a"}
     assert marked({"text": "ab"}, {"text": "x" * 26}, long_prompt, {"text": ""}, limit=25) == [
         "[ab]",
@@ -103,8 +103,7 @@ def test_cut_and_dropped_rows_are_counted_aloud(capsys):
     ]
     assert capsys.readouterr().err.splitlines() == [
         "data: cut 1 row to 25 tokens, first d:2",
-        "data: dropped 2 rows with no two supervised tokens in a row within the first 25, "
-        "first d:3",
+        "data: dropped 2 rows without two consecutive supervised tokens in the first 25, first d:3",
         "data: 2 rows, 27 tokens, 27 supervised",
     ]
 
@@ -114,7 +113,7 @@ def test_cut_and_dropped_rows_are_counted_aloud(capsys):
     [
         ({"text": "a<|reserved|>"}, tiny.CHATML, "d:1: this row holds the mask token"),
         (tiny.PAIRS[0], None, "d:1: .* no chat template"),
-        (tiny.PAIRS[0], "{{ raise_exception('roles!') }}", "d:1: .* refuses this: roles!"),
+        (tiny.PAIRS[0], "{{ raise_exception('roles!') }}", "d:1: .* refuses this row: roles!"),
     ],
 )
 def test_rows_that_cannot_be_trained_on_are_refused(record, template, message):

@@ -88,7 +88,7 @@ def test_a_rank_that_hangs_shows_where(job, function, call, limit, thread):
     stacks = dict(part.split(":", 1) for part in faulty.log.split("Stack of thread ")[1:])
     assert (faulty.code, "in wait_forever" in stacks[thread]) == (1, True)
     assert faulty.log.splitlines()[-2:] == [
-        f"[rank2]: error: this rank hung: it has not met the other ranks for {seconds} s",
+        f"[rank2]: error: this rank hung: it has not synchronized with the others for {seconds} s",
         f"[rank2]:   the stacks above show where; if it was only slow, "
         f"raise --{name.replace('_', '-')}",
     ]

@@ -14,7 +14,7 @@ from trainer.target.loading import Target
     ("changes", "message"),
     [
         ({"mask_token_id": 2}, "mask token 2 is the pad, BOS, EOS or unknown token"),
-        ({"mask_token_id": 260}, "mask token 260 is past the target's 260 rows"),
+        ({"mask_token_id": 260}, "mask token 260 is outside the target's 260 tokens"),
         ({"target_layer_ids": "1,5"}, "choose --target-layer-ids from 0 to 4"),
         ({"drafter_devices": "cpu,cuda:63"}, "there is no cuda:63"),
         ({"target": "/no/such/folder"}, "cannot load the config of /no/such/folder"),

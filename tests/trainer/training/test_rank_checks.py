@@ -28,7 +28,7 @@ def test_disks_whose_responses_differ_are_refused_until_they_are_copied(job, tmp
     job.settings |= {"data": data, "max_new_tokens": 8, "steps": 1}
     assert job.run() == 0
     answers = tiny.read_jsonl(job.output / "responses.jsonl")
-    answers[0]["messages"][-1]["content"] = "Another card's answer."
+    answers[0]["messages"][-1]["content"] = "Another GPU's answer."
     (tmp_path / "b").mkdir()
     (tmp_path / "b/responses.jsonl").write_text("".join(json.dumps(a) + "\n" for a in answers))
     for ending in forked_ranks.run(job, forked_ranks.disks(job, "ab")):

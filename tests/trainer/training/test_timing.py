@@ -17,17 +17,17 @@ WATCHES = ("data_wait", "target_wait", "drafter_wait")
         (
             "trainer.data.packing.pack",
             ["data_wait", "drafter_wait"],
-            "the data starves the targets",
+            "reading data is the bottleneck",
         ),
         (
             "trainer.target.hidden_states.Taps.__call__",
             ["drafter_wait"],
-            "the targets starve the drafters",
+            "the targets are the bottleneck",
         ),
         (
             "trainer.training.pipeline.accumulate",
             ["target_wait"],
-            "the drafters hold up the targets",
+            "the drafters are the bottleneck",
         ),
     ],
 )
@@ -77,5 +77,5 @@ def test_waiting_for_ranks_is_not_blamed_on_the_drafters(capsys):
     for _ in range(20):
         adviser.observe(timing.Times(1.0, 0.0, target_wait_s=0.9, drafter_wait_s=0.0), 0.5)
     assert capsys.readouterr().err.startswith(
-        "advice: the network or a slower rank holds this one up 50% of the time"
+        "advice: this rank waits for the network or a slower rank 50% of the time"
     )

@@ -37,4 +37,4 @@ def test_a_tracker_that_fails_does_not_end_the_run(job, monkeypatch, capsys):
 
     monkeypatch.setattr(trackers._TensorBoard, "write", full)
     assert job.run(trackers="tensorboard") == 0
-    assert capsys.readouterr().err.count("going on without tensorboard") == 1
+    assert capsys.readouterr().err.count("continuing without tensorboard") == 1
