@@ -3,7 +3,7 @@
 Shapes: S tokens, A blocks, B slots in a block, hidden size H, K tapped target layers.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -27,14 +27,8 @@ class Sums:
     """The largest `Batch.cursor` among the batches summed."""
 
     def __add__(self, other: "Sums") -> "Sums":
-        return Sums(
-            self.loss + other.loss,
-            self.weight + other.weight,
-            self.correct + other.correct,
-            self.slots + other.slots,
-            self.tokens + other.tokens,
-            max(self.cursor, other.cursor),
-        )
+        totals = (a + b for a, b in zip(astuple(self), astuple(other), strict=True))
+        return replace(Sums(*totals), cursor=max(self.cursor, other.cursor))
 
 
 @dataclass(frozen=True)
@@ -95,7 +89,6 @@ def backpropagate(
 def accumulate(
     drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor, weighting: Weighting
 ) -> Sums:
-    loss, weight, correct, slots = backpropagate(
-        drafter, frozen_head, batch, taps, weighting
-    ).tolist()
-    return Sums(loss, weight, correct, slots, batch.tokens, batch.cursor)
+    """Like `backpropagate`, but wait for the device and return the batch's `Sums`."""
+    sums = Sums(*backpropagate(drafter, frozen_head, batch, taps, weighting).tolist())
+    return replace(sums, tokens=batch.tokens, cursor=batch.cursor)

@@ -52,10 +52,8 @@ class Batch:
 
 def batches(documents: Documents, shape: Shape, seed: int, cursor: int) -> Iterator[Batch]:
     """Yield batches forever, starting after the first `cursor` documents."""
-    drawn = map(documents.__getitem__, _shuffled(len(documents), seed, cursor))
-    for group in _groups(drawn, _length, shape.tokens):
-        cursor += len(group)
-        yield pack(group, shape, generator(seed, "anchors", cursor), cursor)
+    lengths = torch.tensor([len(documents[index].ids) for index in range(len(documents))])
+    return some_batches(documents, lengths, shape, seed, cursor, lambda _: True)
 
 
 def some_batches(
@@ -84,7 +82,7 @@ def count_batches(lengths: Tensor, shape: Shape) -> int:
 def every_anchor(documents: Documents, shape: Shape) -> Iterator[list[Batch]]:
     """Make one pass in order. Each list's batches share their tokens and cover every anchor."""
     in_order = map(documents.__getitem__, range(len(documents)))
-    for group in _groups(in_order, _length, shape.tokens):
+    for group in _groups(in_order, lambda document: len(document.ids), shape.tokens):
         packed = _Packed(group, shape)
         yield [packed.batch(part, 0) for part in torch.split(packed.candidates, shape.anchors)]
 
@@ -94,10 +92,6 @@ def pack(documents: Sequence[Document], shape: Shape, draws: torch.Generator, cu
     drawn = torch.randperm(len(packed.candidates), generator=draws)[: shape.anchors]
     # Sorted anchors share most of their context, which keeps the mask sparse.
     return packed.batch(packed.candidates[drawn].sort().values, cursor)
-
-
-def _length(document: Document) -> int:
-    return len(document.ids)
 
 
 def _groups(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iterator[list[T]]:

@@ -32,7 +32,8 @@ def isolate_tracing_flag() -> bool:
     # name. It then runs with the FX module's globals, where `install` has put `_fx_thread`.
     for name, reader in readers.items():
         getattr(_fx, name).__code__ = reader.__code__
-    _fx.__class__ = _FxModule
+    # Higher-order operators such as flex clear this flag.
+    _redirect(_fx, "_is_fx_tracing_flag", "tracing")
     return True
 
 
@@ -44,16 +45,12 @@ def _is_symbolic_tracing() -> bool:
     return _fx_thread.tracing and not torch.compiler.is_compiling()
 
 
-class _FxModule(ModuleType):
-    """Higher-order operators such as flex clear the flag from outside the FX module."""
-
-    @property
-    def _is_fx_tracing_flag(self) -> bool:
-        return _fx_thread.tracing
-
-    @_is_fx_tracing_flag.setter
-    def _is_fx_tracing_flag(self, value: bool) -> None:
-        _fx_thread.tracing = value
+def _redirect(module: ModuleType, flag: str, state: str) -> None:
+    """Make `module.flag` mean this thread's `state`, for code outside the module that sets it."""
+    proxy = property(
+        lambda _: getattr(_fx_thread, state), lambda _, x: setattr(_fx_thread, state, x)
+    )
+    module.__class__ = type("_ThreadLocalFlagModule", (ModuleType,), {flag: proxy})
 
 
 def isolate_compiling_flag() -> bool:
@@ -70,7 +67,8 @@ def isolate_compiling_flag() -> bool:
     compiler.is_compiling.__code__ = _is_compiling.__code__
     if session is not None:
         session.__wrapped__.__code__ = _compile_session.__code__
-    compiler.__class__ = _CompilerModule
+    # torch.export sets this flag.
+    _redirect(compiler, "_is_compiling_flag", "compiling")
     return True
 
 
@@ -88,15 +86,3 @@ def _compile_session() -> Iterator[None]:
         yield
     finally:
         _fx_thread.compiling = before
-
-
-class _CompilerModule(ModuleType):
-    """torch.export sets the flag from outside the module."""
-
-    @property
-    def _is_compiling_flag(self) -> bool:
-        return _fx_thread.compiling
-
-    @_is_compiling_flag.setter
-    def _is_compiling_flag(self, value: bool) -> None:
-        _fx_thread.compiling = value

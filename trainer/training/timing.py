@@ -13,6 +13,10 @@ _WINDOW_STEPS = 20
 _STARVED_SHARE = 0.25
 _BLOCKED_SHARE = 0.6
 _RANK_WAIT_SHARE = 0.25
+_RANK_ADVICE = (
+    "this rank waits for the network or a slower rank {:.0%} of the time: "
+    "raise --batches-per-step, or run fewer ranks"
+)
 
 
 class Stopwatch:
@@ -80,16 +84,6 @@ def advice(steps: list[Times]) -> tuple[str, str] | None:
     return None
 
 
-def _advice_on_ranks(steps: list[Times], rank_wait_s: float) -> tuple[str, str] | None:
-    share = rank_wait_s / sum(times.step_s for times in steps)
-    if share <= _RANK_WAIT_SHARE:
-        return None
-    return "ranks", (
-        f"this rank waits for the network or a slower rank {share:.0%} of the time: "
-        "raise --batches-per-step, or run fewer ranks"
-    )
-
-
 class Adviser:
     """Prints advice on the bottleneck, once for each kind."""
 
@@ -102,12 +96,13 @@ class Adviser:
     def observe(self, times: Times, rank_wait_s: float = 0.0) -> None:
         self._steps.append(times)
         self._rank_wait_s += rank_wait_s
-        if len(self._steps) == _WINDOW_STEPS:
-            # Targets also idle while this rank waits for the others, so that is checked first.
-            found = _advice_on_ranks(self._steps, self._rank_wait_s)
-            if not found and self._sides:
-                found = advice(self._steps)
-            self._steps, self._rank_wait_s = [], 0.0
-            if found and found[0] not in self._given:
-                self._given.add(found[0])
-                log.notice(f"advice: {found[1]}")
+        if len(self._steps) < _WINDOW_STEPS:
+            return
+        found = advice(self._steps) if self._sides else None
+        # Targets also idle while this rank waits for the others, so that wait takes precedence.
+        if (share := self._rank_wait_s / sum(t.step_s for t in self._steps)) > _RANK_WAIT_SHARE:
+            found = "ranks", _RANK_ADVICE.format(share)
+        self._steps, self._rank_wait_s = [], 0.0
+        if found and found[0] not in self._given:
+            self._given.add(found[0])
+            log.notice(f"advice: {found[1]}")

@@ -54,10 +54,8 @@ class _WeightsAndBiases:
             self._run.finish()
 
 
-_KINDS: dict[str, type[_TensorBoard] | type[_WeightsAndBiases]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _WeightsAndBiases,
-}
+_Tracker = _TensorBoard | _WeightsAndBiases
+_KINDS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
 
 
 def require(names: Sequence[str]) -> None:
@@ -69,7 +67,7 @@ class Trackers:
     def __init__(
         self, names: Sequence[str], output: Path, resumed_step: int, settings: Mapping[str, Any]
     ) -> None:
-        self._open: dict[str, _TensorBoard | _WeightsAndBiases] = {}
+        self._open: dict[str, _Tracker] = {}
         for name in names:
             try:
                 self._open[name] = _KINDS[name](output, resumed_step, settings)
