@@ -65,7 +65,7 @@ def train(folder: Path, data: Path) -> tuple[int, float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        # Elsewhere, because a child's peak starts from its parent's.
+        # In another process, because a child's peak memory starts from its parent's.
         with ProcessPoolExecutor(1) as pool:
             pool.submit(write_inputs, folder).result()
         print(f"{'':8} {'rows':>7} {'file MiB':>9} {'peak MiB':>9} {'seconds':>8}")

@@ -2,8 +2,8 @@
 
     python -m benchmarks.drafter_step [--shapes NAME ...] [--profile]
 
-Each contender lives in a process of its own, for its peak memory. They take turns step by step,
-so that a change in the machine's speed falls on all alike. Linux only.
+Each contender runs in its own process, to measure its peak memory. They take turns step by step,
+so that a change in the machine's speed affects all equally. Linux only.
 """
 
 import argparse
@@ -102,7 +102,7 @@ def take_step(case: Case, chunk: int | None) -> tuple[float, float, int]:
 
 
 def needed_flops(case: Case) -> float:
-    """What the mathematics asks for: no masked score, no logit of an anchor, no recomputation."""
+    """The necessary FLOPs: no masked scores, no logits for anchors, and no recomputation."""
     config, batch, block = case.config, _batch(case), case.shape.block_size
     width, slots, context = config.hidden_size, batch.labels.numel(), len(batch.ids)
     queries = config.num_attention_heads * config.head_dim
@@ -131,10 +131,10 @@ def compare(name: str, steps: int, peak: float) -> None:
     case, spawn = CASES[name], multiprocessing.get_context("spawn")
     results: dict[str, list[tuple[float, float, int]]] = {who: [] for who in CONTENDERS}
     with ExitStack() as stack:
-        homes = {who: stack.enter_context(ProcessPoolExecutor(1, spawn)) for who in CONTENDERS}
+        workers = {who: stack.enter_context(ProcessPoolExecutor(1, spawn)) for who in CONTENDERS}
         for _ in range(1 + steps):
             for who, chunk in CONTENDERS.items():
-                results[who].append(homes[who].submit(take_step, case, chunk).result())
+                results[who].append(workers[who].submit(take_step, case, chunk).result())
     seconds = {who: median(s for s, _, _ in taken[1:]) for who, taken in results.items()}
     memory = {who: taken[-1][2] for who, taken in results.items()}
     print(f"\n{name}: {case.shape}")
@@ -145,7 +145,7 @@ def compare(name: str, steps: int, peak: float) -> None:
     ours_seconds, ours_memory = seconds.pop("ours"), memory.pop("ours")
     print(
         f"ours is {min(seconds.values()) / ours_seconds:.2f} times as fast as its fastest, "
-        f"in {ours_memory / min(memory.values()):.2f} of the memory of its leanest",
+        f"in {ours_memory / min(memory.values()):.2f} of the memory of its smallest",
         flush=True,
     )
 

@@ -68,7 +68,7 @@ def _flex_gap(device: torch.device, dtype: torch.dtype, shape: Shape, head_dim: 
     anchors = torch.cat([drawn, drawn.new_zeros(1)]).to(device)
     layout = Layout(torch.where(anchors >= half, half, 0), anchors, shape.tokens, shape.block_size)
     queries, keys = layout.shape
-    *inputs, pull = (
+    *inputs, upstream = (
         torch.randn(1, *size, head_dim, generator=draws).to(device, dtype)
         for size in ((4, queries), (2, keys), (2, keys), (4, queries))
     )
@@ -77,8 +77,8 @@ def _flex_gap(device: torch.device, dtype: torch.dtype, shape: Shape, head_dim: 
     ours = attention.flex(layout)(*inputs)
     query, key, value = exact
     dense = scaled_dot_product_attention(query, key, value, layout.dense_mask(), enable_gqa=True)
-    results = ours.detach(), *torch.autograd.grad(ours, inputs, pull)
-    references = dense.detach(), *torch.autograd.grad(dense, exact, pull.float())
+    results = ours.detach(), *torch.autograd.grad(ours, inputs, upstream)
+    references = dense.detach(), *torch.autograd.grad(dense, exact, upstream.float())
     names = "the output", "the queries' gradient", "the keys' gradient", "the values' gradient"
     limit = 3e-2 if dtype == torch.bfloat16 else 5e-3
     return max(
@@ -293,7 +293,7 @@ def two_ranks_follow_one_process(device: torch.device) -> str:
     return f"on {backend}, with the optimizer whole and sharded: losses within {gap:.1e}"
 
 
-def _be_a_rank(kind: str) -> None:
+def _run_as_rank(kind: str) -> None:
     rank_env, runs = RankEnv.of_environment(), []
     devices = choose_devices([f"cuda:{rank_env.rank}" if kind == "cuda" else "cpu"])
     fx_patch.install()
@@ -348,7 +348,7 @@ def run_checks(device: torch.device) -> int:
 
 def main() -> int:
     if sys.argv[1:2] == [_AS_A_RANK]:
-        _be_a_rank(sys.argv[2])
+        _run_as_rank(sys.argv[2])
         return 0
     if not torch.cuda.is_available():
         print(

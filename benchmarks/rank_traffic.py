@@ -1,4 +1,4 @@
-"""The bytes that ranks send in a step, and where the network would hold up a large run.
+"""The bytes that ranks send in a step, and where the network would limit a large run.
 
     python -m benchmarks.rank_traffic
 

@@ -1,7 +1,7 @@
 # The drafter of qwen3-8b.yaml, on eight GPUs of 80 GB. It has not run: see docs/trainer.md.
 #
 # By calculation a batch costs a drafter about 1.7 times what it costs a target, hence three GPUs
-# and five. `python -m trainer bench --config examples/qwen3-8b-8gpu.yaml` says which side waits.
+# and five. `python -m trainer bench --config examples/qwen3-8b-8gpu.yaml` shows the bottleneck.
 #
 # A checkpoint takes 12.6 GB. On a disk under 300 MB/s, raise `stop_timeout` in hosts.yaml.
 

@@ -5,7 +5,7 @@
 #     --config examples/qwen3-8b-ranks.yaml
 #
 # Every node writes the whole checkpoint, 12.6 GB, for which torchrun's usual 30 seconds may be
-# too few. Set `stop_timeout` in hosts.yaml above the 120.
+# too short. Set `stop_timeout` in hosts.yaml above the 120.
 
 target: Qwen/Qwen3-8B
 data: data/responses.jsonl
@@ -19,12 +19,12 @@ mask_token_id: 151669
 
 batch_tokens: 3072
 anchors: 512
-# Over all ranks. docs/scale.md says how many the network needs.
+# The total over all ranks. docs/scale.md says how many the network needs.
 batches_per_step: 64
 epochs: 6
 lr: 6e-4
 
-# Each rank counts from its own first GPU.
+# Each rank numbers its own GPUs from 0.
 target_devices: [cuda:0]
 drafter_devices: [cuda:0]
 shard_optimizer: true

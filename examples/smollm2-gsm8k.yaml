@@ -10,7 +10,7 @@ drafter_layers: 2
 target_layer_ids: [1, 10, 19]
 block_size: 4
 
-# About one row to a batch: with so little data, many small steps beat few large ones.
+# About one row per batch: with so little data, many small steps beat few large ones.
 batch_tokens: 320
 anchors: 112
 batches_per_step: 2

@@ -2,7 +2,7 @@
 #
 #   python -m trainer train --config examples/smollm2.yaml
 #
-# It shows the pipeline at work. A drafter worth serving needs far more data and steps.
+# It shows that the pipeline works. A drafter worth serving needs far more data and steps.
 
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/smollm2

@@ -123,7 +123,8 @@ class Settings:
     bad_rows: str = _setting(_choice("stop", "skip"), "HOW", "stop")
     """What to do about unusable rows: `stop` with an error, or `skip` and count them."""
     thinking: bool | None = _setting(_switch, "BOOL")
-    """The chat template's `enable_thinking`. Match your server. Default: the template's own."""
+    """Whether the target reasons first: the chat template's `enable_thinking`, `true` or `false`.
+    Use the value that you will serve with. Default: the template's own."""
     max_new_tokens: int = _setting(_integer(1), "N", 1024)
     """The maximum length in tokens of a response that the target generates."""
     prepare_batch_size: int = _setting(_integer(1), "N", 32)
@@ -138,7 +139,8 @@ class Settings:
     drafter_mlp_width: int | None = _setting(_integer(1), "N")
     """The drafter's MLP size. Default: the target's, or 3 times its hidden size if it has none."""
     target_layer_ids: tuple[int, ...] | None = _setting(_layers, "LIST")
-    """The target layers that the drafter reads, from 0, never the last. Default: evenly spaced."""
+    """The target layers whose outputs the drafter reads, such as `1,9,17`. They count from 0, and
+    the last layer is not allowed. Default: evenly spaced."""
     mask_token_id: int | None = _setting(_integer(0), "N")
     """The token that fills the slots to draft. It must not occur in the data.
     Default: an unused embedding row, or else the last reserved token."""
@@ -146,7 +148,7 @@ class Settings:
     steps: int | None = _setting(_integer(1), "N")
     """Optimizer steps in the whole run. Default: enough for `epochs`."""
     epochs: float = _setting(_above_zero("6"), "X", 6.0)
-    """Approximate passes over the data. `steps` overrides it, unless only `epochs` is a flag."""
+    """Passes over the data, roughly. `steps` wins, but the flag overrides a recipe's `steps`."""
     seed: int = _setting(_integer(0), "N", 0)
     """The random seed for the initial weights, the order of the data and the anchors."""
     batch_tokens: int | None = _setting(_integer(2), "N")
@@ -162,7 +164,7 @@ class Settings:
     loss_weights: str = _setting(_choice("decay", "dpace"), "HOW", "decay")
     """How to weight a block's slots in the loss: `decay` (by position) or `dpace` (D-PACE)."""
     loss_gamma: float | None = _setting(_above_zero("7"), "X")
-    """The decay's length in slots. Default: 4, 5 and 7 for blocks of 8, 10 and 16."""
+    """Slots over which `decay` falls by a factor of e. Default: 4, 5, 7 for blocks of 8, 10, 16."""
     max_skipped_steps: int = _setting(_integer(1), "N", 10)
     """Stop after this many consecutive steps whose loss or gradient is not finite."""
 
@@ -181,15 +183,16 @@ class Settings:
     """Also log to `tensorboard`, `wandb` or both. Install them yourself. Default: none."""
 
     target_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
-    """A device for each target thread. `eval` uses the first. Default: `cuda:0`, or else `cpu`."""
+    """The devices that run the target, one thread each, such as `cuda:0,cuda:1`. `eval` uses only
+    the first. Default: `cuda:0`, or `cpu` without a GPU."""
     drafter_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
-    """A device for each drafter thread. Default: the first target device."""
+    """The devices that train the drafter, one thread each. Default: the first target device."""
     dtype: str | None = _setting(_choice("float32", "bfloat16"), "TYPE")
     """`float32` or `bfloat16`, for the target and the drafter's matrix products.
     Default: `bfloat16` if every device is an Ampere or later GPU, or else `float32`."""
 
     backend: str | None = _setting(_choice("nccl", "gloo"), "NAME")
-    """`nccl` or `gloo`, between ranks. Default: `nccl` if every rank drafts on a GPU."""
+    """How torchrun's ranks communicate: `nccl` or `gloo`. Default: `nccl` if all draft on GPUs."""
     shard_optimizer: bool = _setting(_switch, "BOOL", False)
     """Split Adam's state between the ranks to save memory. It may change when a run resumes."""
     rank_timeout: float = _setting(_seconds, "SECONDS", 600.0)
