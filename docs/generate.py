@@ -18,8 +18,11 @@ from dflashctl.agent.logs.failures import (
 from dflashctl.api import Client, connect
 from dflashctl.cli.app import build_app
 from dflashctl.config.schema import SCHEMA_FILE, descriptions, schema_text
+from trainer.cli import COMMANDS
+from trainer.config.settings import FIELDS
 
 DOCS = Path(__file__).parent
+_TRAINER = "trainer/settings.md"
 _GENERATED = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
 
 
@@ -28,8 +31,9 @@ def generated_files() -> dict[Path, str]:
     parts = {"commands": _commands(), "python": _python(), "settings": _settings()}
     parts |= {"log": _failures(failures.IN_THE_LOG), "host": _failures(failures.ON_THE_HOST)}
     parts["signatures"] = _signatures()
+    parts |= _trainer_settings()
     files = {SCHEMA_FILE: schema_text()}
-    for page in (DOCS / name for name in ("reference.md", "hosts.md", "failures.md")):
+    for page in (DOCS / name for name in ("reference.md", "hosts.md", "failures.md", _TRAINER)):
         text = page.read_text("utf-8")
         files[page] = _GENERATED.sub(lambda found: found[1] + parts[found[2]] + found[3], text)
     return files
@@ -43,6 +47,19 @@ def _table(heading: str, rows: Iterable[Iterable[str]]) -> str:
 def _settings() -> str:
     rows = ((f"`{key}`", *text.split(" Default: ")) for key, text in descriptions(True).items())
     return _table("key | meaning | default", rows)
+
+
+def _trainer_settings() -> dict[str, str]:
+    """Return one table for each `from_KEY` part of the page. It runs up to the next such key."""
+    firsts = re.findall(r"generated: from_(\w+)", (DOCS / _TRAINER).read_text("utf-8"))
+    tables: list[list[tuple[str, str, str]]] = []
+    for name, field in FIELDS.items():
+        tables += [[]] if name in firsts else []
+        meaning, _, default = field.metadata["help"].partition(" Default: ")
+        needing = ", ".join(f"`{verb}`" for verb, one in COMMANDS.items() if name in one.required)
+        tables[-1].append((f"`{name}`", meaning, f"required by {needing}." if needing else default))
+    made = (_table("key | meaning | default", rows) for rows in tables)
+    return {f"from_{first}": table for first, table in zip(firsts, made, strict=True)}
 
 
 def _failures(table: Iterable[Failure]) -> str:

@@ -4,6 +4,7 @@ scripts/test-lowest runs this on the oldest Python and releases that pyproject.t
 A new dependency needs a command here that uses it.
 """
 
+import gzip
 import subprocess
 import sys
 
@@ -61,12 +62,22 @@ def test_the_checks_of_a_deploy(lab):
 
 
 def test_the_requirements_of_a_project(lab):
-    """tomli and packaging."""
+    """tomli, packaging and pip-requirements-parser."""
     lab.configure(python="env/bin/python")
     lab.write("pyproject.toml", "[project]\nname = 'p'\ndependencies = ['alpha>=1']\n")
     assert "requirements" in lab.run("setup", "--dry-run", "--json").json["steps"]
+    lab.write("requirements.txt", "-e .\nbeta  # why\n")
+    assert lab.run("setup", "--dry-run", "--json").json["requirements"] == ["alpha>=1", "beta"]
     lab.write("pyproject.toml", "[project\n")
     assert "pyproject.toml" in lab.run("setup", "--dry-run", code=2).err
+
+
+def test_a_log_file(lab):
+    """charset-normalizer and filetype."""
+    lab.write("wide.log", gzip.compress("🚀 step=7/9 loss=1.5\n".encode("utf-16-le")))
+    assert lab.run("diagnose", "wide.log", "--json").json["progress"]["step"] == 7
+    lab.write("packed.log", b"\x28\xb5\x2f\xfd" + bytes(9))
+    assert "its type is zst" in lab.run("diagnose", "packed.log", code=2).err
 
 
 @on("ssh-fabric")

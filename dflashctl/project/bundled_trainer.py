@@ -8,6 +8,7 @@ import yaml
 from dflashctl.agent.common.errors import UsageError
 
 _PACKAGE = Path(__file__).parents[1]
+_IGNORE = "trainer/.gitignore"  # keeps a project's own rules from ignoring trainer/data/
 _PROMPTS = "examples/prompts.jsonl"
 
 
@@ -26,7 +27,7 @@ def bundled_trainer(recipe: str) -> BundledTrainer:
         raise UsageError(f"there is no recipe {recipe!r}", f"pick one of {', '.join(known)}")
     recipe = f"examples/{name}.yaml"
     code = sorted(path.relative_to(source).as_posix() for path in source.glob("trainer/**/*.py"))
-    files = {path: (source / path).read_bytes() for path in (*code, recipe, _PROMPTS)}
+    files = {path: (source / path).read_bytes() for path in (*code, _IGNORE, recipe, _PROMPTS)}
     data = yaml.safe_load(files[recipe])["data"]
     requirements = Path(__file__).with_name("trainer-requirements.txt").read_bytes()
     return BundledTrainer(files, recipe, requirements, None if data in files else data)

@@ -169,10 +169,22 @@ def test_the_wheel_carries_the_trainer_past_another_of_that_name(lab, tmp_path):
 
 
 def test_a_newer_trainer_over_an_older_copy_names_the_files_that_it_hides(lab):
-    for name in ("fx_patch.py", "mine.py"):
+    for name in ("data.py", "mine.py"):
         lab.write(f"trainer/{name}", "edited = True")
     result = lab.run("init", "--local", "--trainer", "--force", "--json").json
     hidden, leftover = result["notes"]
-    assert "hides trainer/fx_patch.py" in hidden
+    assert "hides trainer/data.py" in hidden
     assert "trainer/mine.py" in leftover
-    assert (lab.project / "trainer/fx_patch.py").read_text() == "edited = True"
+    assert (lab.project / "trainer/data.py").read_text() == "edited = True"
+
+
+@pytest.mark.parametrize("with_git", [True, False])
+def test_the_copied_trainer_is_deployed_whole_whatever_the_project_ignores(lab, with_git):
+    if with_git:
+        subprocess.run(["git", "init", "-q", lab.project], check=True)
+    lab.write(".gitignore", "target/\ndata/\ncheckpoint*\n")
+    written = lab.run("init", "--local", "--trainer", "--force", "--json").json["written"]
+    deployed = lab.run("deploy", "--dry-run", "--no-check", "--json").json["changed"]
+    code = {name for name in written if name.startswith("trainer/")}
+    assert "trainer/data/rows.py" in code
+    assert code <= set(deployed)

@@ -1,15 +1,7 @@
 import pytest
 
-from docs.trainer.settings_page import page
-from tests.trainer import tiny
 from trainer.cli import COMMANDS, main
 from trainer.config.settings import FIELDS, flag, parse
-
-
-def test_the_settings_page_is_current():
-    assert (tiny.ROOT / "docs/trainer/settings.md").read_text() == page(), (
-        "run: python -m docs.trainer.settings_page >docs/trainer/settings.md"
-    )
 
 
 @pytest.mark.parametrize("verb", COMMANDS)
