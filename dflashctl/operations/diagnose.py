@@ -12,7 +12,6 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-import charset_normalizer
 import filetype
 
 from dflashctl.agent.common.errors import UsageError
@@ -68,9 +67,13 @@ def _as_utf8(path: Path) -> Iterator[bytes]:
             message = f"{path} is not a log: its type is {kind.extension}"
             raise UsageError(message, "name a plain or gzipped text file")
         chunks: Iterator[bytes] = chain([head], iter(lambda: file.read(CHUNK), b""))
-        # Colour codes, or a character that the cut splits, would count against the right encoding.
-        sample = re.sub(rb"[\x1b\xd8-\xdf]", b" ", head[: min(400, len(head)) // 4 * 4])
-        found = charset_normalizer.from_bytes(sample, threshold=1, cp_isolation=_ENCODINGS).best()
-        if found and found.encoding in _ENCODINGS[:-2]:
-            chunks = map(str.encode, codecs.iterdecode(chunks, found.encoding, "replace"))
+        # UTF-16 and UTF-32 put a NUL in each line end. Other text is never left to a guess.
+        if b"\0" in head:
+            from charset_normalizer import from_bytes
+
+            # Colour codes, or a character that the cut splits, would mislead the guess.
+            sample = re.sub(rb"[\x1b\xd8-\xdf]", b" ", head[: min(400, len(head)) // 4 * 4])
+            found = from_bytes(sample, threshold=1, cp_isolation=_ENCODINGS).best()
+            if found and found.encoding in _ENCODINGS[:-2]:
+                chunks = map(str.encode, codecs.iterdecode(chunks, found.encoding, "replace"))
         yield from chunks

@@ -6,15 +6,15 @@ pip runs on the host before any deploy, so nothing that is handed to it may lead
 import json
 import os
 import re
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
-from pip_requirements_parser import OptionParsingError, TextLine, get_line_parser, preprocess
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.text import some
@@ -28,7 +28,11 @@ else:
 MAX_BYTES = 10_000_000
 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://|file:/|git\+|\$\{", re.IGNORECASE)
-_THE_PROJECT = re.compile(r"(?:file:)?\.[/\\]?\s*(?:\[([^\]]*)\])?")
+_THE_PROJECT = re.compile(r"(?:file:)?\.[/\\]?\s*(?:\[([^\]]*)\])?(?: +--.*)?")
+# pip wants shell quoting after these options, but people leave spaces and backslashes bare.
+_LOCATION = re.compile(
+    r"""(-[rcef]|--(?:requirement|constraint|editable|find-links))[ =]*(["']?)(.*)\2"""
+)
 _LOCAL = re.compile(
     r"[.~]|file:|[A-Za-z]:[/\\]|[^\s@;]*[/\\]|[^\s@]+\.(whl|zip|tar\.gz)(\s|$)|\S+\s*@\s*(file:)?\."
 )
@@ -80,26 +84,25 @@ class _Reader:
         if (real, id(into)) in self._done:
             return
         self._done.add((real, id(into)))
-        for number, line in (one for one in preprocess(self._read(path)) if type(one) is TextLine):
+        for number, line, wanted, options in _parse_lines(self._read(path)):
             where = f"{self._name(path)}:{number}"
-            # pip would take the backslashes of a Windows path for escapes.
-            wanted, options, rest = _parse_line(line.replace("\\", "/"))
-            wanted = " ".join([*options.editables, *rest]) if options.editables else wanted
-            files = options.requirements + options.constraints
-            included = " ".join([*files, *rest]).removeprefix("=") if files else ""
-            if included and not _URL.match(included):
-                if not (path.parent / included).is_file():
-                    raise UsageError(f"{where}: there is no file {included}", "correct that line")
+            included = options.requirements + options.constraints
+            if included and not _URL.match(included[0]):
+                file = path.parent / included[0].replace("\\", "/")
+                if not file.is_file():
+                    message = f"{where}: there is no file {included[0]}"
+                    raise UsageError(message, "correct that line")
                 target = into if options.requirements else self.found.constraints
-                self.add_file(path.parent / included, target, (*parents, real))
+                self.add_file(file, target, (*parents, real))
             elif own := _THE_PROJECT.fullmatch(wanted):
                 self._add_own(where, re.findall(r"[\w.-]+", own[1] or ""), into)
             else:
-                _refuse_local(where, wanted, [*options.editables, *options.find_links])
+                locations = options.editables + options.find_links if _LOCATION.match(line) else []
+                _refuse_local(where, wanted, locations)
                 if wanted and not _URL.search(line) and not wanted.startswith("/"):
                     _parse(wanted, where)
                 if options.requirements:
-                    line = f"-r {included}"
+                    line = f"-r {included[0]}"
                 # An editable one would be cloned into whichever folder pip runs in.
                 into.append(wanted if options.editables else line)
 
@@ -177,21 +180,30 @@ class _Reader:
             raise UsageError(f"{name} is not text", "save it as UTF-8")
         if name not in self.found.sources:
             self.found.sources.append(name)
-        # What editors, `cat` and pasting leave behind, and pip would trip over.
-        text = re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
-        return re.sub(r"(?m)\\ +(#.*)?$", r"\\", re.sub(r"[^\S\n]", " ", text))
+        # What editors and `cat` leave behind.
+        return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
 
     def _name(self, path: Path) -> str:
         path = Path(os.path.abspath(path))
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
 
 
-def _parse_line(line: str) -> Any:
-    """Split a line as pip does. An option that only a newer pip knows is left to the host's."""
-    try:
-        return get_line_parser()(line)
-    except (OptionParsingError, ValueError):
-        return _parse_line(line.rpartition(" --")[0])
+def _parse_lines(text: str) -> Iterator[tuple[int, str, str, Any]]:
+    """Yield each line's number, text, requirement and options, as pip's own parser reads them."""
+    from pip_requirements_parser import OptionParsingError, get_line_parser, preprocess
+
+    def parse(line: str) -> Any:
+        try:
+            return get_line_parser()(line)
+        except (OptionParsingError, ValueError):  # an option that only the host's pip may know
+            return parse(line.rpartition(" --")[0])
+
+    # pip would trip over pasted spaces, and join the next line to a comment that ends in `\`.
+    text = re.sub(r"(?m)(^| +)#.*| +$", "", re.sub(r"[^\S\n]", " ", text))
+    for number, line in preprocess(text):
+        option = _LOCATION.fullmatch(line)
+        wanted, options, _ = parse(shlex.join(option.group(1, 3)) if option else line)
+        yield number, line, options.editables[0] if options.editables else wanted, options
 
 
 def _refuse_local(where: str, requirement: str, locations: list[str]) -> None:

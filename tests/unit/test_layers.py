@@ -98,12 +98,19 @@ def test_a_command_can_reach_nothing_that_windows_lacks(command):
     } == set()
 
 
-def test_help_loads_no_operation_and_the_api_no_paramiko():
-    def loaded(statement):
-        program = f"import sys; {statement}; print(*sys.modules)"
-        return subprocess.check_output([sys.executable, "-c", program], text=True).split()
+def loaded(statement):
+    program = f"import sys; {statement}; print(*sys.modules)"
+    return subprocess.check_output([sys.executable, "-c", program], text=True).split()
 
+
+def test_help_loads_no_operation_and_the_api_no_paramiko():
     for_help = loaded("from dflashctl.cli.app import build_app; build_app()")
     assert {f"dflashctl.cli.{name}" for name in NAMES} <= set(for_help)
     assert not any(within(name, "dflashctl.operations", "dflashctl.config") for name in for_help)
     assert "paramiko" not in loaded("import dflashctl.api")
+
+
+def test_a_parser_of_files_is_loaded_only_to_read_one():
+    modules = "dflashctl.operations.doctor.checklist, dflashctl.operations.init"
+    assert "pip_requirements_parser" not in loaded(f"import {modules}")
+    assert "charset_normalizer" not in loaded("import dflashctl.operations.diagnose")

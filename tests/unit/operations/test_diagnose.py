@@ -28,6 +28,7 @@ from tests.unit.agent.logs.test_diagnosis import FX, crash, steps
         lambda text: ("\x1b[31m╭\x1b[0m" * 30 + text).encode("utf-16-be"),
         lambda text: ("🚀" * 200 + text).encode("utf-16"),
         lambda text: bytes(5001) + text.encode(),  # as logrotate's copytruncate leaves it
+        lambda text: ("\b\b\b\b 1/2 [==>..]" * 60 + text).encode(),  # as Keras redraws its bar
         lambda text: f"BM25 {text}".encode(),  # which starts as a bitmap does
         lambda text: b"MZ caf\xe9 " + text.encode(),
         lambda text: gzip.compress(text.encode("utf-16")),

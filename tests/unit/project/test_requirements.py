@@ -50,13 +50,26 @@ def test_a_file_as_people_save_it(read, encoding, end):
         ("a==1 \\ # why\n--hash=sha256:ab", ["a==1 --hash=sha256:ab"]),
         ("\ufeffa\xa0==\xa01\n\ufeffb # c\x85 d\x1a", ["a == 1", "b"]),
         ("-r=my file.txt", ["included"]),
+        ("-r = my file.txt", ["included"]),
+        ("-r Ann's  list.txt", ["hers"]),
+        ("a  # see C:\\\nb # or D:\\ \nc", ["a", "b", "c"]),
+        ("-e=.", ["numpy"]),
+        ("-f=https://example.com\na", ["-f=https://example.com", "a"]),
+        ("-i https://example.com -f wheels\na", ["-i https://example.com -f wheels", "a"]),
+        ("-e git+https://u:p'@example.com/a", ["git+https://u:p'@example.com/a"]),
+        ("-e /opt/a --config-settings x=y", ["/opt/a --config-settings x=y"]),
+        ("-e /opt/a ; os_name == 'posix'", ["/opt/a ; os_name == 'posix'"]),
         ("-e . [train] --config-settings editable_mode=compat", ["numpy", "torch"]),
         ("a --config-settings x=y", ["a --config-settings x=y"]),
     ],
 )
 def test_lines_as_people_type_them(read, text, expected):
     files = {"requirements.txt": text, "my file.txt": "included", "pyproject.toml": PYPROJECT}
-    assert read(files).lines[:2] == expected
+    assert read(files | {"Ann's  list.txt": "hers"}).lines[: len(expected)] == expected
+
+
+def test_a_pyproject_is_read_as_it_is(read):
+    assert read({"pyproject.toml": PYPROJECT + "[tool.a]\nregex = '\\ #'"}).lines == ["numpy"]
 
 
 def test_includes_start_at_the_file_that_names_them(read):
@@ -106,6 +119,7 @@ def test_nothing_to_install(read):
     [
         ("requirements.txt", "a\n-r requirements.txt", "includes itself"),
         ("requirements.txt", "a\n-r gone.txt", "requirements.txt:2: there is no file gone.txt"),
+        ("requirements.txt", "a\n-r", "requirements.txt:2: there is no file"),
         ("requirements.txt", "torch=2.11", "requirements.txt:1: 'torch=2.11' is not a requirement"),
         ("requirements.txt", "-e lib", "lib is a path on this machine"),
         ("requirements.txt", "wheels/a.whl", "is a path on this machine"),
