@@ -8,8 +8,9 @@ from dflashctl.agent.common.text import redact
 # The values of these keys are names and fixed words that programs compare or send back. A secret
 # can be an ordinary word, such as `failed` or a tag, and masking it there would corrupt them.
 IDENTIFIER_KEYS = frozenset(
-    {"run", "tag", "session", "release", "log", "dir", "member", "cancelled", "cursor", "uuid"}
-    | {"state", "id", "severity", "source", "reason", "kind", "question", "package", "packages"}
+    {"run", "tag", "session", "release", "member", "cancelled", "cursor", "uuid", "question"}
+    | {"log", "dir", "python", "package", "packages"}
+    | {"state", "id", "severity", "source", "reason", "kind"}
 )
 
 

@@ -282,6 +282,9 @@ def test_the_drivers_library(lab, need):
     report.finds("libraries", "ok", f"/opt/right/libcuda.so.{MODULE}")
     report.finds("cuda", "error", "/opt/right/libcuda.so.1: file too short")
     leave_a_cut_library("/opt/cuda/stubs", "0").finds("libraries", "error", "stub", "LD_LIBRARY")
+    lab.env["LIBRARIES"] = "/opt/cuda/stubs"
+    lab.configure(env={"LD_LIBRARY_PATH": "${LIBRARIES}"})
+    Report(lab, code=3).finds("libraries", "error", "***/libcuda.so.0 is the toolkit's stub")
 
     lab.sh("mkdir /opt/stuck && mkfifo /opt/stuck/libcuda.so.1")
     lab.configure(env={"LD_LIBRARY_PATH": "/opt/stuck"})

@@ -78,3 +78,12 @@ def test_a_secret_that_is_an_ordinary_word_corrupts_no_name(lab):
     assert "\n***\n" in lab.run("watch", "--once").out
     assert lab.run("pull", "--json").json["fetched"] == ["model.bin"]
     assert lab.run("diff", "--json").json["files"] == []
+
+
+def test_doctor_masks_a_secret_in_a_path_and_setup_plans_with_the_real_path(lab):
+    lab.env["FOLDER"] = "/usr/bin"
+    lab.configure(env={"A": "${FOLDER}"}, python="/usr/bin/python3")
+    checks = lab.run("doctor", "--json", code=None).json["checks"]
+    assert "at ***/python3" in next(one["message"] for one in checks if one["id"] == "python")
+    assert "/usr/bin" not in str(checks)
+    assert lab.run("setup", "--dry-run", "--json").json["python"] == "/usr/bin/python3"

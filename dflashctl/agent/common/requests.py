@@ -309,23 +309,27 @@ COMMAND_EXITED: Event[int] = Event("exited")
 # What the CLI sends during EXEC: bytes for stdin, a new terminal size, and at the end None.
 ExecInput = Union[bytes, TerminalSize, None]
 
-AGENT_PYTHON: Request[facts.Probe, str] = Request("agent_python", "doctor")
-PROGRAM_VERSION: Request[facts.Probe, str | None] = Request("program_version", "doctor")
-INTERPRETER: Request[facts.Probe, facts.Interpreter | None] = Request(
-    "python", "doctor", verbatim=True
-)
-WORKSPACE: Request[facts.Probe, str] = Request("workspace", "doctor")
-DISKS: Request[facts.Probe, list[facts.Disk]] = Request("disks", "doctor")
-SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory] = Request("shared_memory", "doctor")
-MEMORY: Request[facts.Probe, facts.MemoryFacts] = Request("memory", "doctor")
-DRIVER: Request[facts.Probe, facts.Driver] = Request("driver", "doctor")
-DEVICES: Request[facts.Probe, dict[str, str | None]] = Request("devices", "doctor")
-LIBRARY: Request[facts.Probe, facts.Library | None] = Request("library", "doctor")
-NVIDIA_SMI: Request[facts.Probe, list[messages.Gpu] | None] = Request("nvidia_smi", "doctor")
-CUDA: Request[facts.Probe, facts.Cuda] = Request("cuda", "doctor")
-TORCH: Request[facts.Probe, facts.Torch] = Request("torch", "doctor")
-EXTENSION_VERSION: Request[facts.Probe, str] = Request("extension_version", "doctor")
-COMPILER: Request[facts.Probe, facts.Compiler] = Request("compiler", "doctor")
+
+def _fact(name: str) -> Request[facts.Probe, R]:
+    """Declare a request of `doctor`, which judges the true facts and masks its own report."""
+    return Request(name, "doctor", verbatim=True)
+
+
+AGENT_PYTHON: Request[facts.Probe, str] = _fact("agent_python")
+PROGRAM_VERSION: Request[facts.Probe, str | None] = _fact("program_version")
+INTERPRETER: Request[facts.Probe, facts.Interpreter | None] = _fact("interpreter")
+WORKSPACE: Request[facts.Probe, str] = _fact("workspace")
+DISKS: Request[facts.Probe, list[facts.Disk]] = _fact("disks")
+SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory] = _fact("shared_memory")
+MEMORY: Request[facts.Probe, facts.MemoryFacts] = _fact("memory")
+DRIVER: Request[facts.Probe, facts.Driver] = _fact("driver")
+DEVICES: Request[facts.Probe, dict[str, str | None]] = _fact("devices")
+LIBRARY: Request[facts.Probe, facts.Library | None] = _fact("library")
+NVIDIA_SMI: Request[facts.Probe, list[messages.Gpu] | None] = _fact("nvidia_smi")
+CUDA: Request[facts.Probe, facts.Cuda] = _fact("cuda")
+TORCH: Request[facts.Probe, facts.Torch] = _fact("torch")
+EXTENSION_VERSION: Request[facts.Probe, str] = _fact("extension_version")
+COMPILER: Request[facts.Probe, facts.Compiler] = _fact("compiler")
 
 ENVIRONMENT: Request[facts.EnvironmentRequest, facts.EnvironmentState] = Request("env", "setup")
 INSTALL: Request[facts.EnvironmentRequest, None] = Request("install", "setup")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypedDict
 
 from dflashctl.agent.common.errors import DflashctlError
+from dflashctl.agent.common.text import redact
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.doctor import capacity, connection, gpu, tools, torch_stack
 from dflashctl.operations.doctor.context import CheckResult, CheckState, Checkup
@@ -58,9 +59,7 @@ _CHECKS = (
 CHECK_IDS = tuple(step.id for step in _CHECKS)
 
 
-def doctor(
-    host: Host, on_check: Callable[[Check], None] | None = None, timeout: float = DEFAULT_TIMEOUT
-) -> DoctorReport:
+def doctor(host: Host, on_check: Callable[[Check], None], timeout: float) -> DoctorReport:
     """Run every check in a fixed order. `timeout` is the seconds that one probe may take."""
     config = host.config
     checkup = Checkup(
@@ -81,9 +80,7 @@ def doctor(
         if cause or result.state == "error":
             causes[step.id] = cause or step.id
         checkup.states[step.id] = result.state
-        state, message, fix = result
-        check = Check(id=step.id, state=state, message=message, fix=fix or None)
-        checks.append(check)
-        if on_check:
-            on_check(check)
+        message, fix = (redact(text or "", config.secrets) for text in (result.message, result.fix))
+        checks.append(Check(id=step.id, state=result.state, message=message, fix=fix or None))
+        on_check(checks[-1])
     return {"fit": not causes, "checks": checks}
