@@ -81,8 +81,9 @@ def check_group(hosts: Sequence[Host], paths: Sequence[Path], strict: bool) -> C
 
 def _once_per_release(hosts: Sequence[Host], work: Callable[[Host], T]) -> list[T]:
     """Return `work` of each member. Members whose settings check the same files share a call."""
-    read_by_checks = {"files", "exclude", "unchecked", "command", "links", "env"}
-    keys = [host.config.settings.model_dump_json(include=read_by_checks) for host in hosts]
+    read_by_checks = {"files", "exclude", "unchecked", "command", "links"}
+    configs = (host.config for host in hosts)
+    keys = [(one.settings.model_dump_json(include=read_by_checks), *one.secrets) for one in configs]
     done = {key: work(hosts[keys.index(key)]) for key in dict.fromkeys(keys)}
     return [done[key] for key in keys]
 
