@@ -37,32 +37,32 @@ def is_degraded(analyzer: LogAnalyzer) -> bool:
 
 def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]:
     """Return the errors that the job has not recovered from. `failed` says that it did fail."""
-    errors = [t for t in analyzer.errors.found if _role(t) != "warning"]
+    errors = [e for e in analyzer.errors.found if failure_of(e).role != "warning"]
 
     def since(event: ErrorEvent) -> int:
         return analyzer.tracker.headway - event["headway"]
 
-    last = [t for t in errors if since(t) < _RECOVERED_AFTER]
-    if not any(analyzer.lines - t["last_line"] < _LINES_AFTER_A_FATAL_EXCEPTION for t in last):
-        last = [t for t in last if t["id"]]
+    last = [e for e in errors if since(e) < _RECOVERED_AFTER]
+    if not any(analyzer.lines - e["last_line"] < _LINES_AFTER_A_FATAL_EXCEPTION for e in last):
+        last = [e for e in last if e["id"]]
     # When only consequences are left, their cause lies a little further back: other ranks go on
     # for a step or two, and a buffered stdout is written after the traceback.
     recent = [
-        t for t in errors if _RECOVERED_AFTER <= since(t) <= _UNRELATED_AFTER and not is_lasting(t)
+        e for e in errors if _RECOVERED_AFTER <= since(e) <= _UNRELATED_AFTER and not is_lasting(e)
     ]
-    if (last or failed) and all(_is_secondary(t) or _role(t) == "follows" for t in last):
+    if (last or failed) and all(_is_secondary(e) or failure_of(e).role == "follows" for e in last):
         last += recent[-1:]
     if last:
-        last += [t for t in recent if _role(t) == "follows"]
+        last += [e for e in recent if failure_of(e).role == "follows"]
     kept = set(map(id, last))
-    return [t for t in errors if t["fatal"] or id(t) in kept]
+    return [e for e in errors if e["fatal"] or id(e) in kept]
 
 
 def diagnose(
     analyzer: LogAnalyzer, python: str = "python3", ended: bool = True, failed: bool = False
 ) -> list[Finding]:
     events = open_errors(analyzer, failed)
-    causes = [t for t in events if not _is_secondary(t)]
+    causes = [e for e in events if not _is_secondary(e)]
     errors = [_finding(event, python) for event in causes or events[:1]]
     guessed = [found for found, event in zip(errors, causes) if event["guessed"]]
     for found in guessed if len(set(map(_kind, guessed))) > 1 else ():
@@ -70,16 +70,11 @@ def diagnose(
     if analyzer.tracker.bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
         diverged = finding("diverged", "the loss is NaN or infinite, and has stayed so")
         errors.append({**diverged, "line": analyzer.tracker.first_bad_line})
-    lasting = [t for t in analyzer.errors.found if is_lasting(t) and t not in events]
+    lasting = [e for e in analyzer.errors.found if is_lasting(e) and e not in events]
     warnings = [as_warning(_finding(event, python)) for event in lasting]
     if analyzer.pattern_too_slow:
         warnings.append(finding("pattern-too-slow", "`progress_pattern` never finished on a line"))
     return _fold(_causes_first(errors) + warnings)
-
-
-def _role(event: ErrorEvent) -> str:
-    failure = FAILURES.get(event["id"] or "")
-    return failure.role if failure else "cause"
 
 
 def _is_secondary(event: ErrorEvent) -> bool:

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
-from .failures import FAILURES, Failure
+from .failures import Failure, failure_of
 from .prefilter import shape
 from .signatures import HARMLESS_AFTER, HARMLESS_BEFORE, identify, is_quoted
 from .tracebacks import Origin, Placement, Tracebacks, is_source, rank_of
@@ -111,7 +111,7 @@ class ErrorEvents:
 
     def _of(self, origin: Origin | None) -> ErrorEvent | None:
         serial = origin["serial"] if origin else -1
-        return next((t for t in reversed(self.found) if t["serial"] == serial), None)
+        return next((e for e in reversed(self.found) if e["serial"] == serial), None)
 
     def _explain(self, event: ErrorEvent, exception: str, at: Moment) -> None:
         """Record an exception. In a chain, the first known failure wins, or else the last."""
@@ -127,8 +127,8 @@ class ErrorEvents:
 
     def _name_open(self, failure: Failure, message: str, among: Tracebacks, at: Moment) -> None:
         """Attribute a signature that appears amid unfinished tracebacks, as in an assert."""
-        errors = [t for t in map(self._of, [*among.closed[-1:], *among.open]) if t]
-        torn = (t for t in errors if not t["id"] and ": " not in t["message"].rstrip(": "))
+        errors = [e for e in map(self._of, [*among.closed[-1:], *among.open]) if e]
+        torn = (e for e in errors if not e["id"] and ": " not in e["message"].rstrip(": "))
         if event := next(torn, None):
             event["id"], event["message"] = failure.id, message
         elif errors:
@@ -160,28 +160,27 @@ class ErrorEvents:
 
     def _keep(self, event: ErrorEvent) -> None:
         self.found.append(event)
-        others = [t for t in self.found if not t["thread"] and not is_lasting(t)]
+        others = [e for e in self.found if not e["thread"] and not is_lasting(e)]
         if len(others) > _MAX_OTHER_EVENTS:
             # Drop one that the job survived, or one from the middle, keeping the first and last.
-            passed = (t for t in others if t["headway"] < event["headway"] and not t["fatal"])
+            passed = (e for e in others if e["headway"] < event["headway"] and not e["fatal"])
             self.found.remove(next(passed, others[_MAX_OTHER_EVENTS // 2]))
 
     def _drop_recent(self, at: Moment, rank: int | None) -> None:
         self.excused_until = 0
         self.found = [
-            t
-            for t in self.found
-            if t["fatal"]
-            or is_lasting(t)
-            or t["rank"] != rank
-            or at.line - t["last_line"] > _NEARBY_LINES
+            e
+            for e in self.found
+            if e["fatal"]
+            or is_lasting(e)
+            or e["rank"] != rank
+            or at.line - e["last_line"] > _NEARBY_LINES
         ]
 
 
 def is_lasting(event: ErrorEvent) -> bool:
     """Whether the event is still reported, as a warning, after the job has carried on."""
-    failure = FAILURES.get(event["id"] or "")
-    return bool(failure and not event["serial"] and failure.lasting)
+    return not event["serial"] and failure_of(event).lasting
 
 
 def new_event(kind: str | None, message: str, rank: int | None, at: Moment) -> ErrorEvent:

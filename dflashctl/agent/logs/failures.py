@@ -6,8 +6,9 @@ To add a failure, add a row or a signature. A signature is literal text in any l
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..common.messages import Finding
 
@@ -439,6 +440,7 @@ ON_THE_HOST = (
 )
 
 FAILURES = {failure.id: failure for failure in (*IN_THE_LOG, *ON_THE_HOST)}
+_UNLISTED = Failure("", "", "")  # as in a record that a later version wrote
 
 # Exceptions that only report another process's death. They are shown when nothing else is.
 SECONDARY_ERRORS = (
@@ -478,8 +480,9 @@ def as_warning(found: Finding) -> Finding:
     return {**found, "severity": "warning"}
 
 
-def failure_of(found: Finding) -> Failure:
-    return FAILURES[found["id"]]
+def failure_of(found: Mapping[str, Any]) -> Failure:
+    """Return the row of a finding or an error event, or a blank one if its id is not listed."""
+    return FAILURES.get(found["id"], _UNLISTED)
 
 
 def errors_in(findings: list[Finding]) -> list[Finding]:
