@@ -118,10 +118,10 @@ class HostDeploy:
             try:
                 with bundle.saved(self._frames()) as file:
                     detail = host.machine.pct.push(host.machine.transport, file, inbox)
-                return Bundle(paths=paths, pushed=self._bytes_sent, push_output=detail), ()
+                return Bundle(pushed=self._bytes_sent, push_output=detail), ()
             except UploadFailed as error:
                 host.notice(f"cannot push ({error.message}), so using `transfer: stream`")
-        return Bundle(paths=paths, pushed=None, push_output=""), self._frames()
+        return Bundle(pushed=None, push_output=""), self._frames()
 
     def _frames(self) -> Iterator[bytes]:
         self._bytes_sent = 0

@@ -9,8 +9,8 @@ from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import DflashctlError, NeedsConfirmation, UsageError
 from dflashctl.agent.common.hashing import release_id
 from dflashctl.agent.common.manifest import changed_paths
-from dflashctl.agent.common.messages import LaunchResult, RunStatus
-from dflashctl.agent.common.requests import DefaultsQuery, LaunchFlags, LaunchRequest, PastRun
+from dflashctl.agent.common.messages import LaunchResult, RunSpec, RunStatus
+from dflashctl.agent.common.requests import DefaultsQuery, LaunchFlags, LaunchRequest
 from dflashctl.agent.common.text import duration, some
 from dflashctl.host.connection import Host
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
@@ -104,16 +104,16 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
     }
 
 
-def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, past: PastRun) -> None:
+def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, spec: RunSpec) -> None:
     """Fill in the request with a past run's release, command, arguments, tag, session and GPUs."""
-    spec = past["spec"]
     request["release"], request["command"] = spec["release"], spec["command"]
     request["args"] = [*spec["args"], *options.args]
     request["tag"] = options.tag or spec["tag"]
     request["session"] = options.session or spec["session"]
     request["gpus"] = options.gpus or spec["gpus"]
+    number = spec["id"].partition("-")[0]
     host.notice(
-        f"repeating run {past['number']} of {spec['tag']} in session {request['session']}: "
+        f"repeating run {number} of {spec['tag']} in session {request['session']}: "
         f"release {spec['release']}, {spec['command']} {shlex.join(request['args'])}".rstrip()
     )
 

@@ -46,8 +46,7 @@ class Disk(TypedDict):
 
 
 class SharedMemory(TypedDict):
-    usable: bool
-    total: int | None
+    total: int
     free: int | None
 
 

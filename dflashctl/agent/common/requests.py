@@ -64,7 +64,8 @@ class DeployPlan(TypedDict):
 
 
 class Bundle(TypedDict):
-    paths: list[str]
+    """How the contents that the plan found missing arrive."""
+
     pushed: int | None  # its size if `pct push` delivered it, or None if it is streamed
     push_output: str
 
@@ -150,18 +151,6 @@ class DefaultsQuery(TypedDict):
     live_only: bool  # ignore runs that have ended
 
 
-class LaunchDefaults(TypedDict):
-    tag: str
-    session: str
-    gpus: list[int] | None
-
-
-class PastRun(TypedDict):
-    spec: messages.RunSpec
-    number: int
-    launch: str | None  # the id of its group's launch, if it was part of one
-
-
 class LaunchStatus(TypedDict):
     status: RunStatus
     progressed: bool  # the log has shown a step or a loss
@@ -169,8 +158,8 @@ class LaunchStatus(TypedDict):
 
 CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
 LAUNCH: Request[LaunchRequest, messages.LaunchResult] = Request("launch")
-LAUNCH_DEFAULTS: Request[DefaultsQuery, LaunchDefaults | None] = Request("defaults", "launch")
-PAST_RUN: Request[str, PastRun] = Request("past_run", "launch", verbatim=True)
+LAUNCH_DEFAULTS: Request[DefaultsQuery, messages.RunSpec | None] = Request("defaults", "launch")
+PAST_RUN: Request[str, messages.RunSpec] = Request("past_run", "launch", verbatim=True)
 LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")
 LOG_TAIL: Request[str, list[str]] = Request("log_tail", "launch")
 STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
@@ -320,7 +309,7 @@ PROGRAM_VERSION: Request[facts.Probe, str | None] = _fact("program_version")
 INTERPRETER: Request[facts.Probe, facts.Interpreter | None] = _fact("interpreter")
 WORKSPACE: Request[facts.Probe, str] = _fact("workspace")
 DISKS: Request[facts.Probe, list[facts.Disk]] = _fact("disks")
-SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory] = _fact("shared_memory")
+SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory | None] = _fact("shared_memory")
 MEMORY: Request[facts.Probe, facts.MemoryFacts] = _fact("memory")
 DRIVER: Request[facts.Probe, facts.Driver] = _fact("driver")
 DEVICES: Request[facts.Probe, dict[str, str | None]] = _fact("devices")

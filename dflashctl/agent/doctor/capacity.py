@@ -26,10 +26,10 @@ def read_disks(folders: list[Path]) -> list[Disk]:
     return list(disks.values())
 
 
-def read_shared_memory() -> SharedMemory:
+def read_shared_memory() -> SharedMemory | None:
     if not _SHM.is_dir() or not os.access(_SHM, os.W_OK):
-        return {"usable": False, "total": None, "free": None}
-    return {"usable": True, "total": shutil.disk_usage(_SHM).total, "free": free_bytes(_SHM)}
+        return None
+    return {"total": shutil.disk_usage(_SHM).total, "free": free_bytes(_SHM)}
 
 
 def read_memory_facts() -> MemoryFacts:

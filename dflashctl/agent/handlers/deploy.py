@@ -75,7 +75,7 @@ class _Deploy:
             source = _Joined(chunks)
             try:
                 try:
-                    for path in bundle["paths"]:
+                    for path in self.plan["missing"]:
                         self._releases.store(path, self._files[path], source.read)
                 finally:
                     for _ in chunks:  # the CLI reads no answer before it has sent the rest

@@ -6,16 +6,16 @@ import time
 
 from ..common import requests
 from ..common.errors import UsageError
-from ..common.messages import LaunchResult, RunStatus
-from ..common.requests import DefaultsQuery, LaunchDefaults, LaunchRequest, PastRun
+from ..common.messages import LaunchResult, RunSpec, RunStatus
+from ..common.requests import DefaultsQuery, LaunchRequest
 from ..health.judge import Judge, status_of
 from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..health.startup import start_state
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import Plan, check_ready
-from ..launch.queue_worker import Obstacle, enqueue, obstacle, require_its_group_ahead
+from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
 from ..launch.start import exclusive, replace_run
-from ..launch.takeover import Takeover
+from ..launch.takeover import Obstacle, Takeover
 from ..logs.search import Search
 from ..store.context import Context, handles
 from ..store.lookup import by_name, latest_run, require_run
@@ -59,20 +59,17 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
 
 
 @handles(requests.LAUNCH_DEFAULTS)
-def launch_defaults(context: Context, query: DefaultsQuery) -> LaunchDefaults | None:
-    """Return the tag, session and GPUs of the latest run, for a relaunch to reuse."""
+def launch_defaults(context: Context, query: DefaultsQuery) -> RunSpec | None:
+    """Return the latest run, whose tag, session and GPUs a relaunch reuses."""
     run = latest_run(context, query["tag"])
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
-    if not run or (query["live_only"] and not run.alive()):
-        return None
-    return {"tag": run.tag, "session": run.session, "gpus": run.record["gpus"]}
+    return run.spec if run and (not query["live_only"] or run.alive()) else None
 
 
 @handles(requests.PAST_RUN)
-def past_run(context: Context, name: str) -> PastRun:
-    found = by_name(context.workspace, name)
-    return {"spec": found.spec, "number": found.number, "launch": found.group_launch}
+def past_run(context: Context, name: str) -> RunSpec:
+    return by_name(context.workspace, name).spec
 
 
 @handles(requests.LOG_TAIL)

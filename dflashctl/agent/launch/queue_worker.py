@@ -7,7 +7,6 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from ..common.errors import CheckFailed, DflashctlError, explained
 from ..common.messages import Place
@@ -20,19 +19,13 @@ from ..store.runs import Launch, new_run_id, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..supervisor.stopping import STOP_SIGNAL
-from ..system.processes import Process
 from ..system.tmux import Tmux
 from .preflight import check_ready
 from .start import exclusive, in_tmux, replace_run, store_agent
-from .takeover import Takeover
+from .takeover import Obstacle, Takeover
 
 _POLL = 0.2
 _RECHECK_SECONDS = 2.0
-
-
-class Obstacle(NamedTuple):
-    text: str
-    process: Process | None  # the obstacle lasts at least as long as this process
 
 
 def obstacle(
@@ -41,7 +34,7 @@ def obstacle(
     for entry in reversed(_competing(workspace, takeover.request)):
         if (not own or entry.number < own.number) and (waiter := entry.waiting()):
             return Obstacle(f"the queued launch of {entry.tag}", waiter)
-    return next((Obstacle(*occupant) for occupant in takeover.occupants()), None)
+    return next(iter(takeover.occupants()), None)
 
 
 def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:

@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..common.errors import NeedsConfirmation, UsageError
 from ..common.requests import LaunchRequest
@@ -20,6 +21,11 @@ from ..system.terminate import terminate
 from ..system.tmux import Pane, Tmux
 
 _CONFIRM_AFTER = 30 * 60
+
+
+class Obstacle(NamedTuple):
+    text: str
+    process: Process | None  # the obstacle lasts at least as long as this process
 
 
 class Takeover:
@@ -58,11 +64,11 @@ class Takeover:
             p for p in panes if p.session == session and p.pid not in supervisors
         ]
 
-    def occupants(self) -> list[tuple[str, Process | None]]:
-        """Describe each thing that would be stopped, with a process that lasts as long."""
-        found = [(f"the run of {run.tag}", run.supervisor()) for run in self.leaving]
+    def occupants(self) -> list[Obstacle]:
+        """Describe each thing that would be stopped."""
+        found = [Obstacle(f"the run of {run.tag}", run.supervisor()) for run in self.leaving]
         if any(not pane.dead for pane in self._foreign_panes):
-            found.append((f"the end of the tmux session {self.request['session']}", None))
+            found.append(Obstacle(f"the end of the tmux session {self.request['session']}", None))
         return found
 
     def check(self) -> None:

@@ -30,7 +30,7 @@ def disk(checkup: Checkup) -> CheckResult:
 
 def shared_memory(checkup: Checkup) -> CheckResult:
     shm = checkup.ask(requests.SHARED_MEMORY)
-    if not shm["usable"]:
+    if shm is None:
         return CheckResult(
             "error",
             "/dev/shm is missing or read-only, and data loaders and NCCL need it",

@@ -95,11 +95,11 @@ def _repeat(launches: dict[Host, LaunchRequest], options: LaunchOptions, run: st
         request = launches[host]
         past = lead.copy()
         if host is not hosts[0]:
-            spec = past["spec"] = lead["spec"].copy()
-            spec["command"] = host.config.settings.command or spec["command"]
-            spec["session"], spec["gpus"] = request["session"], None
-            with suppress(NotFound):
-                past = host.request(requests.PAST_RUN, lead["launch"]) if lead["launch"] else past
+            past["command"] = host.config.settings.command or lead["command"]
+            past["session"], past["gpus"] = request["session"], None
+            if member := lead.get("member"):
+                with suppress(NotFound):
+                    past = host.request(requests.PAST_RUN, member["launch"])
         single.repeat(host, options, request, past)
 
     everywhere(hosts, repeat, _UNTOUCHED)
