@@ -36,15 +36,14 @@ class Machine:
         self._config = config
         settings = config.settings
         self.transport: Transport = Local()
-        self._shell, name = "", "this machine"
+        self._shell, self.name = "", "this machine"
         if settings.ssh:
             file = settings.ssh_config and config.root / os.path.expanduser(settings.ssh_config)
             target = SshTarget.resolve(Destination.parse(settings.ssh), file or None)
             self.transport = _ssh_transport(config, target)
-            self._shell, name = target.command_line(), target.destination.host
-        self.name = name
+            self._shell, self.name = target.command_line(), target.destination.host
         container = settings.container
-        self.pct = Pct(container, settings.sudo, name, self._shell) if container else None
+        self.pct = Pct(container, settings.sudo, self.name, self._shell) if container else None
 
     def interpreters(self) -> list[str]:
         """Return the Pythons to try for the agent: python3, and then the job's interpreter."""
@@ -53,7 +52,7 @@ class Machine:
         return list(dict.fromkeys(["python3", self._config.python]))
 
     def start(self, argv: list[str]) -> Command:
-        return self.transport.start(self.pct.exec(argv) if self.pct else argv)
+        return self.transport.start(self.pct.command("exec", "--", *argv) if self.pct else argv)
 
     def install_hint(self, package: str) -> str:
         return f"install it with: {self.as_typed('apt-get', 'install', '-y', package)}"

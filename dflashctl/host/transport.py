@@ -46,8 +46,10 @@ class Transport(Protocol):
 
     def explain(self, code: int | None, errors: str) -> HostError | None:
         """Return the error for a command that failed because of the transport itself."""
+        return None
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None
 
 
 def can_ask() -> bool:
@@ -139,7 +141,7 @@ class Subprocess:
             self._process.kill()
 
 
-class Local:
+class Local(Transport):
     def start(self, argv: list[str]) -> Command:
         if sys.platform != "linux":
             raise HostError("jobs run on Linux only", "give this host an `ssh` in hosts.yaml")
@@ -151,9 +153,3 @@ class Local:
             shutil.copyfile(source, destination)
         except OSError as error:
             raise UploadFailed(str(error)) from None
-
-    def explain(self, code: int | None, errors: str) -> HostError | None:
-        return None
-
-    def close(self) -> None:
-        pass

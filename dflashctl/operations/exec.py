@@ -4,7 +4,7 @@ import io
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Protocol, TypedDict
+from typing import TypedDict
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.messages import ExecuteKind, Terminal, TerminalSize
@@ -22,27 +22,24 @@ class Executed(TypedDict):
     stderr: bytes
 
 
-class Streams(Protocol):
-    """The laptop's end of a command. Stream 1 is its stdout, and 2 its stderr."""
+class Streams:
+    """The laptop's end of a command. By default it has no terminal and gives no input."""
 
-    terminal: Terminal | None
+    terminal: Terminal | None = None
 
     def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
         """Called once the command has started, when no password prompt can come any more."""
 
-    def read(self, size: int) -> bytes: ...
+    def read(self, size: int) -> bytes:
+        return b""
 
-    def write(self, stream: int, data: bytes) -> None: ...
+    def write(self, stream: int, data: bytes) -> None:
+        """Take the command's output. Stream 1 is its stdout, and 2 its stderr."""
 
 
-class Captured:
-    terminal: Terminal | None = None
-
+class Captured(Streams):
     def __init__(self, given: bytes) -> None:
         self.buffers = [io.BytesIO(given), io.BytesIO(), io.BytesIO()]
-
-    def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
-        pass
 
     def read(self, size: int) -> bytes:
         return self.buffers[0].read(size)
@@ -57,7 +54,7 @@ def execute(
     tag: str | None,
     argv: Sequence[str],
     streams: Streams,
-    read_only: bool = False,
+    read_only: bool,
 ) -> int:
     """Run the command, and return its exit code."""
     request: ExecuteRequest = {

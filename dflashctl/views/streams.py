@@ -7,18 +7,18 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from dflashctl.agent.common.messages import Terminal, TerminalSize
+from dflashctl.agent.common.messages import TerminalSize
+from dflashctl.operations.exec import Streams
 
 
 def on_a_terminal() -> bool:
     return sys.platform != "win32" and all(map(os.isatty, (0, 1, 2)))
 
 
-class OwnStreams:
+class OwnStreams(Streams):
     """Pass bytes unchanged. On a terminal, also pass keys such as Ctrl-C, and resizes."""
 
     def __init__(self, tty: bool) -> None:
-        self.terminal: Terminal | None = None
         if tty:
             utf8 = "utf" in sys.stdout.encoding.lower()
             self.terminal = {**_size(), "term": os.environ.get("TERM", ""), "utf8": utf8}
@@ -48,10 +48,9 @@ class OwnStreams:
         file.flush()
 
 
-class Labelled:
+class Labelled(Streams):
     """The streams of one member of a group: no input, and its name before each output line."""
 
-    terminal: Terminal | None = None
     _writing = threading.Lock()
     _MAX_LINE_LENGTH = 1 << 16
 
@@ -62,9 +61,6 @@ class Labelled:
     def begin(self, stack: ExitStack, on_resize: Callable[[TerminalSize], None]) -> None:
         for stream in self._unfinished:
             stack.callback(self._finish, stream)
-
-    def read(self, size: int) -> bytes:
-        return b""
 
     def write(self, stream: int, data: bytes) -> None:
         *lines, self._unfinished[stream] = (self._unfinished[stream] + data).split(b"\n")

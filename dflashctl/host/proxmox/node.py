@@ -53,7 +53,7 @@ def list_containers(machine: Machine, sudo: bool) -> list[Container]:
 
 def container_config(machine: Machine, pct: Pct) -> dict[str, str] | None:
     """Return the container's Proxmox config, or None if this node has no such container."""
-    answer = run_outside(machine, shlex.join(pct.query("config")))
+    answer = run_outside(machine, shlex.join(pct.command("config")))
     if re.search(r"^Configuration file '.*' does not exist", answer.text, re.MULTILINE):
         return None
     _require_success(machine, answer, "config")
@@ -61,7 +61,7 @@ def container_config(machine: Machine, pct: Pct) -> dict[str, str] | None:
 
 
 def container_state(machine: Machine, pct: Pct) -> str:
-    answer = run_outside(machine, shlex.join(pct.query("status")))
+    answer = run_outside(machine, shlex.join(pct.command("status")))
     _require_success(machine, answer, "status")
     found = re.search(r"^status: (\w+)", answer.text, re.MULTILINE)
     return found[1] if found else "unknown"

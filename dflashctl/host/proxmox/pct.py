@@ -24,25 +24,18 @@ class Pct:
         self._id, self._machine, self._shell = str(container), machine, shell
         self._pct = ["sudo", "-n", "pct"] if sudo else ["pct"]
 
-    def exec(self, argv: list[str]) -> list[str]:
-        return [*self._pct, "exec", self._id, "--", *argv]
-
-    def typed(self, *words: str) -> str:
-        """Return a pct command as a person would type it on the laptop."""
-        return " ".join(filter(None, [self._shell, *self.words(*words)]))
+    def command(self, verb: str, *rest: str) -> list[str]:
+        return [*self._pct, verb, self._id, *rest]
 
     def words(self, verb: str, *rest: str) -> list[str]:
         """Return a pct command as a person would type it on the Proxmox host."""
         return [*(word for word in self._pct if word != "-n"), verb, self._id, *rest]
 
-    def query(self, verb: str) -> list[str]:
-        return [*self._pct, verb, self._id]
-
     def push(self, transport: Transport, source: Path, destination: str) -> str:
         """Copy a file in, and return pct's complaints. pct exits 0 even if the copy fails."""
         if not destination.isascii():
             raise UploadFailed("pct garbles a path that is not ASCII")
-        script = ["sh", "-c", _STAGE_AND_PUSH, "sh", destination, *self._pct, "push", self._id]
+        script = ["sh", "-c", _STAGE_AND_PUSH, "sh", destination, *self.command("push")]
         command, timeout = transport.start(script), 1
         try:
             if folder := _staging_folder(command):
@@ -65,7 +58,8 @@ class Pct:
         """Recognize a pct failure by its text, since its exit codes overlap with others'."""
         container = f"container {self._id} on {self._machine}"
         if "not running!" in errors or "to a running CT" in errors:
-            return HostError(f"{container} is stopped", f"start it with: {self.typed('start')}")
+            start = " ".join([self._shell, *self.words("start")]).strip()
+            return HostError(f"{container} is stopped", f"start it with: {start}")
         if re.search(r"Configuration file '.*' does not exist", errors):
             find = f"{self._shell} ls /etc/pve/nodes/*/lxc/{self._id}.conf".strip()
             return HostError(

@@ -17,7 +17,7 @@ from dflashctl.host.ssh import errors as ssh_errors
 from dflashctl.host.ssh.config import SshTarget
 from dflashctl.host.ssh.known_hosts import KnownHosts
 from dflashctl.host.ssh.login import Login
-from dflashctl.host.transport import Command, Drain, UploadFailed, trace
+from dflashctl.host.transport import Command, Drain, Transport, UploadFailed, trace
 
 _KEEPALIVE = 10
 _DEAD_AFTER_MS = 40_000
@@ -28,7 +28,7 @@ _FAILURES = (paramiko.SSHException, OSError, EOFError)
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-class FabricSsh:
+class FabricSsh(Transport):
     def __init__(self, target: SshTarget, connect_timeout: float, password: str | None) -> None:
         self._target, self._timeout = target, connect_timeout
         self._hops: list[Any] = []

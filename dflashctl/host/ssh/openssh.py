@@ -16,7 +16,7 @@ from dflashctl.head_start import HEAD_START
 from dflashctl.host.payload import ARGUMENTS
 from dflashctl.host.ssh import errors as ssh_errors
 from dflashctl.host.ssh.config import SshTarget
-from dflashctl.host.transport import Command, Subprocess, UploadFailed, can_ask, trace
+from dflashctl.host.transport import Command, Subprocess, Transport, UploadFailed, can_ask, trace
 
 _OPTIONS = {
     "StrictHostKeyChecking": "yes",
@@ -37,7 +37,7 @@ _MAX_SOCKET_PATH = 86
 _SSH_FAILED = 255
 
 
-class OpenSsh:
+class OpenSsh(Transport):
     def __init__(self, target: SshTarget, connect_timeout: float) -> None:
         self._target = target
         self._plain = _OPTIONS | {"ConnectTimeout": str(math.ceil(connect_timeout))}
@@ -85,9 +85,6 @@ class OpenSsh:
         if "Permission denied (" in errors or "Too many authentication failures" in errors:
             return ssh_errors.login_refused(target)
         return ssh_errors.unreachable(target, " ".join(errors.split()) or "ssh gave no reason")
-
-    def close(self) -> None:
-        pass
 
     def _first_failure(self, errors: str) -> tuple[SshTarget, str]:
         """Find the jump host that failed, since a multiplexed connection hides its error."""
