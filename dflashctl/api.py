@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from dflashctl.agent.common import requests
+from dflashctl.agent.common import messages, requests
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.config import values
 from dflashctl.config.load import HostConfig, Inventory
@@ -20,7 +20,6 @@ from dflashctl.config.values import parsed
 from dflashctl.host.connection import Host
 
 if TYPE_CHECKING:
-    from dflashctl.agent.common import messages
     from dflashctl.agent.common.messages import RunStatus
     from dflashctl.operations.check import Checked
     from dflashctl.operations.deploy import Deployed

@@ -21,7 +21,6 @@ def diagnose(
 ) -> None:
     """Explain what went wrong in a run or a log file, root cause first, and what to do next."""
     from dflashctl.agent.logs.failures import errors_in
-    from dflashctl.views import console
     from dflashctl.views.status import file_verdict, verdict
 
     if not file:
@@ -35,8 +34,5 @@ def diagnose(
     from dflashctl.operations.diagnose import diagnose_file
 
     result = diagnose_file(file, load_host_if_any(cli.config, cli.host))
-    if cli.as_json:
-        console.show_json(result)
-    else:
-        console.show(file_verdict(result))
+    cli.show_local(result, file_verdict)
     raise typer.Exit(int(bool(errors_in(result["findings"]))))

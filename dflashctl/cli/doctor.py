@@ -6,13 +6,14 @@ import typer
 
 from dflashctl.agent.common.errors import HostError
 from dflashctl.cli.invocation import Invocation
+from dflashctl.cli.options import option
 
-_TIMEOUT = "The timeout of each probe, such as `import torch`. Default: 2m."
+_PATIENCE_HELP = "The timeout of each probe, such as `import torch`. Default: 2m."
 
 
 def doctor(
     cli: Invocation,
-    patience: Annotated[str | None, typer.Option(metavar="DURATION", help=_TIMEOUT)] = None,
+    patience: Annotated[str | None, option("DURATION", _PATIENCE_HELP)] = None,
 ) -> None:
     """Check everything a job needs, from ssh to CUDA, and print the fix for each failure.
 

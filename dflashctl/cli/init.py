@@ -2,46 +2,38 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import flag
-
-
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help)
+from dflashctl.cli.options import flag, option
 
 
 def init(
     cli: Invocation,
-    ssh: Annotated[str | None, _option("HOST", "[user@]host[:port], or an ssh alias.")] = None,
-    container: Annotated[int | None, _option("ID", "The id of the Proxmox container.")] = None,
+    ssh: Annotated[str | None, option("HOST", "[user@]host[:port], or an ssh alias.")] = None,
+    container: Annotated[int | None, option("ID", "The id of the Proxmox container.")] = None,
     local: Annotated[bool, flag("--local", "Run jobs on this machine.")] = False,
     python: Annotated[
-        str | None, _option("PATH", "The job's interpreter. Default: one that setup will create.")
+        str | None, option("PATH", "The job's interpreter. Default: one that setup will create.")
     ] = None,
-    command: Annotated[str | None, _option("LINE", "The bash command that launch runs.")] = None,
+    command: Annotated[str | None, option("LINE", "The bash command that launch runs.")] = None,
     sudo: Annotated[bool, flag("--sudo", "Run pct through sudo.")] = False,
-    ssh_config: Annotated[
-        Path | None, _option("FILE", "An ssh config file, as for ssh -F.")
-    ] = None,
+    ssh_config: Annotated[Path | None, option("FILE", "An ssh config file, as for ssh -F.")] = None,
     trainer: Annotated[
         bool, flag("--trainer", "Copy in the bundled trainer, with a recipe and sample data.")
     ] = False,
     recipe: Annotated[
-        str | None, _option("NAME", "Like --trainer, but with this recipe instead of smollm2.")
+        str | None, option("NAME", "Like --trainer, but with this recipe instead of smollm2.")
     ] = None,
     yes: Annotated[bool, flag("--yes", "Ask no questions, and make no connection.", "-y")] = False,
     force: Annotated[bool, flag("--force", "Replace existing files, keeping .bak copies.")] = False,
     schema: Annotated[bool, flag("--schema", "Only write or update hosts.schema.json.")] = False,
     host: Annotated[
-        str | None, _option("NAME", "A name for the host. Default: lab, or local.", "--host", "-H")
+        str | None, option("NAME", "A name for the host. Default: lab, or local.", "--host", "-H")
     ] = None,
     config: Annotated[
-        Path | None, _option("FILE", "The file to write. Default: hosts.yaml.")
+        Path | None, option("FILE", "The file to write. Default: hosts.yaml.")
     ] = None,
 ) -> None:
     """Write a short hosts.yaml, and a schema of it for editors.
@@ -76,10 +68,7 @@ def init(
         if console.can_prompt() and not (container or python or local or yes or cli.as_json):
             options = interview(options)
         result = operation.init(options)
-    if cli.as_json:
-        console.show_json(result)
-    else:
-        console.show(initialized(result))
+    cli.show_local(result, initialized)
 
 
 def _from_the_root(path: Path | None, config: Path | None) -> str | None:

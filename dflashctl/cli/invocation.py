@@ -86,10 +86,14 @@ class Invocation:
 
     def show(self, result: T, view: View[T], keys: Keys = dict) -> None:
         """Print a result through its view, or with --json as the object that `keys` makes of it."""
+        self.show_local(result, view, lambda _: {"host": self.client.name, **keys(result)})
+
+    def show_local(self, result: T, view: View[T], keys: Keys = dict) -> None:
+        """Like `show`, for a result that comes from no host."""
         from dflashctl.views import console
 
         if self.as_json:
-            console.show_json({"host": self.client.name, **keys(result)})
+            console.show_json(keys(result))
         else:
             console.show(view(result))
 

@@ -7,7 +7,7 @@ import typer
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import NowOption, complete_tag, flag, tag_option
+from dflashctl.cli.options import NowOption, complete_tag, flag, option, tag_option
 
 if TYPE_CHECKING:
     from dflashctl.operations.deploy import Deployed
@@ -37,12 +37,9 @@ def launch(
     fresh: Annotated[bool, flag("--fresh", "Move the tag's earlier outputs to saved/.")] = False,
     now: NowOption = False,
     keep_cache: Annotated[bool, flag("--keep-cache", "Do not clear any cache.")] = False,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="LIST", help="The GPUs that the job sees, such as 2,3.")
-    ] = None,
+    gpus: Annotated[str | None, option("LIST", "The GPUs that the job sees, such as 2,3.")] = None,
     session: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Use this tmux session, to run beside another job."),
+        str | None, option("NAME", "Use this tmux session, to run beside another job.")
     ] = None,
     force: Annotated[
         bool, flag("--force", "Stop what runs in the session without asking.")

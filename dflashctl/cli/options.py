@@ -39,6 +39,11 @@ def flag(name: str, help: str, *aliases: str) -> Any:
     return typer.Option(name, *aliases, help=help)
 
 
+def option(metavar: str, help: str, *names: str) -> Any:
+    """Declare an option that takes a value. Without `names`, it is named after its parameter."""
+    return typer.Option(*names, metavar=metavar, help=help)
+
+
 def tag_option(help: str) -> Any:
     return typer.Option("--tag", "-t", metavar="TAG", help=help, autocompletion=complete_tag)
 
@@ -55,7 +60,7 @@ def release_argument(metavar: str, default: str) -> Any:
 _HOST = "The host or group. Default: DFLASHCTL_HOST, then `default` in hosts.yaml."
 _CONFIG = "The settings file. Default: DFLASHCTL_CONFIG, then the nearest hosts.yaml."
 HostOption = Annotated[str | None, host_option(_HOST)]
-ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE", help=_CONFIG)]
+ConfigOption = Annotated[Path | None, option("FILE", _CONFIG)]
 JsonOption = Annotated[bool, flag("--json", "Print the result as JSON.")]
 VerboseOption = Annotated[bool, flag("--verbose", "Show each remote command on stderr.", "-v")]
 TagOption = Annotated[str | None, tag_option("The run's tag. Default: the latest run's.")]

@@ -9,7 +9,7 @@ import typer
 from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.agent.common.text import some
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import complete_tag, flag, tag_option
+from dflashctl.cli.options import complete_tag, flag, option, tag_option
 
 _IMAGE_SUFFIXES = (".png", ".svg")
 _MAX_TAGS = 10
@@ -33,7 +33,7 @@ def plot(
     ] = Metric.loss,
     log_y: Annotated[bool, flag("--log-y", "Use a logarithmic y axis.")] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a PNG or an SVG.")
+        Path | None, option("FILE", "Write a PNG or an SVG.", "--output", "-o")
     ] = None,
 ) -> None:
     """Draw the loss or throughput of one or several tags, in the terminal or into a file."""

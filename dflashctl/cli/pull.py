@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import TagOption, flag
+from dflashctl.cli.options import TagOption, flag, option
 
 _PATHS = "Files, folders or quoted globs in the tag's folder. Default: all that the job wrote."
 
@@ -16,10 +16,7 @@ def pull(
     paths: Annotated[list[str] | None, typer.Argument(metavar="[PATH]...", help=_PATHS)] = None,
     tag: TagOption = None,
     to: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="The local folder. Default: the project's outputs/<tag>/."
-        ),
+        Path | None, option("DIR", "The local folder. Default: the project's outputs/<tag>/.")
     ] = None,
     log: Annotated[bool, flag("--log", "Download the tag's log.")] = False,
 ) -> None:

@@ -7,7 +7,7 @@ import typer
 
 from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import flag
+from dflashctl.cli.options import flag, option
 
 _AFTER_CTRL_C = "an apt-get or pip that has begun finishes on the host: run setup again to continue"
 _FROM = "A requirements file or pyproject.toml. Repeatable. Default: the project's own."
@@ -16,10 +16,8 @@ _EXTRA = "Also install this extra of pyproject.toml. Repeatable."
 
 def setup(
     cli: Invocation,
-    files: Annotated[list[Path] | None, typer.Option("--from", metavar="FILE", help=_FROM)] = None,
-    extras: Annotated[
-        list[str] | None, typer.Option("--extra", metavar="NAME", help=_EXTRA)
-    ] = None,
+    files: Annotated[list[Path] | None, option("FILE", _FROM, "--from")] = None,
+    extras: Annotated[list[str] | None, option("NAME", _EXTRA, "--extra")] = None,
     no_environment: Annotated[bool, flag("--no-environment", "Install only apt packages.")] = False,
     yes: Annotated[bool, flag("--yes", "Carry out the plan without asking.", "-y")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Show the plan, and change nothing.")] = False,

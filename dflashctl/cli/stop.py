@@ -2,18 +2,15 @@
 
 from typing import Annotated, Any
 
-import typer
-
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import NowOption, flag, tag_option
+from dflashctl.cli.options import NowOption, flag, option, tag_option
 
 
 def stop(
     cli: Invocation,
     tag: Annotated[str | None, tag_option("Stop this tag's run and its queued launches.")] = None,
     session: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Stop the run in this tmux session, and its queue."),
+        str | None, option("NAME", "Stop the run in this tmux session, and its queue.")
     ] = None,
     queued: Annotated[bool, flag("--queued", "Only cancel queued launches.")] = False,
     now: NowOption = False,

@@ -8,7 +8,7 @@ import typer
 
 from dflashctl.cli.gpus import all_gpus, gpu_tables
 from dflashctl.cli.invocation import Invocation, exit_by_verdict
-from dflashctl.cli.options import TagOption, flag
+from dflashctl.cli.options import TagOption, flag, option
 
 if TYPE_CHECKING:
     from dflashctl.agent.common.messages import WatchResult
@@ -22,31 +22,25 @@ _LINES = "How many earlier lines, or earlier matches, to show first."
 def watch(
     cli: Invocation,
     tag: TagOption = None,
-    grep: Annotated[list[str] | None, typer.Option(metavar="RE", help=_GREP)] = None,
+    grep: Annotated[list[str] | None, option("RE", _GREP)] = None,
     lines: Annotated[
         int, typer.Option("--lines", "-n", metavar="N", min=0, max=100_000, help=_LINES)
     ] = 15,
     once: Annotated[bool, flag("--once", "Print the lines, verdict and GPUs, and exit.")] = False,
     until: Annotated[
-        str | None, typer.Option(metavar="RE", help="Exit as soon as any line of the log matches.")
+        str | None, option("RE", "Exit as soon as any line of the log matches.")
     ] = None,
-    timeout: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Exit 4 after this long, such as 8m.")
-    ] = None,
+    timeout: Annotated[str | None, option("TIME", "Exit 4 after this long, such as 8m.")] = None,
     forever: Annotated[bool, flag("--forever", "Keep following, through later runs too.")] = False,
-    log: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Follow this file on the host instead.")
-    ] = None,
+    log: Annotated[str | None, option("PATH", "Follow this file on the host instead.")] = None,
 ) -> None:
     """Show the log's last lines, then follow it until the run ends or goes wrong."""
     from dflashctl.agent.common.messages import BAD_STATES
-    from dflashctl.config.values import parse_pattern, parsed
     from dflashctl.views.console import notice
 
-    patterns = [parsed("--grep", parse_pattern, pattern) or "" for pattern in grep or ()]
-    start = partial(cli.client.watch, tag, grep=patterns, lines=lines, until=until, log=log)
+    start = partial(cli.client.watch, tag, grep=grep or (), lines=lines, until=until, log=log)
     start = partial(start, timeout=timeout, once=once, forever=forever)
-    result = (_look_once if once else _follow)(cli, start, patterns)
+    result = (_look_once if once else _follow)(cli, start, grep or [])
     if result["reason"] == "timeout":
         notice(f"--timeout {timeout} has passed")
         raise typer.Exit(_TIMED_OUT)

@@ -21,9 +21,7 @@ def gpu_report(report: GpuReport) -> RenderableType:
     below = []
     for gpu in report["gpus"]:
         processes = plain(_processes(gpu))
-        rows.add_row(
-            *_cells(gpu, bar=10 if out.width >= 100 else 6), *([processes] if wide else [])
-        )
+        rows.add_row(*_cells(gpu), *([processes] if wide else []))
         if processes and not wide:
             below.append(Text.assemble((f"GPU {gpu['index']}: ", "dim"), processes))
     return Group(rows, *below, *warnings)
@@ -31,11 +29,10 @@ def gpu_report(report: GpuReport) -> RenderableType:
 
 def gpu_lines(report: GpuReport) -> list[Text]:
     """Return one line for each GPU and each warning, for `top`."""
-    gpus = [_cells(gpu, bar=10 if out.width >= 100 else 6) for gpu in report["gpus"]]
     return [
         Text.assemble("GPU ", index, " ", name, "  mem ", memory, "  load ", load, "  ", heat)
         + Text.assemble("  ", power, " W")
-        for index, name, memory, load, heat, power in gpus
+        for index, name, memory, load, heat, power in map(_cells, report["gpus"])
     ] + _warnings(report)
 
 
@@ -43,21 +40,22 @@ def _warnings(report: GpuReport) -> list[Text]:
     return [Text.assemble(("warning: ", "yellow"), plain(text)) for text in report["warnings"]]
 
 
-def _cells(gpu: Gpu, bar: int) -> list[Text]:
+def _cells(gpu: Gpu) -> list[Text]:
     used, total, load = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["utilization"]
     share = used / total if used is not None and total else None
     colour = "red" if share and share >= NEARLY_FULL else "cyan"
     return [
         Text(str(gpu["index"])),
         plain((gpu["name"] or _UNKNOWN).removeprefix("NVIDIA ")),
-        _bar(share, bar, colour) + f" {_number(used):>6}/{_number(total)}",
-        _bar(None if load is None else load / 100, bar, "green") + f" {_number(load, '%'):>4}",
+        _bar(share, colour) + f" {_number(used):>6}/{_number(total)}",
+        _bar(None if load is None else load / 100, "green") + f" {_number(load, '%'):>4}",
         Text(_number(gpu["temperature_c"], "C")),
         Text(f"{_number(gpu['power_w']):>3}/{_number(gpu['power_limit_w'])}"),
     ]
 
 
-def _bar(share: float | None, width: int, colour: str) -> Text:
+def _bar(share: float | None, colour: str) -> Text:
+    width = 10 if out.width >= 100 else 6
     if share is None:
         return Text(" " * width)
     full, empty = "#-" if out.options.ascii_only else "█░"

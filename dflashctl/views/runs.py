@@ -33,7 +33,6 @@ def run_table(runs: list[RunStatus]) -> RenderableType:
 
 
 def _verdict(run: RunStatus) -> Text:
-    assert run["state"]
     errors = [found["id"] for found in errors_in(run["findings"])]
     cause = f": {errors[0]}" if errors and errors[0] != run["state"] else ""
     restarts = f", {count(run['restarts'], 'restart')}" if run["restarts"] else ""

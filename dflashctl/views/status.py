@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 _STYLES = {"stopped": "bold", "queued": "bold yellow"} | dict.fromkeys(BAD_STATES, "bold red")
 
 
-def state_text(state: State) -> Text:
-    return Text(state, _STYLES.get(state, "bold green"))
+def state_text(state: State | None) -> Text:
+    """A plain log has no state, as long as none of its threads has died."""
+    return Text(state or "no dead thread", _STYLES.get(state or "", "bold green"))
 
 
 def headline(status: RunStatus, later: float = 0) -> Text:
     """Return a line such as `tl: running for 2m 5s, step 12/400`, `later` seconds from now."""
-    state = state_text(status["state"]) if status["state"] else Text("no dead thread", "bold green")
     name = plain(f"{status['tag'] or status['log']}: ")
-    return Text.assemble(name, state, after_state(status, later))
+    return Text.assemble(name, state_text(status["state"]), after_state(status, later))
 
 
 def verdict(status: RunStatus) -> Text:
@@ -71,8 +71,7 @@ def _members(status: Mapping[str, Any]) -> list[Text]:
         if "error" in member:
             rows.append(Text.assemble(row, ("no answer", "bold red")))
         else:
-            state = state_text(member["state"]) if member["state"] else Text("no dead thread")
-            rows.append(Text.assemble(row, state, after_state(member)))
+            rows.append(Text.assemble(row, state_text(member["state"]), after_state(member)))
     if blamed := status.get("blamed"):
         rank = "" if blamed["rank"] is None else f", rank {blamed['rank']}"
         rows.append(plain(f"the first to fail: {blamed['host']}{rank}", "bold red"))

@@ -1,6 +1,5 @@
 """A log as it grows: its lines on stdout, changes of state on stderr, and a status line."""
 
-import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from dflashctl.views.console import err, out, show, show_json
 from dflashctl.views.status import headline, verdict
 
 _COLOURS = ("cyan", "magenta", "blue", "green")
+_FRAMES = Spinner("dots").frames
 
 
 class StatusLine:
@@ -22,7 +22,6 @@ class StatusLine:
     def __init__(self) -> None:
         self._status: RunStatus | None = None
         self._received = 0.0
-        self._spinner = Spinner("dots")
         self._live = Live(
             console=err,
             get_renderable=self._render,
@@ -47,10 +46,8 @@ class StatusLine:
             return Text()
         ended = self._status["state"] in ENDED_STATES
         line = headline(self._status, 0 if ended else time.monotonic() - self._received)
-        frames = self._spinner.frames
-        text = Text(f"{frames[int(time.monotonic() * 4) % len(frames)]} ", "cyan") + Text.assemble(
-            line, style="default"
-        )
+        frame = _FRAMES[int(time.monotonic() * 4) % len(_FRAMES)]
+        text = Text(f"{frame} ", "cyan") + Text.assemble(line, style="default")
         text.no_wrap, text.overflow = True, "ellipsis"
         return text
 
@@ -61,9 +58,7 @@ class Follower:
     def __init__(
         self, status_line: StatusLine, patterns: Sequence[str], labels: Mapping[str, str]
     ) -> None:
-        self._labels = labels
-        self._status_line = status_line
-        self._patterns = [re.compile(pattern) for pattern in patterns]
+        self._status_line, self._patterns, self._labels = status_line, patterns, labels
         self._reported: object = None
 
     def lines(self, host: str, lines: list[str]) -> None:
