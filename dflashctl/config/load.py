@@ -134,11 +134,6 @@ class Inventory:
         return list(places.values())
 
 
-def load_host(config: Path | None = None, host: str | None = None) -> HostConfig:
-    """Return the chosen host, or the first member of the chosen group."""
-    return Inventory(config).pick(host)[0]
-
-
 def load_host_if_any(config: Path | None = None, host: str | None = None) -> HostConfig | None:
     """Return a host for a command that also works without hosts.yaml. Any host will do."""
     if not (host or _locate(config)):

@@ -65,11 +65,8 @@ def parse_pattern(text: str) -> str:
 
 
 def parse_progress_pattern(text: str) -> str:
-    known, groups = (
-        {"step", "total", "loss", "tokens_per_s"},
-        re.compile(parse_pattern(text)).groupindex,
-    )
-    if unknown := sorted(groups.keys() - known):
+    groups = re.compile(parse_pattern(text)).groupindex
+    if unknown := sorted(groups.keys() - {"step", "total", "loss", "tokens_per_s"}):
         raise ValueError(f"the group {unknown[0]!r} is not step, total, loss or tokens_per_s")
     if not groups.keys() & {"step", "loss"}:
         raise ValueError(r"it needs a group named step or loss, such as: update (?P<step>\d+)")

@@ -53,9 +53,7 @@ class SetupResult(TypedDict):
     python: str
 
 
-def plan(
-    host: Host, files: Sequence[Path] = (), extras: Sequence[str] = (), environment: bool = True
-) -> SetupPlan:
+def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: bool) -> SetupPlan:
     """Plan without changing anything. Without `environment`, plan only system packages."""
     config = host.config
     wanted = read_requirements(config.root, files, extras) if environment else Requirements()
@@ -103,7 +101,7 @@ def plan(
     }
 
 
-def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = None) -> SetupResult:
+def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None]) -> SetupResult:
     """Carry out a plan. `on_line` gets what apt and pip print, with secrets masked."""
     config, steps = host.config, plan["steps"]
     job, wanted = job_env(config), Requirements()
@@ -115,8 +113,7 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None] | None = N
             )
 
     def tell(line: str) -> None:
-        if on_line:
-            on_line(_masked(config, line))
+        on_line(_masked(config, line))
 
     try:
         if "packages" in steps:

@@ -4,8 +4,8 @@ import os
 import re
 import stat
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -23,11 +23,10 @@ _HOW_TO_SEND = "name it in `files` to send it"
 _GLOB = re.compile(r"[*?\[]")
 
 
-@dataclass
-class Selection:
-    files: dict[str, os.stat_result] = field(default_factory=dict)
-    left_out: list[str] = field(default_factory=list)
-    named: set[str] = field(default_factory=set)  # named singly, not by a folder or glob
+class Selection(NamedTuple):
+    files: dict[str, os.stat_result]
+    left_out: list[str]
+    named: set[str]  # named singly, not by a folder or glob
 
 
 def select(config: HostConfig, paths: Sequence[Path] = ()) -> Selection:

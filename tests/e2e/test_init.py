@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dflashctl.config.load import load_host
+from dflashctl import connect
 from tests.rig.damage import configure_container, files_in
 from tests.rig.kinds import in_container, on
 
@@ -19,7 +19,7 @@ def no_hosts_yaml(lab):
 
 
 def settings(lab):
-    return load_host(lab.project / "hosts.yaml").settings
+    return connect(config=lab.project / "hosts.yaml").config.settings
 
 
 def answer(terminal, *dialogue):

@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
+from dflashctl import connect
 from dflashctl.agent.common.errors import CheckFailed
-from dflashctl.config.load import load_host
 from dflashctl.host.connection import Host
 from dflashctl.operations import setup as operation
 from tests.rig.bare import downloaded, make_bare, missing_for_bare
@@ -195,11 +195,11 @@ def test_it_plans_only_what_is_missing_and_needs_apt_for_that(lab):
 def test_a_plan_is_not_applied_once_the_requirements_have_changed(lab):
     lab.write("requirements.txt", "alpha\n")
     lab.configure(python="env/bin/python")
-    with Host(load_host(lab.project / "hosts.yaml"), print) as host:
-        plan = operation.plan(host)
+    with Host(connect(config=lab.project / "hosts.yaml").config, print) as host:
+        plan = operation.plan(host, (), (), True)
         lab.write("requirements.txt", "beta\n")
         with pytest.raises(CheckFailed, match=r"requirements\.txt changed after the plan"):
-            operation.apply(host, plan | {"steps": ["environment", "requirements"]})
+            operation.apply(host, plan | {"steps": ["environment", "requirements"]}, print)
     assert not (lab.project / "env").exists()
 
 

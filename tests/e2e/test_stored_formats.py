@@ -6,13 +6,13 @@ It had launched the versions 1 and 2 as the tag tl, and then deployed version 3.
 import shutil
 from pathlib import Path
 
-from dflashctl.config.load import load_host
+from dflashctl import connect
 
 STORED = Path(__file__).with_name("format-1-project")
 
 
 def test_its_hosts_yaml_opens():
-    settings = load_host(STORED / "hosts.yaml", "lab").settings
+    settings = connect("lab", STORED / "hosts.yaml").config.settings
     assert (settings.container, settings.stop_timeout, settings.env["LEVEL"]) == (200, 90, "010")
 
 

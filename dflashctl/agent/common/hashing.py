@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -29,12 +29,12 @@ def hash_start(file: IO[bytes], size: int) -> hashlib._Hash:
     """Hash the first `size` bytes of a file, and leave its position just after them."""
     digest = hashlib.sha256()
     file.seek(0)
-    for chunk in chunks_of(file, size):
+    for chunk in chunks_of(file.read, size):
         digest.update(chunk)
     return digest
 
 
-def chunks_of(file: IO[bytes], size: int) -> Iterator[bytes]:
-    while size and (chunk := file.read(min(CHUNK, size))):
+def chunks_of(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
+    while size and (chunk := read(min(CHUNK, size))):
         size -= len(chunk)
         yield chunk

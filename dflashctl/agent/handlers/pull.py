@@ -78,7 +78,7 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
     if offset > size or digest.hexdigest() != wanted["start"]:
         digest, offset = hash_start(file, 0), 0
     context.emit(requests.FILE_BEGINS, (output, offset))
-    for chunk in chunks_of(file, size - offset):
+    for chunk in chunks_of(file.read, size - offset):
         digest.update(chunk)
         context.channel.send(chunk)
     after = os.fstat(file.fileno())

@@ -53,12 +53,9 @@ def reach_rendezvous(context: Context, offer: Offer) -> dict[str, Route]:
     def reach(address: str) -> None:
         try:
             with socket.create_connection((address, offer["port"]), _TIMEOUT) as peer:
-                if peer.recv(len(offer["token"]), socket.MSG_WAITALL) == offer["token"].encode():
-                    found[address] = Route(
-                        error=None, interface=interfaces.get(peer.getsockname()[0])
-                    )
-                else:
-                    found[address] = Route(error="another program answers", interface=None)
+                if peer.recv(len(offer["token"]), socket.MSG_WAITALL) != offer["token"].encode():
+                    raise ConnectionError("another program answers")
+                found[address] = Route(error=None, interface=interfaces.get(peer.getsockname()[0]))
         except OSError as error:
             found[address] = Route(error=error.strerror or str(error), interface=None)
 

@@ -48,7 +48,7 @@ _HINTS = {
 @handles(requests.ENVIRONMENT)
 def environment_state(context: Context, request: EnvironmentRequest) -> EnvironmentState:
     environment = _Environment(context, request)
-    exists = environment.exists()
+    exists = environment.python.exists()
     facts = environment.describe(environment.python if exists else environment.base())
     needs_pip = not exists or bool(request["requirements"] and "pip" not in facts["modules"])
     lacking = {"venv": needs_pip and not facts["has_ensurepip"], "dev": not facts["has_headers"]}
@@ -71,7 +71,7 @@ def install_environment(context: Context, request: EnvironmentRequest) -> None:
     prefix = environment.python.parent.parent
     prefix.mkdir(parents=True, exist_ok=True)
     with locked(prefix, lambda: context.notice(f"waiting for another setup of {prefix}")):
-        if not environment.exists():
+        if not environment.python.exists():
             environment.create()
         facts = environment.describe(environment.python)
         if request["requirements"] and not environment.is_installed(facts):
@@ -87,9 +87,6 @@ class _Environment:
         self._env = job_environment(job, self.python, place)
         wanted = json.dumps([request["requirements"], request["constraints"]])
         self._digest = hashlib.sha256(wanted.encode()).hexdigest()
-
-    def exists(self) -> bool:
-        return self.python.exists()
 
     def describe(self, python: Path) -> Interpreter:
         return describe(python, self._env, _TIMEOUT)

@@ -35,7 +35,7 @@ def overview(context: Context, follow: bool) -> Overview:
         panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
         runs = [panel.look() for panel in panels.values()]
         report = gpus.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
-        current: Overview = {"runs": runs, "gpus": report["gpus"], "warnings": report["warnings"]}
+        current: Overview = {"runs": runs, **report}
         if not follow:
             return current
         context.emit(requests.OVERVIEW_CHANGED, current)
@@ -45,16 +45,16 @@ def overview(context: Context, follow: bool) -> Overview:
 @handles(requests.CURVES)
 def curves(context: Context, tags: list[str]) -> list[TagCurves]:
     tags = [require_run(context, tag).tag for tag in tags or [""]]
-    return [_of_a_tag(context, tag, _PLOT_POINTS) for tag in tags]
+    return [_of_a_tag(context, tag) for tag in tags]
 
 
-def _of_a_tag(context: Context, tag: str, points: int) -> TagCurves:
+def _of_a_tag(context: Context, tag: str) -> TagCurves:
     """Join the curves of a tag's latest run that trained and of the runs that it resumed."""
     loss: list[Point] = []
     rate: list[Point] = []
     for run in islice(history(context.workspace, tag), _MAX_EARLIER_RUNS):
         context.pause(0)
-        own = _reader(run, points).curves(final=bool(run.outcome()))
+        own = _reader(run, _PLOT_POINTS).curves(final=bool(run.outcome()))
         start = min((series[0][0] for series in (loss, rate) if series), default=None)
         if start is not None and not _leads_up_to(own, start):
             if own["loss"] or own["tokens_per_s"]:

@@ -28,12 +28,8 @@ def gpu_warnings(gpus: list[Gpu]) -> list[str]:
     busy = [str(gpu["index"]) for gpu in gpus if (gpu["utilization"] or 0) >= _BUSY_PERCENT]
     warnings = []
     for gpu in gpus:
-        name, used, total = (
-            f"GPU {gpu['index']}",
-            gpu["memory_used_mib"],
-            gpu["memory_total_mib"],
-        )
-        load = gpu["utilization"]
+        name = f"GPU {gpu['index']}"
+        used, total, load = gpu["memory_used_mib"], gpu["memory_total_mib"], gpu["utilization"]
         if gpu["fault"]:
             warnings.append(f"{name} reports '{gpu['fault']}': reset it, or reboot its machine")
         if busy and used and used >= HELD_MIB and load is not None and load <= _IDLE_PERCENT:

@@ -39,7 +39,8 @@ def judge_run(
     state: State
     if (not outcome and not alive) or (outcome and _ended_by_a_shutdown(run, outcome)):
         state, outcome = "lost", None
-        found = _errors_first([*_from_log(run, analyzer), findings.lost(run.rebooted())])
+        found = diagnose(analyzer, run.record["python"])
+        found = _errors_first([*found, findings.lost(run.rebooted())])
     elif outcome:
         state, found = _ended(run, analyzer, supervision, outcome)
     else:
@@ -170,7 +171,7 @@ def _ended(
     state: State = outcome["state"]
     if state == "succeeded":  # the log may say more now than when the supervisor last read it
         state = exit_state(analyzer, outcome["exit_code"])
-    found = _from_log(run, analyzer, failed=bool(outcome["exit_code"]))
+    found = diagnose(analyzer, run.record["python"], failed=bool(outcome["exit_code"]))
     if intervention := supervision["intervention"]:
         found = [f for f in intervention["findings"] if f["id"] != "restarted"]
     elif outcome["exit_code"]:
@@ -192,10 +193,6 @@ def _ended(
 def _ended_by_a_shutdown(run: Run, outcome: Outcome) -> bool:
     """Whether the run was stopped by the SIGTERM that a shutdown sends to every process."""
     return outcome["interrupted_by"] == "SIGTERM" and run.rebooted()
-
-
-def _from_log(run: Run, analyzer: LogAnalyzer, failed: bool = False) -> list[Finding]:
-    return diagnose(analyzer, run.record["python"], failed=failed)
 
 
 def _errors_first(found: list[Finding]) -> list[Finding]:

@@ -114,7 +114,7 @@ def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchReque
             entry.record["waits_for"] = waits_for.text
             with suppress(OSError):
                 entry.save()
-        context.show(f"{entry.tag} waits for {waits_for.text}")
+        context.notice(f"{entry.tag} waits for {waits_for.text}")
         if not waits_for.process:
             context.pause(_RECHECK_SECONDS)
         while waits_for.process and waits_for.process.alive():
@@ -141,17 +141,14 @@ class _Waiting(Context):
         for number in (STOP_SIGNAL, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._cancel)
 
-    def notice(self, text: str) -> None:
-        self.show(self.mask(text))
-
     def mask(self, text: str) -> str:
         return redact(text, self._secrets)
 
-    def show(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         if text != self._shown:
             self._shown = text
             with suppress(OSError):
-                os.write(1, f"{text}\n".encode(errors="replace"))
+                os.write(1, f"{self.mask(text)}\n".encode(errors="replace"))
 
     def pause(self, seconds: float) -> None:
         if self._cancelled:

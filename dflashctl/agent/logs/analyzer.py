@@ -154,10 +154,8 @@ class FileAnalyzer(LogAnalyzer):
             if "troubles" in snapshot:
                 self.errors = ErrorEvents(**snapshot["troubles"])
                 self.tracebacks = Tracebacks(**snapshot["tracebacks"])
-                self.pattern_too_slow, self.ending = (
-                    snapshot["pattern_too_slow"],
-                    snapshot["ending"],
-                )
+                self.pattern_too_slow = snapshot["pattern_too_slow"]
+                self.ending = snapshot["ending"]
             else:
                 self._adopt_format_1(snapshot)
 

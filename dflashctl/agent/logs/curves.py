@@ -21,7 +21,7 @@ _HINTS = ("oss", "tok", "tps", RESTART_LINE)
 
 class CurveReader:
     def __init__(self, locate: Callable[[], Path], pattern: str | None, points: int) -> None:
-        self._locate, self._points = locate, points
+        self._locate = locate
         self._reader = LogReader(locate)
         self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
         self._tracker = ProgressTracker()

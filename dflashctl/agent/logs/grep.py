@@ -23,9 +23,8 @@ class Filter:
     def __init__(self, patterns: Sequence[re.Pattern[str]]) -> None:
         self._patterns = patterns
         self.tracebacks = Tracebacks()
-        self._held: deque[str] = deque(
-            maxlen=_MAX_TRACEBACK_LINES
-        )  # the lines of the current traceback, held back until one matches
+        # The lines of the current traceback, held back until one matches.
+        self._held: deque[str] = deque(maxlen=_MAX_TRACEBACK_LINES)
         self._gap: list[str] = []  # later lines, which a chained exception may claim
         self._showing = False
 

@@ -74,9 +74,8 @@ class ProgressTracker:
             reading = {"aside": f"{reading['step']}/{reading.get('total_steps')}"}
         if "aside" in reading:
             # Keep only a checksum, since this is stored and the line may hold a secret.
-            if (
-                aside := f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
-            ) != self.aside:
+            aside = f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
+            if aside != self.aside:
                 self.aside = aside
                 self._move(now)
             return

@@ -44,15 +44,8 @@ SECONDARY = Signatures(SECONDARY_ERRORS)
 HARMLESS_BEFORE = Signatures(HARMLESS_IF_BEFORE)
 HARMLESS_AFTER = Signatures(HARMLESS_IF_AFTER)
 _KNOWN = [(failure, Signatures(failure.signatures)) for failure in IN_THE_LOG]
-HINTS = [
-    hint_of(signature)
-    for group in (
-        *(failure.signatures for failure in IN_THE_LOG),
-        HARMLESS_IF_BEFORE,
-        HARMLESS_IF_AFTER,
-    )
-    for signature in group
-]
+HINTS = [hint_of(signature) for failure in IN_THE_LOG for signature in failure.signatures]
+HINTS += map(hint_of, (*HARMLESS_IF_BEFORE, *HARMLESS_IF_AFTER))
 
 
 def identify(line: str) -> tuple[Failure, int] | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypedDict
 
 from ..common.errors import HostError
 from ..common.files import read_record, replacing, write_record
-from ..common.hashing import CHUNK, hash_file
+from ..common.hashing import chunks_of, hash_file
 from ..common.manifest import FileEntry, Manifest
 from ..common.messages import GitState
 from ..common.text import some
@@ -86,12 +86,11 @@ class Releases:
 
     def store(self, path: str, entry: FileEntry, read: Callable[[int], bytes]) -> None:
         """Take the next file from `read`, and keep it only if its hash is right."""
-        digest, left = hashlib.sha256(), entry["size"]
+        digest = hashlib.sha256()
         with replacing(self.content(entry), 0o400) as file:
-            while left and (chunk := read(min(CHUNK, left))):
+            for chunk in chunks_of(read, entry["size"]):
                 digest.update(chunk)
                 file.write(chunk)
-                left -= len(chunk)
             if digest.hexdigest() != entry["sha256"]:
                 raise HostError(f"{path} arrived with the wrong hash", "deploy again")
 

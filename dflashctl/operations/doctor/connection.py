@@ -46,11 +46,9 @@ def login(checkup: Checkup) -> CheckResult:
     if checkup.ssh_failure:
         raise checkup.ssh_failure
     assert checkup.node
-    return (
-        CheckResult("ok", f"as {checkup.node.user}")
-        if checkup.host.config.settings.ssh
-        else _NO_SSH
-    )
+    if not checkup.host.config.settings.ssh:
+        return _NO_SSH
+    return CheckResult("ok", f"as {checkup.node.user}")
 
 
 def pct(checkup: Checkup) -> CheckResult:

@@ -1,6 +1,7 @@
 """Checks of the GPU stack, from the kernel module to a real cuInit."""
 
 import re
+from contextlib import suppress
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import DriverError, HostError, ProbeFailed
@@ -22,13 +23,11 @@ _WRONG_LIBRARY = (34, 803, 804)  # a stub, another version, a compatibility pack
 
 
 def driver(checkup: Checkup) -> CheckResult:
-    facts = checkup.ask(requests.DRIVER)
-    checkup.driver = facts
+    checkup.driver = facts = checkup.ask(requests.DRIVER)
+    checkup.has_gpu = bool(facts["version"] or facts["gpus_on_bus"] or facts["has_devices"])
     if facts["version"]:
-        checkup.has_gpu = True
         return CheckResult("ok", f"the kernel module is {facts['version']}")
-    if facts["gpus_on_bus"] or facts["has_devices"]:
-        checkup.has_gpu = True
+    if checkup.has_gpu:
         gpus = count(facts["gpus_on_bus"], "NVIDIA GPU")
         sign = f"the machine has {gpus}" if facts["gpus_on_bus"] else "/dev/nvidia* exists"
         return CheckResult(
@@ -37,10 +36,8 @@ def driver(checkup: Checkup) -> CheckResult:
             f"{checkup.outside('modprobe', 'nvidia')}\n"
             f"if that fails after a kernel upgrade: {checkup.outside('dkms', 'autoinstall')}",
         )
-    try:
+    with suppress(HostError):  # the driver's tools are installed on a machine with no GPU
         checkup.has_gpu = bool(checkup.ask(requests.NVIDIA_SMI))
-    except HostError:  # the driver's tools are installed on a machine with no GPU
-        checkup.has_gpu = False
     if checkup.has_gpu:  # as under WSL
         return CheckResult("ok", "nvidia-smi lists GPUs, though /proc shows no kernel module")
     return CheckResult(

@@ -11,7 +11,7 @@ from dflashctl.agent.common.requests import RollbackRequest
 from dflashctl.host.connection import Host
 from dflashctl.operations.check import Checked, check
 from dflashctl.operations.deploy import Deployed, DeployOptions, HostDeploy, LocalRelease
-from dflashctl.operations.group.members import each, everywhere, results, with_members
+from dflashctl.operations.group.members import everywhere, with_members
 from dflashctl.project.checks.faults import Fault
 
 T = TypeVar("T")
@@ -57,11 +57,9 @@ def rollback_group(hosts: Sequence[Host], release: str | None, dry_run: bool) ->
 
     first = everywhere(hosts[:1], ask(release, dry_run=True), _UNCHANGED)
     target = first[0]["release"]
-    answers = each(hosts, ask(target, dry_run=True))
-    results(answers, _UNCHANGED)
+    done = everywhere(hosts, ask(target, dry_run=True), _UNCHANGED)
     if not dry_run:
-        answers = each(hosts, ask(target, dry_run=False))
-    done = results(answers, f"{_MIXED}rollback {target}")
+        done = everywhere(hosts, ask(target, dry_run=False), f"{_MIXED}rollback {target}")
     return with_members(done[0], hosts, done)
 
 

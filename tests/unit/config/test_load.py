@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from dflashctl import connect
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.config.load import load_host, load_hosts
+from dflashctl.config.load import load_hosts
 from dflashctl.config.settings import Settings
 from dflashctl.config.values import Destination, parse_duration
 from dflashctl.config.variables import expand, secrets_in
@@ -40,7 +41,7 @@ def load(tmp_path, monkeypatch):
 
     def load(text, host=None):
         (tmp_path / "hosts.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_host(host=host)
+        return connect(host).config
 
     return load
 
@@ -73,16 +74,16 @@ def test_which_host_is_meant(load, monkeypatch):
 
 def test_which_file_is_meant(load, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match=r"there is no hosts\.yaml"):
-        load_host()
+        connect()
     load(SAMPLE)
     (tmp_path / "deep").mkdir()
     monkeypatch.chdir(tmp_path / "deep")
-    assert load_host().root == tmp_path
+    assert connect().config.root == tmp_path
     for name in ("flag", "variable"):
         Path(f"{name}.yaml").write_text(f"hosts: {{{name}: {{}}}}")
     monkeypatch.setenv("DFLASHCTL_CONFIG", "variable.yaml")
-    assert (load_host().name, load_host().root) == ("variable", tmp_path / "deep")
-    assert load_host(Path("flag.yaml")).name == "flag"
+    assert (connect().config.name, connect().config.root) == ("variable", tmp_path / "deep")
+    assert connect(config="flag.yaml").config.name == "flag"
 
 
 @pytest.mark.parametrize(

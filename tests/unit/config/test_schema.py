@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft7Validator
 
+from dflashctl import connect
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.config.load import load_host
 from dflashctl.config.schema import SCHEMA_FILE
 from dflashctl.config.settings import Settings
 from dflashctl.config.template import hosts_yaml
@@ -33,7 +33,7 @@ BAD = [
 def loads(path, text):
     path.write_text(text)
     try:
-        load_host(path)
+        connect(config=path)
     except UsageError:
         return False
     return True
@@ -72,7 +72,7 @@ def test_a_users_text_stays_text(tmp_path_factory, text):
     written = hosts_yaml("no", Settings(command=text, python=text), [text])
     path = tmp_path_factory.getbasetemp() / "hosts.yaml"
     path.write_bytes(written.encode())
-    host = load_host(path)
+    host = connect(config=path).config
     assert (host.name, host.settings.command, host.python) == ("no", text, text)
     assert yaml.safe_load(written) == {
         "command": text,

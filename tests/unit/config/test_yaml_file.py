@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dflashctl import connect
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.config.load import load_host
 from dflashctl.config.settings import Settings
 from tests.unit.strategies import seeded, texts, values
 
@@ -17,7 +17,7 @@ from tests.unit.strategies import seeded, texts, values
 def load(data):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "hosts.yaml").write_bytes(data)
-        return load_host(Path(folder, "hosts.yaml"), "lab")
+        return connect("lab", Path(folder, "hosts.yaml")).config
 
 
 @seeded
