@@ -64,8 +64,8 @@ def init(
     if schema:
         result = operation.refresh_schema(options.path, force)
     else:
-        operation.check_clear(options)
         if console.can_prompt() and not (container or python or local or yes or cli.as_json):
+            operation.check_can_write(options)
             options = interview(options)
         result = operation.init(options)
     cli.show_local(result, initialized)

@@ -59,9 +59,9 @@ def plot(
         console.notice(problem)
     series = {tag: points for tag, points in series.items() if points}
     if output:
-        from dflashctl.views.plot_image import save_picture
+        from dflashctl.views.plot_image import save_image
 
-        save_picture(output, series, name, log_y)
+        save_image(output, series, name, log_y)
         console.notice(f"wrote {output}")
     if cli.as_json:
         file = output and str(output)

@@ -19,7 +19,7 @@ def top(
     from dflashctl.config.load import load_hosts
     from dflashctl.operations.top import blank_report, survey
     from dflashctl.views import console
-    from dflashctl.views.top import host_picture
+    from dflashctl.views.top import host_panel
     from dflashctl.views.top_screen import run_screen
 
     configs = load_hosts(cli.config, host or ())
@@ -35,7 +35,7 @@ def top(
         report = reports.get()
         answers[report["host"]] = report
         if not cli.as_json:
-            console.show(host_picture(report))
+            console.show(host_panel(report))
     if cli.as_json:
         console.show_json({"hosts": [answers[one.name] for one in configs]})
     if any(report["error"] for report in answers.values()):

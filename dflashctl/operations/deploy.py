@@ -117,8 +117,8 @@ class HostDeploy:
         if inbox and host.machine.pct and host.config.settings.transfer == "push":
             try:
                 with bundle.saved(self._frames()) as file:
-                    detail = host.machine.pct.push(host.machine.transport, file, inbox)
-                return Bundle(pushed=self._bytes_sent, push_output=detail), ()
+                    output = host.machine.pct.push(host.machine.transport, file, inbox)
+                return Bundle(pushed=self._bytes_sent, push_output=output), ()
             except UploadFailed as error:
                 host.notice(f"cannot push ({error.message}), so using `transfer: stream`")
         return Bundle(pushed=None, push_output=""), self._frames()

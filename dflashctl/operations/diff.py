@@ -11,7 +11,7 @@ from dflashctl.agent.common.text import redact
 from dflashctl.host.connection import Host
 
 MAX_COMPARED_BYTES = 1_000_000
-_MAX_BYTES = 50_000_000
+_MAX_TOTAL_BYTES = 50_000_000
 # In the worst case, difflib's time grows with the product of the two line counts.
 _MAX_LINE_PAIRS = 10_000**2
 
@@ -36,12 +36,12 @@ def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Diff
     after = host.request(requests.MANIFEST, new) if new else None
     a, b = before["files"], after["files"] if after else scan(host.config).files
     paths = sorted({*changed_paths(a, b), *changed_paths(b, a)})
-    shown, room = [], 0 if names_only else _MAX_BYTES
+    shown, budget = [], 0 if names_only else _MAX_TOTAL_BYTES
     for path in paths:
         size = max(side[path]["size"] for side in (a, b) if path in side)
-        if size <= MAX_COMPARED_BYTES and size < room and not is_env_file(path):
+        if size <= MAX_COMPARED_BYTES and size < budget and not is_env_file(path):
             shown.append(path)
-            room -= size
+            budget -= size
     stored = _contents(host, (s[p] for s in ([a, b] if after else [a]) for p in shown if p in s))
     diffs, secrets = {}, host.config.secrets
     for path in shown:

@@ -65,12 +65,12 @@ def execute(
         "terminal": streams.terminal,
         "read_only": read_only,
     }
-    room, ended = threading.Semaphore(_MAX_CHUNKS_IN_FLIGHT), threading.Event()
+    slots, ended = threading.Semaphore(_MAX_CHUNKS_IN_FLIGHT), threading.Event()
     codes: list[int] = []
 
     def send_input() -> None:
         with suppress(OSError):
-            while room.acquire() and (chunk := streams.read(_CHUNK)) and not ended.is_set():
+            while slots.acquire() and (chunk := streams.read(_CHUNK)) and not ended.is_set():
                 host.send(chunk)
         if not ended.is_set():
             host.send(b"")
@@ -82,7 +82,7 @@ def execute(
     def on_exit(code: int) -> None:
         codes.append(code)
         ended.set()
-        room.release()
+        slots.release()
         host.send(None)
 
     with ExitStack() as stack:
@@ -92,7 +92,7 @@ def execute(
             request,
             requests.COMMAND_STARTED.to(on_start),
             requests.BYTES.to(lambda data: streams.write(data[0], data[1:])),
-            requests.INPUT_TAKEN.to(lambda _: room.release()),
+            requests.INPUT_TAKEN.to(lambda _: slots.release()),
             requests.COMMAND_EXITED.to(on_exit),
         )
     return codes[0]

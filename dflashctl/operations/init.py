@@ -69,7 +69,7 @@ def draft(options: InitOptions) -> HostConfig:
     return HostConfig(name, _target(options).parent, settings)
 
 
-def check_clear(options: InitOptions) -> None:
+def check_can_write(options: InitOptions) -> None:
     """Raise any error that would stop `init`, before the user is asked anything."""
     draft(options)
     target = _target(options)
@@ -96,7 +96,7 @@ def list_pythons(options: InitOptions, notice: Callable[[str], None]) -> list[Py
 
 def init(options: InitOptions) -> Initialized:
     """Write the files without connecting. Write nothing if any existing file is in the way."""
-    check_clear(options)
+    check_can_write(options)
     files, result = _contents(options)
     _write(_target(options).parent, files, options.force, result)
     return result

@@ -89,12 +89,12 @@ def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -
 
 
 def _unwritable(error: OSError, folder: Path) -> CheckFailed:
-    mend = "free some space there"
+    remedy = "free some space there"
     if isinstance(error, FileExistsError | NotADirectoryError):
-        mend = "a local file has the name of a folder on the host: move that file away,"
+        remedy = "a local file has the name of a folder on the host: move that file away,"
     return CheckFailed(
         f"cannot write {error.filename or folder} on this machine: {error.strerror}",
-        f"{mend} or name another folder with --to; the pull resumes where it stopped",
+        f"{remedy} or name another folder with --to; the pull resumes where it stopped",
     )
 
 

@@ -18,9 +18,7 @@ from dflashctl.views.plot_terminal import LABELS, figure
 _SMOOTHED_FROM = 200
 
 
-def save_picture(
-    path: Path, series: Mapping[str, Sequence[Point]], metric: str, log_y: bool
-) -> None:
+def save_image(path: Path, series: Mapping[str, Sequence[Point]], metric: str, log_y: bool) -> None:
     picture = Figure(figsize=(9, 5), dpi=150, layout="constrained")
     axes = picture.add_subplot(xlabel="step", ylabel=LABELS[metric])
     lines = []

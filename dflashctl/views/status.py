@@ -20,7 +20,7 @@ _STYLES = {"stopped": "bold", "queued": "bold yellow"} | dict.fromkeys(BAD_STATE
 
 
 def state_text(state: State | None) -> Text:
-    """A plain log has no state, as long as none of its threads has died."""
+    """Return a state's name in its colour. A plain log has no state unless a thread has died."""
     return Text(state or "no dead thread", _STYLES.get(state or "", "bold green"))
 
 

@@ -20,7 +20,7 @@ _MIN_TAIL = 3
 _PRINTED_LINES = 16
 
 
-def host_picture(
+def host_panel(
     report: HostReport, height: int | None = None, connecting: bool = False
 ) -> RenderableType:
     """Return a host's panel, in at most `height` lines if that is given."""
@@ -44,7 +44,7 @@ def host_picture(
 
 def needed_height(report: HostReport) -> int | None:
     """Return the height of a panel with no runs, which has no use for more lines."""
-    return None if report["runs"] else len(_lines(host_picture(report)))
+    return None if report["runs"] else len(_lines(host_panel(report)))
 
 
 def _error(report: HostReport) -> list[Text]:

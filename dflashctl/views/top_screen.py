@@ -13,7 +13,7 @@ from rich.text import Text
 
 from dflashctl.operations.top import HostReport
 from dflashctl.views.console import out
-from dflashctl.views.top import host_picture, needed_height
+from dflashctl.views.top import host_panel, needed_height
 
 _POLL = 0.1
 _SECONDS_BETWEEN_DRAWINGS = 0.5
@@ -42,13 +42,13 @@ def _screen(latest: dict[str, HostReport], heard: dict[str, float]) -> Renderabl
     share = spare // max(1, list(needs.values()).count(None))
     if share < min(4, room // len(latest)):
         needs, share = dict.fromkeys(needs), max(2, room // len(latest))
-    pictures = []
+    panels = []
     for name, report in latest.items():
         silent = time.monotonic() - heard.get(name, time.monotonic())
         if silent > _STALE_AFTER and not report["error"]:
             report = {**report, "place": f"{report['place']} (silent for {silent:.0f}s)"}
-        pictures.append(host_picture(report, needs[name] or share, connecting=name not in heard))
-    return Group(*pictures, Text(f"{time.strftime('%H:%M:%S')}  q quits", "dim"))
+        panels.append(host_panel(report, needs[name] or share, connecting=name not in heard))
+    return Group(*panels, Text(f"{time.strftime('%H:%M:%S')}  q quits", "dim"))
 
 
 @contextmanager

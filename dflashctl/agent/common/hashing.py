@@ -1,4 +1,4 @@
-"""The hashes of files and releases. They are apart so that `status` need not load hashlib."""
+"""Hash files and releases. This is its own module so that `status` need not load hashlib."""
 
 from __future__ import annotations
 

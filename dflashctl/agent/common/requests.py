@@ -25,8 +25,8 @@ class Request(Generic[A, R]):
     """A request with an argument of type A and a result of type R.
 
     `module` is the file in handlers/ that answers it, if that differs from `name`. `verbatim` turns
-    off the masking of secrets in its result and events. It is only for names of files, releases and
-    hashes that the CLI acts on, and that a secret with the same letters must not corrupt.
+    off the masking of secrets in its result and events. It is only for paths, releases, hashes and
+    facts that the CLI acts on, and that a secret with the same letters must not corrupt.
     """
 
     def __init__(self, name: str, module: str = "", verbatim: bool = False) -> None:

@@ -83,9 +83,9 @@ def _require_one(live: Sequence[Launch]) -> None:
 def _cancel(context: Context, waiting: list[QueuedLaunch]) -> None:
     """Cancel queued launches from last to first, so that none starts in a freed turn."""
     for entry in reversed(waiting):
-        if waiter := entry.waiting():
+        if worker := entry.waiting():
             context.notice(f"cancelling the queued launch of {entry.tag}")
-            waiter.signal(STOP_SIGNAL)
-            waiter.signal(signal.SIGCONT)
-            while waiter.alive():  # it exits at once, unless it has begun to launch
+            worker.signal(STOP_SIGNAL)
+            worker.signal(signal.SIGCONT)
+            while worker.alive():  # it exits at once, unless it has begun to launch
                 time.sleep(0.02)

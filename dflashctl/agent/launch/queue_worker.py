@@ -32,8 +32,8 @@ def obstacle(
     workspace: Workspace, takeover: Takeover, own: QueuedLaunch | None = None
 ) -> Obstacle | None:
     for entry in reversed(_competing(workspace, takeover.request)):
-        if (not own or entry.number < own.number) and (waiter := entry.waiting()):
-            return Obstacle(f"the queued launch of {entry.tag}", waiter)
+        if (not own or entry.number < own.number) and (worker := entry.waiting()):
+            return Obstacle(f"the queued launch of {entry.tag}", worker)
     return next(iter(takeover.occupants()), None)
 
 
@@ -62,11 +62,11 @@ def enqueue(
     run_id, archive = new_run_id(workspace), store_agent(workspace)
     session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
     context.pause(0)
-    with in_tmux(tmux, session, archive, "wait", run_id) as (waiter, channel):
+    with in_tmux(tmux, session, archive, "wait", run_id) as (worker, channel):
         record: QueueRecord = {
             **run_spec(run_id, request),
             "queued": time.time(),
-            "waiter": waiter.identity(),
+            "waiter": worker.identity(),
             "waits_for": waits_for.text,
             "ending": None,
         }

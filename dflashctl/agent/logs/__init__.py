@@ -1,1 +1,1 @@
-"""Reading a job's log: bytes to lines, lines to tracebacks and progress, and those to a verdict."""
+"""Read a job's log: split it into lines, find progress and tracebacks, and report findings."""

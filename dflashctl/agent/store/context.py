@@ -27,7 +27,7 @@ def handles(request: Request[A, R]) -> Callable[[Callable[[Context, A], R]], Non
 
 
 class Context:
-    """It lasts as long as the agent, so one request can leave state for the next in `kept`."""
+    """A handler's context. It outlasts a request, which can leave state for the next in `kept`."""
 
     def __init__(self, channel: Channel, place: Place, cleanup: ExitStack) -> None:
         self.channel, self.place, self._cleanup = channel, place, cleanup

@@ -27,8 +27,8 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
     needed = {*names[: keep["releases"]], *releases.earlier()[:1], current and current.release}
     needed |= {run.record["release"] for run in history(workspace)}
     needed |= {entry.record["release"] for entry in entries(workspace) if not entry.cancelled()}
-    to_end = [name for name in names if name not in needed and not releases.is_held(name)]
-    if not to_end:
+    unneeded = [name for name in names if name not in needed and not releases.is_held(name)]
+    if not unneeded:
         return []
 
     def hashes(names: list[str]) -> set[str]:
@@ -36,15 +36,15 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
         texts = (releases.manifest_path(name).read_text() for name in names)
         return {found for text in texts for found in re.findall(r'"sha256": ?"(\w+)"', text)}
 
-    released = hashes(to_end)
+    released = hashes(unneeded)
     # Manifests first, so that an interruption leaves no release that lacks a file.
-    for name in to_end:
+    for name in unneeded:
         releases.manifest_path(name).unlink()
     for name in set(os.listdir(workspace.objects)) - hashes(releases.names()):
         path = workspace.objects / name
         if name in released or time.time() - path.stat().st_mtime > _ORPHAN_LIFETIME:
             path.unlink()
-    return to_end
+    return unneeded
 
 
 def _forget_runs(workspace: Workspace, limit: int) -> None:

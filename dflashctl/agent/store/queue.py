@@ -22,7 +22,7 @@ class Ending(TypedDict):
 
 class QueueRecord(RunSpec):
     queued: float
-    waiter: ProcessId
+    waiter: ProcessId  # the queue worker
     waits_for: str
     ending: Ending | None
 

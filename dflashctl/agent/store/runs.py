@@ -20,7 +20,7 @@ from .workspace import Workspace
 
 SCRATCH_DISKS = ("/tmp", "/dev/shm")
 
-_SPARE_BYTES = 1 << 18
+_RESERVED_BYTES = 1 << 18
 
 
 class _AddedKeys(TypedDict, total=False):
@@ -93,7 +93,7 @@ class Run(Launch):
 
     def reserve_outcome(self) -> None:
         """Reserve space for the outcome, since a full disk is one way that a run ends."""
-        (self.folder / "spare").write_bytes(os.urandom(_SPARE_BYTES))
+        (self.folder / "spare").write_bytes(os.urandom(_RESERVED_BYTES))
 
     def release_reserve(self) -> None:
         (self.folder / "spare").unlink(missing_ok=True)

@@ -25,7 +25,7 @@ from .handoff import Job
 
 _TIMEOUT = 30.0
 # Notifications are sent in order, unless one takes longer than this.
-_HEAD_START = 2.0
+_ORDER_TIMEOUT = 2.0
 _KEPT_OUTPUT = 300
 
 
@@ -67,7 +67,7 @@ class Notifier:
                 threads = [thread for thread in threads if thread.is_alive()]
                 threads.append(threading.Thread(target=self._deliver, args=(verdict,)))
                 threads[-1].start()
-                threads[-1].join(_HEAD_START)
+                threads[-1].join(_ORDER_TIMEOUT)
         for thread in threads:
             thread.join()
 

@@ -44,13 +44,13 @@ def find_program(name: str, place: Place, first: Path | None = None) -> str | No
 
 
 def job_environment(
-    setting: JobEnv,
+    job: JobEnv,
     python: Path | None,
     place: Place,
     tag: str | None = None,
     gpus: list[int] | None = None,
 ) -> dict[str, str]:
-    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **setting["env"]}
+    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **job["env"]}
     if python:
         env["PATH"] = f"{python.parent}:{env['PATH']}"
     if tag:

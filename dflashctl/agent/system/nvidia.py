@@ -31,7 +31,7 @@ _DEVICE = re.compile(r"/dev/nvidia(\d+)$")
 
 
 def read_gpus(place: Place) -> list[Gpu]:
-    """No nvidia-smi, or no device, means no cards. A broken driver raises DriverError."""
+    """Return the GPUs, or none if there is no nvidia-smi. A broken driver raises DriverError."""
     program = find_program("nvidia-smi", place)
     if not program:
         return []

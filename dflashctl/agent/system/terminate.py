@@ -28,13 +28,13 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
     began = time.monotonic()
     left = survivors(set())
     asked: set[Process] = set()
-    detail = False
+    announced = False
     while left and time.monotonic() - began < timeout:
         # What a job starts while it saves, such as an upload, is left alone until the job is gone.
         if not left & asked:
             asked = signal_next_group(left)
-        if not detail and time.monotonic() - began > _NOTICE_AFTER:
-            detail = True
+        if not announced and time.monotonic() - began > _NOTICE_AFTER:
+            announced = True
             notice(
                 f"waiting up to {duration(timeout)} for {_labels(left & asked)} to save and exit"
             )

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 from dflashctl.agent.common.errors import HostError
 from dflashctl.host.machine import Machine
 from dflashctl.host.proxmox.pct import Pct, explain_access
-from dflashctl.host.shell.scripts import IS_PROXMOX, Answer, run_outside
+from dflashctl.host.shell.scripts import IS_PROXMOX, ScriptResult, run_outside
 
 _SURVEY = f"""
 echo "user=$(id -un)"; echo "uid=$(id -u)"
@@ -76,7 +76,7 @@ def node_of(machine: Machine, container: int) -> str | None:
     return path.split("/")[4] if path else None
 
 
-def _require_success(machine: Machine, answer: Answer, verb: str) -> None:
+def _require_success(machine: Machine, answer: ScriptResult, verb: str) -> None:
     if answer.code != 0:
         raise explain_access(answer.text, machine.name) or HostError(
             f"pct {verb} failed on {machine.name}: {answer.text or f'exit code {answer.code}'}",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dflashctl.host.machine import Machine
-from dflashctl.host.shell.scripts import IS_PROXMOX, Answer, run_inside
+from dflashctl.host.shell.scripts import IS_PROXMOX, ScriptResult, run_inside
 
 _PATH = "PATH=$PATH:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin; export PATH"
 _SURVEY = f"""
@@ -56,7 +56,7 @@ def install_packages(
     env: Mapping[str, str],
     sudo: bool,
     on_line: Callable[[str], None],
-) -> Answer:
+) -> ScriptResult:
     """Run apt-get with only the proxies of `env`, since a PYTHONPATH could break dpkg."""
     proxies = {
         name.lower(): value  # apt reads only lower-case names

@@ -27,7 +27,7 @@ exit; }}
 _TIMEOUT = 90
 
 
-class Answer(NamedTuple):
+class ScriptResult(NamedTuple):
     code: int
     lines: list[str]  # stdout and stderr together, without the empty ones
 
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
         return next(iter(self.values(key)), "")
 
 
-def run_outside(machine: Machine, script: str) -> Answer:
+def run_outside(machine: Machine, script: str) -> ScriptResult:
     """Run a script on the machine itself, which for a container is the Proxmox host."""
     return _run_script(machine, machine.transport.start(["sh", "-s"]), script, None, _TIMEOUT)
 
@@ -53,7 +53,7 @@ def run_inside(
     script: str,
     on_line: Callable[[str], None] | None = None,
     sudo: bool = False,
-) -> Answer:
+) -> ScriptResult:
     """Run a script where the jobs run. With `on_line` a person watches, so it has no timeout."""
     command = machine.start([*(["sudo", "-n"] if sudo else []), "sh", "-s"])
     return _run_script(machine, command, script, on_line, None if on_line else _TIMEOUT)
@@ -65,7 +65,7 @@ def _run_script(
     script: str,
     on_line: Callable[[str], None] | None,
     timeout: float | None,
-) -> Answer:
+) -> ScriptResult:
     timer = threading.Timer(timeout or 0, command.abandon)
     timer.daemon = True
     if timeout:
@@ -80,7 +80,7 @@ def _run_script(
             if not begun:  # a login shell may print first
                 begun = line.endswith(_BEGIN)
             elif line.startswith(_END):
-                return Answer(int(line.removeprefix(_END)), lines)
+                return ScriptResult(int(line.removeprefix(_END)), lines)
             elif line.strip():
                 lines.append(line)
                 if on_line:

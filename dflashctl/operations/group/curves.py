@@ -9,7 +9,7 @@ from dflashctl.operations.group.members import each, results
 
 
 def group_curves(hosts: Sequence[Host], tags: list[str]) -> list[TagCurves]:
-    """Ranks report the same loss, if any, so use the member whose log shows the most of it."""
+    """Return the curves of the member with the most points, since all ranks log the same loss."""
     answers = each(hosts, lambda host: host.request(requests.CURVES, tags))
     found = [one.result for one in answers if one.result] or results(answers)
     return max(found, key=lambda curves: sum(len(one["loss"]) for one in curves))
