@@ -202,7 +202,7 @@ def test_disk_shared_memory_and_memory(lab):
     report = Report(lab, code=3)
     report.finds("disk", "error", "0 B free at /workspace")
     report.finds("shm", "error", "missing or read-only", "-t tmpfs -o size=16G shm /dev/shm")
-    report.finds("memory", "warning", "a job may use 2.0 GB, which is little")
+    report.finds("memory", "warning", "a job may use 2.0 GB, which is too little")
 
     lab.sh(cgroup.format("memory.max", "max") + ";" + cgroup.format("memory.events", "oom_kill 2"))
     Report(lab).finds("memory", "warning", "2 OOM kills")

@@ -222,7 +222,7 @@ def test_queueing_behind_a_troubled_run_of_the_same_tag_leaves_it_alone(lab, pai
 @in_container
 def test_a_group_queues_only_behind_its_own_runs(lab, pair):
     lab.launch(tag="solo", flags=["-H", "b"])
-    assert "b: the session train holds or awaits" in lab.launch(flags=["--after"], code=1).err
+    assert "b: the session train has work that" in lab.launch(flags=["--after"], code=1).err
     assert lab.run("runs", "-H", "a", "--json").json["runs"] == []
 
 

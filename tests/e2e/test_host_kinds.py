@@ -155,7 +155,7 @@ def test_a_launch_finishes_though_it_is_interrupted(lab):
     lab.wait_for_log("saving")
     launch.signal(signal.SIGINT)
     launch.finish(code=None)
-    wait_for(lambda: "goes on" in launch.err)
+    wait_for(lambda: "old run continues" in launch.err)
     lab.release_job()
     lab.wait_for_log("step=5/", tag="next")
     assert lab.status("--tag", "next")["state"] == "running"
