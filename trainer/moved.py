@@ -5,13 +5,13 @@ An import hook serves them from one table, so that no other module mentions an o
 
 import functools
 import inspect
-import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
+from importlib.machinery import ModuleSpec, PathFinder
+from types import CodeType, ModuleType
 from typing import Any
 
 
@@ -114,69 +114,97 @@ MOVED: dict[str, dict[str, str]] = {
 }
 
 
-def _warn(owner: str, old: str, new: str) -> None:
-    warnings.warn(f"{owner}: {old} is deprecated; use {new}", DeprecationWarning, stacklevel=3)
+def install() -> None:
+    # First, so that a file left behind by an older copy of this folder is never imported.
+    sys.meta_path.insert(0, _ImportHook())
+    vars(sys.modules["trainer"])["__getattr__"] = _old_module
 
 
-class ImportHook(MetaPathFinder, Loader):
+def _warn(owner: str, old: str, new: str, depth: int = 3) -> None:
+    warnings.warn(f"{owner}: {old} is deprecated; use {new}", DeprecationWarning, stacklevel=depth)
+
+
+def _old_module(name: str, depth: int = 3) -> ModuleType:
+    if name not in MOVED[""]:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    _warn("trainer", f"trainer.{name}", new := "trainer." + MOVED[""][name], depth)
+    return import_module(new)
+
+
+class _ImportHook(MetaPathFinder, Loader):
     """Makes an old module an alias of the new one, and adds old names to a module as it loads."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
         if package == "trainer" and module in MOVED[""]:
             return ModuleSpec(name, self)
-        if package != "trainer" or all(owner.partition(":")[0] != module for owner in MOVED):
+        if name not in {f"trainer.{owner}".partition(":")[0] for owner in MOVED}:
             return None
-        if (spec := PathFinder.find_spec(name, path)) and spec.origin:
-            spec.loader = _LoaderOfOldNames(name, spec.origin)
+        if spec := PathFinder.find_spec(name, path):
+            spec.loader, spec.loader_state = self, spec.loader
         return spec
 
-    def exec_module(self, module: ModuleType) -> None:
-        new = "trainer." + MOVED[""][module.__name__.removeprefix("trainer.")]
-        _warn("trainer", module.__name__, new)
-        sys.modules[module.__name__] = pkgutil.resolve_name(f"{new}:")
+    def exec_module(self, module: Any) -> None:
+        if real_loader := module.__spec__.loader_state:
+            module.__loader__ = module.__spec__.loader = real_loader
+            real_loader.exec_module(module)
+            _add_old_names(module)
+        else:
+            sys.modules[module.__name__] = _old_module(module.__name__.partition(".")[2], depth=4)
+
+    def get_code(self, name: str) -> CodeType:
+        """For `python -m`. None of these modules does anything when it is run."""
+        return compile("", name, "exec")
 
 
-class _LoaderOfOldNames(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        for owner, renamed in MOVED.items():
-            path, _, name = f"trainer.{owner}".partition(":")
-            if path != module.__name__:
-                continue
-            if not name:
-                vars(module)["__getattr__"] = functools.partial(_module_attribute, module, renamed)
-            elif inspect.isclass(found := getattr(module, name)):
-                for key, member in list(vars(found).items()):
-                    if (wrapped := _with_old_keywords(member, renamed)) is not member:
-                        setattr(found, key, wrapped)
-                for old, new in renamed.items():
-                    setattr(found, old, _OldAttribute(f"{path}.{name}", old, new))
-            else:
-                setattr(module, name, _with_old_keywords(found, renamed))
+def _add_old_names(module: Any) -> None:
+    for owner, renamed in MOVED.items():
+        path, _, name = (label := f"trainer.{owner}").partition(":")
+        if path != module.__name__:
+            continue
+        members: dict[str, Any] = {old: _OldName(label, old, new) for old, new in renamed.items()}
+        if not name:
+            module.__all__ = [key for key in (*vars(module), *renamed) if not key.startswith("_")]
+            # Descriptors work only on a class. cloudpickle then needs to be told it is a module.
+            members["__reduce__"] = lambda self: (import_module, (self.__name__,))
+            module.__class__ = type("module", (ModuleType,), members)
+        elif inspect.isclass(found := getattr(module, name)):
+            members["__setstate__"] = functools.partialmethod(_unpickle, renamed)
+            for key, member in vars(found).items():
+                if (wrapped := _with_old_keywords(member, renamed)) is not member:
+                    members[key] = wrapped
+            for key, member in members.items():
+                setattr(found, key, member)
+        else:
+            setattr(module, name, _with_old_keywords(found, renamed))
 
 
-def _module_attribute(module: ModuleType, renamed: Mapping[str, str], name: str) -> Any:
-    if name == "__all__":
-        return [key for key in (*vars(module), *renamed) if not key.startswith("_")]
-    if name not in renamed:
-        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-    new = f"trainer.{to}" if ":" in (to := renamed[name]) else f"{module.__name__}:{to}"
-    _warn(module.__name__, name, new.replace(":", "."))
-    return pkgutil.resolve_name(new)
+def _unpickle(instance: object, renamed: Mapping[str, str], state: Mapping[str, Any]) -> None:
+    vars(instance).update({renamed.get(key, key): value for key, value in state.items()})
 
 
-class _OldAttribute:
+class _OldName:
+    """Passes reading, setting and deleting on to the new name, so that `mock.patch` works too."""
+
     def __init__(self, owner: str, old: str, new: str) -> None:
-        self._names, self._new = (owner, old, new), new
+        self._owner, self._old = owner.replace(":", "."), old
+        self._module, _, self._new = new.rpartition(":")
 
     def __get__(self, instance: object, owner: type) -> Any:
-        _warn(*self._names)
-        return getattr(owner if instance is None else instance, self._new)
+        return getattr(self._holder(owner if instance is None else instance), self._new)
 
     def __set__(self, instance: object, value: object) -> None:
-        _warn(*self._names)
-        setattr(instance, self._new, value)
+        setattr(self._holder(instance), self._new, value)
+
+    def __delete__(self, instance: object) -> None:
+        delattr(self._holder(instance), self._new)
+
+    def _holder(self, asked: Any) -> Any:
+        """Warn, and return the module, class or instance that has the new name."""
+        holder = import_module(f"trainer.{self._module}") if self._module else asked
+        new = f"{holder.__name__}.{self._new}" if inspect.ismodule(holder) else self._new
+        _warn(self._owner, self._old, new, depth=4)
+        return holder
 
 
 def _with_old_keywords(member: Any, renamed: Mapping[str, str]) -> Any:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pickle
 import pkgutil
 import re
 import shutil
@@ -10,6 +11,7 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -151,6 +153,61 @@ def test_a_training_step_under_the_old_names(llama, old_names):
     assert {warning.filename for warning in old_names if "use all_gather" in str(warning)} == {
         __file__
     }
+
+
+def test_an_old_module_is_an_attribute_of_the_package():
+    """In 0.2.0, importing one module made those that it imports attributes too."""
+    done = python("import trainer.cli; print(trainer.errors.InputError.exit_code)")
+    assert (done.stdout, "use trainer.utils.errors" in done.stderr) == ("2\n", True)
+
+
+@pytest.mark.parametrize("module", ["train", "log", "loss"])
+def test_running_a_module_still_does_nothing(module):
+    assert python(f"import runpy; runpy.run_module('trainer.{module}')").stdout == ""
+
+
+def test_the_package_imports_from_a_zip(tmp_path):
+    archive = shutil.make_archive(tmp_path / "code", "zip", tiny.ROOT, "trainer")
+    program = (
+        f"import sys; sys.path.insert(0, {archive!r})\n"
+        "import trainer.cli, trainer.place; print(trainer.place.Place().size, trainer.__file__)"
+    )
+    assert python(program, cwd=tmp_path).stdout == f"1 {archive}/trainer/__init__.py\n"
+
+
+def test_patching_an_old_name_reaches_the_trainers_own_calls(job, old_names):
+    from trainer.checkpoint import storage
+    from trainer.utils.threads import ThreadGroup
+
+    prune, threads = storage.prune, ThreadGroup()
+    with mock.patch("trainer.checkpoint.prune") as patched:
+        assert job.run(steps=1) == 0
+    assert (patched.call_count, storage.prune) == (1, prune)
+    with mock.patch.object(threads, "dismiss", return_value="patched"):
+        assert threads.stop() == "patched"
+    assert threads.stop() is None
+
+
+def test_a_pickle_with_old_names_loads(old_names):
+    from trainer.config.settings import Settings
+    from trainer.training.plan import Plan
+
+    plan = Plan.of(Settings(target_devices=("cpu",)))
+    stored = pickle.dumps(plan, protocol=0)
+    for new, old in {
+        b"trainer.training.plan": b"trainer.plan",
+        b"trainer.config.rank_env\nRankEnv": b"trainer.place\nPlace",
+        b"Vrank_env": b"Vplace",
+    }.items():
+        assert new in stored
+        stored = stored.replace(new, old)
+    assert pickle.loads(stored) == plan
+
+
+def test_a_module_with_old_names_can_be_sent_to_a_worker():
+    """cloudpickle sends the modules that a function uses, but knows only the plain module type."""
+    module = importlib.import_module("trainer.utils.log")
+    assert pickle.loads(pickle.dumps(module)) is module
 
 
 def test_an_old_name_fails_every_other_test():
