@@ -55,18 +55,14 @@ class Pending:
 class Ranks:
     """This rank's connection to the others. Every rank must call the same methods in order.
 
+    A single process is a rank without peers: it connects to nothing, and gets its own values back.
     A `doing` argument names the activity for error messages, such as "summing gradients".
     """
-
-    has_peers = True
-
-    def __new__(cls, rank_env: RankEnv | None = None) -> "Ranks":
-        """The one place that tells a single process from several ranks."""
-        return super().__new__(cls if rank_env and rank_env.size > 1 else _SingleRank)
 
     def __init__(self, rank_env: RankEnv | None = None) -> None:
         self.rank_env = rank_env or RankEnv()
         self.rank, self.size = self.rank_env.rank, self.rank_env.size
+        self.has_peers = self.size > 1
         self.waited = 0.0
         """Seconds that the main thread has spent waiting for collectives."""
         self._thread = ThreadPoolExecutor(1, "collectives")
@@ -79,6 +75,8 @@ class Ranks:
         self._torch_timeout = timedelta()
 
     def join(self, settings: Settings) -> None:
+        if not self.has_peers:
+            return
         log.name_rank(self.rank)
         log.quiet(self.rank_env.local_rank > 0)
         # torch's timeout is longer than ours, because ours give better error messages.
@@ -101,6 +99,8 @@ class Ranks:
 
     def choose_backend(self, device: torch.device, backend: str | None) -> str:
         """Agree with the other ranks on the backend for tensors on `device`, and return it."""
+        if not self.has_peers:
+            return "gloo"
         usable = device.type == "cuda" and dist.is_nccl_available()
         has_nccl = self.gather(usable, "choosing a backend")
         if backend == "nccl" and not all(has_nccl):
@@ -125,15 +125,17 @@ class Ranks:
     def set_timeout(self, seconds: float, flag: str) -> None:
         """Set how long this rank may work between collectives. `flag` is named on a timeout."""
         self._timeout = seconds, flag
-        self._watchdog.arm(*self._timeout)
+        if self.has_peers:
+            self._watchdog.arm(*self._timeout)
 
     def notice(self, text: str) -> None:
         """Print a notice that matters only to a run of several ranks."""
-        log.notice(text)
+        if self.has_peers:
+            log.notice(text)
 
     def prefix(self, rank: int) -> str:
         """The words that tie a message to a rank."""
-        return f"rank {rank}: "
+        return f"rank {rank}: " if self.has_peers else ""
 
     def leave(self) -> None:
         self.barrier("finishing")
@@ -147,7 +149,7 @@ class Ranks:
     def all_gather(self, numbers: Sequence[float], doing: str) -> list[list[float]]:
         """Return every rank's numbers in rank order, so that all ranks get identical sums."""
         mine = torch.tensor(numbers, dtype=torch.float64, device=self._device)
-        whole = mine.repeat(self.size)
+        whole = mine.new_empty(self.size * len(mine))
         self.finish(self.start_all_gather(whole, mine, doing))
         rows: list[list[float]] = whole.view(self.size, -1).tolist()
         return rows
@@ -187,16 +189,22 @@ class Ranks:
 
     def start_reduce_scatter(self, part: Tensor, whole: Tensor, doing: str) -> Pending:
         """Sum `whole` over the ranks, and put this rank's part of the sum in `part`."""
+        if not self.has_peers:
+            part.copy_(whole)
         # torch 2.13 renamed this collective and the next.
         reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return self._start(doing, lambda: reduce(part, whole, group=self._group))
 
     def start_all_gather(self, whole: Tensor, part: Tensor, doing: str) -> Pending:
         """Concatenate every rank's `part` into `whole`."""
+        if not self.has_peers:
+            whole.copy_(part)
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return self._start(doing, lambda: gather(whole, part, group=self._group))
 
     def finish(self, pending: Pending) -> None:
+        if not self.has_peers:
+            return
         timeout, began = self._timeout[0] * _PEER_TIMEOUT_FACTOR, time.perf_counter()
         self._watchdog.disarm()
         if not wait([pending.future], timeout).done:
@@ -217,6 +225,8 @@ class Ranks:
         self.finish(self._start(doing, collective))
 
     def _start(self, doing: str, collective: Callable[[], object]) -> Pending:
+        if not self.has_peers:
+            return Pending(Future(), doing)
         stream = self._stream
         ready = stream and torch.cuda.current_stream(stream.device).record_event()
 
@@ -225,33 +235,6 @@ class Ranks:
                 collective()
 
         return Pending(self._thread.submit(run), doing)
-
-
-class _SingleRank(Ranks):
-    """A run in one process. Collectives do nothing, so each result keeps this rank's own values."""
-
-    has_peers = False
-
-    def join(self, settings: Settings) -> None:
-        pass
-
-    def choose_backend(self, device: torch.device, backend: str | None) -> str:
-        return "gloo"
-
-    def set_timeout(self, seconds: float, flag: str) -> None:
-        pass
-
-    def notice(self, text: str) -> None:
-        pass
-
-    def prefix(self, rank: int) -> str:
-        return ""
-
-    def finish(self, pending: Pending) -> None:
-        pass
-
-    def _start(self, doing: str, collective: Callable[[], object]) -> Pending:
-        return Pending(Future(), doing)
 
 
 @contextmanager
