@@ -127,7 +127,8 @@ class OutputFolders:
             return storage.read(folder, **options)
         except Damaged as damage:
             log.notice(damage.cause)
-            faults.append(self.ranks.prefix(self.ranks.rank) + damage.cause)
+            where = f"rank {self.ranks.rank}: " if self.ranks.has_peers else ""
+            faults.append(where + damage.cause)
             return None
 
     def clear_after(self, resumed: Resumed) -> None:
@@ -178,6 +179,11 @@ def claimed(output: Path, ranks: Ranks) -> Iterator[OutputFolders]:
     a random token for a moment, and the ranks that can read that token share the folder.
     """
     lock, token, doing = output / ".lock", uuid.uuid4().hex, "locking the output"
+    if not ranks.has_peers:
+        # Nothing is shared, so the file is left alone: an SMB share refuses I/O on a locked file.
+        with exclusive(lock, output):
+            yield OutputFolders(ranks, output, {0: ""}, token)
+        return
     with ExitStack() as locked:
         with ExitStack() as marked:
             with suppress(Locked), writing(lock, "the same command tries again"):
@@ -190,7 +196,7 @@ def claimed(output: Path, ranks: Ranks) -> Iterator[OutputFolders]:
             marks = ranks.gather([words[0], words[-1]], doing)
         for rank, path in enumerate(ranks.gather(str(output), doing)):
             if marks[rank][1] not in tokens:
-                cause = f"{ranks.prefix(rank)}another trainer is writing to {path}"
+                cause = f"rank {rank}: another trainer is writing to {path}"
                 raise Locked(cause, "stop it, or choose another --output")
         writers = {marks.index(mark): mark[0] for mark in marks}
         log.quiet(ranks.rank_env.local_rank > 0 and ranks.rank not in writers)

@@ -133,10 +133,6 @@ class Ranks:
         if self.has_peers:
             log.notice(text)
 
-    def prefix(self, rank: int) -> str:
-        """The words that tie a message to a rank."""
-        return f"rank {rank}: " if self.has_peers else ""
-
     def leave(self) -> None:
         self.barrier("finishing")
         self._run("finishing", dist.destroy_process_group)

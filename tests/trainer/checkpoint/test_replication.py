@@ -1,9 +1,11 @@
 """Checkpoints of ranks that share no disk."""
 
+import errno
 import os
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from tests.trainer.helpers import forked_ranks
 from trainer.checkpoint import storage
 from trainer.checkpoint.replication import CheckpointId, choose
 from trainer.training import loop
+from trainer.utils import log as trainer_log
 
 
 def kept(folder):
@@ -134,6 +137,35 @@ def test_a_finished_run_gives_a_new_disk_its_checkpoint_and_drafter(job, tmp_pat
         assert all("already finished, at step 2" in log for log in logs)
     assert job.weights(tmp_path / "b") == job.weights()
     assert (tmp_path / "b/drafter/model.safetensors").exists()
+
+
+def test_an_older_copy_of_the_folder_does_not_undo_the_steps_of_one_process(job, tmp_path):
+    assert job.run(steps=1) == 0
+    shutil.copytree(job.output, tmp_path / "b")
+    assert job.run(steps=3) == 0
+    for log in forked_ranks.train(job, [{}, {"output": tmp_path / "b"}], steps=4):
+        assert "resuming after step 3" in log
+
+
+def test_one_process_neither_reads_nor_writes_its_lock(job, monkeypatch):
+    """On an SMB share, I/O on a locked file fails through any other descriptor: see flock(2)."""
+    real_open, opened = Path.open, []
+
+    def open_once(path, *args, **kwargs):
+        if path.name == ".lock" and path in opened:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        opened.append(path)
+        return real_open(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", open_once)
+    assert job.run(steps=1) == 0
+    assert (job.output / ".lock").stat().st_size == 0
+
+
+def test_one_process_stays_quiet_if_its_caller_asked(job, monkeypatch, capsys):
+    monkeypatch.setattr(trainer_log, "_quiet", True)
+    assert job.run(steps=1) == 0
+    assert "saved " not in capsys.readouterr().err
 
 
 def test_a_stored_format_1_run_resumes_on_ranks(tmp_path):
