@@ -183,7 +183,7 @@ def _settings(command: Command, arguments: argparse.Namespace) -> Settings:
     from trainer.config.recipe import read_recipe
 
     recipe = getattr(arguments, "config", None)
-    values = read_recipe(Path(recipe).expanduser()) if recipe is not None else {}
+    values = read_recipe(Path(recipe).expanduser()) if recipe else {}
     # One recipe serves all commands, and its `output` is normally the run's folder.
     if arguments.command == "prepare" and not _names_a_file(values.get("output", Path())):
         values.pop("output", None)

@@ -15,11 +15,15 @@ def test_a_flag_overrides_the_recipe(job, tmp_path):
     assert job.column("lr") == [3e-3]
 
 
+def test_an_empty_recipe_name_means_no_recipe(job):
+    """A script passes `--config "$RECIPE"` whether or not it has one."""
+    assert job.run(config="", steps=1) == 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--data d --output o", "no target is set"),
-        ("--config= --target t --data d --output o", "cannot read .: Is a directory"),
         ("--config /no/such.yaml", "cannot read /no/such.yaml: No such file"),
         ("--target t --data d --output o --drafter-devices gpu0", "--drafter-devices must be"),
     ],
