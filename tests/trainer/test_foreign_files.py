@@ -29,6 +29,7 @@ def steps(job):
     [
         "checkpoints/step-00000000/model.safetensors",
         "checkpoints/step-00000001/notes.txt",
+        "checkpoints/step-00000001/.tmp-notes.txt",
         "checkpoints/step-00000001/export/model.safetensors",
         "checkpoints/.partial/notes.txt",
         "drafter/README.md",
@@ -77,8 +78,9 @@ def test_an_edited_model_card_is_kept(job):
     assert "trained for 2 steps" in card.read_text()
 
 
-def test_another_runs_checkpoint_and_drafter_are_kept(job, tmp_path):
-    assert job.run(steps=1, seed=1, output=tmp_path / "other") == job.run(steps=2) == 0
+@pytest.mark.parametrize("other", [{"seed": 1}, {"drafter_layers": 1}])
+def test_another_runs_checkpoint_and_drafter_are_kept(job, tmp_path, other):
+    assert job.run(steps=1, **other, output=tmp_path / "other") == job.run(steps=2) == 0
     for folder in ("checkpoints/step-00000001", "drafter"):
         shutil.copytree(tmp_path / "other" / folder, job.output / folder, dirs_exist_ok=True)
     assert job.run(steps=5, checkpoint_every=1, keep_checkpoints=2) == 0

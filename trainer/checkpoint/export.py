@@ -23,7 +23,7 @@ def export(drafter: Drafter, record: Record, folder: Path) -> None:
     weights = _served_weights(drafter)
     config_text = json.dumps(served_config(drafter.config), indent=2) + "\n"
     seed = record.settings.get("seed")
-    run = digest([record.target["fingerprint"], record.data["fingerprint"], seed])
+    run = digest([record.target["fingerprint"], record.data["fingerprint"], record.drafter, seed])
     with writing(folder, "the same command writes it from the checkpoint", SafetensorError):
         folder.mkdir(parents=True, exist_ok=True)
         for name in FILES:

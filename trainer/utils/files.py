@@ -87,7 +87,7 @@ def creating(folder: Path, scratch: Path, names: Collection[str]) -> Iterator[No
 
 def holds_only(folder: Path, names: Collection[str]) -> bool:
     """Whether this is a real folder with only these files, or safetensors' temporary ones."""
-    own = (p.is_file() and (p.name in names or p.name.startswith(".tmp")) for p in folder.glob("*"))
+    own = (p.is_file() and (p.name in names or p.match(".tmp??????")) for p in folder.glob("*"))
     return folder.is_dir() and not folder.is_symlink() and all(own)
 
 
