@@ -156,7 +156,6 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
     stored = {"format": FORMAT, **asdict(record), "checksums": checksums}
     text = json.dumps({**stored, "digest": digest(stored)}, indent=2)
     (folder / "checkpoint.json").write_text(text + "\n")
-    sync(folder / "checkpoint.json")
 
 
 def folders(output: Path) -> list[Path]:

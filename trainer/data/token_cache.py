@@ -19,7 +19,7 @@ from torch import Tensor
 from trainer.data.tokenization import Document, Tally
 from trainer.utils import log
 from trainer.utils.errors import writing
-from trainer.utils.files import checksum, creating, digest, discard, sync
+from trainer.utils.files import checksum, creating, digest, discard
 
 FORMAT = 1
 _ARRAYS = {"ids": "<i4", "supervised": "?", "ends": "<i8"}
@@ -85,5 +85,3 @@ def _write(folder: Path, make: Callable[[Tally], Iterable[Document]]) -> None:
         checksums = {name: checksum(scratch / name) for name in _ARRAYS}
         index = {"format": FORMAT, "tally": asdict(tally), "checksums": checksums}
         (scratch / "index.json").write_text(json.dumps(index, indent=2) + "\n")
-        for path in scratch.iterdir():
-            sync(path)

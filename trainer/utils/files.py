@@ -78,7 +78,8 @@ def creating(folder: Path, scratch: Path, names: Collection[str]) -> Iterator[No
     scratch.mkdir(parents=True)
     try:
         yield
-        sync(scratch)
+        for path in (*scratch.iterdir(), scratch):
+            sync(path)
         scratch.rename(folder)
         sync(folder.parent)
     finally:
@@ -99,14 +100,12 @@ def discard(folder: Path, names: Collection[str]) -> None:
         move_aside(folder)
 
 
-def move_aside(path: Path) -> Path:
-    """Free a name by renaming whatever has it, and return the new path."""
-    names = (path.with_name(f"{path.name}.kept-{n}") for n in itertools.count(1))
-    kept = next(name for name in names if not os.path.lexists(name))
+def move_aside(path: Path) -> None:
+    """Free a name by renaming whatever has it to NAME.kept-1, or the next free number."""
     if os.path.lexists(path):
-        path.rename(kept)
+        names = (path.with_name(f"{path.name}.kept-{n}") for n in itertools.count(1))
+        kept = path.rename(next(name for name in names if not os.path.lexists(name)))
         log.notice(f"kept {path} as {kept.name}: it holds something that this run did not write")
-    return kept
 
 
 @contextmanager
