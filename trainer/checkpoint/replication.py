@@ -4,7 +4,6 @@ Ranks may share an output folder. The lowest rank of each folder is its writer. 
 complete checkpoints, so any one of them is enough to resume the run.
 """
 
-import json
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -112,8 +111,8 @@ class OutputFolders:
             if not any(self.ranks.gather(damaged, _CHOOSING)):
                 break
         holders = [rank for rank, held in enumerate(holdings) if chosen in held]
-        text = json.dumps([str(own.folder), asdict(own.record)]).encode() if own else b""
-        folder, record = json.loads(self.ranks.broadcast_bytes(text, holders[0], _CHOOSING))
+        described = [str(own.folder), asdict(own.record)] if own else None
+        folder, record = self.ranks.gather(described, _CHOOSING)[holders[0]]
         check(saved := Checkpoint(Path(folder), Record(**record)))
         if faults and storage.folders(self._output)[-1].name != saved.folder.name:
             log.notice(f"falling back to {saved.folder}")
@@ -145,9 +144,7 @@ class OutputFolders:
         path, history = self._output / "metrics.jsonl", b""
         if self.ranks.rank == resumed.source and path.exists():
             history = path.read_bytes()
-        history = self.ranks.broadcast_bytes(
-            history, resumed.source, "copying the metrics"
-        ).lstrip()
+        history = self.ranks.broadcast_bytes(history, resumed.source, "copying the metrics")
         if self.ranks.rank in resumed.lacking:
             with writing(path, "the same command tries again"), replacing(path) as scratch:
                 scratch.write_bytes(history)

@@ -165,7 +165,7 @@ class Ranks:
         length = self.gather(len(text), doing)[source]
         buffer = _as_tensor(text if self.rank == source else bytes(length))
         self._run(doing, lambda: dist.broadcast(buffer, source))
-        return buffer.numpy().tobytes()
+        return buffer[:length].numpy().tobytes()
 
     def broadcast(self, tensor: Tensor, source: int, doing: str) -> None:
         """Overwrite `tensor` with its values on the rank `source`."""
@@ -255,7 +255,7 @@ def _on_side_stream(stream: Any, ready: Any) -> Iterator[None]:
 
 
 def _as_tensor(text: bytes) -> Tensor:
-    # JSON ignores the space, and torch refuses an empty buffer.
+    # torch refuses an empty buffer.
     return torch.frombuffer(bytearray(text or b" "), dtype=torch.uint8)
 
 

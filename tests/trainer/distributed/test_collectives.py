@@ -28,6 +28,10 @@ def test_a_collective_fills_its_result():
     assert summed.tolist() == gathered.tolist() == [0, 1, 2]
 
 
+def test_empty_bytes_stay_empty():
+    assert Ranks().broadcast_bytes(b"", 0, "testing") == b""
+
+
 def test_one_shard_is_the_whole_optimizer(llama):
     _, plain = tiny.target_and_drafter(llama)
     sharded = copy.deepcopy(plain)
