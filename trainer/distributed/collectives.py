@@ -48,7 +48,7 @@ class PeerLost(TrainerError):
 class Pending:
     """A collective that has started."""
 
-    future: Future[None]
+    future: Future[Any]
     doing: str
 
 
@@ -223,12 +223,16 @@ class Ranks:
     def _start(self, doing: str, collective: Callable[[], object]) -> Pending:
         if not self.has_peers:
             return Pending(Future(), doing)
-        stream = self._stream
-        ready = stream and torch.cuda.current_stream(stream.device).record_event()
+        if (stream := self._stream) is None:
+            return Pending(self._thread.submit(collective), doing)
+        ready = torch.cuda.current_stream(stream.device).record_event()
 
         def run() -> None:
-            with _on_side_stream(stream, ready):
+            """On a GPU, wait only for the kernels before `ready`, and then for the result."""
+            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+                stream.wait_event(ready)
                 collective()
+                stream.synchronize()
 
         return Pending(self._thread.submit(run), doing)
 
@@ -240,18 +244,6 @@ def joined(rank_env: RankEnv, settings: Settings) -> Iterator[Ranks]:
     ranks.join(settings)
     yield ranks
     ranks.leave()
-
-
-@contextmanager
-def _on_side_stream(stream: Any, ready: Any) -> Iterator[None]:
-    """On a GPU, wait only for the kernels before the event `ready`, and then for the result."""
-    if stream is None:
-        yield
-        return
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        stream.wait_event(ready)
-        yield
-        stream.synchronize()
 
 
 def _as_tensor(text: bytes) -> Tensor:
