@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import astuple
-from functools import partial
 from queue import Queue
 
 from torch import Tensor
@@ -69,12 +68,12 @@ class _WatchedBucket:
     def __init__(self, bucket: Bucket, batches: int) -> None:
         self.bucket = bucket
         self._complete: Queue[None] = Queue()
-        hook = partial(self._arrived, itertools.count(1), batches * len(bucket.weights))
+        self._arrivals, self._per_step = itertools.count(1), batches * len(bucket.weights)
         for weight in bucket.weights:
-            weight.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+            weight.register_post_accumulate_grad_hook(self._arrived)  # type: ignore[no-untyped-call]
 
-    def _arrived(self, arrivals: "itertools.count[int]", per_step: int, _weight: Tensor) -> None:
-        if next(arrivals) % per_step == 0:
+    def _arrived(self, _weight: Tensor) -> None:
+        if next(self._arrivals) % self._per_step == 0:
             self._complete.put(None)
 
     def take(self, threads: ThreadGroup) -> Tensor:

@@ -3,8 +3,7 @@
 import importlib.util
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,22 +78,18 @@ class Trackers:
     def write(self, record: Mapping[str, Any]) -> None:
         numbers = dict(_numbers(record))
         step = int(numbers.pop("step"))
-        for name, tracker in list(self._open.items()):
-            with self._dropping_on_error(name):
-                tracker.write(step, numbers)
+        self._each(lambda tracker: tracker.write(step, numbers))
 
     def close(self, *, finished: bool) -> None:
-        for name, tracker in list(self._open.items()):
-            with self._dropping_on_error(name):
-                tracker.close(finished=finished)
+        self._each(lambda tracker: tracker.close(finished=finished))
 
-    @contextmanager
-    def _dropping_on_error(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # noqa: BLE001 - a tracker must never end the run
-            del self._open[name]
-            log.notice(f"continuing without {name}, which failed: {error}")
+    def _each(self, action: Callable[[_Tracker], None]) -> None:
+        for name, tracker in list(self._open.items()):
+            try:
+                action(tracker)
+            except Exception as error:  # noqa: BLE001 - a tracker must never end the run
+                del self._open[name]
+                log.notice(f"continuing without {name}, which failed: {error}")
 
 
 def _numbers(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

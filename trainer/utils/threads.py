@@ -5,6 +5,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from trainer.utils import log, signals
@@ -50,18 +51,14 @@ class ThreadGroup:
     def put(self, channel: "queue.Queue[T]", item: T) -> None:
         while True:
             self.check()
-            try:
+            with suppress(queue.Full):
                 return channel.put(item, timeout=_POLL_SECONDS)
-            except queue.Full:
-                continue
 
     def get(self, channel: "queue.Queue[T]") -> T:
         while True:
             self.check()
-            try:
+            with suppress(queue.Empty):
                 return channel.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                continue
 
     def check(self) -> None:
         """Raises if the calling thread should stop."""
