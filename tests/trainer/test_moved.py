@@ -48,7 +48,7 @@ def has_attribute(owner, name):
     renamed = MOVED.get(f"{owner.__module__.removeprefix('trainer.')}:{owner.__name__}", {})
     if name in renamed:
         return name in vars(owner) and has_attribute(owner, renamed[name])
-    declared = name in getattr(owner, "__annotations__", ())
+    declared = name in getattr(owner, "__dataclass_fields__", ())
     return (
         hasattr(owner, name) or declared or re.search(rf"self\.{name}\b", inspect.getsource(owner))
     )

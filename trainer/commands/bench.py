@@ -28,11 +28,9 @@ _TIMED_STEPS = 5
 
 
 @dataclass(frozen=True)
-class Benchmark:
-    step_s: float
-    data_wait_s: float
-    target_wait_s: float
-    drafter_wait_s: float
+class Benchmark(Times):
+    """The median times of a step, and what follows from them. The fields are keys of `--json`."""
+
     tokens_per_s: float
     peak_memory_mib: dict[str, int]
     """For `cpu`, the process's resident memory; for a GPU, what torch allocated on it."""
