@@ -120,7 +120,7 @@ class Drafter(nn.Module):
     def __init__(
         self, config: DrafterConfig, source: torch.Generator | Mapping[str, Tensor]
     ) -> None:
-        """`source` is a random generator, or saved weights. Raises ValueError on a misfit."""
+        """`source` is a random generator, or saved weights. Wrong weights raise ValueError."""
         super().__init__()
         self.config = config
         width = config.hidden_size

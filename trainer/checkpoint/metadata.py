@@ -24,7 +24,7 @@ class Record:
     held_out: dict[str, Any] = field(default_factory=dict)
     """The latest validation results, and their `step`."""
     written_by: dict[str, Any] = field(default_factory=dict)
-    """An id of this `start` of the run, the count of `ranks`, and the folders' names, `disks`."""
+    """`start`, a random id of the launch; `ranks`, a count; `disks`, the output folders' names."""
 
     def conflicts(self, now: "Record") -> list[str]:
         """List the changes that forbid resuming. Devices, batches and schedule may change."""

@@ -41,9 +41,10 @@ class CheckpointId(NamedTuple):
 
 
 def choose(holdings: Sequence[tuple[str, Sequence[CheckpointId]]]) -> CheckpointId | None:
-    """Given each folder's name and checkpoints, pick the newest in all, or else the newest in any.
+    """Pick the newest checkpoint that every folder holds, or else the newest in any folder.
 
-    A folder that is empty, or was absent when a checkpoint was written, does not set the run back.
+    `holdings` has each folder's name and checkpoints. A folder that is empty, or was absent when a
+    checkpoint was written, does not set the run back.
     """
     newest_first = sorted((one for _, held in holdings for one in held), key=lambda one: -one.step)
     for one in dict.fromkeys(newest_first):
@@ -56,10 +57,10 @@ def choose(holdings: Sequence[tuple[str, Sequence[CheckpointId]]]) -> Checkpoint
 @dataclass(frozen=True)
 class Resumed:
     saved: Checkpoint
-    """Its files can be read on the rank `source`."""
+    """The checkpoint to resume from. Only the rank `source` is sure to have its files."""
     source: int
     lacking: Sequence[int] = ()
-    """The writers whose folders lack it."""
+    """The ranks that write to a folder which lacks this checkpoint."""
 
 
 class OutputFolders:

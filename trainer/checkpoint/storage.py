@@ -135,7 +135,7 @@ def prune(output: Path, keep: int) -> None:
     own = [path for path, record in records.items() if newest and not record.conflicts(newest)]
     for old in (folder for folder in found if folder not in own[-keep:]):
         if old not in own or not holds_only(old, _FILES):
-            log.notice(f"kept {old}: it holds something that this run did not write")
+            log.notice(f"kept {old}: it may hold something that this run did not write")
             continue
         with writing(old, "the same command resumes"):
             # Renamed first, so that a kill cannot leave half a checkpoint under a real name.

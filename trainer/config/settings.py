@@ -148,7 +148,8 @@ class Settings:
     steps: int | None = _setting(_integer(1), "N")
     """Optimizer steps in the whole run. Default: enough for `epochs`."""
     epochs: float = _setting(_above_zero("6"), "X", 6.0)
-    """Passes over the data, roughly. `steps` wins, but the flag overrides a recipe's `steps`."""
+    """Passes over the data, roughly. Setting `steps` overrides this, except that the `--epochs`
+    flag overrides a recipe's `steps`."""
     seed: int = _setting(_integer(0), "N", 0)
     """The random seed for the initial weights, the order of the data and the anchors."""
     batch_tokens: int | None = _setting(_integer(2), "N")
@@ -192,7 +193,8 @@ class Settings:
     Default: `bfloat16` if every device is an Ampere or later GPU, or else `float32`."""
 
     backend: str | None = _setting(_choice("nccl", "gloo"), "NAME")
-    """How torchrun's ranks communicate: `nccl` or `gloo`. Default: `nccl` if all draft on GPUs."""
+    """How torchrun's ranks communicate: `nccl` or `gloo`.
+    Default: `nccl` if every rank's first drafter device is a GPU, or else `gloo`."""
     shard_optimizer: bool = _setting(_switch, "BOOL", False)
     """Split Adam's state between the ranks to save memory. It may change when a run resumes."""
     rank_timeout: float = _setting(_seconds, "SECONDS", 600.0)

@@ -17,7 +17,7 @@ _DOING = "summing gradients"
 
 
 class GradientSync:
-    """Used by the main thread. With `sharded`, only this rank's part of a `.grad` is the sum."""
+    """Sums the gradients from the main thread. With `sharded`, a rank gets only its own part."""
 
     def __init__(
         self, replicas: Sequence[Drafter], batches: int, ranks: Ranks, *, sharded: bool

@@ -46,9 +46,9 @@ def install() -> None:
 
 
 def _keep_the_cache_in_order() -> None:
-    """Dynamo moves each graph that it finds to the front of its function's list.
+    """Stop Dynamo from moving each graph that it finds to the front of its function's list.
 
-    Another thread that is walking the list then skips that graph, and compiles it again.
+    Another thread that is walking the list would skip that graph, and compile it again.
     """
     if set_lru := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
         set_lru(False)

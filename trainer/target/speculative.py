@@ -55,7 +55,7 @@ class Proposer:
     """Drafts blocks, and caches the drafter's keys and values for the context so far."""
 
     def __init__(self, drafter: Drafter, frozen_head: FrozenHead) -> None:
-        self._drafter, self._vocabulary = drafter, frozen_head
+        self._drafter, self._frozen_head = drafter, frozen_head
         self._contexts: list[tuple[Tensor, Tensor]] = []
         self._length = 0
 
@@ -72,7 +72,7 @@ class Proposer:
             return scaled_dot_product_attention(query, key, value, enable_gqa=True)
 
         ids = [anchor, *[self._drafter.config.mask_token_id] * (size - 1)]
-        slots = embedding(torch.tensor(ids, device=taps.device), self._vocabulary.embedding)
+        slots = embedding(torch.tensor(ids, device=taps.device), self._frozen_head.embedding)
         positions = torch.arange(start, self._length + size, device=taps.device)
         with precision(taps):
             hidden: Tensor = self._drafter(taps, slots, positions, attend)
@@ -80,6 +80,6 @@ class Proposer:
 
     def propose(self, taps: Tensor, anchor: int, size: int) -> Tensor:
         """Return the anchor followed by its drafts, [size]."""
-        head = self._vocabulary.head
+        head = self._frozen_head.head
         drafts = linear(self.states(taps, anchor, size)[1:].to(head.dtype), head).argmax(-1)
         return torch.cat([drafts.new_tensor([anchor]), drafts])

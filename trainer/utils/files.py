@@ -73,7 +73,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def creating(folder: Path, scratch: Path, names: Collection[str]) -> Iterator[None]:
-    """The block writes the files `names` into `scratch`, which then becomes `folder` at once."""
+    """Create `folder` atomically. The block writes the files `names` into the folder `scratch`."""
     discard(scratch, names)
     scratch.mkdir(parents=True)
     try:
@@ -105,7 +105,7 @@ def move_aside(path: Path) -> None:
     if os.path.lexists(path):
         names = (path.with_name(f"{path.name}.kept-{n}") for n in itertools.count(1))
         kept = path.rename(next(name for name in names if not os.path.lexists(name)))
-        log.notice(f"kept {path} as {kept.name}: it holds something that this run did not write")
+        log.notice(f"kept {path} as {kept.name}: it may hold something that this run did not write")
 
 
 @contextmanager
