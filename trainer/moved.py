@@ -136,9 +136,11 @@ class _ImportHook(MetaPathFinder, Loader):
 
     def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
         package, _, module = name.partition(".")
-        if package == "trainer" and module in MOVED[""]:
+        if package != "trainer" or not module:
+            return None
+        if module in MOVED[""]:
             return ModuleSpec(name, self)
-        if name not in {f"trainer.{owner}".partition(":")[0] for owner in MOVED}:
+        if all(owner.partition(":")[0] != module for owner in MOVED):
             return None
         if spec := PathFinder.find_spec(name, path):
             spec.loader, spec.loader_state = self, spec.loader
