@@ -15,7 +15,7 @@ PACKAGE = ROOT / "dflashctl"
 # In each folder, an entry may import only the entries before it.
 LAYERS = {
     "dflashctl": "agent head_start config project host operations api views cli",
-    "dflashctl.agent": "common system logs doctor store health supervisor launch handlers "
+    "dflashctl.agent": "common hook system logs doctor store health supervisor launch handlers "
     "server daemon bootstrap",
     "dflashctl.host": "payload redaction transport ssh proxmox.pct machine shell proxmox.node "
     "connection",

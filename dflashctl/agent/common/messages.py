@@ -6,7 +6,7 @@ may be added to them, but never changed or removed.
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Literal, Optional, TypedDict
 
 State = Literal[
     "queued", "running", "degraded", "stalled", "succeeded", "failed", "stopped", "lost"
@@ -38,6 +38,12 @@ class Progress(TypedDict):
     tokens_per_s: float | None
     steps_per_s: float | None
     eta_seconds: float | None
+    source: Literal["hook", "pattern", "log"] | None  # where the step and the loss come from
+
+
+# The last value of each named number. None stands for NaN or infinity, which JSON cannot hold.
+Metrics = dict[str, Optional[float]]
+MAX_METRICS = 200
 
 
 class Finding(TypedDict):
@@ -49,6 +55,7 @@ class Finding(TypedDict):
     advice: str
     ranks: list[int]
     count: int
+    evidence: Literal["observed", "log"]  # "log" when only the log's text says so
 
 
 class Frame(TypedDict):
@@ -124,6 +131,7 @@ Point = tuple[int, float]  # a step and a value
 class Curves(TypedDict):
     loss: list[Point]
     tokens_per_s: list[Point]
+    metrics: dict[str, list[Point]]  # every metric, by the job's own name
 
 
 class TagCurves(Curves):

@@ -10,7 +10,7 @@ from ..common.errors import HostError
 from ..common.messages import Curves, GpuReport, Overview, Point, RunOverview, TagCurves
 from ..health.gpus import gpu_report
 from ..health.judge import Judge
-from ..logs.curves import CurveReader
+from ..logs.progress.curves import CurveReader
 from ..logs.search import Search
 from ..store.context import Context, handles
 from ..store.lookup import require_run
@@ -64,7 +64,7 @@ def _of_a_tag(context: Context, tag: str) -> TagCurves:
         rate[:0] = [point for point in own["tokens_per_s"] if start is None or point[0] < start]
         if len(loss) > 1 and loss[0][0] <= loss[1][0] - loss[0][0]:
             break  # this run started from the first step
-    return {"tag": tag, "loss": loss, "tokens_per_s": rate}
+    return {"tag": tag, "loss": loss, "tokens_per_s": rate, "metrics": {}}
 
 
 def _leads_up_to(earlier: Curves, step: int) -> bool:

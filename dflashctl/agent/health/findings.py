@@ -10,8 +10,8 @@ from pathlib import Path
 
 from ..common.messages import Finding
 from ..common.text import count
-from ..logs.analyzer import RESTART_LINE
 from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding
+from ..logs.reader import RESTART_LINE
 from ..store.runs import SCRATCH_DISKS
 from .supervisor_state import SupervisorState
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..common.files import read_record
 from ..common.messages import Finding, RunStatus
-from ..logs.analyzer import SNAPSHOT_FORMAT, FileAnalyzer
+from ..logs.file_analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run
 from ..system.processes import all_processes

@@ -16,10 +16,10 @@ from typing import Any
 
 from ..common.files import read_text
 from ..common.messages import Frame, Place, ProcessStacks, StacksReport, ThreadStack
+from ..hook.sitecustomize import DUMP_SIGNAL, REPORT_NAME
 from ..store.runs import Run
 from ..system.environment import find_program
 from ..system.processes import Process, all_processes
-from .sitecustomize import DUMP_SIGNAL, REPORT_NAME
 
 _HOOK_TIMEOUT = 3.0
 _DUMP_TIMEOUT = 1.0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypedDict
 
 from ..common.text import duration
-from ..logs.progress_tracker import ProgressTracker
+from ..logs.progress.tracker import ProgressTracker
 from ..system.processes import Process
 
 _WARM_AFTER = 5

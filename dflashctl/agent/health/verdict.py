@@ -9,10 +9,11 @@ from typing import Literal
 
 from ..common.files import read_record
 from ..common.messages import Finding, Progress, RunStatus, State
-from ..logs.analyzer import RESTART_LINE, LogAnalyzer
+from ..logs.analyzer import LogAnalyzer
 from ..logs.diagnosis import diagnose, is_degraded, open_errors
 from ..logs.failures import as_warning, errors_in, finding
-from ..logs.progress_tracker import no_progress
+from ..logs.progress.tracker import no_progress
+from ..logs.reader import RESTART_LINE
 from ..store.queue import QueuedLaunch
 from ..store.runs import Launch, Outcome, Run
 from . import findings

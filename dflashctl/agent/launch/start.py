@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .. import health
+from .. import hook as hook_package
 from ..common.errors import HostError
 from ..common.files import replacing, unused_path
 from ..common.protocol import Channel
@@ -89,7 +89,7 @@ def store_agent(workspace: Workspace) -> Path:
     """Store this agent's archive under its hash, with the job's hook beside it."""
     data = Path(sys.path[0]).read_bytes()
     archive = workspace.agents / f"{hashlib.sha256(data).hexdigest()[:16]}.pyz"
-    hook = pkgutil.get_data(health.__name__, "sitecustomize.py") or b""
+    hook = pkgutil.get_data(hook_package.__name__, "sitecustomize.py") or b""
     for path, content in ((archive, data), (archive.with_suffix("") / "sitecustomize.py", hook)):
         if not path.is_file() or path.read_bytes() != content:
             path.parent.mkdir(parents=True, exist_ok=True)

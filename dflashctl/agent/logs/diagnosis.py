@@ -72,7 +72,7 @@ def diagnose(
         errors.append({**diverged, "line": analyzer.tracker.first_bad_line})
     lasting = [e for e in analyzer.errors.found if is_lasting(e) and e not in events]
     warnings = [as_warning(_finding(event, python)) for event in lasting]
-    if analyzer.pattern_too_slow:
+    if analyzer.scanner.pattern_too_slow:
         warnings.append(finding("pattern-too-slow", "`progress_pattern` never finished on a line"))
     return _fold(_causes_first(errors) + warnings)
 

@@ -21,7 +21,8 @@ class Failure(NamedTuple):
     advice: str
     signatures: tuple[str, ...] = ()
     # Whether a restart can cure it. "freed" means once the GPU, disk or port is free again.
-    restart: Literal["no", "yes", "once", "freed"] = "no"
+    # "progress" means only after real progress, and not for the same error at no later step.
+    restart: Literal["no", "yes", "once", "freed", "progress"] = "no"
     # "follows": usually the consequence of another error. "lingers": still worth a warning when
     # the job carries on. "warning": never an error.
     role: Literal["cause", "follows", "lingers", "warning"] = "cause"
@@ -473,6 +474,7 @@ def finding(kind: str, message: str, advice: str | None = None) -> Finding:
         "advice": advice or failure.advice,
         "ranks": [],
         "count": 1,
+        "evidence": "observed" if failure in ON_THE_HOST else "log",
     }
 
 

@@ -11,6 +11,8 @@ from typing import IO
 
 from ..common.text import clean_bytes
 
+# The supervisor writes this line before each restart. Errors before it no longer count.
+RESTART_LINE = "dflashctl: restart "
 CHUNK = 1 << 18
 # A longer line is returned in pieces.
 _MAX_LINE_LENGTH = 1 << 16

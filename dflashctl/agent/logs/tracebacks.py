@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
-from .progress import parse_progress
+from .progress.parser import parse_progress
 from .signatures import is_quoted
 
 _PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*(?:\s+[|+] )?")

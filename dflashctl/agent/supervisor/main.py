@@ -13,8 +13,8 @@ from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
 from ..common.text import duration
 from ..health.verdict import exit_state, live_state
-from ..logs.analyzer import RESTART_LINE
 from ..logs.failures import errors_in, failure_of, finding
+from ..logs.reader import RESTART_LINE
 from ..store.runs import Outcome, Run
 from ..store.workspace import Workspace
 from ..system.locks import shared

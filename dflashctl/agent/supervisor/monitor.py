@@ -15,7 +15,7 @@ from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import initial_state
 from ..health.verdict import allowance_of, judge_run, lasting_stall
-from ..logs.analyzer import SNAPSHOT_FORMAT, FileAnalyzer
+from ..logs.file_analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..store.runs import Outcome, Run
 from ..system.processes import all_processes
 from ..system.resources import full_disks, memory_cgroup, read_memory

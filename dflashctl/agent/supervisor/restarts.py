@@ -10,7 +10,7 @@ from ..common.messages import HELD_MIB, Finding, Place
 from ..common.text import count
 from ..health.supervisor_state import SupervisorState
 from ..logs.failures import failure_of
-from ..logs.progress_tracker import ProgressTracker
+from ..logs.progress.tracker import ProgressTracker
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.resources import full_disks, is_listening

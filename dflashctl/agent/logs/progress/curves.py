@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..common.messages import Curves, Point
-from .analyzer import RESTART_LINE
-from .patterns import compile_pattern, time_limit
-from .progress import custom_parser, parse_progress
-from .progress_tracker import ProgressTracker
-from .reader import LogReader, split_lines
+from ...common.messages import Curves
+from ...common.series import Series
+from ..patterns import compile_pattern, time_limit
+from ..reader import RESTART_LINE, LogReader, split_lines
+from .parser import custom_parser, parse_progress
+from .tracker import ProgressTracker
 
 # A longer stretch of log is sampled, at this many evenly spaced places.
 _READ_WHOLE = 4 << 20
@@ -25,7 +25,7 @@ class CurveReader:
         self._reader = LogReader(locate)
         self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
         self._tracker = ProgressTracker()
-        self._loss, self._rate = _Series(points), _Series(points)
+        self._loss, self._rate = Series(points), Series(points)
         self._readings = 0
         self._first_epoch: int | None = None
         self._earlier_laps = 0  # the steps of the epochs before this one
@@ -42,7 +42,7 @@ class CurveReader:
             self._take(self._reader.read(final), cut=True)
         else:
             self._take(self._reader.read(final), cut=False)
-        return {"loss": self._loss.points(), "tokens_per_s": self._rate.points()}
+        return {"loss": self._loss.points(), "tokens_per_s": self._rate.points(), "metrics": {}}
 
     def _sample(self, start: int, end: int, cut: bool) -> None:
         """Take the first readings between two offsets, reading further until there is one."""
@@ -89,30 +89,3 @@ class CurveReader:
             if value is not None:
                 series.add(step, value)
         self._restarted = False
-
-
-class _Series:
-    """A curve of bounded size. It averages more neighbouring points as the run gets longer."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit, self._width = limit, 1
-        self._buckets: list[tuple[int, float, int]] = []  # last step, sum, count
-
-    def add(self, step: int, value: float) -> None:
-        last, total, count = self._buckets[-1] if self._buckets else (None, 0.0, self._width)
-        if count < self._width or step == last:
-            self._buckets[-1] = (step, total + value, count + 1)
-            return
-        if len(self._buckets) >= self._limit:
-            pairs = zip(self._buckets[::2], self._buckets[1::2])
-            odd = self._buckets[-1:] if len(self._buckets) % 2 else []
-            self._buckets = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs] + odd
-            self._width *= 2
-        self._buckets.append((step, value, 1))
-
-    def rewind(self, step: int) -> None:
-        """Drop the steps that a job does again from its checkpoint."""
-        self._buckets = [bucket for bucket in self._buckets if bucket[0] < step]
-
-    def points(self) -> list[Point]:
-        return [(step, total / count) for step, total, count in self._buckets]

@@ -6,15 +6,10 @@ import zlib
 from dataclasses import dataclass, field
 from typing import cast
 
-from ..common.messages import Progress
-from .progress import Reading
+from ...common.messages import Metrics, Progress
+from .pace import Pace
+from .parser import Reading
 
-_KEPT_GAPS = 15
-# The first steps compile, so their length says nothing of later pauses.
-_UNTYPICAL_GAPS = 2
-_SECONDS_BETWEEN_MARKS = 10.0
-_KEPT_MARKS = 30
-_MIN_SPAN = 1.0
 # A bar redraws one NaN many times, and each rank may print it. Past the first few, a NaN that
 # comes with no step of its own counts only this long after the last.
 _BAD_LOSSES_AT_ONCE = 2
@@ -26,20 +21,14 @@ def no_progress() -> Progress:
 
 
 @dataclass
-class ProgressTracker:
+class ProgressTracker(Pace):
     """A run's progress so far. Its fields are stored in health.json, with Unix times or None."""
 
     progress: Progress = field(default_factory=no_progress)
-    first_progress: float | None = None
-    last_progress: float | None = None
+    metrics: Metrics = field(default_factory=dict)
     last_output: float | None = None
-    moved: float | None = None  # the last step, or the last move of any progress bar
     # A count of progress: 2 for a line, and 1 for a bar, which is redrawn as its job dies.
     headway: int = 0
-    arrivals: int = 0  # how many distinct times progress arrived
-    gaps: list[float] = field(default_factory=list)
-    longest_pause: float = 0.0
-    marks: list[tuple[float, int]] = field(default_factory=list)
     step: int | None = None  # in this attempt, whereas `progress` outlasts a restart
     laps: int = 0  # how often the step count started over, as in each epoch
     counts_in_lines: bool = False
@@ -49,17 +38,9 @@ class ProgressTracker:
     last_bad_loss: float | None = None
 
     @property
-    def progressed(self) -> bool:
-        return self.first_progress is not None
-
-    @property
     def finished(self) -> bool:
         total = self.progress["total_steps"]
         return bool(total and self.step is not None and self.step >= total)
-
-    @property
-    def median_gap(self) -> float:
-        return sorted(self.gaps)[len(self.gaps) // 2]
 
     def after_restart(self) -> ProgressTracker:
         return ProgressTracker(
@@ -77,7 +58,7 @@ class ProgressTracker:
             aside = f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
             if aside != self.aside:
                 self.aside = aside
-                self._move(now)
+                self.move(now)
             return
         step, bar = reading.get("step"), reading.get("bar", False)
         advanced = step is None or (step != self.step and not (bar and step == 0))
@@ -94,7 +75,7 @@ class ProgressTracker:
             self.progress["tokens_per_s"] = reading["tokens_per_s"]
         if advanced:
             self.headway += 1 if bar else 2
-            self._arrive(now)
+            self.arrive(now)
 
     def _is_side_bar(self, reading: Reading) -> bool:
         """Whether this is a secondary bar with no loss, such as an unlabelled evaluation."""
@@ -134,34 +115,8 @@ class ProgressTracker:
         self.step = progress["step"] = step
         total = reading.get("total_steps", progress["total_steps"])
         progress["total_steps"] = total if total and total >= step else None
-        rate = self._measure(step, now) or reading.get("steps_per_s") or progress["steps_per_s"]
+        rate = self.measure(step, now) or reading.get("steps_per_s") or progress["steps_per_s"]
         progress["steps_per_s"] = rate
         progress["eta_seconds"] = (
             (total - step) / rate if rate and total and total >= step else None
         )
-
-    def _measure(self, step: int, now: float | None) -> float | None:
-        """Return the steps per second over the last minutes, pauses included."""
-        if now is None or not step:
-            return None
-        if self.marks and self.marks[-1][0] == now:
-            self.marks.pop()  # of lines that arrived together, only the last counts
-        if not self.marks or now - self.marks[-1][0] >= _SECONDS_BETWEEN_MARKS:
-            self.marks = [*self.marks, (now, step)][-_KEPT_MARKS:]
-        then, earlier = self.marks[0]
-        moved = now - then >= _MIN_SPAN and step > earlier
-        return (step - earlier) / (now - then) if moved else None
-
-    def _arrive(self, now: float | None) -> None:
-        if now is None or now == self.last_progress:
-            return
-        if self.last_progress is not None:
-            self.gaps = [*self.gaps, max(0.0, now - self.last_progress)][-_KEPT_GAPS:]
-        self._move(now)
-        self.arrivals += 1
-        self.first_progress, self.last_progress = self.first_progress or now, now
-
-    def _move(self, now: float | None) -> None:
-        if now is not None and self.moved is not None and self.arrivals > _UNTYPICAL_GAPS:
-            self.longest_pause = max(self.longest_pause, now - self.moved)
-        self.moved = now

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dflashctl.agent.health import sitecustomize
+from dflashctl.agent.hook import sitecustomize
 
 OUT_OF_DESCRIPTORS = """
 import resource, threading

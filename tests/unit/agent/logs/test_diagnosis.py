@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dflashctl.agent.logs.analyzer import FileAnalyzer, LogAnalyzer
+from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.failures import IN_THE_LOG
+from dflashctl.agent.logs.file_analyzer import FileAnalyzer
 from dflashctl.agent.logs.finding_text import paragraphs
 from dflashctl.operations.diagnose import diagnose_file
 

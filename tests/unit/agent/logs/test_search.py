@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dflashctl.agent.common.text import clean_bytes
-from dflashctl.agent.logs.analyzer import FileAnalyzer
+from dflashctl.agent.logs.file_analyzer import FileAnalyzer
 from dflashctl.agent.logs.reader import LogReader
 from dflashctl.agent.logs.search import Search
 

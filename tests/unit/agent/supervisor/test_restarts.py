@@ -4,7 +4,7 @@ import pytest
 
 from dflashctl.agent.health.supervisor_state import initial_state
 from dflashctl.agent.logs.failures import finding
-from dflashctl.agent.logs.progress_tracker import ProgressTracker
+from dflashctl.agent.logs.progress.tracker import ProgressTracker
 from dflashctl.agent.supervisor.restarts import Restarts
 
 

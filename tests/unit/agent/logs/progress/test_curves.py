@@ -1,7 +1,7 @@
 """The curves that `plot` and `top` draw."""
 
-from dflashctl.agent.logs.curves import CurveReader
-from tests.unit.agent.logs.test_progress import bar
+from dflashctl.agent.logs.progress.curves import CurveReader
+from tests.unit.agent.logs.progress.test_progress import bar
 
 
 def curve(tmp_path, text, points=100):

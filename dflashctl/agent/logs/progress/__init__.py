@@ -1,0 +1,1 @@
+"""Read steps, losses and other metrics from the text of a log."""
