@@ -23,7 +23,7 @@ class LogAnalyzer:
         self.tracker, self.errors, self.tracebacks = ProgressTracker(), ErrorEvents(), Tracebacks()
         self.lines = 0
         self.ending = ""
-        self.scanner = ProgressScanner(pattern)
+        self.scanner = ProgressScanner(pattern, secrets)
         # False when the supervisor says where each attempt begins, since a job can print anything.
         self.trusts_restart_lines = True
         self._secrets = secrets
@@ -35,7 +35,7 @@ class LogAnalyzer:
         self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
         suspects = self._prefilter.suspects(text)
         if not suspects and self.tracebacks.idle:
-            self._scan_for_progress(text, now)
+            self._scan_for_progress(text, now, self._prefilter.shapes)
             return
         lines = text.replace("\r", "\n").split("\n")[:-1]
         index = start = 0  # the number and offset of the next line to analyze
@@ -43,7 +43,8 @@ class LogAnalyzer:
             while index <= suspect and index < len(lines):
                 if index < suspect and self.tracebacks.idle:
                     end = start + sum(map(len, lines[index:suspect])) + suspect - index
-                    self._scan_for_progress(text[start:end], now)
+                    shapes = self._prefilter.shapes[index:suspect]
+                    self._scan_for_progress(text[start:end], now, shapes)
                     index, start = suspect, end
                     continue
                 line, end = lines[index], start + len(lines[index])
@@ -80,9 +81,9 @@ class LogAnalyzer:
             at = Moment(self.lines + 1, self.tracker.headway, now)
             self.errors.note(line, placement, self.tracebacks, at)
 
-    def _scan_for_progress(self, text: str, now: float | None) -> None:
+    def _scan_for_progress(self, text: str, now: float | None, shapes: list[bytes]) -> None:
         self.lines += text.count("\n")
-        self.scanner.stretch(self.tracker, text, now)
+        self.scanner.stretch(self.tracker, text, now, shapes)
 
     def _mask(self, text: str) -> str:
         return redact(text, self._secrets)

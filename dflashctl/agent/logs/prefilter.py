@@ -27,10 +27,11 @@ class Prefilter:
         self._pattern = re.compile(pattern)
         self._harmless: set[bytes] = set()
         self._remembered = 0
+        self.shapes: list[bytes] = []  # of each line of the text that was searched last
 
     def suspects(self, text: str) -> set[int]:
         """Return the indexes of the selected lines. Both \\n and \\r end a line."""
-        shapes = shape(text).split(b"\n")
+        shapes = self.shapes = shape(text).split(b"\n")
         new = set(shapes) - self._harmless
         if not new:
             return set()

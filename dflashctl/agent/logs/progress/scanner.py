@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -19,14 +19,20 @@ _TRIES = 200
 
 
 class ProgressScanner:
-    def __init__(self, pattern: str | None) -> None:
+    def __init__(self, pattern: str | None, secrets: Sequence[str] = ()) -> None:
         self.pattern_too_slow = False
         self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
         # Lines whose shape matches this must go to `line`, one at a time.
         self.not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
 
-    def stretch(self, tracker: ProgressTracker, text: str, now: float | None) -> None:
-        """Read whole lines that hold no error."""
+    def stretch(
+        self,
+        tracker: ProgressTracker,
+        text: str,
+        now: float | None,
+        shapes: list[bytes] | None = None,
+    ) -> None:
+        """Read whole lines that hold no error. `shapes` are theirs, if already computed."""
         if text and (self._custom or may_hold_progress(text)):
             for reading in self._limited(lambda parse: _last_readings(text, parse)):
                 tracker.note(reading, now)
