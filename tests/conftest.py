@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.rig.facts import Receiver
 from tests.rig.lab import Lab
 from tests.rig.proxmox import missing_for_rig
 
@@ -34,6 +35,13 @@ def lab(request, need):
     yield lab
     lab.close()
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def receiver(tmp_path):
+    receiver = Receiver(tmp_path)
+    yield receiver
+    receiver.close()
 
 
 @pytest.fixture(scope="session")

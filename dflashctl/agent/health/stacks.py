@@ -16,7 +16,7 @@ from typing import Any
 
 from ..common.files import read_text
 from ..common.messages import Frame, Place, ProcessStacks, StacksReport, ThreadStack
-from ..hook.sitecustomize import DUMP_SIGNAL, REPORT_NAME
+from ..hook.stacks import DUMP_SIGNAL, REPORT_NAME
 from ..store.runs import Run
 from ..system.environment import find_program
 from ..system.processes import Process, all_processes
@@ -27,6 +27,8 @@ _SPY_TIMEOUT = 5.0
 _MAX_PROCESSES = 128
 _MAX_THREADS = 256
 _MAX_SOURCE_BYTES = 2_000_000
+# The outermost function of the hook's own thread, now and in version 0.2.0.
+_HOOK_THREAD = ("_hook_thread", "_answer")
 _STATES = {"R": "running", "S": "sleeping", "D": "waiting for a device", "T": "stopped"}
 _DUMPED_THREAD = re.compile(r"^(?:Current t|T)hread (0x\w+)(?: \[(.*)\])?.*\n((?:  .*\n)*)", re.M)
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -57,7 +59,7 @@ def take_stacks(run: Run, place: Place) -> StacksReport:
 
 
 class _Hook:
-    """A connection to the hook (sitecustomize.py) in one of the job's processes."""
+    """A connection to the hook (hook/stacks.py) in one of the job's processes."""
 
     def __init__(self, process: Process, report: Path, asker: str) -> None:
         self.process, self._report, self._asker = process, report, asker
@@ -103,7 +105,7 @@ class _Hook:
                 threads = [
                     (name or ident, None, [(f, p, int(n)) for p, n, f in _DUMPED_FRAME.findall(s)])
                     for ident, name, s in _DUMPED_THREAD.findall(text)
-                    if " in _answer\n" not in s
+                    if not any(f" in {function}\n" in s for function in _HOOK_THREAD)
                 ]
                 return _stacks_of(self.process, "faulthandler", threads) if threads else None
         return None
@@ -134,9 +136,7 @@ def _spy(program: str, process: Process, deadline: float) -> ProcessStacks | Non
                 [(frame["name"], frame["filename"], frame["line"]) for frame in thread["frames"]],
             )
             for thread in json.loads(output)
-            if not any(
-                frame["filename"].endswith("/sitecustomize.py") for frame in thread["frames"]
-            )
+            if not any(frame["name"] in _HOOK_THREAD for frame in thread["frames"][-1:])
         ]
         return _stacks_of(process, "py-spy", threads)
     return None

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
-import pkgutil
 import shutil
 import sys
 import time
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .. import hook as hook_package
 from ..common.errors import HostError
 from ..common.files import replacing, unused_path
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.text import some
+from ..hook.sitecustomize import PACKAGE as HOOK_PACKAGE
 from ..store.checkout import Checkout
 from ..store.context import Context
 from ..store.runs import Run, RunRecord, history, record_start_order, run_spec
@@ -89,13 +90,25 @@ def store_agent(workspace: Workspace) -> Path:
     """Store this agent's archive under its hash, with the job's hook beside it."""
     data = Path(sys.path[0]).read_bytes()
     archive = workspace.agents / f"{hashlib.sha256(data).hexdigest()[:16]}.pyz"
-    hook = pkgutil.get_data(hook_package.__name__, "sitecustomize.py") or b""
-    for path, content in ((archive, data), (archive.with_suffix("") / "sitecustomize.py", hook)):
+    hook = {archive.with_suffix("") / name: content for name, content in hook_files(data).items()}
+    for path, content in {archive: data, **hook}.items():
         if not path.is_file() or path.read_bytes() != content:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:
                 file.write(content)
     return archive
+
+
+def hook_files(agent: bytes) -> dict[str, bytes]:
+    """Return the files in the agent's archive that go in the folder on the job's PYTHONPATH."""
+    files = {}
+    with zipfile.ZipFile(io.BytesIO(agent)) as archive:
+        for member in archive.namelist():
+            folder, _, name = member.partition("/")[2].partition("/")
+            if folder == "hook":
+                path = name if name == "sitecustomize.py" else f"{HOOK_PACKAGE}/{name}"
+                files[path] = archive.read(member)
+    return files
 
 
 def _check_out(context: Context, request: LaunchRequest, plan: Plan) -> None:

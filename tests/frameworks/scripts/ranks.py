@@ -1,0 +1,24 @@
+"""Data parallel training under torchrun. Rank 0 logs to TensorBoard, and rank 1 goes wrong."""
+
+import scenario
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+writer = SummaryWriter("board") if rank == 0 else None
+for step, (x, y) in enumerate(torch.utils.data.DataLoader(scenario.data(2 * scenario.STEPS), 2)):
+    factor = scenario.before_step(step) if rank == 1 else 1.0
+    loss = torch.nn.functional.mse_loss(model(x + rank), y) * factor
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if writer:
+        writer.add_scalar("Loss/train", loss.detach(), step + 1)
+if writer:
+    writer.add_scalar("Loss/val", 0.5, 1)
+    writer.close()
+    scenario.save_digest(model)
+torch.distributed.destroy_process_group()
