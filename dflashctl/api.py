@@ -269,7 +269,7 @@ class Client:
         return self._one.request(requests.STACKS, requests.StacksQuery(tag=_tag(tag), saved=saved))
 
     def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
-        """Return the loss and throughput curves of these tags, or of the latest run's tag."""
+        """Return the curves of every metric of these tags, or of the latest run's tag."""
         from dflashctl.operations.group.curves import group_curves
 
         wanted = [_tag(tag) or "" for tag in dict.fromkeys(_words(tags))]

@@ -21,12 +21,11 @@ def diagnose(
 ) -> None:
     """Explain what went wrong in a run or a log file, root cause first, and what to do next."""
     from dflashctl.agent.logs.failures import errors_in
-    from dflashctl.views.status import file_verdict, verdict
+    from dflashctl.views.status import diagnosis, file_verdict
 
     if not file:
         status = cli.client.diagnose(tag)
-        calm = "" if status["findings"] else "\nnothing is wrong"
-        cli.show(status, lambda found: verdict(found) + calm)
+        cli.show(status, diagnosis)
         exit_by_verdict(status, bool(errors_in(status["findings"])))
     if tag:
         raise UsageError("FILE and --tag exclude each other", "drop one of them")

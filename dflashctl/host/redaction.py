@@ -10,7 +10,7 @@ from dflashctl.agent.common.text import redact
 IDENTIFIER_KEYS = frozenset(
     {"run", "tag", "session", "release", "member", "cancelled", "cursor", "uuid", "question"}
     | {"log", "dir", "python", "package", "packages"}
-    | {"state", "id", "severity", "source", "reason", "kind"}
+    | {"state", "id", "severity", "source", "reason", "kind", "evidence"}
 )
 
 
@@ -23,5 +23,10 @@ def redact_all(value: Any, secrets: Sequence[str]) -> Any:
     if isinstance(value, list):
         return [redact_all(item, secrets) for item in value]
     if isinstance(value, dict):
-        return {k: v if k in IDENTIFIER_KEYS else redact_all(v, secrets) for k, v in value.items()}
+        masked = {
+            k: v if k in IDENTIFIER_KEYS else redact_all(v, secrets) for k, v in value.items()
+        }
+        if isinstance(metrics := value.get("metrics"), dict):  # its keys are the job's own text
+            masked["metrics"] = {redact(name, secrets): one for name, one in metrics.items()}
+        return masked
     return value

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, TypedDict
 import filetype
 
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.agent.common.messages import Finding, Progress
+from dflashctl.agent.common.messages import Finding, Metrics, Progress
+from dflashctl.agent.common.text import redact
 from dflashctl.agent.logs import diagnosis
 from dflashctl.agent.logs.analyzer import LogAnalyzer
+from dflashctl.agent.logs.missing_progress import SAMPLE_LENGTH, missing_progress
 from dflashctl.agent.logs.reader import CHUNK, pieces_of
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ class FileDiagnosis(TypedDict):
     file: str
     lines: int
     progress: Progress
+    metrics: Metrics
     findings: list[Finding]
 
 
@@ -41,20 +44,24 @@ def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnos
     analyzer = LogAnalyzer()
     if config:
         analyzer = LogAnalyzer(config.settings.progress_pattern, config.secrets)
+    ending = ""
     try:
         for text in pieces_of(_as_utf8(path)):
             analyzer.feed(text.replace("\xa0", " "))  # as pasted from a web page or a chat
+            ending = "" if analyzer.tracker.headway else (ending + text)[-SAMPLE_LENGTH:]
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise UsageError(
             f"cannot read {path}: {reason}",
             "name a log on this machine; for a run on the host, use --tag",
         ) from None
+    found = diagnosis.diagnose(analyzer)
     return {
         "file": str(path),
         "lines": analyzer.lines,
         "progress": analyzer.tracker.progress,
-        "findings": diagnosis.diagnose(analyzer),
+        "metrics": analyzer.tracker.metrics,
+        "findings": found or missing_progress(redact(ending, config.secrets if config else ())),
     }
 
 

@@ -12,15 +12,16 @@ from matplotlib.ticker import MaxNLocator
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.files import replacing
 from dflashctl.agent.common.messages import Point
-from dflashctl.views.plot_terminal import LABELS, figure
+from dflashctl.views.plot_terminal import figure
 
 # A longer curve is drawn faint, under its moving average.
 _SMOOTHED_FROM = 200
 
 
-def save_image(path: Path, series: Mapping[str, Sequence[Point]], metric: str, log_y: bool) -> None:
+def save_image(path: Path, series: Mapping[str, Sequence[Point]], label: str, log_y: bool) -> None:
     picture = Figure(figsize=(9, 5), dpi=150, layout="constrained")
-    axes = picture.add_subplot(xlabel="step", ylabel=LABELS[metric])
+    axes = picture.add_subplot(xlabel="step")
+    axes.set_ylabel(label, parse_math=False)
     lines = []
     for number, points in enumerate(series.values()):
         steps, values = [p[0] for p in points], [p[1] for p in points]

@@ -6,9 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from dflashctl.agent.common.messages import BAD_STATES, Finding, RunStatus, State
-from dflashctl.agent.common.status_text import after_state, progress_parts
-from dflashctl.agent.common.text import count
+from dflashctl.agent.common.messages import BAD_STATES, Finding, Metrics, RunStatus, State
+from dflashctl.agent.common.status_text import (
+    after_state,
+    long_pause,
+    metric_parts,
+    progress_parts,
+    startup_text,
+)
+from dflashctl.agent.common.text import count, some
 from dflashctl.agent.logs.finding_text import paragraphs
 from dflashctl.views.console import plain
 from dflashctl.views.stacks import brief_stacks
@@ -16,6 +22,7 @@ from dflashctl.views.stacks import brief_stacks
 if TYPE_CHECKING:
     from dflashctl.operations.diagnose import FileDiagnosis
 
+_MAX_METRICS = 24
 _STYLES = {"stopped": "bold", "queued": "bold yellow"} | dict.fromkeys(BAD_STATES, "bold red")
 
 
@@ -41,14 +48,34 @@ def details(status: RunStatus) -> Text:
         "folder": status["dir"],
         "log": status["log"],
     }
+    optional = {"start-up": startup_text(status), "metrics": metrics_text(status["metrics"])}
+    facts |= {name: text for name, text in optional.items() if text}
     rows = [Text(f"  {name:8} ", "dim") + plain(str(v), "not dim") for name, v in facts.items()]
     return Text("\n").join([headline(status), *rows, *_members(status), *_explanation(status)])
 
 
+def diagnosis(status: RunStatus) -> Text:
+    """Return the verdict. With no finding, it says whether the run is known to be well."""
+    starting = status["startup"] and not status["startup"]["finished"]
+    if status["findings"]:
+        return verdict(status)
+    if status["state"] == "running" and (starting or long_pause(status)):
+        return verdict(status) + "\nno error so far; `dflashctl stacks` shows what it is doing"
+    return verdict(status) + "\nnothing is wrong"
+
+
+def metrics_text(metrics: Metrics) -> str:
+    return some(metric_parts(metrics), _MAX_METRICS)
+
+
 def file_verdict(result: "FileDiagnosis") -> Text:
     parts = [count(result["lines"], "line"), *progress_parts(result["progress"])]
+    if result["lines"] and len(parts) == 1:
+        parts.append("no progress was read")
     calm = Text("no failure found", "green") if result["lines"] else Text("it is empty", "yellow")
     rows = finding_lines(result["findings"]) or [calm]
+    if result["metrics"]:
+        rows.insert(0, plain(f"  {metrics_text(result['metrics'])}", "dim"))
     return Text("\n").join([plain(f"{result['file']}: {', '.join(parts)}"), *rows])
 
 

@@ -13,7 +13,7 @@ from dflashctl.operations.top import HostReport
 from dflashctl.views.console import out, plain
 from dflashctl.views.gpus import gpu_lines
 from dflashctl.views.plot_terminal import LABELS, Chart
-from dflashctl.views.status import finding_lines, headline
+from dflashctl.views.status import finding_lines, headline, metrics_text
 
 _MIN_CHART, _MAX_CHART = 5, 12
 _MIN_TAIL = 3
@@ -29,7 +29,7 @@ def host_panel(
         rows = [Text("connecting...", "dim")] if connecting else _error(report)
         return _cut(Group(rule, *rows), height)
     runs, gpus = report["runs"], gpu_lines(report)
-    verdicts = [[headline(run), *finding_lines(run["findings"])] for run in runs]
+    verdicts = [[headline(run), *finding_lines(run["findings"]), *_metrics(run)] for run in runs]
     room = _PRINTED_LINES
     if height is not None:
         for line in chain(gpus, *verdicts):
@@ -50,6 +50,10 @@ def needed_height(report: HostReport) -> int | None:
 def _error(report: HostReport) -> list[Text]:
     error = Text.assemble(("error: ", "bold red"), plain(report["error"] or ""))
     return [error, plain(f"  {report['hint']}", "cyan")]
+
+
+def _metrics(run: RunOverview) -> list[Text]:
+    return [plain(f"  {metrics_text(run['metrics'])}")] if run["metrics"] else []
 
 
 def _details(run: RunOverview, room: int) -> list[RenderableType]:

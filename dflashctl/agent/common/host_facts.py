@@ -39,6 +39,11 @@ class Interpreter(TypedDict):
     distributions: list[str]
 
 
+class Hostname(TypedDict):
+    name: str
+    resolves: bool
+
+
 class Disk(TypedDict):
     path: str
     free: int

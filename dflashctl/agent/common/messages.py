@@ -90,6 +90,14 @@ class Member(TypedDict):
     interface: str | None  # the network interface that reaches the other members
 
 
+class Startup(TypedDict):
+    """The time before the first step of a run's latest attempt."""
+
+    finished: bool
+    activity: str | None  # what the job does now, such as "compiling", if the hook can tell
+    seconds: dict[str, float]  # by activity, with "other" for the rest
+
+
 class RunStatus(TypedDict):
     """A run's verdict. For a plain log (`watch --log`), the keys about a run are null."""
 
@@ -104,6 +112,9 @@ class RunStatus(TypedDict):
     started: float | None
     seconds: float | None
     progress: Progress
+    metrics: Metrics
+    startup: Startup | None
+    seconds_since_step: float | None  # of a live run that has stepped
     findings: list[Finding]
     restarts: int
     stacks: list[ProcessStacks]  # the stacks saved when it stalled
@@ -128,9 +139,12 @@ class StacksReport(TypedDict):
 Point = tuple[int, float]  # a step and a value
 
 
-class Curves(TypedDict):
+class MainCurves(TypedDict):
     loss: list[Point]
     tokens_per_s: list[Point]
+
+
+class Curves(MainCurves):
     metrics: dict[str, list[Point]]  # every metric, by the job's own name
 
 
@@ -277,7 +291,7 @@ class GpuReport(TypedDict):
 
 
 class RunOverview(RunStatus):
-    curves: Curves
+    curves: MainCurves
     tail: list[str]
 
 

@@ -153,7 +153,7 @@ class DefaultsQuery(TypedDict):
 
 class LaunchStatus(TypedDict):
     status: RunStatus
-    progressed: bool  # the log has shown a step or a loss
+    progressed: bool  # the job has made a step or logged a loss
 
 
 CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
@@ -308,6 +308,7 @@ AGENT_PYTHON: Request[facts.Probe, str] = _fact("agent_python")
 PROGRAM_VERSION: Request[facts.Probe, str | None] = _fact("program_version")
 INTERPRETER: Request[facts.Probe, facts.Interpreter | None] = _fact("interpreter")
 WORKSPACE: Request[facts.Probe, str] = _fact("workspace")
+HOSTNAME: Request[facts.Probe, facts.Hostname] = _fact("hostname")
 DISKS: Request[facts.Probe, list[facts.Disk]] = _fact("disks")
 SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory | None] = _fact("shared_memory")
 MEMORY: Request[facts.Probe, facts.MemoryFacts] = _fact("memory")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ..common import requests
 from ..common.errors import DriverError
 from ..common.messages import ENDED_STATES, HELD_MIB, Finding, Gpu, RunStatus
@@ -23,7 +25,9 @@ def diagnose(context: Context, tag: str | None) -> RunStatus:
     run = run_or_queued(context, tag)
     if not isinstance(run, Run):
         return status_of(run)
-    status = settled(context, Judge(run))
+    judge = Judge(run)
+    judge.cpu_seconds = math.inf
+    status = settled(context, judge)
     if status["state"] not in ("succeeded", "stopped"):
         known = {found["id"] for found in status["findings"]}
         notes = _gpu_findings(context, run, status)

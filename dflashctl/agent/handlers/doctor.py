@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ from ..store.context import Context, handles
 from ..system.environment import find_interpreter, find_program, job_environment
 from ..system.nvidia import read_gpus
 from ..system.paths import home, host_path, require_writable
+
+_LOOKUP_TIMEOUT = 5.0
 
 
 @handles(requests.AGENT_PYTHON)
@@ -44,6 +47,23 @@ def interpreter(context: Context, ask: facts.Probe) -> facts.Interpreter | None:
 def workspace(context: Context, _: facts.Probe) -> str:
     require_writable(host_path(context.place["workspace"], context.place), "workspace")
     return str(context.workspace.root)  # opening it refuses another project's workspace
+
+
+@handles(requests.HOSTNAME)
+def hostname(context: Context, ask: facts.Probe) -> facts.Hostname:
+    name = socket.gethostname()
+    argv = [
+        sys.executable,
+        "-I",
+        "-S",
+        "-c",
+        "import socket, sys; socket.getaddrinfo(sys.argv[1], 0)",
+    ]
+    try:
+        run([*argv, name], _env(context, ask), min(ask["timeout"], _LOOKUP_TIMEOUT))
+    except ProbeFailed:
+        return {"name": name, "resolves": False}
+    return {"name": name, "resolves": True}
 
 
 @handles(requests.DISKS)

@@ -64,7 +64,7 @@ def launch_defaults(context: Context, query: DefaultsQuery) -> RunSpec | None:
     run = latest_run(context, query["tag"])
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
-    return run.spec if run and (not query["live_only"] or run.alive()) else None
+    return run.spec if run and (not query["live_only"] or run.active()) else None
 
 
 @handles(requests.PAST_RUN)
@@ -92,12 +92,17 @@ def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]
 def _confirm(context: Context, run: Run, wait: bool) -> tuple[RunStatus, bool]:
     """Watch the new run for a moment. Return its status, and whether it failed to start."""
     judge, reporter = Judge(run), Reporter(context)
+    told: set[str] = set()
     deadline = time.monotonic() + _CONFIRM_SECONDS
     while True:
         status = settled(context, judge)
-        start = start_state(status, judge.analyzer.tracker.progressed)
+        start = start_state(status, judge.evidence.progressed)
         confirmed = time.monotonic() > deadline and (start != "starting" or not wait)
         if confirmed or status["state"] != "running":
             return status, start == "failed"
         reporter.report(status)
+        activity = status["startup"] and status["startup"]["activity"]
+        if wait and activity and activity not in told:
+            told.add(activity)
+            context.notice(f"{run.tag} is {activity}")
         context.pause(POLL)

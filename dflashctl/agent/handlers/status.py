@@ -25,7 +25,7 @@ def launch_status(context: Context, launch: str) -> LaunchStatus:
     if not isinstance(one, Run):
         return {"status": status_of(one), "progressed": False}
     judge = Judge(one)
-    return {"status": judge.status(), "progressed": judge.analyzer.tracker.progressed}
+    return {"status": judge.status(), "progressed": judge.evidence.progressed}
 
 
 @handles(requests.RUNS)

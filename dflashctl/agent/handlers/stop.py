@@ -32,7 +32,8 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
 
     def live() -> list[Run]:
-        return [] if request.get("queued") else list(filter(named, live_runs(workspace)))
+        runs = [] if request.get("queued") else list(filter(named, live_runs(workspace)))
+        return list(filter(Run.active, runs)) or runs[:1]  # or else an ended run's leftovers
 
     waiting = list(filter(named, waiting_launches(workspace)))
     if not (tag or session or request.get("queued")):

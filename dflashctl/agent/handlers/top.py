@@ -7,17 +7,17 @@ from itertools import islice
 
 from ..common import requests
 from ..common.errors import HostError
-from ..common.messages import Curves, GpuReport, Overview, Point, RunOverview, TagCurves
+from ..common.messages import Curves, GpuReport, MainCurves, Overview, Point, RunOverview, TagCurves
 from ..health.gpus import gpu_report
 from ..health.judge import Judge
-from ..logs.progress.curves import CurveReader
 from ..logs.search import Search
 from ..store.context import Context, handles
+from ..store.curves import RunCurves
 from ..store.lookup import require_run
 from ..store.runs import Run, history, live_runs
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
-_POINTS, _PLOT_POINTS = 240, 2000
+_POINTS = 240
 _TAIL_LINES = 30
 _MAX_LINE_LENGTH = 500
 _MAX_EARLIER_RUNS = 20
@@ -31,7 +31,9 @@ def overview(context: Context, follow: bool) -> Overview:
     while True:
         gpus.ask()
         workspace = context.workspace
-        shown = live_runs(workspace) or list(islice(history(workspace), 1))
+        shown = list(filter(Run.active, live_runs(workspace))) or list(
+            islice(history(workspace), 1)
+        )
         panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
         runs = [panel.look() for panel in panels.values()]
         report = gpus.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
@@ -50,35 +52,40 @@ def curves(context: Context, tags: list[str]) -> list[TagCurves]:
 
 def _of_a_tag(context: Context, tag: str) -> TagCurves:
     """Join the curves of a tag's latest run that trained and of the runs that it resumed."""
-    loss: list[Point] = []
-    rate: list[Point] = []
+    joined: TagCurves = {"tag": tag, "loss": [], "tokens_per_s": [], "metrics": {}}
     for run in islice(history(context.workspace, tag), _MAX_EARLIER_RUNS):
         context.pause(0)
-        own = _reader(run, _PLOT_POINTS).curves(final=bool(run.outcome()))
-        start = min((series[0][0] for series in (loss, rate) if series), default=None)
-        if start is not None and not _leads_up_to(own, start):
-            if own["loss"] or own["tokens_per_s"]:
-                break
+        own = RunCurves(run).read(final=bool(run.outcome()))
+        start, own_start = _first_step(joined), _first_step(own)
+        if own_start is None:
             continue
-        loss[:0] = [point for point in own["loss"] if start is None or point[0] < start]
-        rate[:0] = [point for point in own["tokens_per_s"] if start is None or point[0] < start]
+        if start is not None and own_start >= start:
+            break
+        pairs = [(joined["loss"], own["loss"]), (joined["tokens_per_s"], own["tokens_per_s"])]
+        pairs += [(joined["metrics"].setdefault(n, []), p) for n, p in own["metrics"].items()]
+        for later, earlier in pairs:
+            later[:0] = [point for point in earlier if start is None or point[0] < start]
+        loss = joined["loss"]
         if len(loss) > 1 and loss[0][0] <= loss[1][0] - loss[0][0]:
             break  # this run started from the first step
-    return {"tag": tag, "loss": loss, "tokens_per_s": rate, "metrics": {}}
+    return joined
 
 
-def _leads_up_to(earlier: Curves, step: int) -> bool:
-    points = earlier["loss"] or earlier["tokens_per_s"]
-    return bool(points) and points[0][0] < step
+def _first_step(curves: Curves) -> int | None:
+    main = [points for points in (curves["loss"], curves["tokens_per_s"]) if points]
+    return min(
+        (points[0][0] for points in main or curves["metrics"].values() if points), default=None
+    )
 
 
-def _reader(run: Run, points: int) -> CurveReader:
-    return CurveReader(run.log, run.record.get("progress_pattern"), points)
+def _thinned(points: list[Point]) -> list[Point]:
+    """Return at most `_POINTS` of them, evenly spaced and with the last."""
+    return points[::-1][:: len(points) // (_POINTS + 1) + 1][::-1]
 
 
 class _Panel:
     def __init__(self, run: Run) -> None:
-        self._run, self._judge, self._curves = run, Judge(run), _reader(run, _POINTS)
+        self._run, self._judge, self._curves = run, Judge(run), RunCurves(run, _POINTS)
         self._tail: list[str] = []
         self._tail_of: object = None
 
@@ -92,7 +99,11 @@ class _Panel:
             line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH].rpartition(" ")[0]
             for line in self._tail
         ]
-        return {**status, "stacks": [], "curves": self._curves.curves(), "tail": tail}
+        read = self._curves.read()
+        curves = MainCurves(
+            loss=_thinned(read["loss"]), tokens_per_s=_thinned(read["tokens_per_s"])
+        )
+        return {**status, "stacks": [], "curves": curves, "tail": tail}
 
 
 class _GpuPoller:

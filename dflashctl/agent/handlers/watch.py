@@ -101,7 +101,10 @@ class _Watch:
         if not path.is_file() and not cursor:
             raise UsageError(f"there is no file {path} on the host", "check the path after --log")
         run = run or (require_run(self._context, tag) if tag else None)
-        return Judge(run, path, self._request["progress_pattern"])
+        judge = Judge(run, path, self._request["progress_pattern"])
+        # No supervisor reads this file, so all of it is read here, as far as `--timeout` allows.
+        judge.cpu_seconds = (self._deadline - time.monotonic()) / 2
+        return judge
 
     def _search(self, until: str | None) -> Search:
         return Search(self._judge.log, self._request["grep"], until, self._check_time)

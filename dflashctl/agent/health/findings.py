@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import signal
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ..common.messages import Finding
-from ..common.text import count
+from ..common.text import count, some
 from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding
 from ..logs.reader import RESTART_LINE
 from ..store.runs import SCRATCH_DISKS
+from ..system.processes import Process
 from .supervisor_state import SupervisorState
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
@@ -31,15 +34,16 @@ def explain_failure(
     warnings = [f for f in found if f["severity"] != "error"]
     explained = any(failure_of(f).role != "follows" for f in errors)
     if name == "SIGKILL" and not _has(errors, "killed"):
-        killed = finding("killed", "the job was ended by SIGKILL")
+        killed = _observed("killed", "the job was ended by SIGKILL")
         # A signal gives no traceback, so an unknown exception before it is not what ended the job.
         errors = [f for f in errors if f["id"] != "exception"] + [killed]
     elif name in _CRASHES and not _has(errors, "crashed"):
-        errors.append(finding("crashed", f"the job was ended by {name}"))
+        errors.append(_observed("crashed", f"the job was ended by {name}"))
     elif kills and not explained and not _has(errors, "killed"):
-        errors.insert(0, finding("killed", "a process of the job is gone"))
+        errors.insert(0, _observed("killed", "a process of the job is gone"))
     for killed in (f for f in errors if f["id"] == "killed" and kills):
         killed["message"] += f"; the cgroup counted {count(kills, 'OOM kill')}"
+        killed["evidence"] = "observed"
         killed["advice"] = "it ran out of RAM: " + FAILURES["memory-pressure"].advice
     # A traceback cannot be written to a disk that is full.
     if all(failure_of(f).generic and ": " not in f["message"] for f in errors):
@@ -93,8 +97,15 @@ def interrupted(name: str) -> Finding:
     return finding("interrupted", message)
 
 
+def redirections(job: Iterable[Process], log: Path) -> dict[str, str]:
+    """Return each file but the log that a Python of the job prints to, with that Python's label."""
+    own = os.path.realpath(log)
+    labels = {p.descriptor(n): p.label() for p in job if p.is_python for n in (1, 2)}
+    return {path: labels[path] for path in sorted(labels) if path != own and os.path.isfile(path)}
+
+
 def output_elsewhere(label: str, path: str, tag: str) -> Finding:
-    message = f"{label} writes to {path}, so its progress and dead threads go unseen"
+    message = f"{label} writes to {path}, so what it prints goes unseen"
     watch = shlex.join(["dflashctl", "watch", "--tag", tag, "--log", path])
     return finding("output-elsewhere", message, f"remove the redirection, or run: {watch}")
 
@@ -104,13 +115,30 @@ def unsupervised() -> Finding:
     return finding("unsupervised", message)
 
 
+def left_running(labels: list[str]) -> Finding:
+    return finding("left-running", f"the command ended, and left running: {some(labels)}")
+
+
+def log_replaced() -> Finding:
+    message = "the log was renamed, replaced or removed, and the job's output goes to the old file"
+    return finding("log-replaced", message)
+
+
+def log_skipped() -> Finding:
+    return finding("log-skipped", "the log grew too fast, so this verdict leaves out a part of it")
+
+
+def _observed(kind: str, message: str) -> Finding:
+    return {**finding(kind, message), "evidence": "observed"}
+
+
 def _has(findings: list[Finding], kind: str) -> bool:
     return any(found["id"] == kind for found in findings)
 
 
 def _full_disk(folder: str) -> Finding:
     kind = "shm-full" if folder == "/dev/shm" else "disk-full"
-    return finding(kind, f"the disk at {folder} has no space left")
+    return _observed(kind, f"the disk at {folder} has no space left")
 
 
 def _signal_name(exit_code: int) -> str | None:

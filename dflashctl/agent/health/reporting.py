@@ -32,8 +32,9 @@ class Reporter:
     def report(self, status: RunStatus) -> None:
         verdict = verdict_of(status)
         due = time.monotonic() - self._sent > _SECONDS_BETWEEN_STATUSES
-        if verdict != self._verdict or (due and status["progress"] != self._progress):
-            self._verdict, self._progress = verdict, status["progress"]
+        progress = status["progress"], status["startup"] and status["startup"]["activity"]
+        if verdict != self._verdict or (due and progress != self._progress):
+            self._verdict, self._progress = verdict, progress
             self._sent = time.monotonic()
             self._context.emit(STATUS_CHANGED, status)
 

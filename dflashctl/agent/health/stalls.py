@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypedDict
 
 from ..common.text import duration
-from ..logs.progress.tracker import ProgressTracker
+from ..logs.progress.pace import Pace
 from ..system.processes import Process
+from ..system.traffic import tcp_bytes
+from .evidence import Evidence
 
 _WARM_AFTER = 5
 _MEDIAN_GAP_FACTOR = 5
@@ -15,6 +17,8 @@ _LONGEST_PAUSE_FACTOR = 3
 # Minimum allowances. A warm job has settled into its steps. A busy one may be compiling.
 _WARM_IDLE, _WARM_BUSY = 60.0, 10 * 60.0
 _COLD_IDLE, _COLD_BUSY = 10 * 60.0, 30 * 60.0
+# Many jobs log each of their first few steps, and from then on only each hundredth.
+_FIRST_STEPS, _STEPS_BETWEEN_LINES = 20, 120
 # Threads that poll a queue stay well below these.
 _BUSY_CORES = 0.02
 _BUSY_BYTES_PER_S = 50_000
@@ -26,8 +30,7 @@ _FROZEN_AFTER = 20.0
 class Stall(TypedDict):
     at: float
     message: str
-    # False for a busy job whose log never showed progress, since it may be healthy but silent.
-    certain: bool
+    certain: bool  # False if the job may be healthy, with steps that nothing shows
 
 
 class Allowance(NamedTuple):
@@ -37,34 +40,59 @@ class Allowance(NamedTuple):
 
 
 def allowance(
-    tracker: ProgressTracker, started: float, stall_after: float | None, after_error: bool
+    evidence: Evidence, started: float, stall_after: float | None, after_error: bool
 ) -> Allowance:
     """Return how long the job may be silent. `after_error` says that its log ends in an error."""
-    stepping = tracker.arrivals > 0 and not tracker.finished
+    tracker, seen = evidence.tracker, evidence.seen
+    arrivals = max(tracker.arrivals, seen.arrivals)
+    stepping = arrivals > 0 and not evidence.finished
     # A lone progress line may be a start-up message of a job whose steps have an unknown shape.
-    by_progress = stepping and (tracker.arrivals > 1 or bool(stall_after))
-    since = max(started, tracker.moved or 0, 0 if by_progress else tracker.last_output or 0)
+    by_progress = arrivals > 1 or (arrivals > 0 and (bool(stall_after) or evidence.finished))
+    since = max(started, evidence.moved or 0, 0 if by_progress else tracker.last_output or 0)
     if stall_after:
         return Allowance(since, stall_after, max(stall_after, 0 if stepping else _COLD_BUSY))
-    warm = stepping and tracker.arrivals >= _WARM_AFTER
-    if warm:
-        usual = tracker.median_gap
-    else:
-        usual = max([*tracker.gaps, (tracker.moved or started) - started]) if stepping else 0
-    learned = max(_MEDIAN_GAP_FACTOR * usual, _LONGEST_PAUSE_FACTOR * tracker.longest_pause)
+    warm = stepping and arrivals >= _WARM_AFTER
+    learned = max(_learned(pace, started, stepping) for pace in (tracker, seen))
+    if stepping and not seen.arrivals:
+        learned = max(learned, _until_a_sparse_line(evidence))
     idle = _WARM_IDLE if warm or after_error else _COLD_IDLE
-    busy = _WARM_BUSY if warm else _COLD_BUSY
+    busy = _WARM_BUSY if warm and _steps_are_the_jobs_own(evidence) else _COLD_BUSY
     return Allowance(since, max(learned, idle), max(learned, busy))
 
 
-def describe(tracker: ProgressTracker, quiet: float, idle: bool) -> str:
-    if not tracker.arrivals:
+def _learned(pace: Pace, started: float, stepping: bool) -> float:
+    usual = 0.0
+    if stepping and pace.arrivals >= _WARM_AFTER:
+        usual = pace.median_gap
+    elif stepping and pace.arrivals:
+        usual = max([*pace.gaps, (pace.moved or started) - started])
+    return max(_MEDIAN_GAP_FACTOR * usual, _LONGEST_PAUSE_FACTOR * pace.longest_pause)
+
+
+def _until_a_sparse_line(evidence: Evidence) -> float:
+    """Return the time for 100 steps, if the job has gone quiet just after its first few."""
+    tracker = evidence.tracker
+    quiet = (tracker.last_output or 0) <= (tracker.moved or 0) + _WARM_IDLE / 2
+    if not (tracker.gaps and quiet and tracker.step and tracker.step <= _FIRST_STEPS):
+        return 0
+    left = (tracker.progress["total_steps"] or _STEPS_BETWEEN_LINES) - tracker.step
+    return min(_COLD_BUSY, _STEPS_BETWEEN_LINES * tracker.median_gap) if left > 50 else 0
+
+
+def _steps_are_the_jobs_own(evidence: Evidence) -> bool:
+    """Whether the steps are more than optimizer calls, which RL makes in bursts, far apart."""
+    return evidence.tracker.arrivals > 1 or evidence.seen.counter in ("logger", "framework")
+
+
+def describe(evidence: Evidence, quiet: float, idle: bool) -> str:
+    pace = evidence.seen if evidence.hook_leads else evidence.tracker
+    if evidence.last_progress is None:
         text = f"no progress line yet, and no output for {duration(quiet)}"
     else:
         text = f"no progress for {duration(quiet)}"
-        text += "" if tracker.step is None else f" after step {tracker.step}"
-        if tracker.gaps:
-            usual = tracker.median_gap
+        text += "" if pace.step is None else f" after step {pace.step}"
+        if pace.gaps:
+            usual = pace.median_gap
             text += f"; it used to come every {duration(usual) if usual >= 10 else f'{usual:.2g}s'}"
     return text + ("; the job uses no CPU" if idle else "")
 
@@ -78,7 +106,7 @@ class StallWatch:
         self._sample: tuple[float, float, float] | None = None
         self._idle = False
 
-    def check(self, tracker: ProgressTracker, allowed: Allowance, now: float) -> Stall | None:
+    def check(self, evidence: Evidence, allowed: Allowance, now: float) -> Stall | None:
         if now - self._looked > _FROZEN_AFTER:
             self.started = now
         self._looked = now
@@ -89,8 +117,11 @@ class StallWatch:
         self._look(now, min(allowed.idle / 3, _MAX_WINDOW))
         if quiet < (allowed.idle if self._idle else allowed.busy):
             return None
-        message = describe(tracker, quiet, self._idle)
-        return {"at": now, "message": message, "certain": self._idle or tracker.arrivals > 1}
+        # A busy job that has left its training loop may print other things for hours.
+        silent = now - (evidence.tracker.last_output or 0) > quiet / 2
+        training = _steps_are_the_jobs_own(evidence) and not evidence.finished
+        certain = self._idle or training or (silent and evidence.seen.arrivals > 1)
+        return {"at": now, "message": describe(evidence, quiet, self._idle), "certain": certain}
 
     def _look(self, now: float, window: float) -> None:
         if self._sample and now - self._sample[0] < window:
@@ -98,6 +129,7 @@ class StallWatch:
         processes = list(self._job())
         usages = [process.usage() for process in processes]
         seconds, moved = sum(e[0] for e in usages), sum(e[1] for e in usages)
+        moved += tcp_bytes(processes)
         if self._sample:
             then, seconds_before, moved_before = self._sample
             self._idle = (

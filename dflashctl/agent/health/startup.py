@@ -9,7 +9,7 @@ from ..logs.failures import failure_of
 
 
 def start_state(status: RunStatus, progressed: bool) -> Literal["starting", "started", "failed"]:
-    """Return how the start went. `progressed` says that the log has shown a step or a loss."""
+    """Return how the start went. `progressed` says that the job has shown a step or a loss."""
     if status["state"] in BAD_STATES or any(failure_of(f).fails_launch for f in status["findings"]):
         return "failed"
     return "started" if progressed or status["state"] in ENDED_STATES else "starting"

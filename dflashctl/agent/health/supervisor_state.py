@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
-from ..common.messages import Finding
+from ..common.messages import Finding, Startup
 from .stalls import Stall
 
 
@@ -15,7 +15,23 @@ class Intervention(TypedDict):
     findings: list[Finding]
 
 
-class SupervisorState(TypedDict):
+class StartupTimes(TypedDict):
+    """Where the time before an attempt's first step has gone."""
+
+    activity: str | None
+    since: float | None  # when that activity began; None once the job has stepped
+    seconds: dict[str, float]  # of the activities before it
+
+
+class _AddedKeys(TypedDict, total=False):
+    """Keys that the supervisors of 0.2.0 do not write."""
+
+    observed: dict[str, Any]  # the fields of `Observations`
+    startup: StartupTimes
+    log_replaced: bool  # the job writes to a file that no longer has the log's name
+
+
+class SupervisorState(_AddedKeys):
     attempt_started: float
     restarts: list[str]  # the finding id that caused each restart
     stall: Stall | None
@@ -37,3 +53,29 @@ def initial_state(started: float) -> SupervisorState:
         "starved": False,
         "full_disks": [],
     }
+
+
+def note_activity(state: SupervisorState, activity: str | None, now: float, stepped: bool) -> None:
+    times = state["startup"]
+    if times["since"] is not None and (stepped or activity != times["activity"]):
+        times["seconds"] = _seconds_until(now, times)
+        times["activity"], times["since"] = (None, None) if stepped else (activity, now)
+
+
+def startup_of(state: SupervisorState, now: float | None, stepped: bool) -> Startup | None:
+    """Return the start-up for a status. `now` is None if the run has ended at an unknown time."""
+    if not (times := state.get("startup")):
+        return None
+    seconds = times["seconds"] if now is None else _seconds_until(now, times)
+    return {
+        "finished": stepped or times["since"] is None,
+        "activity": None if stepped else times["activity"],
+        "seconds": {name: round(spent, 1) for name, spent in seconds.items()},
+    }
+
+
+def _seconds_until(now: float, times: StartupTimes) -> dict[str, float]:
+    seconds, name = dict(times["seconds"]), times["activity"] or "other"
+    if times["since"] is not None:
+        seconds[name] = seconds.get(name, 0) + max(0, now - times["since"])
+    return seconds

@@ -10,15 +10,16 @@ from typing import Literal
 from ..common.files import read_record
 from ..common.messages import Finding, Progress, RunStatus, State
 from ..logs.analyzer import LogAnalyzer
-from ..logs.diagnosis import diagnose, is_degraded, open_errors
-from ..logs.failures import as_warning, errors_in, finding
+from ..logs.failures import as_warning, errors_in, evidence_of, finding
 from ..logs.progress.tracker import no_progress
 from ..logs.reader import RESTART_LINE
 from ..store.queue import QueuedLaunch
 from ..store.runs import Launch, Outcome, Run
 from . import findings
+from .evidence import Evidence
+from .observations import Observations
 from .stalls import Allowance, Stall, allowance, describe
-from .supervisor_state import SupervisorState
+from .supervisor_state import SupervisorState, startup_of
 
 # A running job gets a warning for an error that it has not recovered from in this time.
 _WARN_AFTER = 10.0
@@ -32,7 +33,7 @@ LiveState = Literal["running", "degraded", "stalled"]
 
 def judge_run(
     run: Run,
-    analyzer: LogAnalyzer,
+    evidence: Evidence,
     supervision: SupervisorState,
     outcome: Outcome | None,
     alive: bool,
@@ -40,31 +41,38 @@ def judge_run(
     state: State
     if (not outcome and not alive) or (outcome and _ended_by_a_shutdown(run, outcome)):
         state, outcome = "lost", None
-        found = diagnose(analyzer, run.record["python"])
+        found = evidence.findings(run.record["python"])
         found = _errors_first([*found, findings.lost(run.rebooted())])
     elif outcome:
-        state, found = _ended(run, analyzer, supervision, outcome)
+        state, found = _ended(run, evidence, supervision, outcome)
     else:
-        state, found = _live(run, analyzer, supervision)
+        state, found = _live(run, evidence, supervision)
     if state not in ("succeeded", "stopped"):
         found += findings.machine_warnings(found, supervision)
     found += findings.restart_findings(supervision)
+    if supervision.get("log_replaced"):
+        found.append(findings.log_replaced())
     if failure := read_record(run.notify_path):
         found.append(finding("notify-failed", failure["message"]))
 
     stacks = run.saved_stacks() if any(f["id"] == "stalled" for f in found) else None
-    ended = outcome["ended"] if outcome else time.time()
-    progress = analyzer.tracker.progress.copy()
+    until = outcome["ended"] if outcome else None if state == "lost" else run.now()
+    progress, stepped = evidence.progress, evidence.last_progress
     if state != "running":
         progress["eta_seconds"] = None
     return {
         **_status(run, run.log(), state, found, progress),
         "exit_code": outcome["exit_code"] if outcome else None,
         "started": run.record["started"],
-        "seconds": None if state == "lost" else ended - run.record["started"],
+        "seconds": None if until is None else until - run.record["started"],
+        "metrics": evidence.metrics,
+        "startup": startup_of(supervision, until, stepped is not None),
+        "seconds_since_step": max(0, until - stepped)
+        if until and stepped and not outcome
+        else None,
         "restarts": len(supervision["restarts"]),
         "stacks": stacks["processes"] if stacks else [],
-        "failed_at": _failed_at(found, analyzer, supervision, outcome),
+        "failed_at": _failed_at(found, evidence, supervision, outcome),
     }
 
 
@@ -85,22 +93,28 @@ def judge_queued(entry: QueuedLaunch) -> RunStatus:
 
 def judge_log(log: Path, analyzer: LogAnalyzer) -> RunStatus:
     """Return the status of a log that belongs to no run."""
-    degraded = is_degraded(analyzer)
-    found = _while_running(analyzer, "python3", degraded)
-    progress = analyzer.tracker.progress.copy()
-    return _status(None, log, "degraded" if degraded else None, found, progress)
+    evidence = Evidence(analyzer, Observations())
+    found = _while_running(evidence, "python3", evidence.degraded, time.time())
+    status = _status(None, log, "degraded" if evidence.degraded else None, found, evidence.progress)
+    return {**status, "metrics": evidence.metrics}
 
 
-def live_state(analyzer: LogAnalyzer, stall: Stall | None) -> LiveState:
+def live_state(evidence: Evidence, stall: Stall | None) -> LiveState:
     """Return the state of a run whose job is alive."""
-    if is_degraded(analyzer):
+    if evidence.degraded:
         return "degraded"
     return "stalled" if stall else "running"
 
 
-def exit_state(analyzer: LogAnalyzer, exit_code: int | None) -> Literal["succeeded", "failed"]:
+def may_be_stopped(evidence: Evidence, stall: Stall | None) -> bool:
+    """Whether `on_unhealthy` may end a live job. Text alone is not enough while it progresses."""
+    return evidence.proven_broken or bool(stall and stall["certain"])
+
+
+def exit_state(evidence: Evidence, exit_code: int | None) -> Literal["succeeded", "failed"]:
     """Return the state of a run whose command ended by itself."""
-    return "failed" if exit_code or is_degraded(analyzer) else "succeeded"
+    broken = evidence.degraded or evidence.diverged(ended=True)
+    return "failed" if exit_code or broken else "succeeded"
 
 
 def lasting_stall(allowed: Allowance, supervision: SupervisorState) -> Stall | None:
@@ -109,86 +123,91 @@ def lasting_stall(allowed: Allowance, supervision: SupervisorState) -> Stall | N
     return stall if stall and allowed.since < stall["at"] else None
 
 
-def allowance_of(run: Run, analyzer: LogAnalyzer, supervision: SupervisorState) -> Allowance:
-    after_error = bool(analyzer.errors.found and open_errors(analyzer))
+def allowance_of(run: Run, evidence: Evidence, supervision: SupervisorState) -> Allowance:
+    after_error = bool(evidence.analyzer.errors.found and evidence.open_errors())
     # Most scripts print only on rank 0, so a silent member leaves stalls to the first member.
-    if run.member and run.member["node_rank"] and analyzer.tracker.arrivals < 2 and not after_error:
+    silent = max(evidence.tracker.arrivals, evidence.seen.arrivals) < 2
+    if run.member and run.member["node_rank"] and silent and not after_error:
         return Allowance(supervision["attempt_started"], math.inf, math.inf)
     stall_after = run.record.get("stall_after")
-    return allowance(analyzer.tracker, supervision["attempt_started"], stall_after, after_error)
+    return allowance(evidence, supervision["attempt_started"], stall_after, after_error)
 
 
 def _failed_at(
-    found: list[Finding],
-    analyzer: LogAnalyzer,
-    supervision: SupervisorState,
-    outcome: Outcome | None,
+    found: list[Finding], evidence: Evidence, supervision: SupervisorState, outcome: Outcome | None
 ) -> float | None:
     """Return the time of the first sign of an error, if there is an error."""
     if not errors_in(found):
         return None
-    times = [event["time"] for event in open_errors(analyzer, failed=True)]
+    times = [event["time"] for event in evidence.open_errors(failed=True)]
     times += [outcome["ended"] if outcome else None]
-    times += [analyzer.tracker.moved if supervision["stall"] else None]
+    times += [evidence.moved if supervision["stall"] else None]
     return min(filter(None, times), default=None)
 
 
 def _live(
-    run: Run, analyzer: LogAnalyzer, supervision: SupervisorState
+    run: Run, evidence: Evidence, supervision: SupervisorState
 ) -> tuple[State, list[Finding]]:
     if intervention := supervision["intervention"]:
-        return intervention["state"], list(intervention["findings"])
-    stall = _stall(run, analyzer, supervision)
-    state = live_state(analyzer, stall)
-    found = _while_running(analyzer, run.record["python"], state != "running")
+        return intervention["state"], _stored(intervention["findings"])
+    stall = _stall(run, evidence, supervision)
+    state = live_state(evidence, stall)
+    found = _while_running(evidence, run.record["python"], state != "running", run.now())
     if stall:
         found = _errors_first([*found, finding("stalled", stall["message"])])
     return state, found
 
 
-def _while_running(analyzer: LogAnalyzer, python: str, broken: bool) -> list[Finding]:
+def _while_running(evidence: Evidence, python: str, broken: bool, now: float) -> list[Finding]:
     """Return a live job's findings. Errors are warnings until the job is known to be broken."""
-    found = diagnose(analyzer, python, ended=False)
+    found = evidence.findings(python, ended=False)
     if broken:
         return found
-    times = [event["time"] or 0 for event in open_errors(analyzer)]
-    stands = bool(times) and time.time() - min(times) > _WARN_AFTER
+    times = [event["time"] or 0 for event in evidence.open_errors()]
+    stands = bool(times) and now - min(times) > _WARN_AFTER
     return [as_warning(f) for f in found if stands or f["severity"] == "warning"]
 
 
-def _stall(run: Run, analyzer: LogAnalyzer, supervision: SupervisorState) -> Stall | None:
-    allowed = allowance_of(run, analyzer, supervision)
+def _stall(run: Run, evidence: Evidence, supervision: SupervisorState) -> Stall | None:
+    allowed = allowance_of(run, evidence, supervision)
     if stall := lasting_stall(allowed, supervision):
         return stall
-    if time.time() - allowed.since < allowed.busy + _SUPERVISOR_GRACE:
+    if run.now() - allowed.since < allowed.busy + _SUPERVISOR_GRACE:
         return None
-    message = describe(analyzer.tracker, allowed.busy, idle=False)
+    message = describe(evidence, allowed.busy, idle=False)
     return {"at": allowed.since + allowed.busy, "message": message, "certain": False}
 
 
 def _ended(
-    run: Run, analyzer: LogAnalyzer, supervision: SupervisorState, outcome: Outcome
+    run: Run, evidence: Evidence, supervision: SupervisorState, outcome: Outcome
 ) -> tuple[State, list[Finding]]:
     state: State = outcome["state"]
     if state == "succeeded":  # the log may say more now than when the supervisor last read it
-        state = exit_state(analyzer, outcome["exit_code"])
-    found = diagnose(analyzer, run.record["python"], failed=bool(outcome["exit_code"]))
+        state = exit_state(evidence, outcome["exit_code"])
+    found = evidence.findings(run.record["python"], failed=bool(outcome["exit_code"]))
     if intervention := supervision["intervention"]:
-        found = [f for f in intervention["findings"] if f["id"] != "restarted"]
+        found = [f for f in _stored(intervention["findings"]) if f["id"] != "restarted"]
     elif outcome["exit_code"]:
-        ending = analyzer.ending.rpartition(RESTART_LINE)[2]
+        ending = evidence.analyzer.ending.rpartition(RESTART_LINE)[2]
         found = findings.explain_failure(found, outcome["exit_code"], supervision, ending)
-    elif not is_degraded(analyzer):
-        last = max((event["last_line"] for event in open_errors(analyzer)), default=0)
-        hidden = analyzer.lines - last <= _LINES_AFTER_A_HIDDEN_EXCEPTION
+    elif state != "failed" and not evidence.degraded:
+        last = max((event["last_line"] for event in evidence.open_errors()), default=0)
+        hidden = evidence.analyzer.lines - last <= _LINES_AFTER_A_HIDDEN_EXCEPTION
         found = [
             as_warning(f)
             for f in found
             if f["id"] != "exception" or (hidden and f["message"] != "KeyboardInterrupt")
         ]
+    if labels := outcome.get("left_running"):
+        found.append(findings.left_running(labels))
     if outcome["interrupted_by"]:
         found.append(findings.interrupted(outcome["interrupted_by"]))
     return state, found
+
+
+def _stored(found: list[Finding]) -> list[Finding]:
+    """Return saved findings with all of today's keys. Those of 0.2.0 lack `evidence`."""
+    return [{**one, "evidence": one.get("evidence") or evidence_of(one["id"])} for one in found]
 
 
 def _ended_by_a_shutdown(run: Run, outcome: Outcome) -> bool:
@@ -215,6 +234,9 @@ def _status(
         "started": None,
         "seconds": None,
         "progress": progress,
+        "metrics": {},
+        "startup": None,
+        "seconds_since_step": None,
         "findings": found,
         "restarts": 0,
         "stacks": [],

@@ -15,7 +15,7 @@ from ..common.requests import LaunchRequest
 from ..common.text import redact
 from ..store.context import Context
 from ..store.queue import Ending, QueuedLaunch, QueueRecord, waiting_launches
-from ..store.runs import Launch, new_run_id, number_of, run_spec
+from ..store.runs import Launch, Run, new_run_id, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..supervisor.stopping import STOP_SIGNAL
@@ -40,10 +40,8 @@ def obstacle(
 def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
     """Refuse to queue behind other work, since the members' turns would not come together."""
     queue = _competing(workspace, takeover.request)
-    ahead: list[Launch] = [*takeover.leaving, *queue]
-    if len(takeover.occupants()) > len(takeover.leaving) or not all(
-        one.belongs(None, group) for one in ahead
-    ):
+    ahead: list[Launch] = [*filter(Run.active, takeover.leaving), *queue]
+    if takeover.has_foreign_panes() or not all(one.belongs(None, group) for one in ahead):
         raise CheckFailed(
             f"the session {takeover.request['session']} has work that is not {group}'s",
             "a group queues only behind its own runs: wait for that work, or use --session",

@@ -169,6 +169,7 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         # The default cache is not recorded, since its path may contain a secret.
         "clear": [] if request["clear"] is None else [str(c.folder) for c in plan.caches],
         "started": time.time(),
+        "clock_offset": time.time() - time.monotonic(),
         "supervisor": supervisor.identity(),
         "old_log": None,
         "stall_after": request["policy"]["stall_after"],

@@ -65,11 +65,16 @@ class Takeover:
         ]
 
     def occupants(self) -> list[Obstacle]:
-        """Describe each thing that would be stopped."""
-        found = [Obstacle(f"the run of {run.tag}", run.supervisor()) for run in self.leaving]
-        if any(not pane.dead for pane in self._foreign_panes):
+        """Describe what a queued launch has to wait for, which is not an ended run's leftovers."""
+        found = [
+            Obstacle(f"the run of {r.tag}", r.supervisor()) for r in self.leaving if r.active()
+        ]
+        if self.has_foreign_panes():
             found.append(Obstacle(f"the end of the tmux session {self.request['session']}", None))
         return found
+
+    def has_foreign_panes(self) -> bool:
+        return any(not pane.dead for pane in self._foreign_panes)
 
     def check(self) -> None:
         request, processes = self.request, all_processes()
@@ -142,5 +147,7 @@ def _is_long_running(run: Run) -> bool:
     judge = Judge(run)
     if judge.status()["state"] != "running":
         return False
-    first, last = judge.analyzer.tracker.first_progress, judge.analyzer.tracker.last_progress
+    evidence = judge.evidence
+    first = evidence.seen.first_progress or evidence.tracker.first_progress
+    last = evidence.last_progress
     return first is not None and last is not None and last - first > _CONFIRM_AFTER

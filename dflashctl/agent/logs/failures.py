@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from ..common.messages import Finding
 from .failure_row import Failure as Failure
@@ -25,6 +25,7 @@ ON_THE_HOST = (
         "exit-code",
         "The command failed, and its log names no cause.",
         "read the end of the log: dflashctl watch --once",
+        restart="progress",
         generic=True,
     ),
     Failure(
@@ -95,6 +96,29 @@ ON_THE_HOST = (
         "remove the redirection",
     ),
     _warning(
+        "no-progress",
+        "No step has been seen after two minutes, or the log's progress lines are not recognised.",
+        "see what it is doing: dflashctl stacks; if it does train, set `progress_pattern`",
+    ),
+    _warning(
+        "left-running",
+        "The command finished its work, and processes that it started did not end with it.",
+        "`dflashctl stop` ends them, and so does the next launch in this session",
+        whole_run=True,
+    ),
+    _warning(
+        "log-replaced",
+        "The job writes to a file that no longer has the log's name. It is still judged.",
+        "`watch` shows none of the new lines; to free a log's space, truncate it instead",
+        whole_run=True,
+    ),
+    _warning(
+        "log-skipped",
+        "The log grew faster than it could be read, so the verdict leaves out a part of it.",
+        "make the job print less; `dflashctl diagnose FILE` reads all of a log",
+        whole_run=True,
+    ),
+    _warning(
         "unsupervised",
         "The supervisor is gone: no exit code, restart or notification will follow.",
         "the job keeps running, and `watch` and `stop` still work",
@@ -135,8 +159,13 @@ def finding(kind: str, message: str, advice: str | None = None) -> Finding:
         "advice": advice or failure.advice,
         "ranks": [],
         "count": 1,
-        "evidence": "observed" if failure in ON_THE_HOST else "log",
+        "evidence": evidence_of(kind),
     }
+
+
+def evidence_of(kind: str) -> Literal["observed", "log"]:
+    """Return what a finding of this kind rests on, unless the hook or the kernel confirms it."""
+    return "observed" if any(kind == failure.id for failure in ON_THE_HOST) else "log"
 
 
 def as_warning(found: Finding) -> Finding:

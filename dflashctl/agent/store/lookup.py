@@ -40,7 +40,7 @@ def run_or_queued(context: Context, tag: str | None) -> Run | QueuedLaunch:
     group = context.place["group"]
     unstarted = [entry for entry in entries(context.workspace) if entry.belongs(tag, group)]
     run = latest_run(context, tag)
-    if unstarted and not (run and run.alive()):
+    if unstarted and not (run and run.active()):
         if waiting := next((entry for entry in unstarted if entry.waiting()), None):
             return waiting
         last = unstarted[-1].refreshed()

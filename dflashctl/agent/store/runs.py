@@ -7,6 +7,7 @@ outcome only once the supervisor is gone, so no file has two writers at a time.
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, TypedDict
@@ -28,6 +29,7 @@ class _AddedKeys(TypedDict, total=False):
 
     stall_after: float | None
     progress_pattern: str | None
+    clock_offset: float  # the Unix time minus the monotonic time, at the launch
 
 
 class RunRecord(RunSpec, _AddedKeys):
@@ -39,7 +41,11 @@ class RunRecord(RunSpec, _AddedKeys):
     old_log: str | None  # the log's name under logs/, once the tag was launched again
 
 
-class Outcome(TypedDict):
+class _AddedOutcomeKeys(TypedDict, total=False):
+    left_running: list[str]  # the processes that a finished command left behind
+
+
+class Outcome(_AddedOutcomeKeys):
     state: Literal["succeeded", "failed", "stopped"]
     exit_code: int | None
     ended: float
@@ -71,12 +77,22 @@ class Run(Launch):
         self.snapshot_path = self.folder / "health.json"
         self.supervision_path = self.folder / "supervision.json"
         self.stacks_path = self.folder / "stacks.json"
+        self.curves_path = self.folder / "metrics.json"
         self.notify_path = self.folder / "notify.json"
 
     @classmethod
     def load(cls, workspace: Workspace, run_id: str) -> Run | None:
         record = read_record(workspace.records / run_id / "run.json")
         return cls(workspace, record) if record else None
+
+    @property
+    def reports_facts(self) -> bool:
+        """False for a run of dflashctl 0.2.0, whose supervisor knows only the log."""
+        return "clock_offset" in self.record
+
+    def now(self) -> float:
+        """Return the time on the run's clock: Unix time, except that it never jumps."""
+        return time.monotonic() + self.record["clock_offset"] if self.reports_facts else time.time()
 
     def save(self) -> None:
         write_record(self.folder / "run.json", self.record)
@@ -136,6 +152,11 @@ class Run(Launch):
 
     def alive(self) -> bool:
         return bool(self.supervisor() or self.job(all_processes()))
+
+    def active(self) -> bool:
+        """Whether it is alive by more than the helpers that its finished command left behind."""
+        outcome = self.outcome()
+        return bool(self.supervisor()) if outcome and outcome.get("left_running") else self.alive()
 
 
 def run_spec(run_id: str, request: LaunchRequest) -> RunSpec:

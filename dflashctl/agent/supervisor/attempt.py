@@ -8,6 +8,7 @@ import subprocess
 import time
 from contextlib import suppress
 
+from ..hook.facts import SOCKET_VARIABLE
 from ..store.runs import Run
 from ..system.environment import RUN_VARIABLE
 from .handoff import Job
@@ -19,22 +20,28 @@ _CLEANUP_SECONDS = 5.0
 class Attempt:
     def __init__(self, run: Run, job: Job) -> None:
         self._run, self._job = run, job
-        self.exit_code: int | None = None
-        self.command_failed = False
+        self.command_code: int | None = None
+        self.side_jobs: set[int] = set()  # the pids of background jobs whose failure is harmless
+        self._failures: list[tuple[int, int]] = []  # the pid and exit code of background jobs
         self._exited = 0.0
-        self._output: os.stat_result | None = None
         self._command: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> None:
+    @property
+    def exit_code(self) -> int | None:
+        """The command's exit code or, if that is 0, that of the first background job to fail."""
+        codes = (code for pid, code in self._failures if pid not in self.side_jobs)
+        return self.command_code or next(codes, self.command_code)
+
+    def start(self, facts_socket: str) -> None:
         """Start the command. It writes to the log itself, so its output outlives the supervisor."""
         run, job = self._run, self._job
         folder = run.workspace.tag_folder(run.tag)
         env = {**job["env"], RUN_VARIABLE: run.id, "PWD": str(folder)}
         if job["hook"]:
             env["PYTHONPATH"] = ":".join(filter(None, [job["hook"], env.get("PYTHONPATH")]))
+            env[SOCKET_VARIABLE] = facts_socket
         try:
             with run.log().open("ab") as output:
-                self._output = os.fstat(output.fileno())
                 self._command = subprocess.Popen(
                     job["argv"],
                     stdin=subprocess.DEVNULL,
@@ -45,15 +52,9 @@ class Attempt:
                     start_new_session=True,
                 )
         except (OSError, ValueError) as error:
-            self.exit_code = 126
+            self.command_code = 126
             with suppress(OSError):
                 run.append_to_log(f"dflashctl: cannot start the command: {error}")
-
-    def writes_to_the_log(self) -> bool:
-        """Whether the job's output still reaches the log, which may have been replaced."""
-        with suppress(OSError):
-            return bool(self._output and os.path.samestat(self._output, self._run.log().stat()))
-        return False
 
     def reap(self) -> bool:
         """Collect the children that have exited, and return whether any is left."""
@@ -67,11 +68,10 @@ class Attempt:
             code = os.waitstatus_to_exitcode(status)
             code = 128 - code if code < 0 else code
             if self._command and pid == self._command.pid:
-                self.exit_code, self.command_failed = code, code != 0
-                self._command.returncode, self._exited = code, time.monotonic()
-            # After the command exits 0, the first background job that fails sets the exit code.
-            elif self.exit_code == 0 and not self._ended_by_the_script(code):
-                self.exit_code = code
+                self.command_code = self._command.returncode = code
+                self._exited = time.monotonic()
+            elif code and self.command_code == 0 and not self._ended_by_the_script(code):
+                self._failures.append((pid, code))
 
     def _ended_by_the_script(self, code: int) -> bool:
         """Whether the script ended this process on exit, as `trap 'kill $(jobs -p)' EXIT` does."""

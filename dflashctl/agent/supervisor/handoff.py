@@ -45,7 +45,7 @@ def accept(listener: socket.socket, pid: int) -> Iterator[Channel]:
     """Wait for the process with this pid to connect, and yield a channel to it."""
     while True:
         with listener.accept()[0] as peer:
-            if _credentials(peer)[0] == pid:
+            if credentials(peer)[0] == pid:
                 peer.settimeout(_TIMEOUT)
                 yield Channel(peer.recv, peer.sendall)
                 return
@@ -55,7 +55,7 @@ def accept(listener: socket.socket, pid: int) -> Iterator[Channel]:
 def connect(run_id: str) -> Iterator[Channel]:
     with socket.socket(socket.AF_UNIX) as peer:
         peer.connect(_address(run_id))
-        if _credentials(peer)[1] != os.getuid():
+        if credentials(peer)[1] != os.getuid():
             raise PermissionError("another user offered the job")
         yield Channel(peer.recv, peer.sendall)
 
@@ -64,6 +64,6 @@ def _address(run_id: str) -> str:
     return f"\0dflashctl-{run_id}"
 
 
-def _credentials(peer: socket.socket) -> tuple[int, ...]:
+def credentials(peer: socket.socket) -> tuple[int, ...]:
     """Return the pid, uid and gid of the process at the other end."""
     return struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
 from ..common.text import duration
-from ..health.verdict import exit_state, live_state
+from ..health.verdict import exit_state, live_state, may_be_stopped
 from ..logs.failures import errors_in, failure_of, finding
 from ..logs.reader import RESTART_LINE
 from ..store.runs import Outcome, Run
@@ -21,6 +21,7 @@ from ..system.locks import shared
 from ..system.terminate import terminate
 from . import handoff
 from .attempt import Attempt
+from .leftovers import Leftovers
 from .master_link import MasterLink
 from .monitor import Monitor
 from .notify import Notifier
@@ -32,6 +33,7 @@ _POLL = 0.1
 # Wait this long before acting: more threads may die, or the job may end by itself.
 _SETTLING_SECONDS = 2.0
 _SECONDS_BETWEEN_TRIES = 2.0
+_SECONDS_BETWEEN_LEFTOVER_CHECKS = 0.5
 _MAX_WAIT = 30 * 60.0
 
 
@@ -94,32 +96,67 @@ class Supervisor:
         with suppress(OSError):
             self._run.release_reserve()
             self._monitor.save()
+            self._monitor.save_hook_curves()
             self._run.save_outcome(outcome)
         self._notifier.send(self._monitor.verdict(outcome))
-        self._terminate()  # end any workers that a failed command left on the GPUs
+        if not self._left_running or self._signals.stopping():
+            self._terminate()  # end any workers that a failed command left on the GPUs
+        self._monitor.save_all_curves()
 
     def _start(self) -> Attempt:
         self._reported, self._degraded_since = "running", None
+        self._left_running: list[str] = []
+        self._leftovers_checked: float | None = None
         self._master_link = MasterLink(self._run.member if self._restarts.limit else None)
         attempt = Attempt(self._run, self._job)
         if not self._signals.stopping():
-            attempt.start()
+            attempt.start(self._monitor.observer.receiver.name)
         return attempt
 
     def _follow(self) -> None:
-        """Monitor the attempt until its last process ends, including background jobs."""
-        signals, attempt = self._signals, self._attempt
-        while attempt.reap() and (signals.stopping() or not attempt.command_failed):
+        """Monitor the attempt until its work is over, which may go on in the background."""
+        signals, attempt, monitor = self._signals, self._attempt, self._monitor
+        while attempt.reap() and (signals.stopping() or not attempt.command_code):
             if signals.must_terminate or self._stop_was_abandoned():
                 self._terminate()
-            self._monitor.look()
+            monitor.look()
             self._master_link.keep()
-            if not signals.stopping() and self._must_intervene():
-                self._terminate()
-                attempt.reap()
-                break
-            time.sleep(_POLL)
+            if not signals.stopping():
+                monitor.check_for_a_stall()
+                if attempt.command_code == 0 and self._only_helpers_are_left():
+                    break
+                if self._must_intervene():
+                    self._terminate()
+                    attempt.reap()
+                    break
+            time.sleep(0 if monitor.analyzer.behind else _POLL)
+        self._read_to_the_end()
+
+    def _read_to_the_end(self) -> None:
+        """Read the rest of the log, or only its end if someone waits for the run to stop."""
         self._monitor.look(final=True)
+        while self._monitor.analyzer.behind:
+            if self._signals.stopping():
+                with suppress(OSError):
+                    self._monitor.analyzer.skip_backlog(final=True)
+            self._monitor.look(final=True)
+
+    def _only_helpers_are_left(self) -> bool:
+        """After the command has exited 0, note its leftovers if none of them is the job."""
+        monitor, checked = self._monitor, self._leftovers_checked
+        now, stalled = self._run.now(), bool(monitor.supervision["stall"])
+        if checked and now - checked < _SECONDS_BETWEEN_LEFTOVER_CHECKS and not stalled:
+            return False
+        self._leftovers_checked = now
+        left = Leftovers(monitor.job(), monitor.evidence, monitor.observer, now)
+        if not checked:
+            self._attempt.side_jobs = left.side_jobs()
+        if monitor.analyzer.behind or self._attempt.exit_code:
+            return False
+        if left.are_only_helpers() or (stalled and left.outlived_the_work()):
+            self._left_running = [f"{p.label()} (pid {p.pid})" for p in left.job]
+            monitor.supervision["stall"] = None
+        return bool(self._left_running)
 
     def _stop_was_abandoned(self) -> bool:
         """Whether a `stop` command died midway, and the job has had its time to save."""
@@ -133,9 +170,8 @@ class Supervisor:
     def _must_intervene(self) -> bool:
         """Judge the live job and notify of a change. Return whether `on_unhealthy` ends it."""
         monitor = self._monitor
-        monitor.check_for_a_stall()
         stall = monitor.supervision["stall"]
-        state = live_state(monitor.analyzer, stall)
+        state = live_state(monitor.evidence, stall)
         degraded = state == "degraded"
         self._degraded_since = (self._degraded_since or time.monotonic()) if degraded else None
         if self._degraded_since and time.monotonic() - self._degraded_since < _SETTLING_SECONDS:
@@ -145,8 +181,9 @@ class Supervisor:
                 monitor.save_stacks()
             self._reported = state
             self._notifier.send(monitor.verdict())
-        certain = degraded or (stall and stall["certain"] and self._attempt.writes_to_the_log())
-        if state == "running" or not certain or self._policy["on_unhealthy"] == "keep":
+        if state == "running" or self._policy["on_unhealthy"] == "keep":
+            return False
+        if not may_be_stopped(monitor.evidence, stall):
             return False
         monitor.supervision["intervention"] = {
             "state": state,
@@ -158,7 +195,7 @@ class Supervisor:
     def _restart(self) -> bool:
         """Start the command again, if that is allowed and can help."""
         monitor, supervision = self._monitor, self._monitor.supervision
-        if supervision["intervention"]:
+        if ended_by_us := bool(supervision["intervention"]):
             wanted = self._policy["on_unhealthy"] == "restart"
         else:
             wanted = self._restarts.limit > 0
@@ -167,8 +204,10 @@ class Supervisor:
             return False
         found = _of_the_attempt(status)
         errors = errors_in(found)
+        if not errors:
+            return False
         supervision["gave_up"] = self._restarts.refusal(
-            errors, monitor.analyzer.tracker, supervision
+            errors, monitor.evidence, supervision, self._attempt.exit_code == 0 and not ended_by_us
         )
         if supervision["gave_up"] or not self._wait(found, errors):
             return False
@@ -181,9 +220,9 @@ class Supervisor:
         except OSError as error:
             supervision["gave_up"] = f"the workspace cannot be written: {error.strerror}"
             return False
-        monitor.look()
-        supervision["restarts"].append(cause)
-        monitor.begin_attempt()
+        monitor.open_log()
+        self._read_to_the_end()
+        monitor.begin_attempt(cause)
         monitor.save()
         self._attempt = self._start()
         return True
@@ -240,10 +279,11 @@ class Supervisor:
 
     def _outcome(self) -> Outcome:
         outcome: Outcome = {
-            "state": exit_state(self._monitor.analyzer, self._attempt.exit_code),
+            "state": exit_state(self._monitor.evidence, self._attempt.exit_code),
             "exit_code": self._attempt.exit_code,
-            "ended": time.time(),
+            "ended": self._run.now(),
             "interrupted_by": self._signals.interrupted_by,
+            "left_running": sorted(self._left_running),
         }
         # After our signal, the exit code is only that of the bash around the job, so drop it.
         if self._signals.stopping():

@@ -8,9 +8,10 @@ from contextlib import suppress
 from ..common.errors import HostError
 from ..common.messages import HELD_MIB, Finding, Place
 from ..common.text import count
+from ..health.evidence import Evidence
 from ..health.supervisor_state import SupervisorState
 from ..logs.failures import failure_of
-from ..logs.progress.tracker import ProgressTracker
+from ..logs.prefilter import shape
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.resources import full_disks, is_listening
@@ -27,23 +28,31 @@ class Restarts:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._furthest: int | None = None
+        self._last_error: object = None
+        self._last_position: object = None
         self._without_progress = 0  # restarts in a row that got no further than the attempts before
 
     def delay(self) -> float:
         return min(_FIRST_DELAY * 2.0**self._without_progress, _MAX_DELAY)
 
     def refusal(
-        self, errors: list[Finding], tracker: ProgressTracker, supervision: SupervisorState
+        self,
+        errors: list[Finding],
+        evidence: Evidence,
+        supervision: SupervisorState,
+        exited_0: bool = False,
     ) -> str | None:
         """Return why the attempt that just ended may not be restarted, or None if it may."""
-        done = supervision["restarts"]
-        self._without_progress = (
-            0 if self._got_further(tracker) or not done else self._without_progress + 1
-        )
+        done, further = supervision["restarts"], self._got_further(evidence)
+        self._without_progress = 0 if further or not done else self._without_progress + 1
+        if exited_0 and evidence.finished:
+            return "the command did all of its steps and exited with code 0"
+        if exited_0 and not evidence.proven_broken and not evidence.stopped_at_an_error:
+            return "the command exited with code 0, and only its log's text says that it failed"
         for number, error in enumerate(errors):
             kind, restart = error["id"], failure_of(error).restart
             # An unknown exception after the first error is usually a consequence of that error.
-            if number and kind == "exception":
+            if number and restart == "progress":
                 continue
             if restart == "no":
                 return f"a restart cannot cure this: {kind}"
@@ -51,21 +60,47 @@ class Restarts:
                 return "a restart cannot cure this: the job ran out of RAM"
             if restart == "once" and not number and kind in done:
                 return f"{kind} came back after a restart"
+        if refusal := self._refusal_of_an_unknown_error(errors[0], evidence, further):
+            return refusal
         if len(done) >= self.limit:
             return f"`restarts` allows {count(self.limit, 'restart')}, and no more"
         if self._without_progress >= _MAX_WITHOUT_PROGRESS:
             return f"{count(self._without_progress, 'restart')} in a row got no further than before"
         return None
 
-    def _got_further(self, tracker: ProgressTracker) -> bool:
-        if not tracker.headway:
+    def _refusal_of_an_unknown_error(
+        self, error: Finding, evidence: Evidence, further: bool
+    ) -> str | None:
+        failure, described = failure_of(error), (error["id"], shape(error["message"]))
+        repeated, self._last_error = described == self._last_error, described
+        if (failure.restart == "progress" or failure.generic) and repeated and not further:
+            return "the same error came back, and the job got no further than before"
+        if failure.restart == "progress" and not _has_trained(evidence):
+            return f"a restart cannot cure this: {error['id']}, before the job had made progress"
+        return None
+
+    def _got_further(self, evidence: Evidence) -> bool:
+        tracker, seen = evidence.tracker, evidence.seen
+        if not (tracker.headway or seen.arrivals):
             return False
-        # If the log has no step count, or restarts it each epoch, any progress counts.
-        if tracker.step is None or tracker.laps:
-            return True
-        further = self._furthest is None or tracker.step > self._furthest
-        self._furthest = max(self._furthest or 0, tracker.step)
+        # A log with no step count, or one that starts it over, has only its amount of progress.
+        uncounted = not evidence.hook_leads and (tracker.step is None or tracker.laps)
+        if uncounted:
+            position = (tracker.headway, tracker.step)
+            same, self._last_position = position == self._last_position, position
+            return not same
+        step = evidence.progress["step"] or 0
+        further = self._furthest is None or step > self._furthest
+        self._furthest = max(self._furthest or 0, step)
         return further
+
+
+def _has_trained(evidence: Evidence) -> bool:
+    """Whether this attempt got past its first step, where a plain bug would have shown."""
+    seen = evidence.seen
+    return evidence.tracker.headway > 2 or bool(
+        seen.counter and (seen.step or 0) > 1 and seen.arrivals
+    )
 
 
 def obstacle(run: Run, place: Place, errors: list[Finding]) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -61,6 +62,16 @@ class Process:
 
     def identity(self) -> ProcessId:
         return {"pid": self.pid, "started": self.started, "boot": boot_id()}
+
+    @property
+    def is_python(self) -> bool:
+        """Whether it runs Python, under that name or as a script such as torchrun."""
+        with suppress(OSError):
+            return os.path.basename(os.readlink(f"/proc/{self.pid}/exe")).startswith("python")
+        return False
+
+    def age(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
 
     def alive(self) -> bool:
         return Process.find(self.pid) == self

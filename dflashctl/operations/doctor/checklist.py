@@ -45,6 +45,7 @@ _CHECKS = (
     _Step("disk", capacity.disk, "python3"),
     _Step("shm", capacity.shared_memory, "python3"),
     _Step("memory", capacity.memory, "python3"),
+    _Step("hostname", connection.hostname, "python3"),
     _Step("driver", gpu.driver, "python3"),
     _Step("devices", gpu.devices, "python3"),
     _Step("libraries", gpu.libraries, "python3"),

@@ -1,5 +1,7 @@
 """Checks of the way from the laptop to the host's Python: variables, ssh, pct and container."""
 
+import shlex
+
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.agent.common.text import count
@@ -91,3 +93,12 @@ def python3(checkup: Checkup) -> CheckResult:
         return CheckResult("ok", checkup.ask(requests.AGENT_PYTHON))
     except PythonMissing as error:
         return CheckResult("error", error.message, checkup.install("python3"))
+
+
+def hostname(checkup: Checkup) -> CheckResult:
+    found = checkup.ask(requests.HOSTNAME)
+    if found["resolves"]:
+        return CheckResult("ok", found["name"])
+    script = f"echo 127.0.1.1 {shlex.quote(found['name'])} >> /etc/hosts"
+    message = f"the name {found['name']} has no address, so `torchrun --standalone` waits for ever"
+    return CheckResult("warning", message, checkup.as_root("sh", "-c", script))

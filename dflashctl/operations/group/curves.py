@@ -12,4 +12,6 @@ def group_curves(hosts: Sequence[Host], tags: list[str]) -> list[TagCurves]:
     """Return the curves of the member with the most points, since all ranks log the same loss."""
     answers = each(hosts, lambda host: host.request(requests.CURVES, tags))
     found = [one.result for one in answers if one.result] or results(answers)
-    return max(found, key=lambda curves: sum(len(one["loss"]) for one in curves))
+    return max(
+        found, key=lambda curves: sum(len(one["loss"]) + len(one["metrics"]) for one in curves)
+    )

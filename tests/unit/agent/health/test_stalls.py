@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from dflashctl.agent.health.evidence import Evidence
+from dflashctl.agent.health.observations import Observations
 from dflashctl.agent.health.stalls import StallWatch, allowance
 from dflashctl.agent.logs.analyzer import LogAnalyzer
 
@@ -15,8 +17,10 @@ class Job:
         self.now, self.cpu, self.step = 1000.0, 0.0, 0
         self.analyzer, self.stall_after, self.stalls = LogAnalyzer(), stall_after, []
         self.stall, self.flushing = None, False
+        self.seen = Observations()
+        self.evidence = Evidence(self.analyzer, self.seen)
         process = SimpleNamespace(
-            usage=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing
+            usage=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing, open_files=set
         )
         self.watch = StallWatch(lambda: [process], self.now)
 
@@ -25,8 +29,8 @@ class Job:
             self.now, self.cpu = self.now + 1, self.cpu + busy
             if says:
                 self.analyzer.feed(says.format(second), self.now)
-            allowed = allowance(self.analyzer.tracker, 1000, self.stall_after, after_error=False)
-            stall = self.watch.check(self.analyzer.tracker, allowed, self.now)
+            allowed = allowance(self.evidence, 1000, self.stall_after, after_error=False)
+            stall = self.watch.check(self.evidence, allowed, self.now)
             if stall and not self.stall:
                 self.stalls.append(second)
             self.stall = stall

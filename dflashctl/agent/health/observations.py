@@ -1,0 +1,55 @@
+"""What the hook has observed in one attempt of a run. It is stored in supervision.json."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+
+from ..common.messages import Metrics
+from ..hook.facts import Counter
+from ..logs.error_events import ErrorEvent
+from ..logs.progress.pace import Pace
+
+
+class Death(TypedDict):
+    """An exception that nothing caught, in a thread or at the end of a process."""
+
+    event: ErrorEvent  # as the log reader would describe its traceback
+    steps_before: int  # `Observations.steps_seen` at that time
+    # It happened in a subprocess that does not train, whose failure the job may well expect.
+    in_helper: bool
+
+
+@dataclass
+class Observations(Pace):
+    step: int | None = None
+    total: int | None = None
+    counter: Counter | None = None  # who counted `step`; None until this attempt has stepped
+    steps_seen: int = 0  # how often any counter of any process has moved
+    steps_per_s: float | None = None
+    done: bool = False  # a framework's training loop has ended
+    metrics: Metrics = field(default_factory=dict)
+    loss_name: str | None = None
+    bad_losses: int = 0  # NaN or infinite training losses in a row
+    deaths: list[Death] = field(default_factory=list)
+    # The serial numbers of tracebacks in the log that claim a dead thread, though none died.
+    refuted: list[int] = field(default_factory=list)
+    checked_serial: int = 0  # the last such traceback that was compared with the deaths
+
+    @classmethod
+    def restore(cls, stored: dict[str, Any]) -> Observations:
+        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+
+    @property
+    def finished(self) -> bool:
+        return self.done or bool(self.counter and self.total and (self.step or 0) >= self.total)
+
+    def after_restart(self) -> Observations:
+        return Observations(
+            first_progress=self.first_progress,
+            longest_pause=self.longest_pause,
+            step=self.step,
+            total=self.total,
+            metrics=self.metrics,
+            loss_name=self.loss_name,
+        )

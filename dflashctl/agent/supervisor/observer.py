@@ -1,0 +1,152 @@
+"""Turn the hook's facts, from any number of processes, into the observations of one run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import get_args
+
+from ..common.messages import MAX_METRICS
+from ..common.text import redact, strip_controls
+from ..health.observations import Observations
+from ..hook import facts
+from ..hook.sitecustomize import REPORT_NAME
+from ..logs.analyzer import LogAnalyzer
+from ..logs.error_events import MAX_THREADS, ErrorEvent, Moment, new_event
+from ..store.curves import HookCurves
+from ..system.processes import Process
+from .receiver import Receiver, Sender
+
+_TRUST = (None, *get_args(facts.Counter))
+# When processes do different things, the first of these holds the others up.
+_ACTIVITIES = (
+    *("compiling", "downloading", "loading weights"),
+    *("preparing data", "importing", "waiting for peers"),
+)
+_MAX_ENDED_PROCESSES = 20
+_MAX_NAME_LENGTH = 100
+
+
+class Observer:
+    def __init__(self, secrets: Sequence[str]) -> None:
+        self.receiver = Receiver()
+        self.seen, self.curves = Observations(), HookCurves()
+        # The last Python to end that was no helper of another, and when.
+        self.last_ended: tuple[Sender, float] | None = None
+        self._secrets = secrets
+        self._leader: Sender | None = None  # the process whose step is the run's
+        self._lowest_rank = math.inf
+
+    def begin_attempt(self) -> None:
+        self.seen, self.last_ended, self._leader = self.seen.after_restart(), None, None
+        self.curves.expect_a_rewind()
+
+    @property
+    def activity(self) -> str | None:
+        """What the job is busy with, before its first step."""
+        names = {sender.activity for sender in self.receiver.senders}
+        return next((name for name in _ACTIVITIES if name in names), None)
+
+    def look(self, now: float) -> bool:
+        """Take in the new facts. Return whether any process with the hook has been running."""
+        hooked = False
+        for sender, fact in self.receiver.read():
+            hooked = True
+            if fact is None:
+                if sender.stepped or not sender.nested:
+                    self.last_ended = (sender, now)
+                continue
+            with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
+                self._note(sender, fact, now)  # a malformed fact must not end the supervision
+        return hooked or bool(self.receiver.senders)
+
+    def check_claims(self, claims: list[ErrorEvent], job: Iterable[Process], hooked: bool) -> None:
+        """Compare new tracebacks of threads in the log with the deaths that the hook saw."""
+        seen = self.seen
+        seen.checked_serial = max(event["serial"] or 0 for event in claims)
+        dead = {death["event"]["thread"] for death in seen.deaths}
+        if hooked and len(dead) < MAX_THREADS and not any(map(_lacks_the_hook, job)):
+            seen.refuted += [e["serial"] or 0 for e in claims if e["thread"] not in dead]
+
+    def _note(self, sender: Sender, fact: facts.Fact, now: float) -> None:
+        if fact["kind"] == "hello":
+            sender.rank = None if fact["rank"] is None else int(fact["rank"])
+            sender.nested = fact["nested"]
+        elif fact["kind"] == "step":
+            self._note_step(sender, fact, now)
+        elif fact["kind"] == "metrics":
+            self._note_metrics(sender, fact, now)
+        elif fact["kind"] == "life":
+            self.seen.move(now)
+        elif fact["kind"] == "done":
+            self.seen.done |= sender is self._leader
+        elif fact["kind"] == "activity":
+            sender.activity = fact["name"]
+        elif fact["kind"] == "exception":
+            self._note_death(sender, fact, now)
+
+    def _note_step(self, sender: Sender, fact: facts.Step, now: float) -> None:
+        seen, leader, step = self.seen, self._leader, int(fact["step"])
+        trust = _TRUST.index(fact["counter"]) - _TRUST.index(seen.counter)
+        if step:
+            sender.stepped = True
+            seen.steps_seen += 1
+            seen.arrive(now)
+        if leader and not leader.closed and trust <= 0:
+            lower_rank = (sender.rank or 0) < (leader.rank or 0)
+            if trust < 0 or not (sender is leader or lower_rank):
+                return
+        elif leader and leader.closed and (sender.rank or 0) > (leader.rank or 0):
+            return  # the last steps of a slower rank
+        if trust or sender is not leader or step < (seen.step or 0):
+            seen.marks = []
+        self._leader, seen.counter, seen.done = sender, fact["counter"], False
+        seen.step, seen.total = step, int(fact["total"] or 0) or None
+        seen.steps_per_s = seen.measure(step, now) or seen.steps_per_s
+
+    def _note_metrics(self, sender: Sender, fact: facts.Logged, now: float) -> None:
+        seen = self.seen
+        self._lowest_rank = min(self._lowest_rank, sender.rank or 0)
+        if (sender.rank or 0) > self._lowest_rank:
+            return
+        step = seen.step if fact["step"] is None else int(fact["step"])
+        for given, number in fact["values"].items():
+            name, value = self._clean(given), float(number)
+            is_loss = given == fact["loss"]
+            if name not in seen.metrics and len(seen.metrics) >= MAX_METRICS and not is_loss:
+                continue
+            seen.metrics[name] = value if math.isfinite(value) else None
+            if math.isfinite(value):
+                self.curves.add(name, step, value)
+            if is_loss and seen.loss_name in (None, name):
+                seen.loss_name = name
+                seen.bad_losses = 0 if math.isfinite(value) else seen.bad_losses + 1
+                seen.arrive(now)
+
+    def _note_death(self, sender: Sender, fact: facts.Death, now: float) -> None:
+        seen, thread = self.seen, fact["thread"] and self._clean(fact["thread"], 200)
+        reader = LogAnalyzer(secrets=self._secrets)
+        reader.trusts_restart_lines = False
+        reader.feed(strip_controls(fact["traceback"]).rstrip() + "\n")
+        event = new_event(None, "", sender.rank, Moment(0, 0, now))
+        if read := next((e for e in reader.errors.found if e["serial"]), None):
+            event["id"], event["message"] = read["id"], read["message"]
+        event["thread"], event["fatal"], event["serial"] = thread, True, -1
+        trains = sender.stepped or (sender.rank is not None and not thread)
+        in_helper = sender.nested and not trains
+        same_kind = [d for d in seen.deaths if bool(d["event"]["thread"]) == bool(thread)]
+        if len(same_kind) >= (MAX_THREADS if thread else _MAX_ENDED_PROCESSES):
+            helpers = (death for death in same_kind if death["in_helper"])
+            seen.deaths.remove(next(helpers, same_kind[-1]))
+        seen.deaths.append(
+            {"event": event, "steps_before": seen.steps_seen, "in_helper": in_helper}
+        )
+
+    def _clean(self, name: str, limit: int = _MAX_NAME_LENGTH) -> str:
+        return redact(strip_controls(name), self._secrets)[:limit].strip()
+
+
+def _lacks_the_hook(process: Process) -> bool:
+    files = process.open_files() if process.is_python else ()
+    return bool(files) and not any(REPORT_NAME in file for file in files)
