@@ -428,3 +428,11 @@ def test_a_connection_that_is_lost_midway(lab):
     checks = doctor.finish(code=3).json["checks"]
     assert any("lost the connection" in check["message"] for check in checks)
     assert checks[-1]["state"] == "skipped"
+
+
+@on("container-here")
+def test_a_hostname_with_no_address_is_named_and_the_fix_works(lab):
+    report = Report(lab)
+    report.finds("hostname", "warning", "the name trainbox has no address", "/etc/hosts")
+    lab.sh(report["hostname"]["fix"].removeprefix("pct exec 200 -- "))
+    Report(lab).finds("hostname", "ok", "trainbox")

@@ -155,12 +155,21 @@ def test_a_notify_that_bash_cannot_read_refuses_the_launch(lab):
     assert "bash cannot read `notify`" in lab.launch(code=2).err
 
 
-def test_a_job_whose_log_was_replaced_is_not_stopped_for_its_silence(lab):
-    lab.configure(stall_after="3s", on_unhealthy="stop")
-    lab.configure(command="for n in $(seq 60); do echo step=$n loss=1; sleep 0.2; done")
+def test_a_job_whose_log_was_replaced_is_still_followed(lab):
+    lab.configure(stall_after="10s", on_unhealthy="stop")
+    lab.configure(command="for n in $(seq 80); do echo step=$n loss=1; sleep 0.2; done")
     lab.launch(flags=["--wait"])
     log = lab.file("train_tl.log")
     log.with_name("edited").write_bytes(log.read_bytes())
     log.with_name("edited").replace(log)
-    lab.wait_for_state("stalled")
-    lab.wait_for_state("succeeded")
+    status = lab.wait_for_state("succeeded")
+    assert status["progress"]["step"] == 80
+    assert [found["id"] for found in status["findings"]] == ["log-replaced"]
+
+
+def test_an_unknown_error_is_restarted_until_it_comes_back_at_no_later_step(lab):
+    lab.configure(restarts=5)
+    lab.launch("steps:4", "raise:the shard is odd", code=None)
+    status = lab.wait_for_state("failed")
+    assert status["restarts"] == 1
+    assert "the same error came back" in messages(status)

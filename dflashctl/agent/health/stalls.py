@@ -37,6 +37,7 @@ class Allowance(NamedTuple):
     since: float  # the time of the last sign of life
     idle: float  # how long an idle job may go without another; `busy` is for a busy job
     busy: float
+    waking: float = 0  # for an idle job that still wakes up, if this is longer than `idle`
 
 
 def allowance(
@@ -53,11 +54,10 @@ def allowance(
         return Allowance(since, stall_after, max(stall_after, 0 if stepping else _COLD_BUSY))
     warm = stepping and arrivals >= _WARM_AFTER
     learned = max(_learned(pace, started, stepping) for pace in (tracker, seen))
-    if stepping and not seen.arrivals:
-        learned = max(learned, _until_a_sparse_line(evidence))
+    sparse = _until_a_sparse_line(evidence) if stepping and not seen.arrivals else 0
     idle = _WARM_IDLE if warm or after_error else _COLD_IDLE
     busy = _WARM_BUSY if warm and _steps_are_the_jobs_own(evidence) else _COLD_BUSY
-    return Allowance(since, max(learned, idle), max(learned, busy))
+    return Allowance(since, max(learned, idle), max(learned, busy, sparse), sparse)
 
 
 def _learned(pace: Pace, started: float, stepping: bool) -> float:
@@ -103,8 +103,8 @@ class StallWatch:
     def __init__(self, job: Callable[[], Iterable[Process]], started: float) -> None:
         self._job = job
         self.started = self._looked = started
-        self._sample: tuple[float, float, float] | None = None
-        self._idle = False
+        self._sample: tuple[float, float, float, int] | None = None
+        self._idle = self._waking = False
 
     def check(self, evidence: Evidence, allowed: Allowance, now: float) -> Stall | None:
         if now - self._looked > _FROZEN_AFTER:
@@ -115,7 +115,8 @@ class StallWatch:
             self._sample, self._idle = None, False
             return None
         self._look(now, min(allowed.idle / 3, _MAX_WINDOW))
-        if quiet < (allowed.idle if self._idle else allowed.busy):
+        if_idle = max(allowed.idle, allowed.waking if self._waking else 0)
+        if quiet < (if_idle if self._idle else allowed.busy):
             return None
         # A busy job that has left its training loop may print other things for hours.
         silent = now - (evidence.tracker.last_output or 0) > quiet / 2
@@ -130,11 +131,13 @@ class StallWatch:
         usages = [process.usage() for process in processes]
         seconds, moved = sum(e[0] for e in usages), sum(e[1] for e in usages)
         moved += tcp_bytes(processes)
+        wakes = sum(process.wake_ups() for process in processes)
         if self._sample:
-            then, seconds_before, moved_before = self._sample
+            then, seconds_before, moved_before, wakes_before = self._sample
+            self._waking = wakes != wakes_before
             self._idle = (
                 abs(seconds - seconds_before) < _BUSY_CORES * (now - then)
                 and abs(moved - moved_before) < _BUSY_BYTES_PER_S * (now - then)
                 and not any(process.waits_for_a_device() for process in processes)
             )
-        self._sample = (now, seconds, moved)
+        self._sample = (now, seconds, moved, wakes)

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
+from ..common.files import read_text
+
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -118,6 +120,11 @@ class Process:
             counters = Path(f"/proc/{self.pid}/io").read_text()
             moved = sum(map(int, re.findall(r"^(?:[rw]char|read_bytes): (\d+)", counters, re.M)))
         return ticks / os.sysconf("SC_CLK_TCK"), moved
+
+    def wake_ups(self) -> int:
+        """Return how often the main thread has slept. In a deadlock, this stands still."""
+        status = read_text(f"/proc/{self.pid}/status")
+        return sum(map(int, re.findall(r"^voluntary_ctxt_switches:\s*(\d+)", status, re.M)))
 
     def waits_for_a_device(self) -> bool:
         """Whether a thread is in uninterruptible I/O, as while a checkpoint is flushed."""

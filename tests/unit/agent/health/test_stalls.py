@@ -16,11 +16,14 @@ class Job:
     def __init__(self, stall_after=None):
         self.now, self.cpu, self.step = 1000.0, 0.0, 0
         self.analyzer, self.stall_after, self.stalls = LogAnalyzer(), stall_after, []
-        self.stall, self.flushing = None, False
+        self.stall, self.flushing, self.waking = None, False, False
         self.seen = Observations()
         self.evidence = Evidence(self.analyzer, self.seen)
         process = SimpleNamespace(
-            usage=lambda: (self.cpu, 0), waits_for_a_device=lambda: self.flushing, open_files=set
+            usage=lambda: (self.cpu, 0),
+            waits_for_a_device=lambda: self.flushing,
+            open_files=set,
+            wake_ups=lambda: self.now if self.waking else 0,
         )
         self.watch = StallWatch(lambda: [process], self.now)
 
@@ -41,6 +44,14 @@ class Job:
             self.wait(every, busy=True)
             self.step += 1
             self.analyzer.feed(f"step={self.step}/999 loss=2\n", self.now)
+        return self
+
+    def optimize(self, steps):
+        """Steps that only the hook sees."""
+        for _ in range(steps):
+            self.wait(1, busy=True)
+            self.seen.step, self.seen.counter = (self.seen.step or 0) + 1, "optimizer"
+            self.seen.arrive(self.now)
         return self
 
 
@@ -116,3 +127,34 @@ def test_the_pause_between_a_bar_and_the_first_step_is_not_learned():
     job = Job().wait(20, busy=True, says="\r 5%|#| {}/20 [00:01<00:19, 1.00it/s]\r")
     job.wait(8 * MINUTE, busy=True).train(20)
     assert job.wait(5 * MINUTE, busy=False).stalls == [MINUTE]
+
+
+def test_a_job_may_log_its_first_steps_and_then_each_hundredth():
+    job = Job()
+    job.waking = True
+    job.train(10).wait(89, busy=False)
+    job.step = 99
+    assert job.train(1).wait(99, busy=False).stalls == []
+    job = Job()
+    job.waking = True
+    assert job.train(10).wait(5 * MINUTE, busy=False).stalls == [120]
+
+
+def test_a_job_that_prints_nothing_is_stalled_a_minute_after_its_last_optimizer_step():
+    job = Job().optimize(10).wait(5 * MINUTE, busy=False)
+    assert (job.stalls, job.stall["certain"]) == ([MINUTE], True)
+    assert "after step 10;" in job.stall["message"]
+
+
+def test_bursts_of_optimizer_steps_may_be_far_apart():
+    assert Job().optimize(10).wait(25 * MINUTE, busy=True).optimize(10).stalls == []
+
+
+def test_busy_work_after_the_optimizers_last_step_is_only_suspected_while_it_prints():
+    job = Job().optimize(10).wait(40 * MINUTE, busy=True, says="wrote a sample\n")
+    assert (job.stalls, job.stall["certain"]) == ([30 * MINUTE], False)
+
+
+def test_output_after_the_last_step_does_not_hide_a_hang():
+    job = Job().train(999).wait(15 * MINUTE, busy=False, says="waiting for the server\n")
+    assert (job.stalls, job.stall["certain"]) == ([10 * MINUTE], True)

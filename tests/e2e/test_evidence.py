@@ -1,0 +1,309 @@
+"""Facts decide a verdict: healthy jobs that look ill, and ill jobs that look healthy."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.rig.waiting import wait_for
+
+PRELUDE = """
+import os, socket, subprocess, sys, threading, time
+def steps(first, last, total=10):
+    for step in range(first, last + 1):
+        print(f"step={step}/{total} loss={5 / step:.3f}", flush=True)
+        time.sleep(0.1)
+def die(name):
+    thread = threading.Thread(target=lambda: 1 / 0, name=name)
+    thread.start()
+    thread.join()
+def hold():
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+QUOTE = (
+    "Exception in thread worker-3:\\nTraceback (most recent call last):\\n"
+    '  File "a.py", line 1, in run\\nValueError: bad'
+)
+"""
+
+
+def launch(lab, source, **settings):
+    lab.write("own.py", PRELUDE + source)
+    lab.configure(**{"command": "python3 own.py", "restarts": 1, **settings})
+    lab.launch(code=None)
+
+
+def ended(lab, tag="tl"):
+    states = ("succeeded", "failed")
+    return wait_for(lambda: (s := lab.status("--tag", tag))["state"] in states and s, 120)
+
+
+def kinds(status, severity=None):
+    return [f["id"] for f in status["findings"] if severity in (None, f["severity"])]
+
+
+def each_second(line):
+    return f"steps(1, 9, 99)\nfor n in range(1, 25):\n    print(f{line!r})\n    time.sleep(0.4)"
+
+
+SOCKET = """
+server = socket.create_server(("127.0.0.1", 0))
+sender = socket.create_connection(server.getsockname())
+receiver = server.accept()[0]
+steps(1, 9)
+for _ in range(48):
+    sender.sendall(bytes(50_000))
+    receiver.recv(50_000, socket.MSG_WAITALL)
+    time.sleep(0.25)
+"""
+SANDBOX = """
+steps(1, 3)
+code = "import threading; threading.Thread(target=lambda: 1 / 0).start(); raise KeyError"
+subprocess.run([sys.executable, "-c", code], capture_output=True)
+steps(4, 40, 40)
+"""
+RETRY = "WARNING Exception in thread prefetch-0, retrying:"
+PATTERN = r"step=(?P<step>\d+)/(?P<total>\d+) loss=(?P<loss>\S+)"
+BAR = "Evaluating: {n}%|#| {n}/99 [00:01<00:09, 1.0it/s]"
+HEALTHY = {
+    "a retry": (f"steps(1, 3); print({RETRY!r}); steps(4, 40, 40)", {}),
+    "a quoted traceback": ("steps(1, 3); print(QUOTE); steps(4, 40, 99)", {}),
+    "a subprocess that is meant to fail": (SANDBOX, {}),
+    "a thread that dies after the last step": ("steps(1, 10); die('pin'); time.sleep(3)", {}),
+    "a background command that fails": (
+        "steps(1, 10)",
+        {"command": "(sleep 2; false) & python3 own.py"},
+    ),
+    "a job in the background": ("steps(1, 40, 40)", {"command": "python3 own.py & sleep 1"}),
+    "a second stage in the background": (
+        "steps(1, 10); open('stages', 'a').write('x')",
+        {"command": "python3 own.py; (sleep 4; python3 own.py) &"},
+    ),
+    "an evaluation": (each_second("eval {n}/99 accuracy=0.{n}"), {"stall_after": 5}),
+    "a pattern beside a bar": (each_second(BAR), {"stall_after": 5, "progress_pattern": PATTERN}),
+    "output in a file of its own": (
+        "steps(1, 100, 100)",
+        {"command": "python3 own.py > mine.log", "stall_after": 4},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_job_runs_once_and_succeeds(lab, case):
+    source, settings = HEALTHY[case]
+    launch(lab, source, **settings)
+    status = ended(lab)
+    assert (status["state"], status["restarts"], kinds(status, "error")) == ("succeeded", 0, [])
+    if "in the background" in case:
+        assert "left-running" not in kinds(status)
+        assert status["progress"]["step"] == status["progress"]["total_steps"]
+    if "stage" in case:
+        assert lab.file("runs/tl/stages").read_text() == "xx"
+
+
+def test_traffic_on_a_socket_is_work(lab):
+    """A job that has done its last step gets `stall_after` if it is idle, and longer if busy."""
+    launch(lab, SOCKET.replace("steps(1, 9)", "steps(1, 10)"), stall_after=5)
+    assert (ended(lab)["state"], lab.status()["restarts"]) == ("succeeded", 0)
+
+
+def test_without_the_hook_a_job_that_steps_on_is_not_stopped_or_run_again(lab):
+    launch(lab, "steps(1, 3, 99); die('loader'); steps(4, 50, 99)", python_hook=False)
+    status = ended(lab)
+    assert (status["progress"]["step"], status["exit_code"], status["restarts"]) == (50, 0, 0)
+    assert (status["findings"][0]["id"], status["findings"][0]["evidence"]) == (
+        "thread-died",
+        "log",
+    )
+
+
+def test_without_the_hook_a_dead_thread_is_acted_on_once_progress_has_stopped(lab):
+    source = "steps(1, 3, 99); die('loader'); hold()"
+    launch(lab, source, python_hook=False, stall_after=3, on_unhealthy="stop")
+    assert kinds(ended(lab)) == ["thread-died", "stalled"]
+
+
+def test_a_python_without_the_hook_is_judged_by_its_text_beside_one_that_has_it(lab):
+    wrapper = "import subprocess; subprocess.run(['python3', '-I', '-u', 'own.py'])"
+    launch(lab, "steps(1, 3); die('loader'); hold()", command=f'python3 -c "{wrapper}"', restarts=0)
+    assert kinds(lab.wait_for_state("degraded")) == ["thread-died"]
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        "eval $(ssh-agent -s);",
+        "while :; do sleep 0.3; done &",
+        "python3 -c 'import time; time.sleep(600)' &",
+    ],
+)
+def test_what_a_finished_command_left_running_is_named_and_the_queue_goes_on(lab, need, helper):
+    need(not shutil.which("ssh-agent") and "it needs ssh-agent")
+    launch(lab, "hold(); steps(1, 10)", command=f"{helper} python3 own.py")
+    lab.configure(command="echo second")
+    lab.launch(tag="next", flags=["--after"])
+    lab.release_job()
+    status = ended(lab)
+    assert (status["state"], status["restarts"], kinds(status)) == (
+        "succeeded",
+        0,
+        ["left-running"],
+    )
+    assert ended(lab, "next")["state"] == "succeeded"
+
+
+def test_stop_ends_what_a_finished_command_left_running(lab):
+    launch(lab, "steps(1, 10)", command="sleep 600 & echo pid $!; python3 own.py")
+    [pid] = lab.pids()
+    assert f"sleep (pid {pid})" in ended(lab)["findings"][0]["message"]
+    assert lab.alive(pid)
+    assert lab.run("stop", "--json").json["state"] == "succeeded"
+    assert not lab.alive(pid)
+
+
+def test_a_job_that_hangs_in_the_background_is_stalled(lab):
+    command = "python3 own.py & sleep 2; python3 -c pass"
+    launch(lab, "steps(1, 5); hold()", command=command, stall_after=4, restarts=0)
+    assert kinds(lab.wait_for_state("stalled")) == ["stalled"]
+
+
+HUNG = {
+    "ranks repeat old steps": "print('[rank0] heartbeat step=10\\n[rank1] heartbeat step=9')",
+    "a clock": "print(time.strftime('%H:%M:%S'), 'best loss 2.00')",
+    "a bar stands still": "print(f' 10%|#| 10/99 [00:{int(time.time()) % 60:02}<00:09, 1.0it/s]')",
+}
+
+
+@pytest.mark.parametrize("case", HUNG)
+def test_a_hung_job_that_still_prints_is_stalled(lab, case):
+    source = f"steps(1, 10, 99)\nwhile True:\n    {HUNG[case]}\n    time.sleep(0.5)"
+    launch(lab, source, stall_after=4, on_unhealthy="stop")
+    assert kinds(ended(lab)) == ["stalled"]
+
+
+def test_a_hang_after_a_first_phase_has_reached_its_total_is_stalled(lab):
+    source = "steps(1, 10)\nwhile True:\n    print('waiting for the server')\n    time.sleep(0.5)"
+    launch(lab, source, stall_after=4, on_unhealthy="stop")
+    assert kinds(ended(lab)) == ["stalled"]
+
+
+@pytest.mark.parametrize("hook", [True, False])
+@pytest.mark.parametrize("cover", ["a renamed log", "a forged restart line"])
+def test_nothing_hides_a_dead_thread(lab, hook, cover):
+    forged = "print('dflashctl: restart 1 of 3, after stalled')" if "forged" in cover else ""
+    source = f"steps(1, 3); hold(); die('loader'); {forged}\nsteps(4, 6)"
+    launch(lab, source, python_hook=hook, restarts=0)
+    if "renamed" in cover:
+        lab.wait_for_log("step=3/")
+        lab.file("train_tl.log").rename(lab.file("rotated.log"))
+    lab.release_job()
+    status = ended(lab)
+    found = status["findings"][0]
+    assert (status["state"], found["thread"]) == ("failed", "loader")
+    assert found["evidence"] == ("observed" if hook else "log")
+
+
+def test_an_exception_is_named_though_the_job_prints_elsewhere(lab):
+    source = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')"
+    launch(lab, source, command="python3 own.py > mine.log 2>&1", restarts=0)
+    [found] = ended(lab)["findings"]
+    assert (found["id"], found["evidence"], found["line"]) == ("cuda-oom", "observed", None)
+
+
+def test_a_secret_in_an_observed_exception_is_stored_nowhere(lab):
+    lab.env["TOKEN"] = "s3cr3t-t0k3n"
+    source = "sys.stderr = open(os.devnull, 'w'); die(os.environ['KEY']); int(os.environ['KEY'])"
+    launch(lab, source, env={"KEY": "${TOKEN}"}, restarts=0)
+    assert len(kinds(ended(lab), "error")) == 2
+    records = lab.file(".dflashctl/records").rglob("*.json")
+    assert not [path for path in records if "s3cr3t" in path.read_text()]
+
+
+@pytest.mark.parametrize("jump", ["+1h", "-1h"])
+def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, jump):
+    """libfaketime moves the wall clock of the supervisor and of every command."""
+    library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
+    need(not library and "it needs libfaketime")
+    clock = lab.write("../clock", "+0")
+    lab.env |= {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(clock)}
+    lab.env |= {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    lab.configure(stall_after=5)
+    lab.launch("train", "hold", flags=["--wait"])
+    clock.with_name("next").write_text(jump)
+    clock.with_name("next").replace(clock)
+    lab.release_job()
+    status = lab.wait_for_state("stalled")
+    assert abs(status["clock"] - time.time()) > 3000
+    assert 0 < status["seconds"] < 600
+    lab.release_job()
+    lab.wait_for_state("running")
+
+
+def test_the_start_up_is_explained_during_and_after(lab):
+    lab.write("slow.py", "import os, time\nwhile not os.path.exists('go'): time.sleep(0.05)")
+    lab.write("own.py", PRELUDE + "import slow; steps(1, 999, 999)")
+    lab.configure(command="python3 own.py")
+    waiting = lab.start("launch", "--deploy", "--tag", "tl", "--wait")
+    wait_for(lambda: "tl is importing" in waiting.err)
+    wait_for(lambda: lab.status()["startup"]["seconds"]["importing"] > 2)
+    assert ", importing\n" in lab.run("status").out
+    assert "nothing is wrong" not in lab.run("diagnose").out
+    lab.release_job()
+    assert re.search(r"start-up .*importing \d+s", waiting.finish().out)
+    assert lab.status()["startup"]["finished"]
+
+
+def test_a_pattern_is_proposed_when_no_progress_was_read_and_it_works(lab):
+    lines = "for n in range(1, 30): print(f'>> {n * 5} ~ {9 / n:.3f} <<')"
+    launch(lab, lines)
+    [found] = ended(lab)["findings"]
+    assert found["id"] == "no-progress"
+    lab.configure(**yaml.safe_load(found["advice"].partition("hosts.yaml: ")[2]))
+    progress = lab.launch(flags=["--wait", "--json"]).json["progress"]
+    assert (progress["step"], progress["source"]) == (145, "pattern")
+
+
+def test_every_metric_is_in_status_top_and_plot_and_outlives_the_log(lab):
+    source = """
+for n in range(1, 21):
+    print(f"step={n}/20 loss={5 / n:.3f} grad_norm={n / 10}")
+    if n % 5 == 0:
+        print(f"step={n} val_loss={6 / n:.3f}")
+"""
+    launch(lab, source)
+    status = ended(lab)
+    assert status["metrics"].items() >= {"loss": 0.25, "grad_norm": 2.0, "val_loss": 0.3}.items()
+    for command in ("status", "top"):
+        assert "val_loss 0.3" in lab.run(command).out
+    [record] = lab.file(".dflashctl/records").iterdir()
+    wait_for((record / "metrics.json").exists)
+    lab.file("train_tl.log").unlink()
+    [curves] = lab.run("plot", "--json", "--metric", "VAL_LOSS").json["curves"]
+    assert curves["metrics"]["val_loss"] == [[5, 1.2], [10, 0.6], [15, 0.4], [20, 0.3]]
+    assert len(curves["loss"]) == 20
+    assert "grad_norm, loss" in lab.run("plot", "--metric", "accuracy", code=2).err
+
+
+def test_a_flood_is_skipped_by_commands_and_does_not_hold_up_stop(lab):
+    """The supervisor is frozen, so that only the commands' own budget can end their reading."""
+    lab.launch("steps:2", "hold", flags=["--wait"])
+    [record] = lab.file(".dflashctl/records").iterdir()
+    supervisor = json.loads((record / "run.json").read_text())["supervisor"]["pid"]
+    os.kill(supervisor, signal.SIGSTOP)
+    caught = 'Traceback (most recent call last):\n  File "a.py", line {0}, in f\nKeyError: {0}\n'
+    block = "".join(map(caught.format, range(10_000)))
+    with lab.file("train_tl.log").open("a") as log:
+        log.writelines([block] * 500)
+        log.write("step=77/9999 loss=1.5\nstep=78/9999 loss=1.4\n")
+    for status in (lab.status(), lab.run("runs", "--json").json["runs"][0]):
+        assert (status["progress"]["step"], kinds(status)) == (78, ["log-skipped"])
+    lab.run("watch", "--timeout", "2", code=4)
+    status = lab.run("stop", "--now", "--json").json
+    assert (status["state"], status["progress"]["step"]) == ("stopped", 78)
+    assert json.loads((record / "health.json").read_text())["skipped_at"]
