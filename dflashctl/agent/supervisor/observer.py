@@ -11,7 +11,7 @@ from ..common.messages import MAX_METRICS
 from ..common.text import redact, strip_controls
 from ..health.observations import Observations
 from ..hook import facts
-from ..hook.sitecustomize import REPORT_NAME
+from ..hook.stacks import REPORT_NAME
 from ..logs.analyzer import LogAnalyzer
 from ..logs.error_events import MAX_THREADS, ErrorEvent, Moment, new_event
 from ..store.curves import HookCurves
