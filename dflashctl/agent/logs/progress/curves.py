@@ -1,91 +1,135 @@
-"""Loss and throughput against the step, from a log of any size, in a bounded number of points."""
+"""Each metric against the step, from a log of any size, with bounded points and bounded work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...common.messages import Curves
 from ...common.series import Series
-from ..patterns import compile_pattern, time_limit
-from ..reader import RESTART_LINE, LogReader, split_lines
-from .parser import custom_parser, parse_progress
+from ..reader import CHUNK, RESTART_LINE, LogReader
+from .reading import Reading
+from .scanner import ProgressScanner
 from .tracker import ProgressTracker
 
-# A longer stretch of log is sampled, at this many evenly spaced places.
-_READ_WHOLE = 4 << 20
-_SAMPLES = 1000
-_SAMPLE_BYTES = 2048
-_HINTS = ("oss", "tok", "tps", RESTART_LINE)
+# Of more new text than this, only the last line of each shape in each of some windows is read.
+_EVERY_LINE = 384 << 10
+_WINDOWS = 1000
+_MIN_WINDOW = 1024
+# A window longer than this is read only in part.
+_MAX_WINDOW = 16 << 10
+# Windows are left out, evenly, when a call would take more CPU time than this.
+_CPU_SECONDS = 0.4
 
 
 class CurveReader:
-    def __init__(self, locate: Callable[[], Path], pattern: str | None, points: int) -> None:
-        self._locate = locate
+    def __init__(
+        self,
+        locate: Callable[[], Path],
+        pattern: str | None,
+        points: int,
+        secrets: Sequence[str] = (),
+    ) -> None:
+        self._locate, self._points = locate, points
         self._reader = LogReader(locate)
-        self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
+        self._scanner = ProgressScanner(pattern, secrets, last_lines=1)
         self._tracker = ProgressTracker()
         self._loss, self._rate = Series(points), Series(points)
-        self._readings = 0
-        self._first_epoch: int | None = None
-        self._earlier_laps = 0  # the steps of the epochs before this one
+        self._metrics: dict[str, Series] = {}
+        self._losses = 0  # the position on the axis, for a log with no steps
+        self._earlier_laps = 0  # the steps of the epochs before this one, if the count starts over
+        self._by_epoch = False  # the count has started over with an epoch
         self._restarted = False
 
     def curves(self, final: bool = False) -> Curves:
         """Read to the end of the log, and return the curves so far."""
-        start, size = self._reader.offset, self._reader.size()
-        if size - start > _READ_WHOLE:
-            stride = (size - start) // _SAMPLES
-            for place in range(start, start + stride * _SAMPLES, stride):
-                self._sample(place, place + stride, cut=place > start)
-            self._reader = LogReader(self._locate, max(place, size - 8 * _SAMPLE_BYTES))
-            self._take(self._reader.read(final), cut=True)
-        else:
-            self._take(self._reader.read(final), cut=False)
-        return {"loss": self._loss.points(), "tokens_per_s": self._rate.points(), "metrics": {}}
+        started, size = time.process_time(), self._reader.size()
+        start = self._reader.offset if self._reader.offset <= size else 0
+        length = max(1, size - start)
+        for offset, text in self._windows(start, size, final):
+            allowed = _CPU_SECONDS * (0.25 + 0.75 * (offset - start) / length)
+            if time.process_time() - started < allowed or offset >= size - _MIN_WINDOW:
+                self._take(text, every_line=length <= _EVERY_LINE)
+        metrics = {name: series.points() for name, series in self._metrics.items()}
+        return {
+            "loss": self._loss.points(),
+            "tokens_per_s": self._rate.points(),
+            "metrics": {name: points for name, points in metrics.items() if points},
+        }
 
-    def _sample(self, start: int, end: int, cut: bool) -> None:
-        """Take the first readings between two offsets, reading further until there is one."""
-        reader, before, length = LogReader(self._locate, start), self._readings, _SAMPLE_BYTES
-        while self._readings == before and start + length // 4 < end:
-            self._take(reader.read(end=min(end, start + length)), cut and reader.offset == start)
-            length *= 4
-
-    def _take(self, pieces: Iterable[str], cut: bool) -> None:
-        """Parse pieces of the log. `cut` says that the first line may be incomplete."""
-        for text in pieces:
-            lines = split_lines(text)
-            if cut:
-                cut = not next(lines, None)
-            if self._custom or any(hint in text for hint in _HINTS):
-                with time_limit():
-                    for line, _ in lines:
-                        self._note(line)
-
-    def _note(self, line: str) -> None:
-        if line.startswith(RESTART_LINE):
-            self._tracker, self._restarted = self._tracker.after_restart(), True
-        reading, tracker = (self._custom or parse_progress)(line), self._tracker
-        if not reading:
+    def _windows(self, start: int, size: int, final: bool) -> Iterator[tuple[int, str]]:
+        """Yield stretches of whole lines, each with the approximate offset of its end."""
+        stride = max(_MIN_WINDOW, (size - start) // _WINDOWS)
+        if stride <= _MAX_WINDOW:
+            for piece in self._reader.read(final, size):
+                yield from _slices(piece, self._reader.offset, stride)
             return
-        laps, last = tracker.laps, tracker.progress["total_steps"] or tracker.step or 0
-        tracker.note(reading, None)
-        if "epoch" in reading and not tracker.counts_in_lines:
-            if self._first_epoch is None:
-                self._first_epoch = reading["epoch"]
-            done = reading["epoch"] - self._first_epoch
-            self._earlier_laps = done * reading.get("total_steps", last)
-        elif tracker.laps > laps and self._readings:
-            self._earlier_laps += last
-        loss, rate = reading.get("loss"), reading.get("tokens_per_s")
-        # At step 0, an epoch's bar still shows the loss of the previous epoch.
-        if (loss is None and rate is None) or (reading.get("bar") and not reading["step"]):
-            return
-        self._readings += 1
-        step = self._readings if tracker.step is None else self._earlier_laps + tracker.step
-        for series, value in ((self._loss, loss), (self._rate, rate)):
-            if self._restarted:
+        last = size - CHUNK
+        for place in range(start, last - stride, stride):
+            pieces = LogReader(self._locate, place).read(end=place + _MAX_WINDOW // 2)
+            yield place, _whole_lines(pieces, cut=place > start)
+        self._reader = LogReader(self._locate, last)
+        yield size, _whole_lines(self._reader.read(final, size), cut=True)
+
+    def _take(self, text: str, every_line: bool) -> None:
+        for index, part in enumerate(f"\n{text}".split(f"\n{RESTART_LINE}")):
+            if index:
+                self._tracker, self._restarted = self._tracker.after_restart(), True
+                part = part.partition("\n")[2]
+            for reading in self._scanner.readings(self._tracker, part, None, every_line):
+                self._note(reading)
+
+    def _note(self, reading: Reading) -> None:
+        tracker = self._tracker
+        laps, strength, epoch = tracker.laps, tracker.loss_strength, tracker.epoch
+        lap = tracker.progress["total_steps"] or tracker.step or 0
+        reading = tracker.note(reading, None)
+        if 0 < strength < tracker.loss_strength and not self._restarted:
+            # The losses so far were not from the lines that hold the step.
+            self._loss, self._earlier_laps = Series(self._points), 0
+        elif reading.step is not None and self._losses:
+            passed = tracker.laps - laps
+            if tracker.first_epoch is None and reading.total and None not in (epoch, reading.epoch):
+                # Counting epochs is right even when whole epochs lie between two windows.
+                self._by_epoch = self._by_epoch or passed > 0
+                passed = max(0, (reading.epoch or 0) - (epoch or 0)) * self._by_epoch
+            self._earlier_laps += passed * lap
+        # At step 0, an epoch's bar still shows the values of the previous epoch.
+        if not (reading.bar and reading.step == 0):
+            self._add(reading)
+
+    def _add(self, reading: Reading) -> None:
+        tracker = self._tracker
+        self._losses += bool(reading.loss_name)
+        step = self._losses if tracker.step is None else self._earlier_laps + tracker.step
+        if self._restarted:
+            if not reading.loss_name and reading.step is None:
+                return
+            for series in (self._loss, self._rate, *self._metrics.values()):
                 series.rewind(step)
-            if value is not None:
-                series.add(step, value)
-        self._restarted = False
+            self._restarted = False
+        if reading.loss_name and reading.loss is not None:
+            self._loss.add(step, reading.loss)
+        if reading.tokens_per_s is not None:
+            self._rate.add(step, reading.tokens_per_s)
+        for name, value in reading.metrics.items():
+            if value is not None and name in tracker.metrics:
+                if name not in self._metrics:
+                    self._metrics[name] = Series(self._points)
+                self._metrics[name].add(step, value)
+
+
+def _slices(text: str, end: int, length: int) -> Iterator[tuple[int, str]]:
+    """Cut text that ends at the offset `end` into whole lines of about this length."""
+    start, lines = 0, text.replace("\r", "\n")
+    while start < len(lines):
+        stop = lines.find("\n", start + length) + 1 or len(lines)
+        yield end - len(lines) + stop, lines[start:stop]
+        start = stop
+
+
+def _whole_lines(pieces: Iterable[str], cut: bool) -> str:
+    """Join pieces of a log. `cut` says that the first line may be incomplete."""
+    text = "".join(pieces).replace("\r", "\n")
+    return text.partition("\n")[2] if cut else text

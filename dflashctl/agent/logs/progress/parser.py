@@ -1,169 +1,161 @@
-"""Parse the step, loss and throughput from one line of a log."""
+"""Turn one line of a log into readings: its step, its loss, its metrics or other activity."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TypedDict
 
-_NUMBER = r"[-+]?(?:\d{1,20}(?:,\d{3}){0,6}(?:\.\d{1,20})?(?:e[-+]?\d{1,3})?|nan\b|inf\b)"
-_WHOLE = r"\d{1,15}(?:,\d{3}\b){0,4}"
-_COUNT = rf"(?:['\"]?\s?[=:]|\s)\s{{0,12}}\[?({_WHOLE})\b(?!\.\d)(?:\s?/\s{{0,12}}({_WHOLE}))?"
-_STEP = re.compile(rf"(?<![\w/])(?:train/)?(?:global_)?(?:step|iter|iteration){_COUNT}", re.I)
-_BATCH = re.compile(rf"(?<![\w/])batch(?!\S?[=:]\s?\d+\b(?!\s?/)){_COUNT}", re.I)  # not its size
-_LOSS = re.compile(
-    r"(?<![\w/])(?:train(?:ing)?[_/]|step_)?loss(?:_step)?['\"]?(\s?[=:]|\s)\s{0,12}"
-    rf"(?:['\"]|tensor\()?({_NUMBER})",
-    re.IGNORECASE,
-)
-_TOKENS = r"tok(?:en)?s?(?:/s(?:ec)?|_per_s(?:ec(?:ond)?)?)"
-_RATE = re.compile(
-    rf"(?:\b|_)(?:{_TOKENS}|tps)['\"]?\s?[=:]\s{{0,12}}['\"]?({_NUMBER})([KM]?)\b"
-    rf"|\b({_NUMBER}) ?([KM]?) ?{_TOKENS}\b(?![=:])",
-    re.IGNORECASE,
-)
-_STEP_TIME = re.compile(
-    r"\b(?:time|dt):? (\d{1,9}\.?\d{0,9}) ?ms\b|iteration \(ms\): ([\d.]{1,18})"
-)
-_NAN_GRADIENT = re.compile(r"grad[_ ]norm['\"]?\s?[=:]\s{0,12}['\"]?-?(?:nan|inf)\b", re.IGNORECASE)
-_SCALE = {"": 1, "k": 1e3, "m": 1e6}
-# A step alone counts only as `step=N`: "Step 1: download" and "iteration 0 of a retry" do not.
-_PLAIN_STEP = re.compile(r"(?:^|[\s|\]])(?:global_)?step=\d+\b(?!\.\d)")
-_EVALUATION = re.compile(
-    r"(?<![\w/.-])(?:val|valid\w*|eval|evaluat\w+|test|testing|held-out|best)\b(?![/.=])", re.I
-)
-_EPOCH = re.compile(r"\bepoch\W{0,3}(\d{1,6})", re.IGNORECASE)
-# tqdm, with a total or without.
-_BAR = re.compile(
-    r"(?:\d{1,3}%\|[^|]{0,400}\| {0,9}([\d.]{1,15}[kMG]?)/([\d.]{1,15}[kMG]?)|\b(\d{1,15})it) "
-    r"\[([^\]]{0,1000})\]"
-)
-_BAR_RATE = re.compile(r"(\d{1,9}\.?\d{0,9})(?:(it|steps?|batch|ba)/s|s/(?:it|step|batch|ba))")
-_TRAINING = re.compile(r"train|epoch|step|iter|tun(?:e|ing)|^[\W\d]*$|^\[rank\d+\]\W*$", re.I)
-_NOT_TRAINING = re.compile(
-    r"load|fetch|map\b|tokeniz|generat|sanity|predict|sav|writ|process|split", re.I
-)
-_HINTS = ("step", "loss", "Step", "Loss", "STEP", "LOSS", "%|", "it [")
-_MAX_LINE_LENGTH = 4096
+from . import names, tables
+from .bars import Bar, find_bar
+from .fields import Field
+from .layout import Layout, layout_of
+from .reading import BAR_WITH_LOSS, COUNTER, STEP_WITH_LOSS, SUMMARY, Reading, checksum
+from .tokens import MAX_LINE_LENGTH, finite, tokenize, whole
+
+_MAY_SAY_SOMETHING = re.compile(r"\d|nan|inf|loss|\|", re.I)
+_KEY_AND_VALUE = re.compile(r'"key": ("[^"]{1,64}"), "value"')
+_SCALE = re.compile(r" ?([KM])\b")
+_DIGITS = str.maketrans("", "", "0123456789 ")
+_MAX_FRAMES = 4
 
 
-class Reading(TypedDict, total=False):
-    step: int
-    total_steps: int
-    loss: float | None  # None when it is not finite
-    tokens_per_s: float
-    steps_per_s: float
-    epoch: int  # of a bar that starts again with each
-    bar: bool
-    aside: str  # activity that is not training, such as an evaluation's bar
+def read_line(line: str, columns: Sequence[str] = ()) -> list[Reading]:
+    """Return what a line states. `columns` is the header of the latest table, if any.
+
+    There are several readings when something was printed right after a progress bar.
+    """
+    line = line[:MAX_LINE_LENGTH]
+    readings: list[Reading] = []
+    if not _MAY_SAY_SOMETHING.search(line):
+        return []
+    while len(readings) < _MAX_FRAMES and (bar := find_bar(line)):
+        readings.append(_read_bar(bar, columns))
+        line = bar.rest or ""
+    reading = line and (_read_row(line) or _read_cells(line, columns) or _read_text(line))
+    return [*readings, reading] if reading else readings
 
 
-Parser = Callable[[str], Reading]
+def parse_progress(line: str) -> Reading | None:
+    """Return a line's reading if the line reports training, an evaluation or a progress bar."""
+    readings = read_line(line)
+    return next((one for one in readings if one.strength or one.bar or one.evaluation), None)
 
 
-def may_hold_progress(text: str) -> bool:
-    return any(map(text.__contains__, _HINTS))
-
-
-def parse_progress(line: str) -> Reading:
-    """Return what a progress line states. Any other line gives an empty reading."""
-    if not may_hold_progress(line):
-        return {}
-    line = line[:_MAX_LINE_LENGTH]
-    if bar := _BAR.search(line):
-        glued = _parse_text(line[bar.end() :])
-        return glued if "loss" in glued and "step" in glued else _with(_parse_bar(bar), glued)
-    return _parse_text(line)
-
-
-def custom_parser(pattern: re.Pattern[str]) -> Parser:
-    """Make a parser from a pattern with the groups `step`, `total`, `loss` or `tokens_per_s`."""
-
-    def parse(line: str) -> Reading:
-        found = pattern.search(line[:_MAX_LINE_LENGTH])
-        values = {}
-        for name, text in found.groupdict().items() if found else ():
-            with suppress(ValueError, AttributeError):
-                values[name] = _value(*re.split(r"(?=[kKM]$)", text.strip()))
-        reading: Reading = {}
-        if "loss" in values:
-            reading["loss"] = values["loss"]
-        if (step := values.get("step")) is not None:
-            reading["step"] = int(step)
-        if total := values.get("total"):
-            reading["total_steps"] = int(total)
-        if rate := values.get("tokens_per_s"):
-            reading["tokens_per_s"] = rate
-        return reading
-
-    return parse
-
-
-def _with(bar: Reading, glued: Reading) -> Reading:
-    if "loss" not in glued:
-        return bar
-    return glued if "aside" in bar else {**bar, **glued}
-
-
-def _parse_text(line: str) -> Reading:
-    step, loss = _STEP.search(line) or _BATCH.search(line), _LOSS.search(line)
-    if not (step and loss):
-        # Indented lines are source code in a traceback, or a dump of settings.
-        stated = loss and (loss[1].strip() or _EPOCH.search(line))
-        if line.startswith("  ") or not (stated or _PLAIN_STEP.search(line)):
-            return {}
-    if not (first := loss or step):
-        return {}
-    if _EVALUATION.search(line, 0, first.start()) or "train_runtime" in line:
-        return {"aside": line[:200]}
-    reading = _measures(line)
-    if step:
-        reading["step"] = int(step[1].replace(",", ""))
-    if step and step[2]:
-        reading["total_steps"] = int(step[2].replace(",", ""))
-    if (timed := _STEP_TIME.search(line)) and (milliseconds := _float(timed[1] or timed[2])):
-        reading["steps_per_s"] = 1000 / milliseconds
+def read_with_pattern(pattern: re.Pattern[str], line: str) -> Reading | None:
+    """Read a line by a pattern with the groups `step`, `total`, `loss` or `tokens_per_s`."""
+    found = pattern.search(line[:MAX_LINE_LENGTH])
+    values = {}
+    for name, text in found.groupdict().items() if found else ():
+        with suppress(ValueError, AttributeError):
+            values[name] = finite(*re.split(r"(?=[kKM]$)", text.strip(), maxsplit=1))
+    if not values:
+        return None
+    reading = Reading(STEP_WITH_LOSS, tokens_per_s=values.get("tokens_per_s"))
+    if (step := values.get("step")) is not None:
+        reading.step = int(step)
+    reading.total = int(values.get("total") or 0) or None
+    if "loss" in values:
+        reading.loss_name, reading.loss = "loss", values["loss"]
+        reading.bad = "loss" if reading.loss is None else ""
+        reading.metrics = {"loss": reading.loss}
     return reading
 
 
-def _parse_bar(bar: re.Match[str]) -> Reading:
-    label, done, total = bar.string[: bar.start()], bar[1] or bar[3], bar[2]
-    reading, rate = _measures(bar[4]), _BAR_RATE.search(bar[4])
-    counts_steps = done.isdigit() and (total or "0").isdigit() and "B/s" not in bar[4]
-    named = "loss" in reading or (_TRAINING.search(label) and not _NOT_TRAINING.search(label))
-    if not counts_steps or not named or _EVALUATION.search(label) or "examples/s" in bar[4]:
-        return {"aside": f"{label[:100]}{done}"}
-    reading["step"], reading["bar"] = int(done), True
-    if total:
-        reading["total_steps"] = int(total)
-    if rate and (value := _float(rate[1])):
-        reading["steps_per_s"] = value if rate[2] else 1 / value
-    if epoch := _EPOCH.search(label):
-        reading["epoch"] = int(epoch[1])
-    return reading
-
-
-def _measures(text: str) -> Reading:
-    reading: Reading = {}
-    if loss := _LOSS.search(text):
-        value = _value(loss[2])
+def _read_text(line: str, in_bar: bool = False) -> Reading | None:
+    if '"key": ' in line:  # MLPerf's events
+        line = _KEY_AND_VALUE.sub(r"\1", line)
+    template, numbers = tokenize(line)
+    layout = layout_of(template, in_bar) if numbers else None
+    if not layout:
+        return None
+    reading = Reading(layout.strength, layout.shape, evaluation=layout.evaluation)
+    reading.metrics = {name: finite(numbers[index]) for name, index in layout.metrics.items()}
+    _add_counters(reading, layout, numbers)
+    if layout.loss:
+        reading.loss_name, reading.loss = layout.loss.key, finite(numbers[layout.loss.index])
         # The Hugging Face Trainer prints a NaN loss as 0.
-        reading["loss"] = None if value == 0 and _NAN_GRADIENT.search(text) else value
-    rate = _RATE.search(text)
-    if rate and (tokens := _value(rate[1] or rate[3], rate[2] or rate[4] or "")) is not None:
-        reading["tokens_per_s"] = tokens
+        if reading.loss == 0 and reading.metrics.get(layout.norm, 0) is None:
+            reading.loss = None
+        reading.metrics[reading.loss_name] = reading.loss
+    reading.bad = next((one for one in layout.watched if reading.metrics.get(one, 0) is None), "")
+    if layout.rate:
+        reading.tokens_per_s = _scaled(layout.rate, numbers)
+        if layout.rate.key in reading.metrics:
+            reading.metrics[layout.rate.key] = reading.tokens_per_s
+    if layout.milliseconds is not None and (time := finite(numbers[layout.milliseconds])):
+        reading.steps_per_s = 1000 / time
     return reading
 
 
-def _value(text: str, unit: str = "") -> float | None:
-    """Parse a number. NaN and infinity become None, since JSON cannot hold them."""
-    value = float(text.replace(",", "")) * _SCALE[unit.lower()]
-    return value if math.isfinite(value) else None
+def _add_counters(reading: Reading, layout: Layout, numbers: list[str]) -> None:
+    def at(index: int | None) -> int | None:
+        return None if index is None else whole(numbers[index])
+
+    if layout.step:
+        reading.step, reading.total = int(_scaled(layout.step, numbers) or 0), at(layout.total)
+        reading.counter = layout.step.name.rpartition(" ")[2].lower()
+        reading.counts_globally = layout.counts_globally
+    elif layout.activity:
+        done, total = whole(numbers[layout.activity.index]), at(layout.activity.total)
+        if total is None or done <= total:
+            reading.activity, reading.total = done, total
+    if layout.epoch:
+        reading.epoch, reading.epochs = at(layout.epoch.index), at(layout.epoch.total)
+    reading.unnamed = tuple(whole(numbers[index]) for index in layout.unnamed)
 
 
-def _float(text: str) -> float | None:
+def _scaled(one: Field, numbers: list[str]) -> float | None:
+    unit = _SCALE.match(one.after)
+    return finite(numbers[one.index], unit[1] if unit else "")
+
+
+def _read_bar(bar: Bar, columns: Sequence[str]) -> Reading:
+    row = tables.table_line(bar.label)
+    label = tables.as_text(columns, row.cells) if row and row.cells else ""
+    # The scope is repeated, since the label's last word may not be its first.
+    text = f"{label or bar.label} | {'val' if bar.evaluates else 'train'} | {bar.postfix}"
+    reading = _read_text(text, in_bar=True) or Reading()
+    has_loss = bool(reading.loss_name) or (
+        reading.strength > 0 and any(map(names.loss_rank, reading.metrics))
+    )
+    reading.bar, reading.counter, reading.unnamed = True, "", ()
+    reading.labelled = bool(label) or bar.labelled_training
+    reading.cells = row.cells if row else ()
+    reading.shape = checksum("" if has_loss else bar.label.translate(_DIGITS))
+    trains = has_loss or reading.labelled or bar.unlabelled
+    if trains and bar.counts_steps and not bar.evaluates:
+        reading.strength, reading.activity = BAR_WITH_LOSS if has_loss else COUNTER, None
+        reading.step, reading.total = int(bar.done), int(bar.total or 0) or None
+        reading.steps_per_s = bar.steps_per_s
+        return reading
+    done = None if bar.waits else finite(bar.done.rstrip("kMG"))
+    metrics = reading.metrics if bar.evaluates else {}
+    return Reading(shape=reading.shape, bar=True, activity=done, metrics=metrics)
+
+
+def _read_row(line: str) -> Reading | None:
+    """Read `| name | value |`, or the heading `| name/ | |` above such rows."""
+    row = tables.name_and_value(line)
+    if not row:
+        return None
+    name, value, indented = row
+    if not value:
+        return Reading(section=name) if name.endswith("/") else None
+    # The rows count rollouts and updates too, which must not compete with the steps.
+    is_step = names.step_rank(name) > names.FRACTION and "step" in name
+    reading = (_read_text(f"{name}={value}") if is_step or "loss" in name else None) or Reading()
     with suppress(ValueError):
-        return float(text)
-    return None
+        reading.metrics = {} if is_step else {name: finite(value)}
+    if reading.loss_name:
+        reading.strength, reading.loss_name = SUMMARY, name
+    reading.section = "" if indented else None
+    return reading
+
+
+def _read_cells(line: str, columns: Sequence[str]) -> Reading | None:
+    found = tables.table_line(line)
+    if found and found.cells and (reading := _read_text(tables.as_text(columns, found.cells))):
+        reading.cells = found.cells
+        return reading
+    return found

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TypeVar
 
+from ...common.text import redact
 from ..patterns import PatternTimeout, compile_pattern, time_limit
-from .parser import Parser, Reading, custom_parser, may_hold_progress, parse_progress
+from ..prefilter import shape
+from .bars import find_bar
+from .parser import read_line, read_with_pattern
+from .reading import Reading
+from .selection import LAST_LINES, Selector
 from .tracker import ProgressTracker
 
-_NOT_FINITE = rb"loss[a-z_]{0,5}\W{0,5}(?:tensor\()?(?:nan|inf(?!o))|norm\W{0,5}(?:nan|inf(?!o))"
+# These match the shape of a line, which has no digits, dots, spaces or capitals.
+_NOT_FINITE = (
+    rb"(?:nan|inf(?!o|er))(?:(?<![a-z]...)|(?<=/g...)|(?<=norm...)|(?<=xent...)|(?<=cost...))"
+    rb"|loss[a-z_/]{0,12}(?:nan|inf(?!o|er))"
+)
 _NOT_FINITE_ANYWHERE = rb"nan|inf(?!o)"
-# In a stretch of ordinary lines, only this many of the last progress lines are parsed.
-_READINGS = 10
-_TAIL = 4096
-_TRIES = 200
+_FEW_LINES = 12
+_T = TypeVar("_T")
 
 
 class ProgressScanner:
-    def __init__(self, pattern: str | None, secrets: Sequence[str] = ()) -> None:
+    def __init__(
+        self, pattern: str | None, secrets: Sequence[str] = (), last_lines: int = LAST_LINES
+    ) -> None:
+        """`last_lines` is how many progress lines of each shape are read from a stretch."""
         self.pattern_too_slow = False
-        self._custom = custom_parser(compile_pattern(pattern)) if pattern else None
+        self._pattern = compile_pattern(pattern) if pattern else None
+        self._secrets, self._last_lines = secrets, last_lines
+        self._selector = Selector(last_lines)
+        self._tracker: ProgressTracker | None = None
         # Lines whose shape matches this must go to `line`, one at a time.
         self.not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
 
@@ -33,9 +47,8 @@ class ProgressScanner:
         shapes: list[bytes] | None = None,
     ) -> None:
         """Read whole lines that hold no error. `shapes` are theirs, if already computed."""
-        if text and (self._custom or may_hold_progress(text)):
-            for reading in self._limited(lambda parse: _last_readings(text, parse)):
-                tracker.note(reading, now)
+        for reading in self.readings(tracker, text, shapes):
+            tracker.note(reading, now)
 
     def line(
         self,
@@ -46,39 +59,90 @@ class ProgressScanner:
         is_error: Callable[[], bool],
     ) -> None:
         """Read one line. An error message that mentions its step does not count as progress."""
-        reading: Reading = self._limited(lambda parse: parse(line))
-        if reading and (reading.get("bar") or not is_error()):
-            tracker.note(reading, now, number)
+        for reading in self._read(tracker, line):
+            if reading.bar or not is_error():
+                tracker.note(reading, now, number)
 
     def peek(self, tracker: ProgressTracker, unfinished: str, now: float, number: int) -> None:
-        """Read an unfinished line, such as the newest frame of a progress bar."""
-        reading = self._limited(lambda parse: parse(unfinished)) if unfinished else None
-        if reading and ("step" in reading or "aside" in reading):
-            tracker.note(reading, now, number)
+        """Read an unfinished line, if it is a bar's whole frame or the next of the step's lines.
 
-    def _limited(self, work: Callable[[Parser], Any]) -> Any:
-        if self._custom and not self.pattern_too_slow:
+        Any other line may be cut inside a number or a name, and waits until it is whole.
+        """
+        bar = find_bar(unfinished[:1024])
+        for reading in self._read(tracker, unfinished)[:1]:
+            if (bar and bar.rest is not None) or tracker.is_next(reading):
+                tracker.note(reading, now, number)
+
+    def readings(
+        self,
+        tracker: ProgressTracker,
+        text: str,
+        shapes: list[bytes] | None = None,
+        every_line: bool = False,
+    ) -> Iterator[Reading]:
+        """Yield the readings of the lines that matter. Each must be noted before the next."""
+        lines = text.replace("\r", "\n").split("\n")
+        parsed: dict[int, list[Reading]] = {}
+
+        def read(index: int) -> list[Reading]:
+            if index not in parsed:
+                parsed[index] = self._read(tracker, lines[index])
+            return parsed[index]
+
+        indexes: Iterable[int] = range(len(lines))
+        if len(lines) > _FEW_LINES and not every_line:
+            if tracker is not self._tracker:
+                self._tracker = tracker
+                self._selector.forget()
+            chosen = self._selector.choose(text, lines, shapes or shape(text).split(b"\n"), read)
+            indexes = sorted(chosen.union(self._last_matches(lines)))
+        for index in indexes:
+            if any(reading.cells for reading in parsed.get(index, ())):
+                del parsed[index]  # a row's header may have been noted since
+            yield from read(index)
+
+    def _read(self, tracker: ProgressTracker, line: str) -> list[Reading]:
+        if not line:
+            return []
+        if self._secrets:
+            line = redact(line, self._secrets)
+        readings = read_line(line, tracker.columns)
+        if not (pattern := self._pattern):
+            return readings
+        own = self._limited(lambda: read_with_pattern(pattern, line))
+        if self.pattern_too_slow:
+            return readings
+        if not own:
+            return list(map(_as_activity, readings))
+        for reading in readings:
+            own.metrics = {**reading.metrics, **own.metrics}
+            own.bar = own.bar or reading.bar
+        own.by_pattern = True
+        return [own]
+
+    def _last_matches(self, lines: list[str]) -> list[int]:
+        """Return the last lines that the user's pattern matches, since it may depend on digits."""
+        if not (pattern := self._pattern):
+            return []
+        backwards = range(len(lines) - 1, -1, -1)
+        matches = (index for index in backwards if read_with_pattern(pattern, lines[index]))
+        return self._limited(lambda: list(islice(matches, self._last_lines))) or []
+
+    def _limited(self, work: Callable[[], _T]) -> _T | None:
+        if not self.pattern_too_slow:
             try:
                 with time_limit():
-                    return work(self._custom)
+                    return work()
             except PatternTimeout:
                 self.pattern_too_slow = True
-        return work(parse_progress)
+        return None
 
 
-def _last_readings(text: str, parse: Parser) -> list[Any]:
-    """Return the last readings, preceded by the last one with a loss if they have none."""
-    # The last few lines are usually enough, which saves splitting the rest.
-    for part, cut in ((text[-_TAIL:], len(text) > _TAIL), (text, False)):
-        lines = part.replace("\r", "\n").split("\n")[cut:]
-        readings = list(islice(filter(None, map(parse, reversed(lines))), _READINGS))
-        if len(readings) == _READINGS and any("loss" in reading for reading in readings):
-            return readings[::-1]
-        if not cut:
-            break
-    if not any("loss" in reading for reading in readings):
-        stating = [index for index, line in enumerate(lines) if "oss" in line][-_TRIES:]
-        last = next((index for index in reversed(stating) if "loss" in parse(lines[index])), None)
-        if last is not None:
-            readings += filter(None, map(parse, reversed(lines[max(0, last - 2) : last + 1])))
-    return readings[::-1]
+def _as_activity(reading: Reading) -> Reading:
+    """Keep a line's metrics and signs of life, when only the user's pattern gives the step."""
+    activity = reading.activity if reading.step is None else reading.step
+    # Under a pattern, the name `loss` is the pattern's.
+    metrics = {name: value for name, value in reading.metrics.items() if name != "loss"}
+    return replace(
+        reading, strength=0, step=None, activity=activity, loss_name="", bad="", metrics=metrics
+    )

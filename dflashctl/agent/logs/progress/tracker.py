@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
-from ...common.messages import Metrics, Progress
+from ...common.messages import MAX_METRICS, Metrics, Progress
+from .names import is_evaluation
 from .pace import Pace
-from .parser import Reading
+from .reading import BAR_WITH_LOSS, COUNTER, REPORT, STEP_WITH_LOSS, SUMMARY, Reading, checksum
+from .recent import Recent, is_new, rises
 
 # A bar redraws one NaN many times, and each rank may print it. Past the first few, a NaN that
 # comes with no step of its own counts only this long after the last.
 _BAD_LOSSES_AT_ONCE = 2
 _SECONDS_BETWEEN_BAD_LOSSES = 20.0
+_MAX_RANKS = 32  # so many ranks may repeat their last line without it counting as progress
+_UNIX_TIME = 10**9
 
 
 def no_progress() -> Progress:
@@ -31,11 +34,33 @@ class ProgressTracker(Pace):
     headway: int = 0
     step: int | None = None  # in this attempt, whereas `progress` outlasts a restart
     laps: int = 0  # how often the step count started over, as in each epoch
-    counts_in_lines: bool = False
-    aside: str = ""
+    counts_in_lines: bool = False  # lines with a step and a loss give the step, and no bar does
     bad_losses: int = 0  # NaN or infinite losses in a row
     first_bad_line: int | None = None
     last_bad_loss: float | None = None
+    bad_name: str = ""  # the metric that is NaN or infinite
+
+    # The kind of line that gives the step and the loss. See `Reading` for the terms.
+    strength: int = 0
+    shape: int = 0
+    counter: int = 0  # a checksum of the step's name
+    loss_strength: int = 0
+    loss_name: str = ""
+    bar_total: int | None = None  # as the training bar states it
+    other_bar: list[int] = field(default_factory=list)  # the count and total of a bar beside it
+    epoch: int | None = None
+    epochs: int | None = None
+    epoch_begins: bool = False  # a line has announced an epoch, and its bar has not come yet
+    first_epoch: int | None = None  # 0 or 1, if the steps count on through the epochs
+    unnamed: list[int] = field(default_factory=list)  # the last such numbers beside a loss
+    rising: int | None = None  # which of them is the step
+    columns: list[str] = field(default_factory=list)
+    section: str = ""
+    recent: Recent = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.counts_in_lines and not self.strength:  # a snapshot from before `strength`
+            self.strength = self.loss_strength = REPORT
 
     @property
     def finished(self) -> bool:
@@ -45,78 +70,244 @@ class ProgressTracker(Pace):
     def after_restart(self) -> ProgressTracker:
         return ProgressTracker(
             progress={**self.progress, "steps_per_s": None, "eta_seconds": None},
+            metrics=dict(self.metrics),
             first_progress=self.first_progress,
             last_output=self.last_output,
             longest_pause=self.longest_pause,
+            first_epoch=self.first_epoch,
         )
 
-    def note(self, reading: Reading, now: float | None, line: int | None = None) -> None:
-        if self._is_side_bar(reading):
-            reading = {"aside": f"{reading['step']}/{reading.get('total_steps')}"}
-        if "aside" in reading:
-            # Keep only a checksum, since this is stored and the line may hold a secret.
-            aside = f"{zlib.crc32(reading['aside'].encode(errors='replace')):x}"
-            if aside != self.aside:
-                self.aside = aside
-                self.move(now)
-            return
-        step, bar = reading.get("step"), reading.get("bar", False)
-        advanced = step is None or (step != self.step and not (bar and step == 0))
-        if "loss" in reading:
-            # Short epochs may print the same batch number each time.
-            advanced |= not bar and reading["loss"] not in (None, self.progress["loss"])
-            new = advanced and not ((bar or step is None) and self._repeats_a_bad_loss(now))
-            self._note_loss(reading["loss"], new, line, now)
-        if step is not None and not (bar and self.counts_in_lines):
-            self._note_step(step, reading, now)
-        elif step is not None:
-            advanced, self.aside = f"{step}" != self.aside, f"{step}"
-        if "tokens_per_s" in reading:
-            self.progress["tokens_per_s"] = reading["tokens_per_s"]
-        if advanced:
-            self.headway += 1 if bar else 2
-            self.arrive(now)
+    def is_next(self, reading: Reading) -> bool:
+        """Whether a reading is a later step, in the same words as the last one."""
+        same = reading.shape == self.shape and reading.strength == self.strength
+        later = None not in (reading.step, self.step) and (reading.step or 0) > (self.step or 0)
+        return same and later and not reading.bad
 
-    def _is_side_bar(self, reading: Reading) -> bool:
-        """Whether this is a secondary bar with no loss, such as an unlabelled evaluation."""
-        if not reading.get("bar") or "loss" in reading:
-            return False
-        total, known = reading.get("total_steps", 0), self.progress["total_steps"] or 0
-        if self.counts_in_lines:
+    def note(self, reading: Reading, now: float | None, line: int | None = None) -> Reading:
+        """Take in a reading. Return it without the step or loss, if they are not the job's own."""
+        reading = self._in_context(reading)
+        if reading.step is not None and not self._takes_step(reading):
+            reading = self._set_aside(reading)
+        elif reading.step is None and reading.strength:
+            self._follow_other_bar(now)
+        if reading.loss_name and reading.step is None and reading.strength < self.loss_strength:
+            reading = self._set_aside(reading)
+        if reading.step is not None:
+            self._note_step(reading, reading.step, now)
+        self._note_values(reading, now, line)
+        if reading.step is not None or reading.loss_name:
+            self.progress["source"] = "pattern" if reading.by_pattern else "log"
+            if self._advances(reading):
+                self.headway += 1 if reading.bar else 2
+                self.arrive(now)
+        elif self._shows_life(reading):
+            self.move(now)
+        return reading
+
+    def _in_context(self, reading: Reading) -> Reading:
+        """Complete a reading from the lines before it, and keep what later lines will need."""
+        if reading.columns:
+            self.columns = list(reading.columns)
+        elif reading.section:
+            self.section = reading.section
+        elif reading.section == "":
+            metrics = {self.section + name: value for name, value in reading.metrics.items()}
+            if is_evaluation(self.section):
+                return Reading(shape=checksum(*metrics), metrics=metrics, evaluation=True)
+            loss_name, bad = (x and self.section + x for x in (reading.loss_name, reading.bad))
+            return replace(reading, metrics=metrics, loss_name=loss_name, bad=bad)
+        elif reading.unnamed and (step := self._rising_number(reading)) is not None:
+            return replace(reading, step=step, strength=STEP_WITH_LOSS)
+        elif reading.announces_epoch:
+            self.epoch, self.epochs, self.epoch_begins = reading.epoch, reading.epochs, True
+        if reading.strength == SUMMARY and reading.epoch is not None and self.strength <= SUMMARY:
+            return replace(reading, step=reading.epoch, total=reading.epochs, epoch=None)
+        return reading
+
+    def _rising_number(self, reading: Reading) -> int | None:
+        """Return the innermost unnamed number that has risen, as the 41 in `12 41 loss=2.5`."""
+        if self.counts_in_lines and self.rising is None:
+            return None
+        numbers, before = list(reading.unnamed), self.unnamed
+        if len(numbers) != len(before):
+            before = numbers
+        self.unnamed = numbers
+        for index, (old, new) in enumerate(zip(before, numbers)):
+            if old < new < _UNIX_TIME:
+                self.rising = max(index, self.rising or 0)
+        known = self.rising is not None and self.rising < len(numbers)
+        return numbers[self.rising or 0] if known else None
+
+    def _takes_step(self, reading: Reading) -> bool:
+        """Whether a reading's step is the training step."""
+        if self.step is None or reading.by_pattern:
             return True
-        if self.progress["loss"] is None or "epoch" in reading:
-            return total < known and not self.finished
-        return total < known or (0 < known < total and not self.finished)
+        step, total = reading.step or 0, self.progress["total_steps"]
+        if reading.bar:
+            return self._is_training_bar(reading)
+        same_counter = checksum(reading.counter) == self.counter
+        if self.finished and reading.total not in (None, total) and not reading.evaluation:
+            return True  # the next phase
+        if reading.strength < self.strength:
+            if same_counter and reading.loss_name and reading.loss_name == self.loss_name:
+                return True  # the usual line, which now holds an evaluation's loss too
+            goes_on = same_counter and step > self.step and reading.total in (None, total)
+            return goes_on and not reading.loss_name
+        if step >= self.step or reading.shape == self.shape or reading.total or not self.shape:
+            return True
+        # A line in other words that goes back must recur, or it may be a sample of text.
+        return reading.strength > self.strength or rises(self.recent, reading.shape, step)
 
-    def _repeats_a_bad_loss(self, now: float | None) -> bool:
-        if now is None or self.last_bad_loss is None or self.bad_losses < _BAD_LOSSES_AT_ONCE:
+    def _is_training_bar(self, reading: Reading) -> bool:
+        total, known = reading.total or 0, self.bar_total or 0
+        if reading.strength > self.strength or (total == known and not self.counts_in_lines):
+            return True
+        if reading.strength == self.strength == BAR_WITH_LOSS:
+            # Keras draws an evaluation like an epoch, but announces no epoch before it.
+            return reading.labelled or self.epoch_begins or self.epoch is None
+        if self.finished and reading.labelled and total != self.progress["total_steps"]:
+            return self.strength == COUNTER or reading.epoch is None or bool(reading.loss_name)
+        if self.strength > COUNTER:
             return False
-        return now - self.last_bad_loss < _SECONDS_BETWEEN_BAD_LOSSES
+        if self.loss_strength and reading.epoch is None:
+            return not known
+        return total > known or self.finished
 
-    def _note_loss(
-        self, loss: float | None, new: bool, line: int | None, now: float | None
-    ) -> None:
-        self.progress["loss"] = loss
-        if loss is not None:
-            self.bad_losses, self.first_bad_line = 0, None
-        elif new:
-            self.bad_losses, self.last_bad_loss = self.bad_losses + 1, now
-            self.first_bad_line = self.first_bad_line or line
+    def _set_aside(self, reading: Reading) -> Reading:
+        """Turn a reading that is not the training's into a sign of life."""
+        if reading.bar and reading.step is not None:
+            self.other_bar = [reading.step, reading.total or 0]
+        metrics = {name: x for name, x in reading.metrics.items() if name != self.loss_name}
+        if reading.bar and reading.strength == self.strength == BAR_WITH_LOSS:
+            metrics = {f"val_{name}": x for name, x in reading.metrics.items()}
+        return Reading(
+            shape=reading.shape,
+            total=reading.total,
+            metrics=metrics,
+            activity=reading.step,
+            loss=reading.loss,
+            evaluation=reading.evaluation,
+        )
 
-    def _note_step(self, step: int, reading: Reading, now: float | None) -> None:
+    def _follow_other_bar(self, now: float | None) -> None:
+        """Take a bar that began after the last step as the next phase, since a loss has come."""
+        if self.finished and self.other_bar and self.other_bar[0] < self.other_bar[1]:
+            step, total = self.other_bar
+            self._note_step(Reading(COUNTER, total=total, bar=True), step, now)
+
+    def _note_step(self, reading: Reading, step: int, now: float | None) -> None:
+        next_phase = self.finished and reading.total not in (None, self.progress["total_steps"])
+        next_phase = next_phase and reading.total != self.bar_total
+        if reading.strength >= self.strength or next_phase:
+            self._follow(reading, next_phase)
+        total = reading.total
+        if reading.bar:
+            self.bar_total, self.other_bar = total, []
+        elif total is None:
+            weaker = reading.strength < self.strength or reading.by_pattern
+            total = self.progress["total_steps"] if weaker else self.bar_total
+            total = None if self.finished and step < (self.step or 0) else total
+        step, total = self._through_epochs(reading, step, total)
+        if self.step is not None and step < self.step / 2:
+            self.laps, self.marks = self.laps + 1, []
         progress = self.progress
-        if not reading.get("bar") and not self.counts_in_lines and "loss" in reading:
-            self.counts_in_lines, self.marks = True, []
+        self.step = progress["step"] = step
+        progress["total_steps"] = total = total if total and total >= step else None
+        rate = self.measure(step, now) or reading.steps_per_s or progress["steps_per_s"]
+        progress["steps_per_s"] = rate
+        progress["eta_seconds"] = (total - step) / rate if rate and total else None
+
+    def _follow(self, reading: Reading, next_phase: bool) -> None:
+        """Take the steps from this kind of line from now on."""
+        in_lines = not reading.bar and reading.strength >= REPORT
+        if in_lines and not self.counts_in_lines:
+            self.marks = []
             if self.step is not None:  # the steps so far came from a bar that may not be training
                 self.arrivals, self.gaps, self.longest_pause = 0, [], 0.0
-        elif self.step is not None and step < self.step / 2:
-            self.laps += 1
-            self.marks = []
-        self.step = progress["step"] = step
-        total = reading.get("total_steps", progress["total_steps"])
-        progress["total_steps"] = total if total and total >= step else None
-        rate = self.measure(step, now) or reading.get("steps_per_s") or progress["steps_per_s"]
-        progress["steps_per_s"] = rate
-        progress["eta_seconds"] = (
-            (total - step) / rate if rate and total and total >= step else None
-        )
+                self.step, self.bar_total = None, None if self.finished else self.bar_total
+        if next_phase:
+            self.loss_strength = min(self.loss_strength, SUMMARY)
+        if reading.strength > self.strength and self.first_epoch is None:
+            self._count_on_from(reading)
+        self.strength, self.counts_in_lines = reading.strength, in_lines
+        self.shape, self.counter = reading.shape, checksum(reading.counter)
+
+    def _count_on_from(self, first: Reading) -> None:
+        """Count on through the epochs, if the log holds the start of one. An excerpt does not."""
+        epoch = self.epoch if first.epoch is None and first.bar else first.epoch
+        if epoch is not None and first.total and first.step in (0, 1) and first.total > 1:
+            self.first_epoch = int(epoch == 1)
+
+    def _through_epochs(
+        self, reading: Reading, step: int, total: int | None
+    ) -> tuple[int, int | None]:
+        """Return the step and the total over all epochs, where they can be told."""
+        if reading.epoch is not None:
+            self.epoch, self.epochs = reading.epoch, reading.epochs
+        self.epoch_begins = False
+        per_epoch = reading.bar or (reading.epoch is not None and not reading.counts_globally)
+        if self.first_epoch is None or self.epoch is None or not reading.total or not per_epoch:
+            return step, total
+        earlier = max(0, self.epoch - self.first_epoch) * reading.total
+        if self.epochs:
+            return earlier + step, self.epochs * reading.total
+        return earlier + step, None if earlier else total
+
+    def _note_values(self, reading: Reading, now: float | None, line: int | None) -> None:
+        begun = self.strength or self.loss_strength or reading.strength
+        if begun or reading.evaluation or reading.section is not None:
+            for name, value in reading.metrics.items():
+                if name in self.metrics or len(self.metrics) < MAX_METRICS:
+                    self.metrics[name] = value
+            if reading.tokens_per_s is not None:
+                self.progress["tokens_per_s"] = reading.tokens_per_s
+        if reading.loss_name:
+            self.progress["loss"], self.loss_name = reading.loss, reading.loss_name
+            self.loss_strength = max(self.loss_strength, reading.strength)
+        if reading.bad:
+            self._note_bad_value(reading, now, line)
+        elif self.bad_losses and (reading.loss_name or self.bad_name in reading.metrics):
+            self.bad_losses, self.first_bad_line = 0, None
+            self.recent.pop("bad", None)
+
+    def _note_bad_value(self, reading: Reading, now: float | None, line: int | None) -> None:
+        """Count a NaN once for each step, unless a bar may be redrawing an old one."""
+        place = checksum(self.step, reading.epoch, reading.metrics.get("epoch"))
+        new = is_new(self.recent, "bad", place)
+        soon = now is not None and now - (self.last_bad_loss or 0) < _SECONDS_BETWEEN_BAD_LOSSES
+        waits = soon and self.bad_losses >= _BAD_LOSSES_AT_ONCE
+        if reading.bar:
+            counts = new and not waits
+        else:
+            counts = new or (reading.step is None and self.step is None and not waits)
+        if counts:
+            self.bad_losses, self.last_bad_loss = self.bad_losses + 1, now
+            self.first_bad_line, self.bad_name = self.first_bad_line or line, reading.bad
+
+    def _advances(self, reading: Reading) -> bool:
+        """Whether a training line is new. Short epochs may print the same step each time."""
+        if reading.bar and reading.step == 0:
+            return False
+        stepped = reading.step is not None and is_new(self.recent, "step", self.step or 0)
+        if reading.bar or not reading.loss_name:
+            return stepped
+        state = checksum(self.step, reading.loss, reading.epoch, reading.metrics.get("epoch"))
+        depth = _MAX_RANKS if self.step is not None else 4
+        return is_new(self.recent, "loss", state, depth) or stepped
+
+    def _shows_life(self, reading: Reading) -> bool:
+        """Whether a counter of other work has moved, or an evaluation has a new result."""
+        key = checksum(reading.shape, reading.total)
+        moved = reading.activity is not None and rises(self.recent, key, reading.activity)
+        results = [
+            value
+            for name, value in reading.metrics.items()
+            if reading.evaluation and is_evaluation(name) and not _measures_time(name)
+        ]
+        if results or reading.loss is not None:
+            return is_new(self.recent, key + 1, checksum(results, reading.loss)) or moved
+        return moved
+
+
+def _measures_time(name: str) -> bool:
+    return any(word in name.lower() for word in ("time", "elapsed", "wait", "sec", "mem"))

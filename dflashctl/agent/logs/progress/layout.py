@@ -1,0 +1,202 @@
+"""Decide which of a line's numbers is the step, which is the loss, and which are metrics.
+
+The decision is made once for each template, so further lines of a print statement cost little.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from ...common.messages import MAX_METRICS
+from . import names
+from .fields import Field, fields_of
+from .reading import COUNTER, REPORT, STEP_WITH_LOSS, SUMMARY, checksum
+from .tokens import IDLE_LABEL, Template
+
+_SETTING = re.compile(r"[=:] ?(?:True|False|None)\b|\b(?:Namespace|\w*Config|\w*Arguments)\(")
+_CHECKPOINT = re.compile(r"\b(?:load(?:ed|ing)|resum\w+|restor\w+|sav(?:ed|ing))\b", re.I)
+_TRAINING = re.compile(r"\btrain|epoch", re.I)
+_GAUGE = re.compile(r"mem|ram\b|queue|disk|usage|util|rank|gpu|worker|node", re.I)
+_DURATION = re.compile(r" ?(?:m?s|secs?|seconds?|min|minutes?)\b")
+_AMOUNT = re.compile(r"sample|token|time|size|seen|example|frame|len|sec", re.I)
+_TOKEN_RATE = r"tok(?:en)?s?(?:/|[_ ]per[_ ])s(?:ec(?:ond)?)?(?![a-z])"
+_RATE_NAME = re.compile(rf"{_TOKEN_RATE}|\b[tw]ps$", re.I)
+_RATE_UNIT = re.compile(rf" ?[KM]? ?({_TOKEN_RATE})(?! ?[=:])", re.I)
+_STEP_TIME = re.compile(r"\b(?:time|dt):? *#? ?ms\b|iteration \(ms\): *#|# ?ms/step")
+_NOT_WORDS = re.compile(r"[\W\d]+")
+
+
+@dataclass
+class Layout:
+    shape: int
+    strength: int = 0
+    step: Field | None = None
+    total: int | None = None  # the index of a number, as below
+    counts_globally: bool = False
+    epoch: Field | None = None
+    activity: Field | None = None
+    loss: Field | None = None
+    evaluation: bool = False
+    rate: Field | None = None
+    milliseconds: int | None = None
+    metrics: dict[str, int] = field(default_factory=dict)
+    watched: list[str] = field(default_factory=list)  # metrics that show divergence if NaN
+    norm: str = ""  # the gradient norm's name
+    unnamed: list[int] = field(default_factory=list)
+
+
+@lru_cache(maxsize=256)
+def layout_of(template: Template, in_bar: bool) -> Layout | None:
+    """Return the meaning of a line's numbers, or None if they say nothing of a job's progress."""
+    text = "#".join(template.gaps)
+    fields = [one for one in fields_of(template) if not names.is_bookkeeping(one.name)]
+    if not fields or len(_SETTING.findall(text)) > (":" in text) or _is_listing(text, fields):
+        return None
+    layout = Layout(checksum(_NOT_WORDS.sub("", text)))
+    values = [one for one in fields if _is_value(one)]
+    head = [one for one in fields if not values or one.index < values[0].index]
+    step = _step(fields, head)
+    layout.epoch = _epoch(fields, head, step)
+    training = [one for one in values if not one.evaluation]
+    losses = [one for one in training if names.loss_rank(one.name)]
+    counted = in_bar or bool(step or layout.epoch)
+    if "train_runtime" not in text and not (step and step.evaluation):
+        layout.loss = _loss(losses, counted, len(fields))
+    _add_measures(layout, fields, step, counted or bool(layout.loss))
+    layout.norm = next((one.key for one in training if names.is_gradient_norm(one.name)), "")
+    watched = [layout.loss] if layout.loss else losses
+    layout.watched = [one.key for one in watched] or [layout.norm] * bool(layout.norm)
+    layout.evaluation = any(one.evaluation and "best" not in one.key.lower() for one in values)
+
+    if step and not step.evaluation and _counts_training(step, text, bool(losses), bool(values)):
+        layout.step, layout.total = step, _total(step, fields)
+        layout.strength = _strength(losses, values)
+        layout.counts_globally = names.step_rank(step.name) == names.GLOBAL_STEP
+        if _CHECKPOINT.search("".join(template.gaps[: step.index + 1])):
+            layout.strength, layout.loss, layout.watched = COUNTER, None, []
+    elif layout.loss or (layout.epoch and losses):
+        layout.strength = SUMMARY
+        layout.unnamed = [one.index for one in head if _may_count(one, layout.epoch)]
+    else:
+        layout.activity = _activity(step, fields, layout.epoch)
+    found = layout.strength or layout.metrics or layout.activity or layout.epoch
+    return layout if found else None
+
+
+def _is_listing(text: str, fields: list[Field]) -> bool:
+    """Whether this is one indented assignment, as in source code or a dump of settings."""
+    return text.startswith("  ") and len(fields) == 1 and "/" not in fields[0].name
+
+
+def _is_value(one: Field) -> bool:
+    return bool(one.name) and (not one.whole or names.loss_rank(one.name) > 1)
+
+
+def _is_fraction(one: Field) -> bool:
+    """Whether this counts toward a total, unlike `waited 5/60 s` or `memory 3/80 GiB`."""
+    idle = IDLE_LABEL.search(one.before) or _GAUGE.search(one.name) or _DURATION.match(one.after)
+    return one.total is not None and not idle
+
+
+def _step(fields: list[Field], head: list[Field]) -> Field | None:
+    """Return the best-named counter, or else the last fraction before the first value."""
+    best, best_rank = None, 0
+    for one in fields:
+        rank = names.step_rank(one.name) if one.whole else 0
+        if rank == names.BATCH and one.total is not None:
+            rank = names.FRACTION
+        elif rank == names.BATCH and one.explicit and one.name.lower() == "batch":
+            rank = 0  # perhaps the batch's size
+        elif not rank and one in head and _is_fraction(one) and not names.is_epoch(one.name):
+            rank = names.FRACTION
+        if rank > best_rank or (rank == best_rank == names.FRACTION and one.total is not None):
+            best, best_rank = one, rank
+    return best
+
+
+def _total(step: Field, fields: list[Field]) -> int | None:
+    """Return the step's total, which `iteration 5/99 | global_step: 5` states beside it."""
+    beside = (one.total for one in fields if names.step_rank(one.name) > names.FRACTION)
+    if step.total is None and names.step_rank(step.name) == names.GLOBAL_STEP:
+        return next(beside, None)
+    return step.total
+
+
+def _epoch(fields: list[Field], head: list[Field], step: Field | None) -> Field | None:
+    """Return the named epoch, or the number right before a bare step, as in `[2][10/40]`."""
+    for one in fields:
+        if one.whole and names.is_epoch(one.name):
+            return one
+    if step and not step.name and step in head[1:]:
+        one = head[head.index(step) - 1]
+        return one if one.whole and re.fullmatch(r"\]? ?\[ *", one.after) else None
+    return None
+
+
+def _loss(losses: list[Field], counted: bool, numbers: int) -> Field | None:
+    """Return the training loss. Of several parts with no total, none is the loss."""
+    best = max(losses, key=lambda one: names.loss_rank(one.name), default=None)
+    if not best:
+        return None
+    rank = names.loss_rank(best.name)
+    if counted:
+        return best if rank != 2 or sum(names.loss_rank(x.name) == 2 for x in losses) == 1 else None
+    stated = best.explicit or (not best.whole and best.name.count(" ") < 2)
+    # With no counter, a lone `aux_loss: 0.01` is as likely a setting or one line of a block.
+    whole_loss = re.search(r"train.*(?:entropy|ce) ?loss", best.name, re.I)
+    alone = rank == 2 and len(losses) == 1 and numbers > 1
+    return best if stated and (rank > 2 or whole_loss or alone) else None
+
+
+def _add_measures(layout: Layout, fields: list[Field], step: Field | None, counted: bool) -> None:
+    for one in fields[:MAX_METRICS]:
+        unit = _RATE_UNIT.match(one.after)
+        if not one.evaluation and not layout.rate and (unit or _RATE_NAME.search(one.name)):
+            layout.rate = one
+        if _STEP_TIME.search(f"{one.before}#{one.after[:9]}".replace("# ms", "#ms")):
+            layout.milliseconds = layout.milliseconds or one.index
+        if counted or one.evaluation:
+            wanted = _is_value(one) or one.explicit
+        else:  # outside a progress line, a whole number is rarely a measurement
+            wanted = one.explicit and (not one.whole or "/" in one.name)
+        if unit and not one.explicit and not one.evaluation:
+            layout.metrics.setdefault(unit[1], one.index)
+        elif wanted and one is not step and one.total is None:
+            layout.metrics.setdefault(one.key, one.index)
+
+
+def _counts_training(step: Field, text: str, has_loss: bool, has_values: bool) -> bool:
+    """Whether a counter is the training step, unlike `Step 1: download` or `shard 3/8`."""
+    if has_loss:
+        return True
+    rank = names.step_rank(step.name)
+    if has_values:
+        return rank > names.BATCH or bool(_TRAINING.search(text))
+    if rank == names.BATCH:
+        return step.before.endswith("[batch=")
+    plain = step.before.endswith("=") and not text.startswith("  ")
+    alone = step.total is not None and not _NOT_WORDS.sub("", step.after)
+    return rank > names.FRACTION and (plain or alone)
+
+
+def _strength(losses: list[Field], values: list[Field]) -> int:
+    if not losses:
+        return COUNTER
+    reports = any(one.evaluation and "loss" in one.name.lower() for one in values)
+    return REPORT if reports else STEP_WITH_LOSS
+
+
+def _may_count(one: Field, epoch: Field | None) -> bool:
+    launcher_prefix = (one.index == 0 and one.after.startswith(": ")) or "]<" in one.after
+    excluded = _AMOUNT.search(one.name) or _DURATION.match(one.after) or launcher_prefix
+    return one.whole and one is not epoch and not excluded and not IDLE_LABEL.search(one.name)
+
+
+def _activity(step: Field | None, fields: list[Field], epoch: Field | None) -> Field | None:
+    """Return a counter of work that is not training: a fraction, or an evaluation's batch."""
+    fractions = [one for one in fields if _is_fraction(one)]
+    if step and (step.evaluation or epoch) and not IDLE_LABEL.search(step.before):
+        return step
+    return fractions[-1] if fractions else None
