@@ -33,7 +33,7 @@ class CurveReader:
     ) -> None:
         self._locate, self._points = locate, points
         self._reader = LogReader(locate)
-        self._scanner = ProgressScanner(pattern, secrets, last_lines=1)
+        self._scanner = ProgressScanner(pattern, secrets, last_steps=1)
         self._tracker = ProgressTracker()
         self._loss, self._rate = Series(points), Series(points)
         self._metrics: dict[str, Series] = {}

@@ -20,6 +20,8 @@ _SAMPLE = re.compile(
     r"(?: \w+)?['\"\]]?: *['\"]?[A-Za-z]",
     re.IGNORECASE,
 )
+# The name of a value may stand before its step, as in `Loss at step 5: 2.5`.
+_AT = re.compile(r"\b(loss|cost)\b[^:=]{0,20} (?:at|after|in|for) (\w+) *$", re.IGNORECASE)
 _NAME_AFTER = re.compile(r"(?:epoch|batch|step|iter)\b")
 
 
@@ -61,7 +63,13 @@ def fields_of(template: Template) -> list[Field]:
         if previous and previous.whole and kind == "whole" and before.strip() in ("/", "of"):
             previous.total, previous.after = index, after
             continue
+        if previous and previous.whole and kind == "whole" and before == "-":
+            previous.index, previous.after = index, after  # a range, as in `Batch [0-50]`
+            previous.name = suffix[0] if (suffix := _NAME_AFTER.match(after)) else previous.name
+            continue
         name, explicit = name_before(before, index > 0)
+        if previous and before.strip() in (":", "=") and (at := _AT.search(previous.before)):
+            name, explicit, previous.name = at[1], True, at[2]
         if suffix := _NAME_AFTER.match(after):
             name = suffix[0]
         for word in _SCOPE.findall(before):

@@ -23,7 +23,7 @@ _DURATION = re.compile(r" ?(?:m?s|secs?|seconds?|min|minutes?)\b")
 _AMOUNT = re.compile(r"sample|token|time|size|seen|example|frame|len|sec", re.I)
 _TOKEN_RATE = r"tok(?:en)?s?(?:/|[_ ]per[_ ])s(?:ec(?:ond)?)?(?![a-z])"
 _RATE_NAME = re.compile(rf"{_TOKEN_RATE}|\b[tw]ps$", re.I)
-_RATE_UNIT = re.compile(rf" ?[KM]? ?({_TOKEN_RATE})(?! ?[=:])", re.I)
+_RATE_UNIT = re.compile(rf" ?[KM]? ?({_TOKEN_RATE})(?![\w/]* ?[=:]| +$)", re.I)
 _STEP_TIME = re.compile(r"\b(?:time|dt):? *#? ?ms\b|iteration \(ms\): *#|# ?ms/step")
 _NOT_WORDS = re.compile(r"[\W\d]+")
 
@@ -63,7 +63,7 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
     losses = [one for one in training if names.loss_rank(one.name)]
     counted = in_bar or bool(step or layout.epoch)
     if "train_runtime" not in text and not (step and step.evaluation):
-        layout.loss = _loss(losses, counted, len(fields))
+        layout.loss = _loss(losses, counted, len(values))
     _add_measures(layout, fields, step, counted or bool(layout.loss))
     layout.norm = next((one.key for one in training if names.is_gradient_norm(one.name)), "")
     watched = [layout.loss] if layout.loss else losses
@@ -101,17 +101,19 @@ def _is_fraction(one: Field) -> bool:
 
 
 def _step(fields: list[Field], head: list[Field]) -> Field | None:
-    """Return the best-named counter, or else the last fraction before the first value."""
+    """Return the best-named counter, or else the last fraction that is not a named value."""
     best, best_rank = None, 0
     for one in fields:
         rank = names.step_rank(one.name) if one.whole else 0
-        if rank == names.BATCH and one.total is not None:
-            rank = names.FRACTION
-        elif rank == names.BATCH and one.explicit and one.name.lower() == "batch":
-            rank = 0  # perhaps the batch's size
-        elif not rank and one in head and _is_fraction(one) and not names.is_epoch(one.name):
-            rank = names.FRACTION
-        if rank > best_rank or (rank == best_rank == names.FRACTION and one.total is not None):
+        if _DURATION.match(one.after):
+            continue
+        if rank == names.BATCH and one.total is None and one.name.lower() == "batch":
+            rank = 0 if one.explicit else names.FRACTION  # `batch=32` may be a size
+        elif rank <= names.BATCH and _is_fraction(one) and not names.is_epoch(one.name):
+            bare = not (one.name or best or one.before.endswith("("))
+            leads = one in head or bare or "step" in one.name
+            rank = names.FRACTION if leads and not _RATE_UNIT.match(one.after) else 0
+        if rank > best_rank or rank == best_rank == names.FRACTION:
             best, best_rank = one, rank
     return best
 
@@ -121,7 +123,7 @@ def _total(step: Field, fields: list[Field]) -> int | None:
     beside = (one.total for one in fields if names.step_rank(one.name) > names.FRACTION)
     if step.total is None and names.step_rank(step.name) == names.GLOBAL_STEP:
         return next(beside, None)
-    return step.total
+    return step.total or next((x.index for x in fields if x.whole and names.is_total(x.name)), None)
 
 
 def _epoch(fields: list[Field], head: list[Field], step: Field | None) -> Field | None:
@@ -135,7 +137,7 @@ def _epoch(fields: list[Field], head: list[Field], step: Field | None) -> Field 
     return None
 
 
-def _loss(losses: list[Field], counted: bool, numbers: int) -> Field | None:
+def _loss(losses: list[Field], counted: bool, values: int) -> Field | None:
     """Return the training loss. Of several parts with no total, none is the loss."""
     best = max(losses, key=lambda one: names.loss_rank(one.name), default=None)
     if not best:
@@ -146,11 +148,12 @@ def _loss(losses: list[Field], counted: bool, numbers: int) -> Field | None:
     stated = best.explicit or (not best.whole and best.name.count(" ") < 2)
     # With no counter, a lone `aux_loss: 0.01` is as likely a setting or one line of a block.
     whole_loss = re.search(r"train.*(?:entropy|ce) ?loss", best.name, re.I)
-    alone = rank == 2 and len(losses) == 1 and numbers > 1
+    alone = rank == 2 and len(losses) == 1 and values > 1
     return best if stated and (rank > 2 or whole_loss or alone) else None
 
 
 def _add_measures(layout: Layout, fields: list[Field], step: Field | None, counted: bool) -> None:
+    start = step.index if step else next((one.index for one in fields if _is_value(one)), 0)
     for one in fields[:MAX_METRICS]:
         unit = _RATE_UNIT.match(one.after)
         if not one.evaluation and not layout.rate and (unit or _RATE_NAME.search(one.name)):
@@ -161,9 +164,11 @@ def _add_measures(layout: Layout, fields: list[Field], step: Field | None, count
             wanted = _is_value(one) or one.explicit
         else:  # outside a progress line, a whole number is rarely a measurement
             wanted = one.explicit and (not one.whole or "/" in one.name)
+        # A logger's `train.py:12` stands before the step.
+        wanted &= not (one.whole and one.before.endswith(":") and one.index < start)
         if unit and not one.explicit and not one.evaluation:
             layout.metrics.setdefault(unit[1], one.index)
-        elif wanted and one is not step and one.total is None:
+        elif wanted and one is not step and one is not layout.epoch and one.total is None:
             layout.metrics.setdefault(one.key, one.index)
 
 
@@ -177,7 +182,9 @@ def _counts_training(step: Field, text: str, has_loss: bool, has_values: bool) -
     if rank == names.BATCH:
         return step.before.endswith("[batch=")
     plain = step.before.endswith("=") and not text.startswith("  ")
-    alone = step.total is not None and not _NOT_WORDS.sub("", step.after)
+    plain = plain or (rank == names.GLOBAL_STEP and step.explicit)
+    last = step.total is not None and not _NOT_WORDS.sub("", step.after)
+    alone = last or _NOT_WORDS.sub("", text) == step.name
     return rank > names.FRACTION and (plain or alone)
 
 

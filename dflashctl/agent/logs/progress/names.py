@@ -17,8 +17,10 @@ _STEPS = {
     **dict.fromkeys(("timestep", "timesteps", "gstep", "updates"), 5),
     **dict.fromkeys(("step", "steps"), 4),
     **dict.fromkeys(("iter", "iters", "iteration", "iterations", "itr", "it", "update"), 3),
+    **dict.fromkeys(("episode", "round", "upd"), 2),
     **dict.fromkeys(("batch", "batches", "minibatch"), 1),
 }
+_PLURALS = ("steps", "iters", "iterations", "batches")
 GLOBAL_STEP, FRACTION, BATCH = 5, 2, 1
 _EVALUATION = re.compile(r"val|valid\w*|eval\w*|test|testing|dev|heldout|held|best")
 # Words that may be joined to a step's name. With any other, as in `warmup_steps`, it is no step.
@@ -34,6 +36,7 @@ _BOOKKEEPING = {"pid", "rank", "lineno", "line", "port", "timestamp", "eta", "wo
 def name_before(gap: str, follows_number: bool) -> tuple[str, bool]:
     """Return the name at the end of this text, and whether `=` or `:` ties it to its number."""
     text = _WRAPPER.sub("", gap[-100:]).rstrip(" \t'\"[(#")
+    text = text.removesuffix(" is") if text.lower().endswith("loss is") else text
     explicit = text.endswith((":", "="))
     pieces = _DELIMITER.split(_NOTE.sub("", text.rstrip(":= \t'\"")))
     words = pieces[-1].strip(" ./-").split()
@@ -60,7 +63,7 @@ def step_rank(name: str) -> int:
         return 0
     if any(word not in _OF_A_STEP and not _EVALUATION.fullmatch(word) for word in joined[:-1]):
         return 0
-    if words[-1] in ("steps", "iters", "iterations", "batches") and words[-2:-1] != ["global"]:
+    if words[-1] in _PLURALS and not {"global", "current", "cur"}.intersection(words):
         return 0 if _OF_A_STEP.intersection(words) else FRACTION  # `total_steps` is the total
     return GLOBAL_STEP if "global" in words[-2:] and words[-1] != "batch" else _STEPS[words[-1]]
 
@@ -75,6 +78,11 @@ def loss_rank(name: str) -> int:
         return 4 if not rest else 3 if rest <= _OF_A_MEAN else 2
     own = "".join(word for word in words if word not in ("train", "training", "avg"))
     return int(own in _OTHER_LOSSES)
+
+
+def is_total(name: str) -> bool:
+    words = words_of(name)
+    return len(words) == 2 and words[0] in ("total", "max") and words[1] in _PLURALS
 
 
 def is_epoch(name: str) -> bool:

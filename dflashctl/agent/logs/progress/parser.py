@@ -13,7 +13,8 @@ from .layout import Layout, layout_of
 from .reading import BAR_WITH_LOSS, COUNTER, STEP_WITH_LOSS, SUMMARY, Reading, checksum
 from .tokens import MAX_LINE_LENGTH, finite, tokenize, whole
 
-_MAY_SAY_SOMETHING = re.compile(r"\d|nan|inf|loss|\|", re.I)
+_MAY_SAY_SOMETHING = re.compile(r"[\d|]")
+_WITHOUT_DIGITS = ("nan", "inf", "loss", "total")
 _KEY_AND_VALUE = re.compile(r'"key": ("[^"]{1,64}"), "value"')
 _SCALE = re.compile(r" ?([KM])\b")
 _DIGITS = str.maketrans("", "", "0123456789 ")
@@ -27,7 +28,7 @@ def read_line(line: str, columns: Sequence[str] = ()) -> list[Reading]:
     """
     line = line[:MAX_LINE_LENGTH]
     readings: list[Reading] = []
-    if not _MAY_SAY_SOMETHING.search(line):
+    if not _MAY_SAY_SOMETHING.search(line) and not any(map(line.lower().__contains__, _WITHOUT_DIGITS)):
         return []
     while len(readings) < _MAX_FRAMES and (bar := find_bar(line)):
         readings.append(_read_bar(bar, columns))
@@ -120,7 +121,7 @@ def _read_bar(bar: Bar, columns: Sequence[str]) -> Reading:
         reading.strength > 0 and any(map(names.loss_rank, reading.metrics))
     )
     reading.bar, reading.counter, reading.unnamed = True, "", ()
-    reading.labelled = bool(label) or bar.labelled_training
+    reading.labelled = bool(row and row.cells) or bar.labelled_training
     reading.cells = row.cells if row else ()
     reading.shape = checksum("" if has_loss else bar.label.translate(_DIGITS))
     trains = has_loss or reading.labelled or bar.unlabelled

@@ -13,13 +13,14 @@ from ..prefilter import shape
 from .bars import find_bar
 from .parser import read_line, read_with_pattern
 from .reading import Reading
-from .selection import LAST_LINES, Selector
+from .selection import LAST_STEPS, Selector, Stretch
 from .tracker import ProgressTracker
 
 # These match the shape of a line, which has no digits, dots, spaces or capitals.
+_AFTER_A_LOSS = b"|".join(b"(?<=loss[a-z_/]{%d}...)" % length for length in range(13))
 _NOT_FINITE = (
-    rb"(?:nan|inf(?!o|er))(?:(?<![a-z]...)|(?<=/g...)|(?<=norm...)|(?<=xent...)|(?<=cost...))"
-    rb"|loss[a-z_/]{0,12}(?:nan|inf(?!o|er))"
+    rb"n(?:an|f(?<=inf)(?!o|er))"
+    rb"(?:(?<![a-z]...)|(?<=/g...)|(?<=(?:norm|xent|cost)...)|%s)" % _AFTER_A_LOSS
 )
 _NOT_FINITE_ANYWHERE = rb"nan|inf(?!o)"
 _FEW_LINES = 12
@@ -28,13 +29,13 @@ _T = TypeVar("_T")
 
 class ProgressScanner:
     def __init__(
-        self, pattern: str | None, secrets: Sequence[str] = (), last_lines: int = LAST_LINES
+        self, pattern: str | None, secrets: Sequence[str] = (), last_steps: int = LAST_STEPS
     ) -> None:
-        """`last_lines` is how many progress lines of each shape are read from a stretch."""
+        """`last_steps` is how many steps of each shape are read from a stretch."""
         self.pattern_too_slow = False
         self._pattern = compile_pattern(pattern) if pattern else None
-        self._secrets, self._last_lines = secrets, last_lines
-        self._selector = Selector(last_lines)
+        self._secrets, self._last_steps = secrets, last_steps
+        self._selector = Selector(last_steps)
         self._tracker: ProgressTracker | None = None
         # Lines whose shape matches this must go to `line`, one at a time.
         self.not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
@@ -81,25 +82,21 @@ class ProgressScanner:
         every_line: bool = False,
     ) -> Iterator[Reading]:
         """Yield the readings of the lines that matter. Each must be noted before the next."""
-        lines = text.replace("\r", "\n").split("\n")
-        parsed: dict[int, list[Reading]] = {}
-
-        def read(index: int) -> list[Reading]:
-            if index not in parsed:
-                parsed[index] = self._read(tracker, lines[index])
-            return parsed[index]
-
-        indexes: Iterable[int] = range(len(lines))
-        if len(lines) > _FEW_LINES and not every_line:
+        stretch = Stretch(text, lambda line: self._read(tracker, line))
+        shapes = shapes or shape(text).split(b"\n")
+        # The stretch counts what follows the last line end as a line, and `shapes` may not.
+        if shapes[-1] or (not shape(stretch.line(1)) and len(shapes) == stretch.text.count("\n")):
+            shapes = [*shapes, b""]
+        chosen: Iterable[int] = range(len(shapes))
+        if len(shapes) > _FEW_LINES and not every_line:
             if tracker is not self._tracker:
                 self._tracker = tracker
                 self._selector.forget()
-            chosen = self._selector.choose(text, lines, shapes or shape(text).split(b"\n"), read)
-            indexes = sorted(chosen.union(self._last_matches(lines)))
-        for index in indexes:
-            if any(reading.cells for reading in parsed.get(index, ())):
-                del parsed[index]  # a row's header may have been noted since
-            yield from read(index)
+            chosen = self._selector.choose(stretch, shapes) | self._last_matches(stretch, shapes)
+        for at in sorted(chosen, reverse=True):
+            if any(reading.cells for reading in stretch.parsed.get(at, ())):
+                del stretch.parsed[at]  # a row's header may have been noted since
+            yield from stretch.read(at)
 
     def _read(self, tracker: ProgressTracker, line: str) -> list[Reading]:
         if not line:
@@ -120,13 +117,13 @@ class ProgressScanner:
         own.by_pattern = True
         return [own]
 
-    def _last_matches(self, lines: list[str]) -> list[int]:
+    def _last_matches(self, stretch: Stretch, shapes: list[bytes]) -> set[int]:
         """Return the last lines that the user's pattern matches, since it may depend on digits."""
         if not (pattern := self._pattern):
-            return []
-        backwards = range(len(lines) - 1, -1, -1)
-        matches = (index for index in backwards if read_with_pattern(pattern, lines[index]))
-        return self._limited(lambda: list(islice(matches, self._last_lines))) or []
+            return set()
+        places = range(len(shapes))
+        matches = (at for at in places if read_with_pattern(pattern, stretch.line(at)))
+        return self._limited(lambda: set(islice(matches, 2 * self._last_steps))) or set()
 
     def _limited(self, work: Callable[[], _T]) -> _T | None:
         if not self.pattern_too_slow:

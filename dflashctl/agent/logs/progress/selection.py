@@ -7,13 +7,13 @@ needs the first and the last lines of each shape, and the places where one bar g
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count, groupby, islice
 
 from .reading import Reading
 
-# So many progress lines of a shape show that a job has gone on after an error.
-LAST_LINES = 10
+# So many steps in lines, or twice as many in a bar, show that a job has gone on after an error.
+LAST_STEPS = 5
 _FIRST_LINES = 2
 _MAX_SHAPES = 64
 _MAX_KNOWN_SHAPES = 1024
@@ -23,86 +23,120 @@ _WORDS = (b"loss", b"step", b"epoch", b"iter", b"%|")
 _SIGNS = b"+-e,>"  # what else differs between the lines of one print statement
 _BAR_TOTAL = re.compile(r"/(\d+) [\[━-]")
 
-Read = Callable[[int], list[Reading]]
+
+class Stretch:
+    """Whole lines of a log. They are split from the end, and parsed, only as far as needed."""
+
+    def __init__(self, text: str, parse: Callable[[str], list[Reading]]) -> None:
+        self.text, self._parse = text.replace("\r", "\n"), parse
+        self._rest: str | None = self.text  # the start, which is not split yet
+        self._lines: list[str] = []  # the last one first
+        self.parsed: dict[int, list[Reading]] = {}
+
+    def line(self, back: int) -> str:
+        """Return a line by its distance from the end. 0 is what follows the last line end."""
+        if back >= len(self._lines) and self._rest is not None:
+            more = back + 32
+            parts = self._rest.rsplit("\n", more)
+            self._rest = parts.pop(0) if len(parts) > more else None
+            self._lines += reversed(parts)
+        return self._lines[back] if back < len(self._lines) else ""
+
+    def read(self, back: int) -> list[Reading]:
+        if back not in self.parsed:
+            self.parsed[back] = self._parse(self.line(back))
+        return self.parsed[back]
 
 
 class Selector:
-    def __init__(self, last_lines: int = LAST_LINES) -> None:
-        self._last_lines = last_lines
+    def __init__(self, last_steps: int) -> None:
+        self._last_steps = last_steps
         self._known: set[bytes] = set()
 
     def forget(self) -> None:
         """Treat each shape as new, because the lines will go to another tracker."""
         self._known.clear()
 
-    def choose(self, text: str, lines: list[str], shapes: list[bytes], read: Read) -> set[int]:
-        """Return the indexes of the lines to read. `read` parses the line at an index."""
+    def choose(self, stretch: Stretch, shapes: list[bytes]) -> set[int]:
+        """Return the lines to read, as distances from the end. `shapes` are the lines' own."""
         if len(self._known) > _MAX_KNOWN_SHAPES:
             self.forget()
         chosen: set[int] = set()
-        backwards, bars = shapes[::-1], False
-        for key, (last, group) in _groups(shapes).items():
-            if key not in self._known:
+        backwards = shapes[::-1]
+        bars: list[Reading] = []
+        for key, (last, group) in _groups(backwards).items():
+            matches = map(group.__contains__, islice(backwards, last, None))
+            places = compress(count(last), matches)
+            # A row of numbers has the shape of an empty line.
+            latest = self._latest(stretch, (at for at in places if stretch.line(at).strip()))
+            chosen.update(latest)
+            if latest and key not in self._known:
                 self._known.add(key)
-                firsts = islice(compress(count(), map(group.__contains__, shapes)), _FIRST_LINES)
-                chosen.update(firsts if read(last) else ())
-            earlier = islice(backwards, len(shapes) - 1 - last, None)
-            indexes = compress(count(last, -1), map(group.__contains__, earlier))
-            chosen.update(self._latest(indexes, read))
-            bars = bars or any(one.bar and one.strength for one in read(last))
-        if bars:
-            chosen.update(_bar_changes(text, lines))
-        return chosen.union(*(_context(index, len(lines), read) for index in chosen))
+                places = compress(count(len(shapes) - 1, -1), map(group.__contains__, shapes))
+                chosen.update(islice((x for x in places if stretch.line(x).strip()), _FIRST_LINES))
+            bars += [one for at in latest[:1] for one in stretch.read(at) if one.bar]
+        if any(bar.strength and not (bar.labelled and bar.loss_name) for bar in bars):
+            chosen.update(_bar_changes(stretch.text))
+        return chosen.union(*(_context(stretch, at) for at in chosen))
 
-    def _latest(self, indexes: Iterator[int], read: Read) -> Iterator[int]:
-        """Yield the last lines of a shape, for as long as they add something."""
+    def _latest(self, stretch: Stretch, places: Iterable[int]) -> list[int]:
+        """Return the last lines of a shape, for as long as they add something."""
+        latest: list[int] = []
+        steps: set[object] = set()
         names: set[str] = set()
-        for taken, index in enumerate(islice(indexes, _MAX_LINES_OF_A_SHAPE), 1):
-            readings, before = read(index), len(names)
-            yield index
-            for one in readings:
-                names.update(one.metrics)  # `top1` and `top5` have one shape
-            counts = any(one.strength or one.cells for one in readings)
-            # Two lines show that a counter moves.
-            wanted = self._last_lines if counts else min(self._last_lines, 2 * len(readings))
-            if taken >= wanted and (len(names) == before or self._last_lines == 1):
-                return
+        for at in islice(places, _MAX_LINES_OF_A_SHAPE):
+            if not (readings := stretch.read(at)):
+                break
+            latest.append(at)
+            last, known = readings[-1], len(names)
+            names.update(last.metrics)  # `top1` and `top5` have one shape
+            steps.add(at if last.step is None else (last.epoch, last.step, last.loss))
+            wanted = self._last_steps * (2 if last.bar else 1)
+            if not last.strength and not last.cells:
+                wanted = 2  # enough to show that a counter moves
+            if self._last_steps == 1 or (len(steps) >= wanted and len(names) == known):
+                break
+        return latest
 
 
-def _groups(shapes: list[bytes]) -> dict[bytes, tuple[int, set[bytes]]]:
-    """Group similar shapes, each group with the index of its last line. Their number is bounded."""
-    lasts = dict(zip(shapes, count()))
-    latest = sorted(lasts, key=lasts.__getitem__, reverse=True)
+def _groups(backwards: list[bytes]) -> dict[bytes, tuple[int, set[bytes]]]:
+    """Group similar shapes, each group with the place of its last line. Their number is bounded."""
+    latest = list(dict.fromkeys(backwards))
     if len(latest) > _MAX_SHAPES:
-        together = b"\n".join(latest)
-        words = list(filter(together.__contains__, _WORDS))
-        likely = {one for word in words for one in latest if word in one}
-        latest = [*filter(likely.__contains__, latest), *latest[: _MAX_SHAPES // 2]]
+        words = filter(b"\n".join(latest).__contains__, _WORDS)
+        likely = {one for word in words for one in latest if one.find(word) >= 0}
+        latest = list(filter(likely.union(latest[: _MAX_SHAPES // 2]).__contains__, latest))
     groups: dict[bytes, tuple[int, set[bytes]]] = {}
+    place = 0
     for one in latest:
         key = one.translate(None, _SIGNS)
         if key in groups:
             groups[key][1].add(one)
         elif len(groups) < _MAX_SHAPES:
-            groups[key] = (lasts[one], {one})
+            place = backwards.index(one, place)
+            groups[key] = (place, {one})
     return groups
 
 
-def _bar_changes(text: str, lines: list[str]) -> list[int]:
+def _bar_changes(text: str) -> list[int]:
     """Return the frames on both sides of each change of total. Two bars can have one shape."""
-    if len(set(_BAR_TOTAL.findall(text))) < 2:
+    first = _BAR_TOTAL.search(text)
+    if not first or text.count(first[0]) == text.count(first[0][-2:]):
         return []
-    frames = [(at, found[1]) for at, found in enumerate(map(_BAR_TOTAL.search, lines)) if found]
+    found = map(_BAR_TOTAL.search, reversed(text.split("\n")))
+    frames = [(at, frame[1]) for at, frame in enumerate(found) if frame]
     runs = [list(run) for _, run in groupby(frames, key=lambda frame: frame[1])]
-    runs = runs[: _MAX_BAR_CHANGES // 10] + runs[-_MAX_BAR_CHANGES:]
-    return [frame[0] for run in runs for frame in (run[0], *run[-2:])]
+    runs = runs[:_MAX_BAR_CHANGES] + runs[-_MAX_BAR_CHANGES // 10 :]
+    return [frame[0] for run in runs for frame in (*run[:2], run[-1])]
 
 
-def _context(index: int, end: int, read: Read) -> Iterator[int]:
+def _context(stretch: Stretch, at: int) -> Iterator[int]:
     """Yield the lines that one depends on: a row's heading, or the bar under an epoch's line."""
-    if any(one.announces_epoch for one in read(index)):
-        yield from range(index + 1, min(index + 3, end))
-    for above in range(index, max(0, index - _MAX_LINES_OF_A_SHAPE), -1):
-        if not any(one.section == "" for one in read(above)):
-            return
-        yield above - 1
+    for reading in stretch.read(at):
+        if reading.announces_epoch:
+            yield from range(max(0, at - 2), at)
+        elif reading.section == "":
+            for above in range(at + 1, at + _MAX_LINES_OF_A_SHAPE):
+                yield above
+                if not any(one.section == "" for one in stretch.read(above)):
+                    break

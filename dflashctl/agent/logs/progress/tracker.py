@@ -120,8 +120,10 @@ class ProgressTracker(Pace):
             return replace(reading, step=step, strength=STEP_WITH_LOSS)
         elif reading.announces_epoch:
             self.epoch, self.epochs, self.epoch_begins = reading.epoch, reading.epochs, True
-        if reading.strength == SUMMARY and reading.epoch is not None and self.strength <= SUMMARY:
-            return replace(reading, step=reading.epoch, total=reading.epochs, epoch=None)
+        if reading.strength == SUMMARY and self.strength <= SUMMARY:
+            # With no other counter, the epoch is the step.
+            source = self if reading.epoch is None else reading
+            return replace(reading, step=source.epoch, total=source.epochs, epoch=None)
         return reading
 
     def _rising_number(self, reading: Reading) -> int | None:
@@ -179,7 +181,7 @@ class ProgressTracker(Pace):
             self.other_bar = [reading.step, reading.total or 0]
         metrics = {name: x for name, x in reading.metrics.items() if name != self.loss_name}
         if reading.bar and reading.strength == self.strength == BAR_WITH_LOSS:
-            metrics = {f"val_{name}": x for name, x in reading.metrics.items()}
+            metrics = {f"val_{name.removeprefix('val_')}": x for name, x in reading.metrics.items()}
         return Reading(
             shape=reading.shape,
             total=reading.total,
