@@ -15,9 +15,19 @@ _SCOPE = re.compile(
     re.IGNORECASE,
 )
 # What follows such a label is a model's text, whatever it looks like.
+SAMPLE_LABELS = (
+    "sample",
+    "prompt",
+    "completion",
+    "response",
+    "generated",
+    "output",
+    "answer",
+    "question",
+    "text",
+)
 _SAMPLE = re.compile(
-    r"(?<![\w/-])(?:sample|prompt|completion|response|generated|output|answer|question|text)"
-    r"(?: \w+)?['\"\]]?: *['\"]?[A-Za-z]",
+    rf"(?<![\w/-])(?:{'|'.join(SAMPLE_LABELS)})(?: \w+)?['\"\]]?:",
     re.IGNORECASE,
 )
 # The name of a value may stand before its step, as in `Loss at step 5: 2.5`.

@@ -28,7 +28,9 @@ def read_line(line: str, columns: Sequence[str] = ()) -> list[Reading]:
     """
     line = line[:MAX_LINE_LENGTH]
     readings: list[Reading] = []
-    if not _MAY_SAY_SOMETHING.search(line) and not any(map(line.lower().__contains__, _WITHOUT_DIGITS)):
+    if not _MAY_SAY_SOMETHING.search(line) and not any(
+        map(line.lower().__contains__, _WITHOUT_DIGITS)
+    ):
         return []
     while len(readings) < _MAX_FRAMES and (bar := find_bar(line)):
         readings.append(_read_bar(bar, columns))

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count, groupby, islice
 
+from .fields import SAMPLE_LABELS
 from .reading import Reading
 
 # So many steps in lines, or twice as many in a bar, show that a job has gone on after an error.
@@ -20,6 +21,7 @@ _MAX_KNOWN_SHAPES = 1024
 _MAX_LINES_OF_A_SHAPE = 64
 _MAX_BAR_CHANGES = 100
 _WORDS = (b"loss", b"step", b"epoch", b"iter", b"%|")
+_SAMPLES = tuple(f"{label}:".encode() for label in SAMPLE_LABELS)
 _SIGNS = b"+-e,>"  # what else differs between the lines of one print statement
 _BAR_TOTAL = re.compile(r"/(\d+) [\[━-]")
 
@@ -101,13 +103,14 @@ class Selector:
 
 def _groups(backwards: list[bytes]) -> dict[bytes, tuple[int, set[bytes]]]:
     """Group similar shapes, each group with the place of its last line. Their number is bounded."""
-    latest = list(dict.fromkeys(backwards))
+    distinct = dict.fromkeys(islice(backwards, 1, None))
+    latest = [one for one in distinct if not one.startswith(_SAMPLES)]
     if len(latest) > _MAX_SHAPES:
         words = filter(b"\n".join(latest).__contains__, _WORDS)
         likely = {one for word in words for one in latest if one.find(word) >= 0}
         latest = list(filter(likely.union(latest[: _MAX_SHAPES // 2]).__contains__, latest))
     groups: dict[bytes, tuple[int, set[bytes]]] = {}
-    place = 0
+    place = 1
     for one in latest:
         key = one.translate(None, _SIGNS)
         if key in groups:
