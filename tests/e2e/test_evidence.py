@@ -158,6 +158,15 @@ def test_what_a_finished_command_left_running_is_named_and_the_queue_goes_on(lab
     assert ended(lab, "next")["state"] == "succeeded"
 
 
+def test_a_server_that_outlives_a_job_with_no_total_is_no_stall(lab):
+    source = "for n in range(1, 9): print(f'step={n} loss={5 / n}'); time.sleep(0.2)"
+    server = "python3 -c 'import time; time.sleep(600)'"
+    launch(lab, source, command=f"{server} & python3 own.py", stall_after=4)
+    status = ended(lab)
+    assert (status["state"], status["restarts"]) == ("succeeded", 0)
+    assert kinds(status) == ["left-running"]
+
+
 def test_stop_ends_what_a_finished_command_left_running(lab):
     launch(lab, "steps(1, 10)", command="sleep 600 & echo pid $!; python3 own.py")
     [pid] = lab.pids()
@@ -226,10 +235,12 @@ def test_a_secret_in_an_observed_exception_is_stored_nowhere(lab):
 
 
 @pytest.mark.parametrize("jump", ["+1h", "-1h"])
-def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, jump):
+def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, oldest_python, jump):
     """libfaketime moves the wall clock of the supervisor and of every command."""
     library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
     need(not library and "it needs libfaketime")
+    (lab.folder / "bin/python3").symlink_to(oldest_python)  # it breaks `sleep` from 3.11 on
+    lab.configure(python=oldest_python)
     clock = lab.write("../clock", "+0")
     lab.env |= {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(clock)}
     lab.env |= {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}

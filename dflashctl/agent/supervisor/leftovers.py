@@ -10,6 +10,7 @@ import os
 from ..health.evidence import LAG, Evidence
 from ..system.processes import Process, with_descendants
 from .observer import Observer
+from .receiver import Sender
 
 # The supervisor may note a step this long after it happened.
 _POLL_DELAY = 0.3
@@ -30,7 +31,7 @@ class Leftovers:
         """Whether the job's work is over, and nothing that remains is a later stage of it."""
         evidence = self._evidence
         if evidence.last_progress is None:
-            return bool(self._observer.last_ended) and all(map(_is_daemon, self.job))
+            return bool(self._observer.ended) and all(map(_is_daemon, self.job))
         gaps = [] if evidence.finished or evidence.seen.counter else evidence.tracker.gaps
         quiet = self._now - evidence.last_progress > min(_MAX_QUIET, max([LAG, *gaps]) * 2)
         older = all(_is_daemon(root) or self._is_older_than_the_work(root) for root in self._roots)
@@ -38,9 +39,11 @@ class Leftovers:
 
     def outlived_the_work(self) -> bool:
         """Whether a stall is only theirs, because the training has ended well."""
-        if self._evidence.finished:
+        if self._evidence.last_progress is None:
+            return False
+        if self._evidence.finished or self._evidence.seen.counter:
             return self._trainer_has_ended()
-        return self._python_ended_after_its_steps() and not self._has_a_stepping_process()
+        return bool(self._ended_trainer())
 
     def side_jobs(self) -> set[int]:
         """Return the pids whose exit codes do not count, if the work is already over."""
@@ -55,23 +58,27 @@ class Leftovers:
 
     def _trainer_has_ended(self) -> bool:
         if self._evidence.seen.counter:
-            return not self._has_a_stepping_process()
+            return not any(sender.stepped for sender in self._observer.receiver.senders)
         # Only the log shows the steps, and any process that writes to it may be their author.
         finished = self._evidence.finished
-        if self._python_ended_after_its_steps():
+        if self._ended_trainer():
             return finished or not self._has_python
         return not self._has_python and (finished or all(map(_is_daemon, self.job)))
 
-    def _has_a_stepping_process(self) -> bool:
-        return any(sender.stepped for sender in self._observer.receiver.senders)
-
-    def _python_ended_after_its_steps(self) -> bool:
-        ended, last = self._observer.last_ended, self._evidence.last_progress
-        return bool(ended and last and ended[1] >= last - _POLL_DELAY)
+    def _ended_trainer(self) -> Sender | None:
+        """Return the last Python to end that was running at the job's last step, if it has one."""
+        last = self._evidence.last_progress
+        for one in reversed(self._observer.ended):
+            if (
+                not last
+                or one.connected_at - _POLL_DELAY < last < (one.closed_at or 0) + _POLL_DELAY
+            ):
+                return one
+        return None
 
     def _is_older_than_the_work(self, process: Process) -> bool:
-        python = self._observer.last_ended and self._observer.last_ended[0].process
-        if python and process.started <= python.started:
+        trainer = self._ended_trainer()
+        if trainer and trainer.process and process.started <= trainer.process.started:
             return True
         last = self._evidence.last_progress
         return last is not None and self._now - process.age() < last - _POLL_DELAY

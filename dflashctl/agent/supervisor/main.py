@@ -206,8 +206,10 @@ class Supervisor:
         errors = errors_in(found)
         if not errors:
             return False
+        # A job that we stopped may exit 0 too, after it has saved.
+        exited_0 = self._attempt.exit_code == 0 and (not ended_by_us or monitor.evidence.finished)
         supervision["gave_up"] = self._restarts.refusal(
-            errors, monitor.evidence, supervision, self._attempt.exit_code == 0 and not ended_by_us
+            errors, monitor.evidence, supervision, exited_0
         )
         if supervision["gave_up"] or not self._wait(found, errors):
             return False

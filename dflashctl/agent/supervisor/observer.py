@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import get_args
@@ -32,14 +33,15 @@ class Observer:
     def __init__(self, secrets: Sequence[str]) -> None:
         self.receiver = Receiver()
         self.seen, self.curves = Observations(), HookCurves()
-        # The last Python to end that was no helper of another, and when.
-        self.last_ended: tuple[Sender, float] | None = None
+        # The last Pythons to end that were no helpers of another.
+        self.ended: deque[Sender] = deque(maxlen=_MAX_ENDED_PROCESSES)
         self._secrets = secrets
         self._leader: Sender | None = None  # the process whose step is the run's
         self._lowest_rank = math.inf
 
     def begin_attempt(self) -> None:
-        self.seen, self.last_ended, self._leader = self.seen.after_restart(), None, None
+        self.seen, self._leader = self.seen.after_restart(), None
+        self.ended.clear()
         self.curves.expect_a_rewind()
 
     @property
@@ -51,11 +53,11 @@ class Observer:
     def look(self, now: float) -> bool:
         """Take in the new facts. Return whether any process with the hook has been running."""
         hooked = False
-        for sender, fact in self.receiver.read():
+        for sender, fact in self.receiver.read(now):
             hooked = True
             if fact is None:
                 if sender.stepped or not sender.nested:
-                    self.last_ended = (sender, now)
+                    self.ended.append(sender)
                 continue
             with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
                 self._note(sender, fact, now)  # a malformed fact must not end the supervision
@@ -93,11 +95,11 @@ class Observer:
             sender.stepped = True
             seen.steps_seen += 1
             seen.arrive(now)
-        if leader and not leader.closed and trust <= 0:
+        if leader and leader.closed_at is None and trust <= 0:
             lower_rank = (sender.rank or 0) < (leader.rank or 0)
             if trust < 0 or not (sender is leader or lower_rank):
                 return
-        elif leader and leader.closed and (sender.rank or 0) > (leader.rank or 0):
+        elif leader and leader.closed_at and (sender.rank or 0) > (leader.rank or 0):
             return  # the last steps of a slower rank
         if trust or sender is not leader or step < (seen.step or 0):
             seen.marks = []

@@ -28,11 +28,12 @@ class Sender:
     """One Python process of the job."""
 
     process: Process | None  # None if it ended before it was seen
+    connected_at: float
+    closed_at: float | None = None
     rank: int | None = None
     nested: bool = False
     stepped: bool = False
     activity: str | None = None
-    closed: bool = False
 
 
 class Receiver:
@@ -48,9 +49,9 @@ class Receiver:
     def senders(self) -> list[Sender]:
         return [sender for _, sender in self._peers.values()]
 
-    def read(self) -> Iterator[tuple[Sender, Any]]:
+    def read(self, now: float) -> Iterator[tuple[Sender, Any]]:
         """Yield each fact that has arrived with its sender, and None when a sender has ended."""
-        self._accept()
+        self._accept(now)
         deadline = time.process_time() + _SECONDS_FOR_ONE_READ
         while time.process_time() < deadline and (ready := self._poll.poll(0)):
             for number, _ in ready:
@@ -64,10 +65,10 @@ class Receiver:
                     self._poll.unregister(number)
                     del self._peers[number]
                     peer.close()
-                    sender.closed = True
+                    sender.closed_at = now
                     yield sender, None
 
-    def _accept(self) -> None:
+    def _accept(self, now: float) -> None:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
         with suppress(OSError):
             while True:
@@ -79,4 +80,4 @@ class Receiver:
                     continue
                 peer.setblocking(False)
                 self._poll.register(peer, select.POLLIN)
-                self._peers[peer.fileno()] = (peer, Sender(Process.find(pid)))
+                self._peers[peer.fileno()] = (peer, Sender(Process.find(pid), now))
