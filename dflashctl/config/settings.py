@@ -133,7 +133,7 @@ class Settings(BaseModel):
     stall_after: Annotated[_Duration, Field(gt=0)] | None = None
     """How long without progress is a [stall](verdicts.md#stalls). Default: learned from the run."""
     progress_pattern: Annotated[_Text, AfterValidator(values.parse_progress_pattern)] | None = None
-    """A regular expression for [progress lines](verdicts.md#progress). Default: common formats."""
+    """A regular expression for [progress lines](progress.md). Default: common formats."""
     restarts: Annotated[int, Field(ge=0, le=10_000)] = 0
     """How many [automatic restarts](restarts.md#restarts) a run may have. Default: 0."""
     on_unhealthy: Annotated[Literal["keep", "stop", "restart"], _AnyCase] | None = None
@@ -142,7 +142,7 @@ class Settings(BaseModel):
     notify: _Text | None = None
     """A bash command line that [gets each verdict](restarts.md#notify) as JSON. Default: none."""
     python_hook: bool = True
-    """Load [the hook](verdicts.md#the-hook) that reports stacks and dead threads. Default: true."""
+    """Load [the hook](verdicts.md#the-hook) that reports steps and dead threads. Default: true."""
     unchecked: _Texts = []
     """Files that [the checks](checks.md) skip, as `.gitignore` patterns. Default: none."""
     keep_releases: Annotated[int, Field(ge=1)] = 20

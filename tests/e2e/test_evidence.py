@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.rig.kinds import on
 from tests.rig.waiting import wait_for
 
 PRELUDE = """
@@ -234,16 +235,17 @@ def test_a_secret_in_an_observed_exception_is_stored_nowhere(lab):
     assert not [path for path in records if "s3cr3t" in path.read_text()]
 
 
+@on("ssh-openssh")
 @pytest.mark.parametrize("jump", ["+1h", "-1h"])
 def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, oldest_python, jump):
     """libfaketime moves the wall clock of the supervisor and of every command."""
     library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
     need(not library and "it needs libfaketime")
-    (lab.folder / "bin/python3").symlink_to(oldest_python)  # it breaks `sleep` from 3.11 on
-    lab.configure(python=oldest_python)
     clock = lab.write("../clock", "+0")
-    lab.env |= {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(clock)}
-    lab.env |= {"FAKETIME_NO_CACHE": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
+    faked = f"LD_PRELOAD={library} FAKETIME_TIMESTAMP_FILE={clock} FAKETIME_NO_CACHE=1"
+    # The library breaks `time.sleep` from Python 3.11 on.
+    script = f'#!/bin/sh\n{faked} FAKETIME_DONT_FAKE_MONOTONIC=1 exec {oldest_python} "$@"'
+    lab.write("../bin/python3", script, 0o755)
     lab.configure(stall_after=5)
     lab.launch("train", "hold", flags=["--wait"])
     clock.with_name("next").write_text(jump)
@@ -252,6 +254,9 @@ def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, olde
     status = lab.wait_for_state("stalled")
     assert abs(status["clock"] - time.time()) > 3000
     assert 0 < status["seconds"] < 600
+    [record] = lab.file(".dflashctl/records").glob("*/run.json")
+    supervisor = json.loads(record.read_text())["supervisor"]["pid"]
+    assert "libfaketime" in lab.sh(f"cat /proc/{supervisor}/maps")
     lab.release_job()
     lab.wait_for_state("running")
 
