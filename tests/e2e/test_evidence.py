@@ -244,8 +244,9 @@ def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, olde
     clock = lab.write("../clock", "+0")
     faked = f"LD_PRELOAD={library} FAKETIME_TIMESTAMP_FILE={clock} FAKETIME_NO_CACHE=1"
     # The library breaks `time.sleep` from Python 3.11 on.
-    script = f'#!/bin/sh\n{faked} FAKETIME_DONT_FAKE_MONOTONIC=1 exec {oldest_python} "$@"'
-    lab.write("../bin/python3", script, 0o755)
+    for name, program in {"python3": oldest_python, "tmux": shutil.which("tmux")}.items():
+        script = f'#!/bin/sh\n{faked} FAKETIME_DONT_FAKE_MONOTONIC=1 exec {program} "$@"'
+        lab.write(f"../bin/{name}", script, 0o755)
     lab.configure(stall_after=5)
     lab.launch("train", "hold", flags=["--wait"])
     clock.with_name("next").write_text(jump)
