@@ -36,7 +36,34 @@ def _prose(_: int) -> str:
     return f"sample: {' '.join(_RANDOM.choices(_WORDS, k=20))}\n"
 
 
+def _traceback(message: str) -> str:
+    return (
+        f'Traceback (most recent call last):\n  File "d.py", line 9, in get\n    f(x)\n{message}\n'
+    )
+
+
+def _varied(step: int) -> str:
+    return _traceback(f"ValueError: row {step}: {' '.join(_RANDOM.choices(_WORDS, k=2))}")
+
+
+def _retry(step: int) -> str:
+    return (
+        f"HTTP Error 503 for shard {_RANDOM.choice(_WORDS)}-{step}\nRetrying in 1s [Retry 1/5].\n"
+    )
+
+
+# What a job prints when it catches an error again and again.
+FLOODS: dict[str, Callable[[int], str]] = {
+    "one traceback": lambda _: _traceback("ValueError: this row is damaged"),
+    "varied tracebacks": _varied,
+    "tracebacks and steps": lambda step: (
+        f"{_varied(step)}step={step} loss={_RANDOM.random():.4f}\n"
+    ),
+    "retries": _retry,
+    "logged errors": lambda step: f"2031-01-02 03:04:05 ERROR data: cannot read row {step}\n",
+}
 KINDS: dict[str, Callable[[int], str]] = {"ordinary": _ordinary, "bars": _bars, "prose": _prose}
+KINDS |= FLOODS
 
 
 def write_log(path: Path, kind: str, size: int) -> None:

@@ -1,7 +1,7 @@
 """What judging a log costs, beside grep and tail: `python -m benchmarks.logs [PART...]`.
 
-The parts are `scale`, `diagnose` and `latency`. It needs tmux and about 2 GB of free disk. As
-root, `latency` runs in the test rig's container; for anyone else, on this machine.
+The parts are `scale`, `diagnose`, `floods` and `latency`. It needs tmux and about 2 GB of free disk.
+As root, `latency` runs in the test rig's container; for anyone else, on this machine.
 """
 
 import importlib
@@ -17,8 +17,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.log_samples import write_log
+from benchmarks.log_samples import FLOODS, write_log
 from dflashctl.agent.logs.failures import IN_THE_LOG
+from dflashctl.agent.logs.file_analyzer import FileAnalyzer
+from dflashctl.agent.logs.search import Search
 from dflashctl.agent.logs.signatures import regex_of
 from dflashctl.agent.system.processes import Process
 
@@ -128,6 +130,34 @@ def diagnose(folder: Path) -> None:
         print(f"{f'{kind}, {size} MB':20}{figures}", flush=True)
 
 
+def floods(folder: Path) -> None:
+    """CPU seconds for each MB of caught errors. The peer tries one pattern on each line."""
+    log, size = folder / "log", 21
+
+    def judge() -> None:
+        FileAnalyzer(lambda: log).catch_up(final=True)
+
+    def search() -> None:
+        Search(lambda: log, ["needle"]).history(15, final=True)
+
+    def peer() -> None:
+        pattern = re.compile("Traceback|Error|Exception|Killed|nan", re.IGNORECASE)
+        with log.open(encoding="utf-8") as lines:
+            sum(1 for line in lines if pattern.search(line))
+
+    print(f"\n{'CPU seconds a MB':24}{'verdict':>9}{'watch':>9}{'peer':>9}{'ratio':>7}")
+    for kind in ("ordinary", *FLOODS):
+        write_log(log, kind, size * MB)
+        ours, watch, theirs = (cpu_seconds_of(work) / size for work in (judge, search, peer))
+        print(f"{kind:24}{ours:9.3f}{watch:9.3f}{theirs:9.3f}{ours / theirs:7.1f}", flush=True)
+
+
+def cpu_seconds_of(work: Callable[[], None]) -> float:
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
 def latency(folder: Path) -> None:
     """From the first traceback in the log to the exit of `watch --until step=`."""
     rig = importlib.import_module("tests.rig.lab")
@@ -153,7 +183,7 @@ def latency(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (scale, diagnose, latency)}
+    parts = {part.__name__: part for part in (scale, diagnose, floods, latency)}
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"there is no part {min(unknown)!r}: pick from {', '.join(parts)}")
     for name in sys.argv[1:] or parts:

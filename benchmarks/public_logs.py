@@ -5,7 +5,8 @@ The folder's expected.json maps the name of each log to its labels:
 - `healthy`: whether no finding may be an error.
 - `step` and `loss`, for a healthy log: the last true values. Null is not graded.
 - `cause`, for a failure: text that the first error's message holds, in any letter case.
-- `kind`, for a failure: the id of the first error. Null is not graded.
+- `kind`, for a failure: the id of the first error. Null and `exception` name no family,
+  and are not graded.
 """
 
 import json
@@ -42,7 +43,7 @@ def grades(log: Path, labels: Mapping[str, Any]) -> Iterator[Grade]:
     if cause := labels.get("cause"):
         shown = bool(first and cause.lower() in first["message"].lower())
         yield Grade("cause shown", shown, f"no {cause!r} in {got}")
-    if kind := labels.get("kind"):
+    if (kind := labels.get("kind")) not in (None, "exception"):
         yield Grade("family named", bool(first and first["id"] == kind), f"not {kind} but {got}")
 
 

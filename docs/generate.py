@@ -9,12 +9,8 @@ from typing import Any
 import typer
 
 from dflashctl.agent.logs import failures
-from dflashctl.agent.logs.failures import (
-    HARMLESS_IF_AFTER,
-    HARMLESS_IF_BEFORE,
-    SECONDARY_ERRORS,
-    Failure,
-)
+from dflashctl.agent.logs.catalog import markers
+from dflashctl.agent.logs.failures import Failure
 from dflashctl.api import Client, connect
 from dflashctl.cli.app import build_app
 from dflashctl.config.schema import SCHEMA_FILE, descriptions, schema_text
@@ -23,6 +19,7 @@ from trainer.config.settings import FIELDS
 
 DOCS = Path(__file__).parent
 _TRAINER = "trainer/settings.md"
+_RESTARTS = {"freed": "once freed", "progress": "after progress"}
 _GENERATED = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
 
 
@@ -31,6 +28,7 @@ def generated_files() -> dict[Path, str]:
     parts = {"commands": _commands(), "python": _python(), "settings": _settings()}
     parts |= {"log": _failures(failures.IN_THE_LOG), "host": _failures(failures.ON_THE_HOST)}
     parts["signatures"] = _signatures()
+    parts["broad"] = _any_of({f"`{one.id}`": one.broad for one in failures.IN_THE_LOG if one.broad})
     parts |= _trainer_settings()
     files = {SCHEMA_FILE: schema_text()}
     for page in (DOCS / name for name in ("reference.md", "hosts.md", "failures.md", _TRAINER)):
@@ -66,16 +64,29 @@ def _failures(table: Iterable[Failure]) -> str:
     def row(one: Failure) -> tuple[str, ...]:
         if one.role == "warning":
             return f"`{one.id}` (warning)", one.meaning, one.advice, ""
-        return f"`{one.id}`", one.meaning, one.advice, one.restart.replace("freed", "once freed")
+        return f"`{one.id}`", one.meaning, one.advice, _RESTARTS.get(one.restart, one.restart)
 
     return _table("id | meaning | next step | restarted", map(row, table))
 
 
 def _signatures() -> str:
     texts = {f"`{one.id}`": one.signatures for one in failures.IN_THE_LOG if one.signatures}
-    texts["Reports another process's death, so shown only if nothing else is"] = SECONDARY_ERRORS
-    texts["Makes the error that follows it harmless"] = HARMLESS_IF_BEFORE
-    texts["Makes the error just before it harmless"] = HARMLESS_IF_AFTER
+    return _any_of(
+        texts
+        | {
+            "Reports another process's death, so shown only if nothing else is": (
+                markers.SECONDARY_ERRORS
+            ),
+            "Makes the error that follows it harmless": markers.HARMLESS_IF_BEFORE,
+            "Makes the error just before it harmless": markers.HARMLESS_IF_AFTER,
+            "Makes a logged complaint harmless": markers.HARMLESS_COMPLAINTS,
+            "Says that the training is over": markers.TRAINING_ENDED,
+            "Is harmless in a thread once the training is over": markers.SHUTDOWN_ERRORS,
+        }
+    )
+
+
+def _any_of(texts: dict[str, tuple[str, ...]]) -> str:
     quoted = ((f"`` {t} ``" if "`" in t else f"`{t}`" for t in one) for one in texts.values())
     return _table("id or effect | any of", zip(texts, map(", ".join, quoted), strict=True))
 

@@ -6,12 +6,14 @@ import re
 from collections.abc import Sequence
 
 from ..common.text import redact
+from . import overflow
 from .error_events import ErrorEvents, Moment
 from .prefilter import Prefilter
 from .progress.scanner import ProgressScanner
 from .progress.tracker import ProgressTracker
+from .quotes import ends_in_a_sample
 from .reader import RESTART_LINE
-from .signatures import HINTS, identify
+from .signatures import HINT_PATTERN, HINTS, LOOSE_HINTS, identify, may_be_fatal
 from .tracebacks import MARKS, Tracebacks
 
 _RESTART = re.compile(re.escape(RESTART_LINE) + r"\d+ of \d+")
@@ -27,11 +29,17 @@ class LogAnalyzer:
         # False when the supervisor says where each attempt begins, since a job can print anything.
         self.trusts_restart_lines = True
         self._secrets = secrets
-        self._prefilter = Prefilter([*HINTS, *MARKS, RESTART_LINE], self.scanner.not_finite)
+        self._prefilter = Prefilter(
+            [*HINTS, *MARKS, overflow.HINT, RESTART_LINE],
+            [HINT_PATTERN, self.scanner.not_finite],
+            LOOSE_HINTS,
+            may_be_fatal,
+        )
 
     def feed(self, text: str, now: float | None = None) -> None:
         """Analyze whole lines that arrived at the time `now`."""
         self.tracker.last_output = now
+        earlier = self.ending
         self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
         suspects = self._prefilter.suspects(text)
         if not suspects and self.tracebacks.idle:
@@ -49,7 +57,8 @@ class LogAnalyzer:
                     continue
                 line, end = lines[index], start + len(lines[index])
                 if line or text[end] == "\n":
-                    self._inspect(line, index == suspect, now)
+                    in_sample = index == suspect and self._in_sample(line, earlier, text, start)
+                    self._inspect(line, index == suspect, in_sample, now)
                 self.lines += text[end] == "\n"
                 index, start = index + 1, end + 1
 
@@ -62,14 +71,21 @@ class LogAnalyzer:
         self.tracker, self.errors = self.tracker.after_restart(), ErrorEvents()
         self.tracebacks = Tracebacks()
 
-    def _inspect(self, line: str, suspect: bool, now: float | None) -> None:
+    def _in_sample(self, line: str, earlier: str, text: str, start: int) -> bool:
+        """Whether the line at `start` claims a death, within a sample of several lines."""
+        if "Exception in thread" not in line and "]: Traceback" not in line:
+            return False
+        before = earlier + self._mask(text[max(0, start - 8 * _ENDING) : start])
+        return ends_in_a_sample(before[-_ENDING:])
+
+    def _inspect(self, line: str, suspect: bool, in_sample: bool, now: float | None) -> None:
         if self.trusts_restart_lines and _RESTART.match(line):
             self.begin_attempt()
             return
-        line = self._mask(line)
-        placement = self.tracebacks.place(line)
+        line = self._mask(line) if self._secrets else line
+        placement = self.tracebacks.place(line, self.lines + 1, in_sample)
         # A traceback's first line may be glued to a bar.
-        if not placement.inside or placement.opens:
+        if not placement.inside or (placement.new_block and not line.startswith("Traceback")):
             self.scanner.line(
                 self.tracker,
                 line,
@@ -78,7 +94,7 @@ class LogAnalyzer:
                 lambda: suspect and bool(identify(placement.body)),
             )
         if suspect or placement.inside:
-            at = Moment(self.lines + 1, self.tracker.headway, now)
+            at = Moment(self.lines + 1, self.tracker.headway, now, self.tracker.finished)
             self.errors.note(line, placement, self.tracebacks, at)
 
     def _scan_for_progress(self, text: str, now: float | None, shapes: list[bytes]) -> None:

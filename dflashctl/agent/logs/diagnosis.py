@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-import shlex
 
 from ..common.messages import Finding
+from . import overflow
 from .analyzer import LogAnalyzer
-from .error_events import ErrorEvent, is_lasting
-from .failures import FAILURES, as_warning, failure_of, finding
+from .catalog.advice import specific_advice
+from .error_events import ErrorEvent, died_at_shutdown, is_lasting
+from .error_messages import first_part
+from .failures import as_warning, failure_of, finding
 from .prefilter import shape
 from .signatures import SECONDARY
 
@@ -17,38 +19,43 @@ _RECOVERED_AFTER = 2
 _UNRELATED_AFTER = 8
 # The job has recovered from an unknown exception that is further than this from the log's end.
 _LINES_AFTER_A_FATAL_EXCEPTION = 50
+# How many lines may follow a weak line: before the log ends, or before a launcher's report does.
+_LINES_AFTER_LAST_WORDS = 2
+_LINES_BEFORE_A_REPORT = 12
+_EXCEPTION = re.compile(r"\w(?:Error|Exception)\b")
 _BAD_LOSSES = 5
 _BAD_LOSSES_AT_THE_END = 2
-
-_MISSING_MODULE = re.compile(r"No module named '?([\w.]+)")
-# The package of each well-known module. No other is guessed, since it could be a stranger's.
-_PACKAGES = {name: name for name in ("numpy", "safetensors", "torch", "transformers")} | {
-    "yaml": "pyyaml"
-}
-_AMOUNT = r"(\d+(?:\.\d+)?) ([KMG]i)B"
-_MIB = {"Ki": 1 / 1024, "Mi": 1, "Gi": 1024}
-_NOTABLE_MIB = 1024
 
 
 def is_degraded(analyzer: LogAnalyzer) -> bool:
     """Whether the log proves that the job is broken, though it may still run."""
-    return analyzer.errors.has_dead_thread or analyzer.tracker.bad_losses >= _BAD_LOSSES
+    headway, errors = analyzer.tracker.headway, analyzer.errors
+    dead = any(e["thread"] and not died_at_shutdown(e, headway) for e in errors.found)
+    return dead or has_diverged(analyzer)
+
+
+def has_diverged(analyzer: LogAnalyzer, ended: bool = False) -> bool:
+    return bool(_divergence(analyzer, ended))
 
 
 def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]:
     """Return the errors that the job has not recovered from. `failed` says that it did fail."""
-    errors = [e for e in analyzer.errors.found if failure_of(e).role != "warning"]
-
-    def since(event: ErrorEvent) -> int:
-        return analyzer.tracker.headway - event["headway"]
-
-    last = [e for e in errors if since(e) < _RECOVERED_AFTER]
+    headway = analyzer.tracker.headway
+    errors = [
+        e
+        for e in analyzer.errors.found
+        if failure_of(e).role != "warning" and not e.get("weak")
+        if not died_at_shutdown(e, headway)
+    ]
+    last = [e for e in errors if headway - e["headway"] < _RECOVERED_AFTER]
     if not any(analyzer.lines - e["last_line"] < _LINES_AFTER_A_FATAL_EXCEPTION for e in last):
-        last = [e for e in last if e["id"]]
+        last = [e for e in last if failure_of(e).specific]
     # When only consequences are left, their cause lies a little further back: other ranks go on
     # for a step or two, and a buffered stdout is written after the traceback.
     recent = [
-        e for e in errors if _RECOVERED_AFTER <= since(e) <= _UNRELATED_AFTER and not is_lasting(e)
+        e
+        for e in errors
+        if _RECOVERED_AFTER <= headway - e["headway"] <= _UNRELATED_AFTER and not is_lasting(e)
     ]
     if (last or failed) and all(_is_secondary(e) or failure_of(e).role == "follows" for e in last):
         last += recent[-1:]
@@ -63,23 +70,66 @@ def diagnose(
 ) -> list[Finding]:
     events = open_errors(analyzer, failed)
     causes = [e for e in events if not _is_secondary(e)]
-    errors = [_finding(event, python) for event in causes or events[:1]]
-    guessed = [found for found, event in zip(errors, causes) if event["guessed"]]
-    for found in guessed if len(set(map(_kind, guessed))) > 1 else ():
-        found["advice"] += "; tracebacks are interleaved here, so check which thread had which"
-    if analyzer.tracker.bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
-        diverged = finding("diverged", "the loss is NaN or infinite, and has stayed so")
-        errors.append({**diverged, "line": analyzer.tracker.first_bad_line})
-    lasting = [e for e in analyzer.errors.found if is_lasting(e) and e not in events]
-    warnings = [as_warning(_finding(event, python)) for event in lasting]
+    diverged = _divergence(analyzer, ended)
+    if not causes and not diverged:
+        causes = (_last_words(analyzer, events, failed) if ended else []) or events[:1]
+    errors = _fold(causes, python) + diverged
+    guessed = {_kind(event) for event in causes if event["guessed"]}
+    threads = {event["thread"] for event in causes if event["guessed"]}
+    for found in errors if len(guessed) > 1 else ():
+        if found["thread"] in threads:
+            found["advice"] += "; tracebacks are interleaved here, so check which thread had which"
+    survived = [
+        e
+        for e in analyzer.errors.found
+        if (is_lasting(e) and e not in events) or died_at_shutdown(e, analyzer.tracker.headway)
+    ]
+    warnings = list(map(as_warning, _fold(survived, python)))
     if analyzer.scanner.pattern_too_slow:
         warnings.append(finding("pattern-too-slow", "`progress_pattern` never finished on a line"))
-    return _fold(_causes_first(errors) + warnings)
+    return _causes_first(errors) + warnings
+
+
+def _divergence(analyzer: LogAnalyzer, ended: bool) -> list[Finding]:
+    tracker, streak = analyzer.tracker, analyzer.errors.overflows
+    if tracker.bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
+        found = finding("diverged", "the loss is NaN or infinite, and has stayed so")
+        return [{**found, "line": tracker.first_bad_line}]
+    if streak and overflow.is_endless(streak, tracker.headway):
+        found = finding("diverged", f"every step overflows and is skipped: {streak['message']}")
+        return [{**found, "line": streak["line"]}]
+    return []
+
+
+def _last_words(analyzer: LogAnalyzer, reports: list[ErrorEvent], failed: bool) -> list[ErrorEvent]:
+    """Return the most telling of the weak lines that end the log, or that `reports` follow."""
+    end, reach = analyzer.lines, _LINES_AFTER_LAST_WORDS
+    if reports:
+        end, reach = reports[0]["line"], _LINES_BEFORE_A_REPORT
+    words: list[ErrorEvent] = []
+    for event in reversed([e for e in analyzer.errors.found if e.get("weak")]):
+        if analyzer.tracker.headway - event["headway"] >= _RECOVERED_AFTER:
+            break
+        is_report = failure_of(event).secondary
+        if end - event["last_line"] > (_LINES_BEFORE_A_REPORT if is_report else reach):
+            break
+        if event["line"] <= end and (failed or reports or not event.get("late")):
+            words.insert(0, event)
+            end, reach = event["line"] - 1, _LINES_BEFORE_A_REPORT if is_report else reach
+    if reports and failure_of(reports[0]).id != "worker-died":
+        return []
+    # The finding on a command's exit code quotes such a line, and has better advice.
+    if failed and not reports and not any(map(_is_secondary, words)):
+        words = [e for e in words if _EXCEPTION.search(e["message"])]
+    words.sort(key=lambda e: (failure_of(e).secondary, e["id"] == "fatal-error"))
+    return words[:1]
 
 
 def _is_secondary(event: ErrorEvent) -> bool:
-    message = event["message"]
-    return not (event["id"] or event["thread"]) and bool(SECONDARY.search(message, shape(message)))
+    failure = failure_of(event)
+    if event["thread"] or failure.specific:
+        return False
+    return failure.secondary or bool(SECONDARY.search(first_part(event)))
 
 
 def _causes_first(errors: list[Finding]) -> list[Finding]:
@@ -89,71 +139,43 @@ def _causes_first(errors: list[Finding]) -> list[Finding]:
 
     def follows(found: Finding) -> bool:
         failure = failure_of(found)
-        return failure.role == "follows" or (failure.generic and found is not first)
+        return failure.role == "follows" or (not failure.specific and found is not first)
 
     return sorted(errors, key=follows)
 
 
-def _fold(findings: list[Finding]) -> list[Finding]:
-    """Merge the findings of one kind and thread. Unknown exceptions merge by their message."""
+def _fold(events: list[ErrorEvent], python: str) -> list[Finding]:
+    """Return one finding for the events of each kind and thread."""
     folded: dict[object, Finding] = {}
-    in_threads = {_kind(found) for found in findings if found["thread"]}
-    for found in findings:
-        if not found["thread"] and _kind(found) in in_threads:
+    in_threads = {_kind(event) for event in events if event["thread"]}
+    # A traceback that another one cut into, or that the log's end cut short, says nothing.
+    told = any(event["message"] for event in events)
+    for event in events:
+        if not event["thread"] and (_kind(event) in in_threads or (told and not event["message"])):
             continue
-        earlier = folded.setdefault((_kind(found), found["thread"]), found)
+        found = _finding(event, python)
+        earlier = folded.setdefault((_kind(event), event["thread"]), found)
         if earlier is not found:
+            if found["message"].startswith(earlier["message"]):
+                earlier["message"] = found["message"]
             earlier["count"] += found["count"]
             earlier["ranks"] = sorted({*earlier["ranks"], *found["ranks"]})
     return list(folded.values())
 
 
-def _kind(found: Finding) -> object:
-    return shape(found["message"]) if failure_of(found).generic else found["id"]
+def _kind(event: ErrorEvent) -> object:
+    """Return what equal errors share: their id, or their message if the id says too little."""
+    return event["id"] if failure_of(event).specific else shape(first_part(event))
 
 
 def _finding(event: ErrorEvent, python: str) -> Finding:
-    unknown = "exception" if event["thread"] in (None, "MainThread") else "thread-died"
-    kind = event["id"] if event["id"] in FAILURES else unknown
-    message = event["message"] or "a traceback that was cut short"
-    found = finding(kind or unknown, message, _specific_advice(event, python))
+    failure, message = failure_of(event), event["message"] or "a traceback that was cut short"
+    kind = failure.id or "exception"
+    if event["thread"] not in (None, "MainThread") and not failure.specific:
+        kind = "thread-died"
+    advice = specific_advice(failure.id, message, python) or failure.advice
+    found = finding(kind, message, advice)
     found["line"], found["thread"] = event["line"], event["thread"]
     found["count"] = event["repeats"]
     found["ranks"] = [] if event["rank"] is None else [event["rank"]]
     return found
-
-
-def _specific_advice(event: ErrorEvent, python: str) -> str | None:
-    """Return advice for this particular message, if it allows better than the general one."""
-    message = event["message"]
-    if event["id"] == "cuda-oom":
-        return _memory_advice(message)
-    if event["id"] or not (missing := _MISSING_MODULE.search(message)):
-        return None
-    install = f"{shlex.quote(python)} -m pip install"
-    if package := _PACKAGES.get(missing[1]):
-        return f"install it on the host with: {install} {package}"
-    return f"add it to `files` if it is yours, or else run on the host: {install} PACKAGE"
-
-
-def _memory_advice(message: str) -> str | None:
-    def amounts(pattern: str) -> list[float]:
-        return [float(number) * _MIB[unit] for number, unit in re.findall(pattern, message)]
-
-    processes = amounts(rf"Process \d+ has {_AMOUNT} memory in use")
-    # In a container torch does not know its own pid, and lists itself among the others.
-    if processes and "this process has" not in message:
-        own = sum(amounts(rf"allocated memory {_AMOUNT} is allocated"))
-        processes.remove(min(processes, key=lambda used: abs(used - own)))
-    if sum(processes) >= _NOTABLE_MIB:
-        return (
-            f"other processes hold {sum(processes) / 1024:.1f} GiB of this GPU: "
-            "find them with `dflashctl gpus`, and free it"
-        )
-    unused = sum(amounts(rf"{_AMOUNT} is reserved by PyTorch but unallocated"))
-    if unused >= max([_NOTABLE_MIB, *amounts(rf"Tried to allocate {_AMOUNT}")]):
-        return (
-            f"{unused / 1024:.1f} GiB is reserved but unallocated: set "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or lower the token budget"
-        )
-    return None

@@ -1,4 +1,4 @@
-"""Collect a log's error events: tracebacks, and lines that state a known failure.
+"""Collect a log's error events: tracebacks, known failures, and lines that may be last words.
 
 Whether an event is an error depends on what follows it, which `diagnosis` decides. The fields of
 `ErrorEvents` and `ErrorEvent` are stored in health.json.
@@ -10,15 +10,27 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
-from .failures import Failure, failure_of
-from .prefilter import shape
-from .signatures import HARMLESS_AFTER, HARMLESS_BEFORE, identify, is_quoted
-from .tracebacks import Origin, Placement, Tracebacks, is_source, rank_of
+from . import overflow
+from .catalog.exits import read_exit
+from .error_messages import Described, describe, excerpt, extend
+from .failures import failure_of
+from .quotes import is_quoted
+from .signatures import (
+    AT_SHUTDOWN,
+    HARMLESS_AFTER,
+    HARMLESS_BEFORE,
+    TRAINING_ENDED,
+    Named,
+    classify,
+    fatal_form,
+    identify,
+    without_bar,
+)
+from .tracebacks import Origin, Placement, Tracebacks, is_source
 
 MAX_THREADS = 100
-_MAX_OTHER_EVENTS = 100
-_MAX_MESSAGE_LENGTH = 800
-_CONTEXT_LENGTH = 200
+# Other events are cut down to this many whenever as many have been added.
+_KEPT_EVENTS = 40
 # How many lines a "harmless" marker reaches, and an exception's message may continue.
 _NEARBY_LINES = 4
 # A traceback that torch logs at warning level or below was caught.
@@ -28,13 +40,16 @@ _WARNED = re.compile(r":\d+: [A-Z]\w{0,40}Warning: ")
 _UNCAUGHT = re.compile(r"\[rank\d+\]: Traceback")
 
 
-class ErrorEvent(TypedDict):
-    id: str | None  # the failure's id, if it is a known one
+class _Flags(TypedDict, total=False):
+    weak: bool  # healthy jobs print such a line too, so it counts only as the end of a log
+    late: bool  # the training was over when it happened
+
+
+class ErrorEvent(Described, _Flags):
     line: int
     last_line: int
     thread: str | None
     rank: int | None
-    message: str
     serial: int | None  # the number of its traceback
     fatal: bool  # it counts whatever follows it
     guessed: bool  # its exception may belong to another thread
@@ -47,6 +62,7 @@ class Moment(NamedTuple):
     line: int
     headway: int
     time: float | None
+    finished: bool = False  # the job has reached the total that it stated
 
 
 @dataclass
@@ -54,133 +70,190 @@ class ErrorEvents:
     found: list[ErrorEvent] = field(default_factory=list)
     excused_until: int = 0
     excused_serial: int | None = None
+    added: int = 0
+    ended_at: int | None = None  # the `headway` at which the job said that its training is over
+    overflows: overflow.Overflows | None = None
 
     @property
     def has_dead_thread(self) -> bool:
         return any(event["thread"] for event in self.found)
 
     def note(self, line: str, placement: Placement, tracebacks: Tracebacks, at: Moment) -> None:
-        shaped, rank = shape(line), rank_of(line)
         for origin in placement.opens:
-            self._open(origin, line, at)
+            self._open(origin, line, placement.quoted, at)
         for origin, text in placement.exceptions:
             if event := self._of(origin):
-                event["guessed"] = origin["overlaps"]
-                self._explain(event, text, at)
+                self._explain(event, origin, text, at)
         if placement.opens or placement.exceptions:
             return
-        body = placement.body
-        if not placement.inside or not is_source(body):
-            if HARMLESS_BEFORE.search(body, shaped):
-                self.excused_until = at.line + _NEARBY_LINES
-                return
-            if not tracebacks.open and HARMLESS_AFTER.search(body, shaped):
-                self._drop_recent(at, rank)
-                return
-        latest = tracebacks.latest(rank)
-        if placement.inside and not tracebacks.open and (event := self._of(latest)):
-            event["last_line"] = at.line
-        if not (known := identify(body)):
+        body = without_bar(placement.body)
+        is_code = placement.inside and is_source(body)
+        if is_code and tracebacks.open and not body.lstrip().startswith("assert "):
             return
-        failure, start = known
-        quoted, message = is_quoted(body, start), _excerpt(body, start)
-        if failure.role in ("cause", "follows") and _WARNED.search(body, 0, start):
+        if not is_code and self._is_a_marker(body, placement.rank, tracebacks, at):
             return
-        if failure.role == "warning":
-            if not quoted and not (placement.inside and tracebacks.open):
-                self._add(failure, message, rank, at)
-        elif tracebacks.open and (placement.inside or not quoted):
-            if not is_source(body) or body.lstrip().startswith("assert "):
-                self._name_open(failure, message, tracebacks, at)
-        elif tracebacks.gap is not None and tracebacks.gap <= _NEARBY_LINES and latest:
-            self._go_on(latest, failure, message, quoted and not placement.inside, at)
-        elif not quoted and at.line > self.excused_until:
-            self._add(failure, message, rank, at)
+        if placement.inside and not tracebacks.open:
+            self._go_on(tracebacks.latest(placement.rank), body, placement, at)
+        elif known := identify(body):
+            self._note_known(known, body, placement, tracebacks, at)
+        elif not tracebacks.open and at.line > self.excused_until:
+            self._note_last_words(body, placement.rank, tracebacks, at)
 
-    def _open(self, origin: Origin, line: str, at: Moment) -> None:
+    def _is_a_marker(self, body: str, rank: int | None, among: Tracebacks, at: Moment) -> bool:
+        """Act on a line that says something of the errors around it."""
+        if not among.open and HARMLESS_AFTER.search(body):
+            self._drop_recent(at, rank)
+            return True
+        if HARMLESS_BEFORE.search(body):
+            self.excused_until = at.line + _NEARBY_LINES
+            return True
+        if TRAINING_ENDED.search(body):
+            self.ended_at = at.headway
+        self.overflows = overflow.after_line(self.overflows, body, at.line, at.headway)
+        return False
+
+    def _open(self, origin: Origin, line: str, quoted: bool, at: Moment) -> None:
         thread = origin["thread"]
-        fatal = bool(thread or _UNCAUGHT.search(line))
+        fatal = bool(thread or (origin["rank"] is not None and _UNCAUGHT.search(line)))
         if not fatal and (at.line <= self.excused_until or _CAUGHT.match(line)):
             self.excused_until, self.excused_serial = 0, origin["serial"]
             return
         if thread and sum(bool(event["thread"]) for event in self.found) >= MAX_THREADS:
             return
         event = new_event(None, "", origin["rank"], at)
-        event["thread"], event["serial"], event["fatal"] = thread, origin["serial"], fatal
-        self._keep(event)
+        event["thread"], event["serial"] = thread, origin["serial"]
+        event["line"], event["fatal"] = origin.get("line", at.line), fatal and not quoted
+        self._keep(event, at)
 
     def _of(self, origin: Origin | None) -> ErrorEvent | None:
         serial = origin["serial"] if origin else -1
-        return next((e for e in reversed(self.found) if e["serial"] == serial), None)
+        for event in reversed(self.found) if serial != self.excused_serial else ():
+            if event["serial"] == serial:
+                return event
+        return None
 
-    def _explain(self, event: ErrorEvent, exception: str, at: Moment) -> None:
-        """Record an exception. In a chain, the first known failure wins, or else the last."""
+    def _explain(self, event: ErrorEvent, origin: Origin, exception: str, at: Moment) -> None:
         event["last_line"], event["headway"] = at.line, at.headway
-        if event["id"]:
-            return
-        known = identify(exception)
-        if known and known[0].role != "warning":
-            event["id"] = known[0].id
-        event["message"] = _excerpt(exception, known[1] if known else 0)
-        if not event["thread"]:
+        event["guessed"], event["weak"] = origin["overlaps"], False
+        if describe(event, exception) and not event["thread"]:
             event["line"] = at.line
 
-    def _name_open(self, failure: Failure, message: str, among: Tracebacks, at: Moment) -> None:
+    def _go_on(self, origin: Origin | None, body: str, placement: Placement, at: Moment) -> None:
+        """Read a later line of an exception's message."""
+        if not (event := self._of(origin)):
+            return
+        event["last_line"] = at.line
+        if not placement.in_frames and (other := extend(event, body)):
+            self._add(other, body, placement.rank, at)
+        if event.get("weak") and not event.get("unsure", True):
+            event["weak"] = False
+
+    def _note_known(
+        self, known: Named, body: str, placement: Placement, among: Tracebacks, at: Moment
+    ) -> None:
+        failure, rank = known.failure, placement.rank
+        if failure.role in ("cause", "follows") and _WARNED.search(body, 0, known.start):
+            return
+        if not placement.inside and is_quoted(body, known.start):
+            return
+        latest = among.latest(rank) if (among.gap or 0) <= _NEARBY_LINES else None
+        if failure.role == "warning":
+            if not placement.inside:
+                self._add(known, body, rank, at)
+        elif among.open:
+            self._name_open(known, body, among, at)
+        elif latest and not latest.get("lone"):
+            self._follow(latest, known, body, at)
+        elif at.line > self.excused_until:
+            self._add(known, body, rank, at)
+
+    def _name_open(self, known: Named, body: str, among: Tracebacks, at: Moment) -> None:
         """Attribute a signature that appears amid unfinished tracebacks, as in an assert."""
         errors = [e for e in map(self._of, [*among.closed[-1:], *among.open]) if e]
         torn = (e for e in errors if not e["id"] and ": " not in e["message"].rstrip(": "))
         if event := next(torn, None):
-            event["id"], event["message"] = failure.id, message
+            event["id"], event["message"] = known.failure.id, excerpt(body, known.start)
         elif errors:
-            self._add(failure, message, None, at)
+            self._add(known, body, None, at)
 
-    def _go_on(
-        self, origin: Origin, failure: Failure, message: str, quoted: bool, at: Moment
-    ) -> None:
-        """Treat a signature just after an unknown exception as the rest of its message."""
+    def _follow(self, origin: Origin, known: Named, body: str, at: Moment) -> None:
+        """Treat a signature just after a vague exception as the rest of its message."""
+        if origin["serial"] == self.excused_serial:
+            return
         event = self._of(origin)
-        if quoted or origin["serial"] == self.excused_serial:
+        if event and event["headway"] == at.headway and not extend(event, body):
             return
-        if event and not event["id"] and event["headway"] == at.headway:
-            if failure.role != "follows":
-                event["id"], event["message"] = failure.id, message
-                return
-        elif event and event["id"] == failure.id:
-            return
-        self._add(failure, message, origin["rank"], at)
+        self._add(known, body, origin["rank"], at)
 
-    def _add(self, failure: Failure, message: str, rank: int | None, at: Moment) -> None:
-        for event in self.found:
-            same = (event["id"], event["rank"], event["serial"]) == (failure.id, rank, None)
-            if same and (failure.lasting or event["headway"] == at.headway):
+    def _note_last_words(self, body: str, rank: int | None, among: Tracebacks, at: Moment) -> None:
+        """Record a line that has the form of a fatal one, or reports an exit code."""
+        form, start = fatal_form(body) or (None, 0)
+        if ending := read_exit(body):
+            event = new_event(ending.kind, excerpt(body, ending.start), rank, at)
+            event["weak"], start = True, ending.start
+        elif form:
+            named = classify(body) if form.has_families else None
+            kind = named.failure.id if named else form.kind or "fatal-error"
+            event = new_event(kind, excerpt(body, named.start if named else start), rank, at)
+            event["weak"], event["unsure"] = form.weak, form.has_families
+        else:
+            return
+        if not is_quoted(body, start):
+            event["serial"] = among.follow_lone_message(rank, body)
+            self._keep(event, at)
+
+    def _add(self, known: Named, body: str, rank: int | None, at: Moment) -> None:
+        failure = known.failure
+        for event in self.found if failure.lasting else self.found[-_NEARBY_LINES:]:
+            same = event["id"] == failure.id and event["rank"] == rank and not event["serial"]
+            if (
+                same
+                and not event.get("weak")
+                and (failure.lasting or event["headway"] == at.headway)
+            ):
                 event["repeats"] += 1
                 event["last_line"], event["headway"] = at.line, at.headway
                 return
-        self._keep(new_event(failure.id, message, rank, at))
+        self._keep(new_event(failure.id, excerpt(body, known.start), rank, at), at)
 
-    def _keep(self, event: ErrorEvent) -> None:
+    def _keep(self, event: ErrorEvent, at: Moment) -> None:
+        event["late"] = at.finished or self.ended_at == at.headway
         self.found.append(event)
-        others = [e for e in self.found if not e["thread"] and not is_lasting(e)]
-        if len(others) > _MAX_OTHER_EVENTS:
-            # Drop one that the job survived, or one from the middle, keeping the first and last.
-            passed = (e for e in others if e["headway"] < event["headway"] and not e["fatal"])
-            self.found.remove(next(passed, others[_MAX_OTHER_EVENTS // 2]))
+        self.added += 1
+        if self.added % _KEPT_EVENTS == 0:
+            self._thin_out()
+
+    def _thin_out(self) -> None:
+        """Keep dead threads and the latest events, and then the first of those that still count."""
+        others = [event for event in self.found if not event["thread"]]
+        older = others[: -_KEPT_EVENTS // 2]
+        older.sort(
+            key=lambda e: (not (e["fatal"] or is_lasting(e)), bool(e.get("weak")), -e["headway"])
+        )
+        dropped = set(map(id, older[_KEPT_EVENTS:]))
+        self.found = [event for event in self.found if id(event) not in dropped]
 
     def _drop_recent(self, at: Moment, rank: int | None) -> None:
         self.excused_until = 0
-        self.found = [
+        self.found[-2 * _NEARBY_LINES :] = [
             e
-            for e in self.found
-            if e["fatal"]
-            or is_lasting(e)
+            for e in self.found[-2 * _NEARBY_LINES :]
+            if at.line - e["last_line"] > _NEARBY_LINES
+            or e["fatal"]
             or e["rank"] != rank
-            or at.line - e["last_line"] > _NEARBY_LINES
+            or is_lasting(e)
         ]
 
 
 def is_lasting(event: ErrorEvent) -> bool:
     """Whether the event is still reported, as a warning, after the job has carried on."""
-    return not event["serial"] and failure_of(event).lasting
+    return not event["serial"] and not event.get("weak") and failure_of(event).lasting
+
+
+def died_at_shutdown(event: ErrorEvent, headway: int) -> bool:
+    """Whether this is a thread that died only because the finished job ended under it."""
+    after_the_end = event["thread"] and event.get("late") and headway - event["headway"] <= 1
+    return bool(after_the_end and AT_SHUTDOWN.search(event["message"]))
 
 
 def new_event(kind: str | None, message: str, rank: int | None, at: Moment) -> ErrorEvent:
@@ -198,9 +271,3 @@ def new_event(kind: str | None, message: str, rank: int | None, at: Moment) -> E
         "time": at.time,
         "repeats": 1,
     }
-
-
-def _excerpt(line: str, start: int) -> str:
-    """Return the text around a signature, without a progress bar on the same line."""
-    bar_end = line.rfind("]", 0, start) + 1 if "%|" in line[:start] else 0
-    return line[max(bar_end, start - _CONTEXT_LENGTH) :][:_MAX_MESSAGE_LENGTH].strip()

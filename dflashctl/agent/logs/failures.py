@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any, Literal
 
 from ..common.messages import Finding
-from .failure_row import Failure as Failure
-from .known_errors import KNOWN_ERRORS
+from .catalog.families import FAMILIES
+from .catalog.known_errors import KNOWN_ERRORS
+from .catalog.row import Failure as Failure
 
 _warning = partial(Failure, role="warning")
 
-IN_THE_LOG = KNOWN_ERRORS
+IN_THE_LOG = (*KNOWN_ERRORS, *FAMILIES)
 
 ON_THE_HOST = (
     Failure(
@@ -127,25 +128,6 @@ ON_THE_HOST = (
 
 FAILURES = {failure.id: failure for failure in (*IN_THE_LOG, *ON_THE_HOST)}
 _UNLISTED = Failure("", "", "")  # as in a record that a later version wrote
-
-# Exceptions that only report another process's death. They are shown when nothing else is.
-SECONDARY_ERRORS = (
-    *("ChildFailedError", "ProcessExitedException", "CalledProcessError", "SignalException"),
-    *("Connection closed by peer", "Connection reset by peer", "BrokenPipeError"),
-    *("DataLoader worker ...exited unexpectedly", "NCCL communicator was aborted"),
-    "BrokenProcessPool",
-)
-
-# Each marks an error as harmless, on its own line or in the few lines after or before it.
-HARMLESS_IF_BEFORE = (
-    *("error during autotuning", "Exception ...for benchmark choice", "Exception ignored "),
-    *("--- Logging error ---", "WON'T CONVERT"),
-)
-HARMLESS_IF_AFTER = (
-    *("Ignoring this choice", "Retrying in ", "Trying to resume download", ", retrying"),
-    *("; retrying", ". Retrying", "^Retrying", "will retry", "skipping batch"),
-    "attempting to recover from OOM",
-)
 
 
 def finding(kind: str, message: str, advice: str | None = None) -> Finding:

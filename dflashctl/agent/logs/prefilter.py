@@ -7,43 +7,76 @@ called a shape, and a shape that was once found harmless is never searched again
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count
 
 _FOLDED = bytes(range(256)).lower().replace(b"\r", b"\n")
-_DROPPED = b"0123456789 .#" + bytes(range(128, 256))
+# The bytes of numbers, and of the characters that progress bars are drawn with.
+_DROPPED = b"0123456789 .#" + bytes(range(0x80, 0x90)) + "░▒▓━╸╺�".encode()
 _REMEMBERED_BYTES = 1 << 17
+# Many hints hold one of these, so one search for it can rule them all out.
+_STEMS = (b"error", b"cud", b"fail", b"memory", b"not", b"ing", b"ion", b"ted", b"for", b"torch")
 
 
 def shape(text: str) -> bytes:
     return text.encode(errors="replace").translate(_FOLDED, _DROPPED)
 
 
+class _Hints:
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._by_stem: dict[bytes, list[bytes]] = {}
+        for hint in set(map(shape, texts)):
+            wide = (bytes([byte]) for byte in hint if byte > 127)
+            stem = next(filter(hint.__contains__, _STEMS), None) or next(wide, b"")
+            self._by_stem.setdefault(stem, []).append(hint)
+
+    def holders(self, shapes: Iterable[bytes], together: bytes) -> Iterator[bytes]:
+        """Yield the shapes that hold a hint. `together` is all of them, joined."""
+        for stem in filter(together.__contains__, self._by_stem):
+            for hint in filter(together.__contains__, self._by_stem[stem]):
+                yield from (one for one in shapes if one.find(hint) >= 0)
+
+
 class Prefilter:
-    def __init__(self, texts: Iterable[str], pattern: bytes) -> None:
-        """Select each line that contains one of `texts`, or whose shape matches `pattern`."""
-        hints = set(map(shape, texts))
-        self._hints = [h for h in hints if not any(h != other and other in h for other in hints)]
-        self._pattern = re.compile(pattern)
+    def __init__(
+        self,
+        texts: Iterable[str],
+        patterns: Iterable[bytes],
+        loose_texts: Iterable[str] = (),
+        confirms: Callable[[str], bool] = bool,
+    ) -> None:
+        """Select each line that contains one of `texts`, or whose shape matches a pattern.
+
+        A line that contains one of `loose_texts` is selected if `confirms` accepts it.
+        """
+        self._hints, self._loose_hints = _Hints(texts), _Hints(loose_texts)
+        self._patterns, self._confirms = list(map(re.compile, patterns)), confirms
         self._harmless: set[bytes] = set()
         self._remembered = 0
         self.shapes: list[bytes] = []  # of each line of the text that was searched last
 
     def suspects(self, text: str) -> set[int]:
         """Return the indexes of the selected lines. Both \\n and \\r end a line."""
-        shapes = self.shapes = shape(text).split(b"\n")
-        new = set(shapes) - self._harmless
+        self.shapes = shape(text).split(b"\n")
+        new = set(self.shapes) - self._harmless
         if not new:
             return set()
         together = b"\n".join(new)
-        caught: set[bytes] = set()
-        for hint in filter(together.__contains__, self._hints):
-            caught.update(one for one in new if hint in one)
-        if self._pattern.search(together):
-            caught.update(filter(self._pattern.search, new))
+        caught = set(self._hints.holders(new, together))
+        for pattern in self._patterns:
+            if pattern.search(together):
+                caught.update(filter(pattern.search, new))
+        doubtful = set(self._loose_hints.holders(new, together)) - caught
         self._remembered += len(together)
         if self._remembered > _REMEMBERED_BYTES:
             self._harmless, self._remembered = set(), 0
         else:
-            self._harmless |= new - caught
-        return set(compress(count(), map(caught.__contains__, shapes))) if caught else set()
+            self._harmless |= new - caught - doubtful
+        selected = set(self._indexes(caught))
+        if doubtful:
+            lines = text.replace("\r", "\n").split("\n")
+            selected.update(i for i in self._indexes(doubtful) if self._confirms(lines[i]))
+        return selected
+
+    def _indexes(self, shapes: set[bytes]) -> Iterable[int]:
+        return compress(count(), map(shapes.__contains__, self.shapes)) if shapes else ()

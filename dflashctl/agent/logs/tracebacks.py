@@ -10,8 +10,9 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
+from .error_messages import BOILERPLATE, WHAT
 from .progress.parser import parse_progress
-from .signatures import is_quoted
+from .quotes import is_quoted
 
 _PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)*(?:\s+[|+] )?")
 _RANK = re.compile(r"\[(?:rank|default)(\d{1,6})\]:")
@@ -24,38 +25,48 @@ _THREAD = re.compile(_HEADER + _NAME)
 # Python writes the header, name and colon separately, so another thread can write between.
 _TORN_HEADER = re.compile(rf"{_HEADER}(?=[:\s]|$|{_OTHER_THREADS_TEXT})")
 _TORN_NAME = re.compile(rf"(?![^:]*: |During handling|The above){_NAME}")
-_START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\)(?::(?!\\n)| ─)""")
+_START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\)(?::(?!\\n)| ─|\s*$)""")
+# A header that a logger wrote, or that goes on to say what the job does about it, is only text.
+_LOGGED_HEADER = re.compile(
+    r"(?:WARN|INFO|DEBUG).{0,200}Exception in thread"
+    r"|Exception in thread .{0,200}[,;(] ?(?i:(?:will )?(?:retry|restart)|ignor|continu|skipp)"
+)
+_FRAME = '  File "'
 # An exception whose message is the traceback of a worker, and ends in the real one.
 _RELAYED = re.compile(r"[\w.]*(?:Error|Exception): Traceback \(")
 # A script that does not compile gets no "Traceback" line.
 _SYNTAX_START = re.compile(r'  File ".*", line \d+$')
-_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*_*[A-Z]\w*(?:: |:?$)|(?:\w+\.)+\w*(?:error|timeout)\b")
+_EXCEPTION = re.compile(
+    r"(?:[\w<>]+\.)*_*[A-Z]\w*(?:: |:?$|(?<=Error) ?\([\w. ]+\):)|(?:\w+\.)+\w*(?:error|timeout)\b"
+)
+# An exception that only its name gives away: after an unknown prefix, or in another's message.
+_NAMED_EXCEPTION = re.compile(r"(?<![\w.])[\w.]*\w(?:Error|Exception)(?:: |:?$)")
 _GLUED_EXCEPTION = re.compile(
     r"(?<=[.)\]^])(?<!torch\.)(?<!cuda\.)(?=(?:torch\.)?[A-Z][A-Za-z]{2,40}Error: )"
 )
-_LOG_LEVEL = re.compile(r"(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|Epoch|Step|Loss|Train\w*)\b")
-_CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
-# How torch's messages go on after their first line.
-_MESSAGE_GOES_ON = (
-    *("CUDA kernel errors might", "For debugging consider", "Compile with `TORCH", "Search for `"),
-    *("Set TORCH", "from user code:", "Exception raised from", "frame #", "Last error:"),
+_LOG_LEVEL = re.compile(
+    r"(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL|Epoch|Step|Loss|Train(?:ing)?)\b"
 )
+_NO_ERROR = re.compile(r"DEBUG|INFO|WARN")
+_CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
+_NUMBERED = re.compile(r"[A-Za-z]*\d\w*")
 _SENTENCE = re.compile(r"[A-Z][a-z']*(?: \S+){3}")
 _MAX_SENTENCES = 6
 _MAX_STRAY_LINES = 100
 _MAX_OPEN = 256
 _MAX_GAP_LINES = 30
+_MAX_LINES_AFTER_A_HEADER = 20
 _MAX_PREFIX_LENGTH = 200
-MARKS = ("Traceback (most", "Exception in thread", '  File "')
+MARKS = ("Traceback (most", "Exception in thread", _FRAME)
 
 
 def may_hold_traceback(text: str) -> bool:
-    return any(mark in text for mark in MARKS)
+    return any(map(text.__contains__, MARKS))
 
 
 def _quotes_a_header(line: str) -> bool:
     start = line.find("Exception in thread")
-    return start > 0 and is_quoted(line, start)
+    return start >= 0 and bool(is_quoted(line, start) or _LOGGED_HEADER.search(line))
 
 
 def rank_of(line: str) -> int | None:
@@ -68,12 +79,31 @@ def is_source(body: str) -> bool:
     return body[:1].isspace() or body.startswith(("│", "╰"))
 
 
+def _exception_after_a_prefix(line: str) -> list[str]:
+    found = _NAMED_EXCEPTION.search(line, 0, 2 * _MAX_PREFIX_LENGTH)
+    before = line[: found.start()] if found else ""
+    # A prefix ends in a mark or a number, whereas code and prose have a word there.
+    if (
+        not re.search(r"(?:[\])>|:-]|\d\S*) ?$", before)
+        or _NO_ERROR.search(before)
+        or "  " in before
+    ):
+        return []
+    return [line[len(before) :]]
+
+
 def _is_sentence(line: str) -> bool:
     """Whether a line is prose. Right after an exception, that is likely more of its message."""
     return bool(_SENTENCE.match(line)) and not _LOG_LEVEL.match(line) and not parse_progress(line)
 
 
-class Origin(TypedDict):
+class _OriginExtras(TypedDict, total=False):
+    line: int  # of its thread's header
+    waiting: bool  # only that header has come, which proves no death
+    lone: bool  # it is a message with no traceback
+
+
+class Origin(_OriginExtras):
     """One traceback, with those that are chained to it."""
 
     serial: int
@@ -87,7 +117,10 @@ class Placement(NamedTuple):
     """What a line means for the tracebacks around it."""
 
     body: str  # the line without its prefix
+    rank: int | None = None
     inside: bool = False
+    in_frames: bool = False  # a frame or its code, within an exception's message
+    quoted: bool = False  # a sample holds the traceback that begins here
     new_block: bool = False
     rejoins: bool = False  # a chained exception: the lines since the block's last belong to it too
     opens: tuple[Origin, ...] = ()
@@ -106,6 +139,7 @@ class Tracebacks:
     gap: int | None = None  # lines since the block's last; None once it cannot go on
     after_colon: bool = False
     sentences: int = 0
+    in_frames: bool = False  # the message of the last exception has gone on with frames
     prefix: str = ""  # a pattern for what a logger or launcher puts before each line
 
     @property
@@ -121,23 +155,45 @@ class Tracebacks:
         """Return the traceback that a line of this rank most likely continues."""
         return next((o for o in reversed(self.closed) if o["rank"] == rank), None)
 
-    def place(self, line: str) -> Placement:
-        if self.idle and (not may_hold_traceback(line) or _quotes_a_header(line)):
-            return Placement(self._body(line))
-        rank = rank_of(line)
-        placement = self._opening(line, rank)
+    def place(self, line: str, number: int = 0, in_sample: bool = False) -> Placement:
+        """Read the line with this number. In a sample, a thread's header is only text."""
+        rank = rank_of(line) if "]:" in line else None
+        if _FRAME in line and self.open:
+            self._learn_prefix(line)
+        body = self._body(line)
+        placement = None
+        if "Traceback (" in line or "Exception in " in line or self.unnamed or not self.open:
+            placement = self._opening(line, body, rank, number, in_sample)
         if not placement:
-            body = self._body(line)
+            if self.idle:
+                return Placement(body, rank)
             placement = self._within(body, rank) if self.open else self._after(body, rank)
         if placement.inside:
-            self.gap = 0
-            self.after_colon = placement.body.endswith(":")
-        elif self.gap is not None:
-            self.gap += 1
-            if self.gap > (_MAX_STRAY_LINES if self.open else _MAX_GAP_LINES):
-                self.gap, self.announced, self.unnamed, self.prefix = None, 0, 0, ""
-                self.open, self.closed = [], []
+            self.gap, self.after_colon = 0, body.rstrip().endswith(":")
+        else:
+            self._count_a_stray_line()
         return placement
+
+    def follow_lone_message(self, rank: int | None, body: str) -> int | None:
+        """Let later lines continue an error that has no traceback, and return its serial.
+
+        A traceback that has just ended keeps that right, since another may be chained to it.
+        """
+        if not all(origin.get("lone") for origin in self.closed):
+            return None
+        self.closed = [{**self._origin(None, rank), "lone": True}]
+        self.gap, self.after_colon = 0, body.rstrip().endswith(":")
+        self.sentences, self.in_frames = _MAX_SENTENCES, False
+        return self.serial
+
+    def _count_a_stray_line(self) -> None:
+        self.gap = (self.gap or 0) + 1
+        if self.gap == _MAX_LINES_AFTER_A_HEADER and self.announced:
+            self.open = [origin for origin in self.open if not origin.get("waiting")]
+            self.announced = 0
+        if self.gap > (_MAX_STRAY_LINES if self.open else _MAX_GAP_LINES):
+            self.gap, self.announced, self.unnamed, self.prefix = None, 0, 0, ""
+            self.open, self.closed = [], []
 
     def _body(self, line: str) -> str:
         if self.prefix and (learned := re.match(self.prefix, line)):
@@ -145,84 +201,123 @@ class Tracebacks:
         usual = _PREFIX.match(line)
         return line[usual.end() :] if usual else line
 
-    def _opening(self, line: str, rank: int | None) -> Placement | None:
-        threads, starts = _THREAD.findall(line), list(_START.finditer(line))
-        body = self._body(line)
+    def _opening(
+        self, line: str, body: str, rank: int | None, number: int, in_sample: bool
+    ) -> Placement | None:
+        """Place a line that begins one or more tracebacks."""
+        if not (self.unnamed or may_hold_traceback(line)):
+            return None
         if self.open and _RELAYED.match(body):
-            return Placement(body, inside=True)
+            return Placement(body, rank, inside=True)
+        threads, torn = ([], 0) if in_sample else self._headers(line, body)
+        starts = len(_START.findall(line))
+        if not (threads or torn or starts):
+            if self.open or not _SYNTAX_START.match(body):
+                return None
+            starts = 1
+        # A traceback that is indented or labelled right after an exception is part of its message.
+        within = self.gap == 0 and body.startswith((" ", "\t", "Original Traceback"))
+        within = within or (self.gap == 0 and line.startswith((" ", "\t")))
+        outer = self.latest(rank) if within and not threads else None
+        new_block = not (self.open or outer or self.unnamed > torn)
+        cuts_in = bool(threads and self.open and not self.announced)
+        for thread in threads:
+            self.open.append({**self._origin(thread, rank), "line": number, "waiting": True})
+        if cuts_in:
+            self.open[-1]["cut_in"] = True
+        self.announced += len(threads)
+        opens = self._begin(starts, rank, outer)
+        del self.open[:-_MAX_OPEN]
+        if (
+            threads
+            and len(rivals := [o for o in self.open if o["thread"] and o["rank"] == rank]) > 1
+        ):
+            for origin in rivals:
+                origin["overlaps"] = True
+        return Placement(body, rank, True, quoted=in_sample, new_block=new_block, opens=opens)
+
+    def _headers(self, line: str, body: str) -> tuple[list[str], int]:
+        """Return the threads that a line names, and how many of its headers lack a name."""
+        threads, torn = [], 0
+        if "Exception in thread" in line and not _quotes_a_header(line):
+            threads, torn = _THREAD.findall(line), len(_TORN_HEADER.findall(line))
         if self.unnamed and (late := _TORN_NAME.match(body)):
             threads.insert(0, late[1])
             self.unnamed -= 1
-        torn = len(_TORN_HEADER.findall(line))
         self.unnamed += torn
-        if not (threads or torn or starts or (not self.open and _SYNTAX_START.match(body))):
-            return None
-        # A traceback that is indented or labelled right after an exception is part of its message.
-        within = line.startswith((" ", "\t")) or body.startswith("Original Traceback")
-        outer = self.latest(rank) if self.gap == 0 and within and not threads else None
-        new_block = not (self.open or outer or self.unnamed > torn)
-        if starts and not threads and not outer:
-            self._learn_prefix(line[: starts[0].start()])
-        opens = [self._origin(thread, rank) for thread in threads]
-        if opens and self.open and not self.announced:
-            opens[-1]["cut_in"] = True
-        self.announced += len(threads)
-        for _ in range(len(starts) if threads or torn or starts else 1):
+        return threads, torn
+
+    def _begin(self, starts: int, rank: int | None, outer: Origin | None) -> tuple[Origin, ...]:
+        """Read this many "Traceback" lines, and return the tracebacks that they prove."""
+        begun = []
+        if starts and self.announced:
+            begun = [origin for origin in self.open if origin.pop("waiting", False)]
+        for _ in range(starts):
             if self.announced:
                 self.announced -= 1
             elif outer:
                 self.open.append(outer)
             else:
-                opens.append(self._origin(None, rank))
-        self.open = (self.open + opens)[-_MAX_OPEN:]
-        rivals = [o for o in self.open if o["thread"] and o["rank"] == rank]
-        for origin in rivals if len(rivals) > 1 else ():
-            origin["overlaps"] = True
-        return Placement(body, inside=True, new_block=new_block, opens=tuple(opens))
+                begun.append(self._origin(None, rank))
+                self.open.append(begun[-1])
+        return tuple(begun)
 
-    def _learn_prefix(self, text: str) -> None:
-        if text.strip() and len(text) <= _MAX_PREFIX_LENGTH and not _PREFIX.fullmatch(text):
-            self.prefix = re.sub(r"\d+", r"\\d+", re.escape(text.rstrip())) + " ?"
+    def _learn_prefix(self, frame: str) -> None:
+        """Take what stands before a frame for the prefix of each line. Its numbers may vary."""
+        text = frame[: frame.index(_FRAME)].rstrip()
+        if not text or len(text) > _MAX_PREFIX_LENGTH or _PREFIX.fullmatch(f"{text} "):
+            return
+        if not (self.prefix and re.match(self.prefix, frame)):
+            words = map(re.escape, _NUMBERED.split(text.lstrip()))
+            self.prefix = " *" + r"[A-Za-z]*\d\w*".join(words) + " ?"
 
     def _origin(self, thread: str | None, rank: int | None) -> Origin:
         self.serial += 1
         return Origin(serial=self.serial, thread=thread, rank=rank, overlaps=False, cut_in=False)
 
     def _within(self, body: str, rank: int | None) -> Placement:
+        if not body or (is_source(body) and (len(self.open) == 1 or "Error: " not in body)):
+            return Placement(body, rank, True)
         if body.startswith(_CHAINS):
             return self._chain(body, rank)
         parts = _GLUED_EXCEPTION.split(body, len(self.open)) if len(self.open) > 1 else [body]
         found = [part for part in parts if _EXCEPTION.match(part) and not _LOG_LEVEL.match(part)]
-        if not found:
+        if not (found := found or _exception_after_a_prefix(body)):
             # A line that is neither a frame nor an exception comes from another thread.
-            return Placement(body, inside=not body or is_source(body))
-        exceptions = tuple((self._close(rank), text) for text in found[: len(self.open)])
-        return Placement(body, inside=True, exceptions=exceptions)
+            return Placement(body, rank, is_source(body))
+        exceptions = tuple([(self._close(rank), text) for text in found[: len(self.open)]])
+        return Placement(body, rank, True, exceptions=exceptions)
 
     def _close(self, rank: int | None) -> Origin:
-        own = [o for o in self.open if o["rank"] == rank] or self.open
-        # A thread that took the GIL from another tends to keep it to the end of its traceback.
-        origin = next((o for o in reversed(own) if o["cut_in"]), own[0])
+        origin = self.open[0]
+        if len(self.open) > 1:
+            own = [o for o in self.open if o["rank"] == rank] or self.open
+            # A thread that took the GIL from another tends to keep it to the end of its traceback.
+            origin = next((o for o in reversed(own) if o["cut_in"]), own[0])
         self.open.remove(origin)
-        others = [o for o in self.closed if o["rank"] != origin["rank"]]
-        self.closed = [*others, origin][-_MAX_OPEN:]
-        self.sentences, self.announced = 0, min(self.announced, len(self.open))
+        self.closed = [o for o in self.closed[-_MAX_OPEN:] if o["rank"] != origin["rank"]]
+        self.closed.append(origin)
+        self.sentences, self.in_frames = 0, False
+        self.announced = min(self.announced, len(self.open))
         return origin
 
     def _after(self, body: str, rank: int | None) -> Placement:
-        if self.gap is not None and body.startswith(_CHAINS):
+        if body.startswith(_CHAINS):
             return self._chain(body, rank)
-        goes_on = self.after_colon or body[:1].isspace() or not body
-        if self.gap == 0 and (goes_on or body.startswith(_MESSAGE_GOES_ON)):
-            return Placement(body, inside=not parse_progress(body))
-        if self.gap == 0 and self.sentences < _MAX_SENTENCES and _is_sentence(body):
+        if self.gap:
+            return Placement(body, rank)
+        indented = body[:1].isspace() or not body
+        self.in_frames = indented and (self.in_frames or body.lstrip().startswith('File "'))
+        if indented or self.after_colon or body.startswith(BOILERPLATE) or WHAT in body:
+            return Placement(body, rank, not parse_progress(body), self.in_frames)
+        if self.sentences < _MAX_SENTENCES and (_NAMED_EXCEPTION.match(body) or _is_sentence(body)):
             self.sentences += 1
-            return Placement(body, inside=True)
-        return Placement(body)
+            return Placement(body, rank, True)
+        return Placement(body, rank)
 
     def _chain(self, body: str, rank: int | None) -> Placement:
         rejoins = not self.open
         if earlier := self.latest(rank):
             self.open = [*self.open, earlier][-_MAX_OPEN:]
             self.announced += 1
-        return Placement(body, inside=True, rejoins=rejoins)
+        return Placement(body, rank, True, rejoins=rejoins)

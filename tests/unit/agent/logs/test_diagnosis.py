@@ -201,7 +201,7 @@ def test_an_error_that_stdout_was_flushed_after_explains_a_failed_exit():
 
 
 def test_a_consequence_alone_is_still_an_error():
-    assert ids(crash("torch.distributed.elastic.ChildFailedError: ")) == ["exception"]
+    assert ids(crash("torch.distributed.elastic.ChildFailedError: ")) == ["worker-died"]
 
 
 def test_a_box_that_rich_draws():

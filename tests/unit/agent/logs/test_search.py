@@ -81,8 +81,11 @@ def test_a_chain_claims_the_rest_of_a_long_message(log):
     assert grep(log, text, "RuntimeError") == text.splitlines()[1:-1]
 
 
-def test_a_thread_gets_the_last_exception_of_its_chain(log):
-    assert deaths(log, output_of(CHAINED)) == [(2, "target-0", "RuntimeError: backend raised:")]
+def test_a_thread_gets_the_last_exception_of_its_chain_and_then_the_first(log):
+    message = (
+        "RuntimeError: backend raised: the real cause detail; it followed KeyError: 'first line'"
+    )
+    assert deaths(log, output_of(CHAINED)) == [(2, "target-0", message)]
 
 
 def test_interleaved_threads(log):

@@ -2,18 +2,19 @@
 
 To add a failure, add a row or a signature. A signature is literal text in any letter case, where
 `...` stands for any text and `^` and `$` for the ends of a line. The first row that matches wins.
+A line that holds a signature is an error wherever it stands, so put a doubtful one under `broad`.
 """
 
 from __future__ import annotations
 
-from .failure_row import Failure
+from .row import Failure
 
 _READ_TRACEBACK = "read its traceback (of a run: dflashctl watch --once --grep Traceback)"
 
 KNOWN_ERRORS = (
     Failure(
         "thread-died",
-        "A thread died of a cause that is not listed here.",
+        "A thread died of a cause that has no id of its own, or only a family's.",
         _READ_TRACEBACK,
         restart="yes",
         generic=True,
@@ -22,6 +23,14 @@ KNOWN_ERRORS = (
         "exception",
         "Any other traceback that the job did not recover from.",
         _READ_TRACEBACK,
+        restart="progress",
+        generic=True,
+    ),
+    Failure(
+        "fatal-error",
+        "The log ends in an error message of any other kind, with no traceback.",
+        "read the end of the log (of a run: dflashctl watch --once)",
+        restart="progress",
         generic=True,
     ),
     Failure(
@@ -46,8 +55,19 @@ KNOWN_ERRORS = (
             *("CUDA driver error: out of memory", "cudaErrorMemoryAllocation"),
             *("RESOURCE_EXHAUSTED: Out of memory", "OOM when allocating tensor"),
             *("torch.OutOfMemoryError", "cuda.OutOfMemoryError", "cuda.memory.OutOfMemoryError"),
+            "cudaSuccess (2 vs. 0)",
         ),
         "freed",
+        broad=(
+            *(
+                "Out of memory error on GPU",
+                "ResourceExhaustedError",
+                "RESOURCE_EXHAUSTED: ...alloc",
+            ),
+            *("CUDA...out of memory", "GPU...out of memory", "out of memory...GPU"),
+            *("Failed to CUDA calloc", "No available memory for the cache blocks"),
+            "Free memory on device ...is less than",
+        ),
     ),
     Failure(
         "triton-resources",
@@ -82,6 +102,7 @@ KNOWN_ERRORS = (
         "yes",
         "follows",
         from_peer=True,
+        broad=(*("NCCL ...timeout", "NCCL ...timed out"),),
     ),
     Failure(
         "peer-lost",
@@ -92,11 +113,12 @@ KNOWN_ERRORS = (
             *("gloo/transport/...Broken pipe", "remote process exited or there was a network err"),
             *("DistNetworkError: Failed to recv", "DistNetworkError: Connection reset by peer"),
             *("DistNetworkError: Broken pipe", "RendezvousConnectionError: "),
-            "error: lost a peer rank",
+            *("error: lost a peer rank", "Connection closed by remote peer"),
         ),
         "yes",
         "follows",
         from_peer=True,
+        broad=(*("ncclRemoteError", "Socket closed by remote peer", "another task died"),),
     ),
     Failure(
         "rank-hung",
@@ -133,6 +155,7 @@ KNOWN_ERRORS = (
             *("unspecified launch failure", "cudaErrorIllegalAddress"),
         ),
         "once",
+        broad=(*("illegal memory access", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_MISALIGNED"),),
     ),
     Failure(
         "gpu-lost",
@@ -156,6 +179,7 @@ KNOWN_ERRORS = (
             *("forward compatibility was attempted on non", "compiled with an unsupported toolch"),
         ),
         role="lingers",
+        broad=(*("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "CUDA_ERROR_UNSUPPORTED_PTX"),),
     ),
     Failure(
         "cuda-unavailable",
@@ -170,8 +194,14 @@ KNOWN_ERRORS = (
             *("is/are busy or unavailable", "CUDA-capable devices are busy or unavailable"),
             *("CUDA error: invalid device ordinal", "only supported with GPUs, no GPUs found"),
             "on a CUDA device but torch.cuda.is_available() is False",
+            "couldn't communicate with the NVIDIA driver",
         ),
         role="lingers",
+        broad=(
+            *("Failed to initialize NVML", "CUDA_ERROR_NO_DEVICE", "invalid device ordinal"),
+            *("CUDA is not available", "No supported gpu backend", "No GPU ...found"),
+            *("Unable to initialize backend 'cuda", "system not yet initialized"),
+        ),
     ),
     Failure(
         "cuda-fork",
@@ -191,6 +221,14 @@ KNOWN_ERRORS = (
             *("No module named 'flash_attn", "No module named 'causal_conv1d"),
             *("No module named 'selective_scan_cuda", "No module named 'fused_layer_norm_cuda"),
             "No module named 'amp_C",
+        ),
+        broad=(
+            *("undefined symbol", "cannot open shared object file", "CUDA Setup failed"),
+            *(
+                "does not match the version torch was compiled",
+                "mismatches the version that was used",
+            ),
+            *("compiled with different CUDA", "Not compiled with GPU support"),
         ),
     ),
     Failure(
@@ -224,10 +262,9 @@ KNOWN_ERRORS = (
         "if nobody killed it, it ran out of RAM: give the container more (pct set ID --memory "
         "MB), or use fewer workers",
         (
-            *("failed (exitcode: -9)", "exitcode ...: -9 (pid", "Signal 9 (SIGKILL) received"),
-            *("is killed by signal: Killed", "terminated with signal SIGKILL"),
-            *("died with <Signals.SIGKILL", "exits with return code = -9", "^Killed$"),
-            *(": line ... Killed ", "Out of memory: Killed process", "Detected ...oom_kill event"),
+            *("Out of memory: Killed process", "Detected ...oom_kill event", "oom-kill event"),
+            *("killed due to the node running low on memory", "killed due to memory pressure"),
+            *("srun: error: ...Out Of Memory", "Exceeded job memory limit"),
         ),
         "yes",
         "follows",
@@ -240,20 +277,24 @@ KNOWN_ERRORS = (
             *("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough mem"),
             *("^MemoryError", "_ArrayMemoryError", "std::bad_alloc", "[Errno 12] Cannot allocate"),
         ),
+        broad=(
+            *("Cannot allocate memory", "Unable to allocate ...for an array", "ArrowMemoryError"),
+        ),
     ),
     Failure(
         "crashed",
-        "Native code crashed: SIGSEGV, SIGABRT, SIGBUS, SIGILL or SIGFPE.",
+        "Native code crashed or aborted: SIGSEGV, SIGABRT, SIGBUS, SIGILL or SIGFPE.",
         "set PYTHONFAULTHANDLER=1 in `env` to see where; then suspect an extension that was built "
         "for another torch",
         (
-            *("Fatal Python error: Segmentation", "Fatal Python error: Aborted"),
-            *("^Segmentation fault", ": line ... Segmentation fault", "(core dumped)"),
-            *("failed (exitcode: -11)", "failed (exitcode: -6)", "terminated with signal SIGSEGV"),
-            "is killed by signal: Segmentation fault",
+            *("^Segmentation fault", "(core dumped)", "Unexpected segmentation fault"),
+            *("double free or corruption", "free(): invalid ", "corrupted size vs. prev_size"),
+            *("corrupted double-linked list", "stack smashing detected", "munmap_chunk(): invalid"),
+            *("^malloc(): ", "free(): double free", "Memory access fault by GPU"),
         ),
         "once",
         "follows",
+        broad=(*("Segmentation fault", "Process abort signal"),),
     ),
     Failure(
         "disk-full",
@@ -275,16 +316,31 @@ KNOWN_ERRORS = (
             *("EOFError: Ran out of input", "unexpected EOF, expected ...might be corrupted"),
             *("Invalid magic number; corrupt file", "Unable to load weights from pytorch checkp"),
         ),
+        broad=(
+            *("UnpicklingError", "Checksum does not match", "DataLossError: ...checkpoint"),
+            *(
+                "Unable to open table file",
+                "SafetensorError: ...Header",
+                "file signature not found",
+            ),
+            *("truncated file: eof", "checkpoint ...corrupt", "storage has wrong size"),
+        ),
     ),
     Failure(
         "diverged",
-        "The loss is NaN or infinite and stays so, or is 0 beside a NaN gradient norm.",
+        "The loss is NaN or infinite and stays so, or is 0 beside a NaN gradient norm, or every "
+        "step overflows.",
         "resume from a checkpoint before it, with a lower learning rate; prefer bf16 to fp16",
         (
             *("Current loss scale already at minimum", "Minimum loss scale reached"),
             *("for gradients from `parameters` is non-finite", "returned nan values in its"),
             *("found NaN in local forward loss", "found NaN in local grad norm"),
             *("Error: ...loss is nan", "Error: ...loss is not finite", "Loss is nan, stopping"),
+        ),
+        broad=(
+            *("NaN ...loss", "loss ...NaN", "non-finite ...loss", "gradient ...NaN", "found NaN"),
+            *("NaN ...gradient", "Training has diverged", "Model diverged", "had NaN values"),
+            *("probability tensor contains either", "NaN detected", "NaN or Inf", "Inf or NaN"),
         ),
     ),
     Failure(
@@ -299,6 +355,10 @@ KNOWN_ERRORS = (
             *("is not a valid git identifier", "Invalid credentials in Authorization header"),
             *("We couldn't connect to ...to load", "LocalEntryNotFoundError: "),
             *("does not appear to have a file named", "Please pass the argument `trust_remote"),
+        ),
+        broad=(
+            *("GatedRepoError", "RepositoryNotFoundError", "HFValidationError"),
+            *("Can't load ...huggingface.co/models", "Client Error...huggingface.co"),
         ),
     ),
     Failure(

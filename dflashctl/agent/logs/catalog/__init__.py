@@ -1,0 +1,1 @@
+"""What dflashctl knows of the words in which programs fail."""
