@@ -1,6 +1,6 @@
 """What judging a log costs, beside grep and tail: `python -m benchmarks.logs [PART...]`.
 
-The parts are `scale`, `diagnose`, `floods` and `latency`. It needs tmux and about 2 GB of free disk.
+The parts are `scale`, `diagnose`, `floods` and `latency`. It needs tmux and 2 GB of free disk.
 As root, `latency` runs in the test rig's container; for anyone else, on this machine.
 """
 

@@ -73,6 +73,10 @@ def diagnose(
     diverged = _divergence(analyzer, ended)
     if not causes and not diverged:
         causes = (_last_words(analyzer, events, failed) if ended else []) or events[:1]
+    elif ended and causes and all(event["id"] == "crashed" for event in causes):
+        words = _weak_run(analyzer, causes[0]["line"], _LINES_AFTER_LAST_WORDS)
+        named = [e for e in words if failure_of(e).role == "cause" and not failure_of(e).generic]
+        causes = named[:1] + causes
     errors = _fold(causes, python) + diverged
     guessed = {_kind(event) for event in causes if event["guessed"]}
     threads = {event["thread"] for event in causes if event["guessed"]}
@@ -103,26 +107,30 @@ def _divergence(analyzer: LogAnalyzer, ended: bool) -> list[Finding]:
 
 def _last_words(analyzer: LogAnalyzer, reports: list[ErrorEvent], failed: bool) -> list[ErrorEvent]:
     """Return the most telling of the weak lines that end the log, or that `reports` follow."""
-    end, reach = analyzer.lines, _LINES_AFTER_LAST_WORDS
-    if reports:
-        end, reach = reports[0]["line"], _LINES_BEFORE_A_REPORT
-    words: list[ErrorEvent] = []
-    for event in reversed([e for e in analyzer.errors.found if e.get("weak")]):
-        if analyzer.tracker.headway - event["headway"] >= _RECOVERED_AFTER:
-            break
-        is_report = failure_of(event).secondary
-        if end - event["last_line"] > (_LINES_BEFORE_A_REPORT if is_report else reach):
-            break
-        if event["line"] <= end and (failed or reports or not event.get("late")):
-            words.insert(0, event)
-            end, reach = event["line"] - 1, _LINES_BEFORE_A_REPORT if is_report else reach
-    if reports and failure_of(reports[0]).id != "worker-died":
+    if not reports:
+        words = _weak_run(analyzer, analyzer.lines, _LINES_AFTER_LAST_WORDS)
+        words = [event for event in words if failed or not event.get("late")]
+    elif reports[0]["id"] == "worker-died":
+        words = _weak_run(analyzer, reports[0]["line"], _LINES_BEFORE_A_REPORT)
+    else:
         return []
     # The finding on a command's exit code quotes such a line, and has better advice.
     if failed and not reports and not any(map(_is_secondary, words)):
-        words = [e for e in words if _EXCEPTION.search(e["message"])]
-    words.sort(key=lambda e: (failure_of(e).secondary, e["id"] == "fatal-error"))
-    return words[:1]
+        words = [event for event in words if _EXCEPTION.search(event["message"])]
+    return sorted(words, key=lambda e: (failure_of(e).secondary, e["id"] == "fatal-error"))[:1]
+
+
+def _weak_run(analyzer: LogAnalyzer, end: int, reach: int) -> list[ErrorEvent]:
+    """Return the weak events since the last progress that lead up to the line `end`."""
+    run: list[ErrorEvent] = []
+    for event in reversed([e for e in analyzer.errors.found if e.get("weak") and e["line"] <= end]):
+        reach = _LINES_BEFORE_A_REPORT if failure_of(event).secondary else reach
+        survived = analyzer.tracker.headway - event["headway"] >= _RECOVERED_AFTER
+        if survived or end - event["last_line"] > reach:
+            break
+        run.insert(0, event)
+        end = event["line"] - 1
+    return run
 
 
 def _is_secondary(event: ErrorEvent) -> bool:

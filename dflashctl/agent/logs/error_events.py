@@ -192,10 +192,12 @@ class ErrorEvents:
             event = new_event(ending.kind, excerpt(body, ending.start), rank, at)
             event["weak"], start = True, ending.start
         elif form:
-            named = classify(body) if form.has_families else None
+            named = classify(body) if form.naming != "never" else None
+            if form.naming == "required" and not named:
+                return
             kind = named.failure.id if named else form.kind or "fatal-error"
             event = new_event(kind, excerpt(body, named.start if named else start), rank, at)
-            event["weak"], event["unsure"] = form.weak, form.has_families
+            event["weak"], event["unsure"] = form.weak, form.naming != "never"
         else:
             return
         if not is_quoted(body, start):

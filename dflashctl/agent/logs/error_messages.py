@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TypedDict
 
-from .failures import failure_of
+from .failures import IN_THE_LOG, failure_of
 from .signatures import Named, classify, identify
 
 _MAX_LENGTH = 800
@@ -19,6 +19,7 @@ BOILERPLATE = (
     *("You can suppress this exception", "Device-side assertion tracking"),
 )
 WHAT = "what(): "  # it comes before the message of an uncaught C++ exception
+_ORDER = {failure.id: number for number, failure in enumerate(IN_THE_LOG)}
 _HAS_WORDS = re.compile(r"[^\W\d_]{2}")
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)\b")
 
@@ -56,6 +57,8 @@ def describe(error: Described, exception: str) -> bool:
     error["message"] = message
     if named:
         error["id"], error["unsure"] = named.failure.id, not named.sure
+    elif failure_of(error).secondary:
+        error["id"] = None
     return True
 
 
@@ -70,7 +73,7 @@ def extend(error: Described, line: str) -> Named | None:
     known = identify(line)
     if known and known.failure.id != error["id"] and _stands_apart(known, error, line):
         return known
-    if _is_settled(error):
+    if _is_settled(error) or (failure_of(error).secondary and error["message"].endswith(":")):
         return None
     message, follows, earlier = error["message"].partition(_EARLIER)
     error.setdefault("head", len(message))
@@ -94,12 +97,12 @@ def _says_more(named: Named, error: Described) -> bool:
     current = failure_of(error)
     if named.sure or not current.id or current.generic or current.role == "follows":
         return named.sure or not named.failure.secondary
-    return named.failure.specific and current.family
+    return named.failure.specific and _ORDER[named.failure.id] < _ORDER[current.id]
 
 
 def _stands_apart(known: Named, error: Described, line: str) -> bool:
     """Whether a known failure right after an error is one of its own, such as a crash."""
-    if known.failure.role == "warning" or _is_settled(error):
+    if known.failure.role == "warning" or _is_settled(error) or failure_of(error).secondary:
         return True
     belongs = error["message"].endswith(":") or WHAT in line
     belongs = belongs or (known.failure.from_peer and error["id"] == "nccl-error")

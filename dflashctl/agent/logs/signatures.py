@@ -16,7 +16,7 @@ from .prefilter import shape
 # The first letters of each word. They are an index to the few signatures that a line can hold.
 _WORD_START = re.compile(r"([a-z]{4})[a-z]*")
 _LOGGED_AS_NO_ERROR = re.compile(
-    r"\b(?:WARN|INFO|DEBUG|Warning\b)|Warning: |\b[WIV]\d{3,4} \d|\d: [WI] "
+    r"\b(?:(?<!NCCL )WARN|INFO|DEBUG|Warning\b)|Warning: |\b[WIV]\d{3,4} \d|\d: [WI] "
 )
 _MAX_FATAL_LINE_LENGTH = 2000
 
@@ -123,7 +123,10 @@ def identify(line: str) -> Named | None:
 def classify(error: str) -> Named | None:
     """Name a line that is already taken for an error, by its family if nothing says more."""
     known = identify(error)
-    return known if known and known.failure.role != "warning" else _BROAD.search(error)
+    if known and known.failure.role != "warning":
+        return known
+    ending = exits.read_exit(error)
+    return _BROAD.search(error) or (ending and Named(FAILURES[ending.kind], ending.start, False))
 
 
 @lru_cache(maxsize=2)

@@ -25,7 +25,9 @@ _THREAD = re.compile(_HEADER + _NAME)
 # Python writes the header, name and colon separately, so another thread can write between.
 _TORN_HEADER = re.compile(rf"{_HEADER}(?=[:\s]|$|{_OTHER_THREADS_TEXT})")
 _TORN_NAME = re.compile(rf"(?![^:]*: |During handling|The above){_NAME}")
-_START = re.compile(r"""(?<!["'`])Traceback \(most recent call last\)(?::(?!\\n)| ─|\s*$)""")
+_START = re.compile(
+    r"""(?<!["'`])(?<!C\+\+ )Traceback \(most recent call last\)(?::(?!\\n)| ─|\s*$)"""
+)
 # A header that a logger wrote, or that goes on to say what the job does about it, is only text.
 _LOGGED_HEADER = re.compile(
     r"(?:WARN|INFO|DEBUG).{0,200}Exception in thread"
@@ -51,7 +53,10 @@ _NO_ERROR = re.compile(r"DEBUG|INFO|WARN")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 _NUMBERED = re.compile(r"[A-Za-z]*\d\w*")
 _SENTENCE = re.compile(r"[A-Z][a-z']*(?: \S+){3}")
+_NCCL_REASON = re.compile(r"nccl[A-Z]\w+: ")
+_LOGGED = re.compile(r"\W{0,2}(?:DEBUG|INFO|WARN|ERROR|[EIW]?\d{2,4}[-/:]?\d\d\b|wandb: )")
 _MAX_SENTENCES = 6
+_MAX_PARAGRAPH_LINES = 16
 _MAX_STRAY_LINES = 100
 _MAX_OPEN = 256
 _MAX_GAP_LINES = 30
@@ -139,6 +144,7 @@ class Tracebacks:
     gap: int | None = None  # lines since the block's last; None once it cannot go on
     after_colon: bool = False
     sentences: int = 0
+    paragraph_lines: int = 0  # how many more lines may be of a message that a blank line began
     in_frames: bool = False  # the message of the last exception has gone on with frames
     prefix: str = ""  # a pattern for what a logger or launcher puts before each line
 
@@ -183,7 +189,7 @@ class Tracebacks:
             return None
         self.closed = [{**self._origin(None, rank), "lone": True}]
         self.gap, self.after_colon = 0, body.rstrip().endswith(":")
-        self.sentences, self.in_frames = _MAX_SENTENCES, False
+        self.sentences, self.paragraph_lines, self.in_frames = _MAX_SENTENCES, 0, False
         return self.serial
 
     def _count_a_stray_line(self) -> None:
@@ -218,6 +224,7 @@ class Tracebacks:
         # A traceback that is indented or labelled right after an exception is part of its message.
         within = self.gap == 0 and body.startswith((" ", "\t", "Original Traceback"))
         within = within or (self.gap == 0 and line.startswith((" ", "\t")))
+        within = within or (self.gap == 0 and self.after_colon and self.paragraph_lines > 0)
         outer = self.latest(rank) if within and not threads else None
         new_block = not (self.open or outer or self.unnamed > torn)
         cuts_in = bool(threads and self.open and not self.announced)
@@ -297,7 +304,7 @@ class Tracebacks:
         self.open.remove(origin)
         self.closed = [o for o in self.closed[-_MAX_OPEN:] if o["rank"] != origin["rank"]]
         self.closed.append(origin)
-        self.sentences, self.in_frames = 0, False
+        self.sentences, self.paragraph_lines, self.in_frames = 0, 0, False
         self.announced = min(self.announced, len(self.open))
         return origin
 
@@ -306,11 +313,17 @@ class Tracebacks:
             return self._chain(body, rank)
         if self.gap:
             return Placement(body, rank)
-        indented = body[:1].isspace() or not body
-        self.in_frames = indented and (self.in_frames or body.lstrip().startswith('File "'))
+        indented, text = body[:1].isspace() or not body, body.lstrip()
+        is_exception = bool(_NAMED_EXCEPTION.match(text) or _NCCL_REASON.match(text))
+        self.in_frames = indented and not is_exception and (self.in_frames or text[:6] == 'File "')
+        if self.after_colon and not text and not self.sentences:
+            self.paragraph_lines, self.sentences = _MAX_PARAGRAPH_LINES, 1
         if indented or self.after_colon or body.startswith(BOILERPLATE) or WHAT in body:
             return Placement(body, rank, not parse_progress(body), self.in_frames)
-        if self.sentences < _MAX_SENTENCES and (_NAMED_EXCEPTION.match(body) or _is_sentence(body)):
+        if self.paragraph_lines and not _LOGGED.match(body) and not parse_progress(body):
+            self.paragraph_lines -= 1
+            return Placement(body, rank, True)
+        if self.sentences < _MAX_SENTENCES and (is_exception or _is_sentence(body)):
             self.sentences += 1
             return Placement(body, rank, True)
         return Placement(body, rank)

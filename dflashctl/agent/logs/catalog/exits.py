@@ -43,18 +43,19 @@ _SIGNAL = (
     r"|\] Signal: [A-Z][a-z ]+ \((\d+)\)"
 )
 _CODE = (
-    r"(?i)\b(?:(?:exit|return)[ _-]?(?:code|status)s?"
-    r"|exit(?:ed|s|ing)? with (?:\w+ )?(?:code|status)"
-    r"|terminated with code)(?: is| of| was)?[ :=(\[]{1,12}(-?\d{1,3})\b(?!\.\d)"
+    r"(?i)\b(?:(?:exit|return)[ _-]?(?:code|status)|terminated with code"
+    r"|exit(?:ed|s|ing)? with (?:\w+ )?(?:code|status))"
+    r"(?: is| of| was)?[ :=(\[]{1,12}(-?\d{1,10})\b(?!\.\d)"
 )
+# A code that stands for no signal counts only where it is a launcher's, and not that of some tool.
+_LAUNCHED = r"(?i)\b(?:rank|tasks?|process|child|job|launch|container|command|python)|^\W*exit"
 # A shell prints the description after a process id, or alone, where it may be glued to a bar.
 _AFTER_A_PID = (
-    rf"(?i)(?:[:\uff1a]|^\[\d+\][ +-]*|^zsh:) *(?:\d+ )?(?<=[\d:] )"
-    rf"({_DESCRIPTION})(?: +\(|  |: \d)"
+    rf"\S: \S+ \d+[:\uff1a] +\d+ ({_DESCRIPTION})|^(?:\[\d+\][ +\d-]*|zsh: )(?i:({_DESCRIPTION})) "
 )
 _ALONE = (
-    rf"(?:^ *|(?<=[\d\]sp])|[\]Z] |(?:[:\uff1a] +\d+|tasks? [\d,-]+:) )({_DESCRIPTION})"
-    r"(?: *[(\uff08].{2,30}[)\uff09].*|: \d+| +(?:python|torchrun|\$|/|\./|CUDA_).*)? *$"
+    rf"(?:^ *|(?<=[\d\]sp])|[\]Z] |tasks? [\d,-]+: )({_DESCRIPTION})"
+    r"(?: *[(\uff08].{2,30}[)\uff09]|: \d+)? *$"
 )
 HINTS = (
     *("exit", "return code", "return_code", "return status", "signal", "received by PID"),
@@ -83,4 +84,6 @@ def read_exit(line: str) -> Exit | None:
     number = -code if code < 0 else 256 - code if code > 240 else code - 128
     # Programs return -1, -2 and -3 of their own accord.
     kind = _KINDS.get(str(number)) if number > 3 or code in (129, 130) else None
+    if not kind and "exitcode" not in line and not re.search(_LAUNCHED, line):
+        return None
     return Exit(kind or "worker-died", found.start(), bool(kind))

@@ -149,6 +149,7 @@ FAMILIES = (
             *("MissingMandatoryValue", "MissingConfigException", "flags parsing error"),
             *("Unknown command line flag", "Could not consume arg", "MisconfigurationException"),
             *("ArgumentError: argument", "validation error for ", "validation errors for "),
+            *("Cannot find primary config", "Error merging override", "Error parsing override"),
         ),
     ),
     _family(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Form(NamedTuple):
@@ -14,15 +14,17 @@ class Form(NamedTuple):
     # Healthy jobs print a weak form too, so it counts only as the end of a log.
     weak: bool = False
     kind: str | None = None  # its id, unless its words give a better one
-    has_families: bool = True  # whether a family may name it
+    # Whether a broad signature may name it, or must do so for it to count at all.
+    naming: Literal["never", "optional", "required"] = "optional"
 
 
-_EXCEPTION = r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\([\w.]+\))?: +[^\d\s.]"
+_WORDS = r"(?![-\d\s.]|nan|inf\b|tensor\()."  # and not the value of a metric
+_EXCEPTION = r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\([\w.]+\))?: +" + _WORDS
 _AFTER_A_PREFIX = r"(?:^|[\])>|Z] ?|: | - )"
 _COMPLAINT = (
-    r"(?=.*(?i:fail|can ?not|can't|could ?n[o']t|unable|\bnot?\b|invalid|missing|exceed|abort"
+    r"(?=.*(?i:fail|can ?not|can't|could ?n[o']t|unable|\bnot\b|invalid|missing|exceed|abort"
     r"|died|dead|crash|exception|denied|refus|time[d ]*out|must|unsupported|unknown|unexpected"
-    r"|out of|\bnan\b|exiting|error.*error))"
+    r"|out of|\bnan\b|exiting|error.*error|\bno (?:such|module|.*(?:found|available))))"
 )
 
 # The shape of glog's `E0102 03:04:05`. As a plain hint, it would select each `time: 0:00:01` too.
@@ -35,7 +37,7 @@ FORMS = (
         r"(?<!\w)F\d{4} \d\d:\d\d:|\d: F \S+:\d+\]|\] Check failed: |LLVM ERROR: "
         r"|:\d+: .*Assertion [`'\"].* failed|Fatal Python error: ",
         kind="crashed",
-        has_families=False,
+        naming="never",
     ),
     Form(
         "an uncaught C++ exception or a panic",
@@ -46,10 +48,11 @@ FORMS = (
     ),
     Form(
         "a program that could not start",
-        ("error", "can't open file", "no module named"),
+        ("error", "can't open file", "no module named", "not override", "primary config"),
         r"^\S+\.py: error: |: error: (?:unrecognized arg|the following arg|argument )"
         r"|error while loading shared libraries|symbol lookup error"
-        r"|python[\d.]*: (?:can't open file|No module named|Error while finding module)",
+        r"|python[\d.]*: (?:can't open file|No module named|Error while finding module)"
+        r"|^Could not override '|^Cannot find primary config|^Error (?:merging|parsing) override",
     ),
     Form(
         "a scheduler or a cluster that ended a process",
@@ -67,9 +70,9 @@ FORMS = (
     Form(
         "a message that begins with `error:`",
         ("error", "fatal", "panic:"),
-        rf"{_AFTER_A_PREFIX}(?:(?i:fatal(?: \w+)? error)|[Ee]rror|panic): +[^\d\s.]"
-        r"|^(?:ERROR|FATAL): +[^\d\s.]|\b(?:CUDA|cuDNN|NCCL) [Ee]rror\b"
-        r"|^Error (?:executing|in|while|during|loading) ",
+        rf"{_AFTER_A_PREFIX}(?:(?i:fatal(?: \w+)? error)|[Ee]rror(?: #\d+)?|panic): +{_WORDS}"
+        rf"|^(?:ERROR|FATAL): +{_WORDS}|\b(?i:(?:CUDA|cuDNN|NCCL) error)\b"
+        r"|^(?:\S+: )?Error (?:executing|in|while|during|loading|response) ",
         weak=True,
     ),
     Form(
@@ -80,9 +83,17 @@ FORMS = (
     ),
     Form(
         "a complaint that is logged as ERROR, CRITICAL or FATAL",
-        ("error", "critical", "fatal", GLOG_ERROR, ":::etensorflow", ":::eexternal"),
+        ("error", "critical", "fatal", GLOG_ERROR, ":::etensorflow", ":::eexternal", "cpp:]"),
         rf"^{_COMPLAINT}.{{0,120}}?"
-        r"(?:(?<![\w/])(?:ERROR|CRITICAL|FATAL)\b|(?<!\w)E\d{3,4} \d\d:\d\d:|\d: E \S+:\d+\])",
+        r"(?:(?<![\w/])(?:ERROR|CRITICAL|FATAL)\b|(?<!\w)E\d{3,4} \d\d:\d\d:|(?:\d: |\[)E \S+:\d+\])",
         weak=True,
+    ),
+    Form(
+        "a plain complaint about a known kind of failure",
+        ("failed to", "could not", "cannot", "unable to", "NCCL WARN"),
+        r"^(?:\S+: )?(?i:failed to|could not|cannot|unable to) "
+        r"|NCCL WARN .*(?:Connect to .* failed|Cuda failure|Call to \w+ failed|Got completion)",
+        weak=True,
+        naming="required",
     ),
 )

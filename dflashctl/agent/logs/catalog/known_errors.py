@@ -66,7 +66,7 @@ KNOWN_ERRORS = (
             ),
             *("CUDA...out of memory", "GPU...out of memory", "out of memory...GPU"),
             *("Failed to CUDA calloc", "No available memory for the cache blocks"),
-            "Free memory on device ...is less than",
+            *("Free memory on device ...is less than", "OutOfMemoryError: CUDA"),
         ),
     ),
     Failure(
@@ -201,6 +201,7 @@ KNOWN_ERRORS = (
             *("Failed to initialize NVML", "CUDA_ERROR_NO_DEVICE", "invalid device ordinal"),
             *("CUDA is not available", "No supported gpu backend", "No GPU ...found"),
             *("Unable to initialize backend 'cuda", "system not yet initialized"),
+            "could not select device driver",
         ),
     ),
     Failure(
@@ -264,7 +265,7 @@ KNOWN_ERRORS = (
         (
             *("Out of memory: Killed process", "Detected ...oom_kill event", "oom-kill event"),
             *("killed due to the node running low on memory", "killed due to memory pressure"),
-            *("srun: error: ...Out Of Memory", "Exceeded job memory limit"),
+            *("srun: error: ...Out Of Memory", "Exceeded job memory limit", "Reason: ...OOMKilled"),
         ),
         "yes",
         "follows",
@@ -275,10 +276,11 @@ KNOWN_ERRORS = (
         "check the size that was asked for, then give the container more RAM, or load less at once",
         (
             *("DefaultCPUAllocator: can't allocate memory", "DefaultCPUAllocator: not enough mem"),
-            *("^MemoryError", "_ArrayMemoryError", "std::bad_alloc", "[Errno 12] Cannot allocate"),
+            *("^MemoryError$", "_ArrayMemoryError", "std::bad_alloc", "[Errno 12] Cannot allocate"),
         ),
         broad=(
             *("Cannot allocate memory", "Unable to allocate ...for an array", "ArrowMemoryError"),
+            "^MemoryError",
         ),
     ),
     Failure(
@@ -336,6 +338,7 @@ KNOWN_ERRORS = (
             *("for gradients from `parameters` is non-finite", "returned nan values in its"),
             *("found NaN in local forward loss", "found NaN in local grad norm"),
             *("Error: ...loss is nan", "Error: ...loss is not finite", "Loss is nan, stopping"),
+            "Invalid loss, terminating training",
         ),
         broad=(
             *("NaN ...loss", "loss ...NaN", "non-finite ...loss", "gradient ...NaN", "found NaN"),

@@ -22,7 +22,8 @@ HARMLESS_COMPLAINTS = (
     *("Unable to register cu", "failed call to cuInit", "pip's dependency resolver", "wandb: "),
     *("ignored", "ignoring", "skipping", "skipped", "falling back", "fall back", "fallback"),
     *("continuing", "retry", "trying again", "disabling", "optimizer failed", "layout failed"),
-    *("couldn't chdir", "slow_operation_alarm", "unable to add task"),
+    *("couldn't chdir", "slow_operation_alarm", "unable to add task", " in cpuinfo"),
+    "@ 0x...] ",
 )
 
 # The job says that its training is over.
