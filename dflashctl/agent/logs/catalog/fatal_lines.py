@@ -85,7 +85,8 @@ FORMS = (
         "a complaint that is logged as ERROR, CRITICAL or FATAL",
         ("error", "critical", "fatal", GLOG_ERROR, ":::etensorflow", ":::eexternal", "cpp:]"),
         rf"^{_COMPLAINT}.{{0,120}}?"
-        r"(?:(?<![\w/])(?:ERROR|CRITICAL|FATAL)\b|(?<!\w)E\d{3,4} \d\d:\d\d:|(?:\d: |\[)E \S+:\d+\])",
+        r"(?:(?<![\w/])(?:ERROR|CRITICAL|FATAL)\b|(?<!\w)E\d{3,4} \d\d:\d\d:"
+        r"|(?:\d: |\[)E \S+:\d+\])",
         weak=True,
     ),
     Form(

@@ -23,7 +23,7 @@ HARMLESS_COMPLAINTS = (
     *("ignored", "ignoring", "skipping", "skipped", "falling back", "fall back", "fallback"),
     *("continuing", "retry", "trying again", "disabling", "optimizer failed", "layout failed"),
     *("couldn't chdir", "slow_operation_alarm", "unable to add task", " in cpuinfo"),
-    "@ 0x...] ",
+    *("@ 0x...] ", "no version information available"),
 )
 
 # The job says that its training is over.
