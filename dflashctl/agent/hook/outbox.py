@@ -28,7 +28,7 @@ class Outbox:
         """Start afresh, as a forked child must."""
         self.connection = connection
         self.stepped = False
-        self.alive = False  # set this to send a `Life`
+        self._alive = False
         self.on_first_fact: Callable[[], None] | None = None
         self._done = False
         self._activities: deque[str | None] = deque(maxlen=_MAX_WAITING)
@@ -54,7 +54,7 @@ class Outbox:
         self._added()
 
     def life(self) -> None:
-        self.alive = True
+        self._alive = True
         self._added()
 
     def done(self) -> None:
@@ -103,8 +103,8 @@ class Outbox:
         ]
         facts += self._take_logged()
         facts += [encode(self._steps.pop(counter)) for counter in list(self._steps)]
-        if self.alive:
-            self.alive = False
+        if self._alive:
+            self._alive = False
             facts.append(encode({"kind": "life"}))
         if self._done:
             self._done = False

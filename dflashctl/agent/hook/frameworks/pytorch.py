@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 from weakref import WeakSet
@@ -59,13 +60,29 @@ def _saved_step(optimizer: Any) -> int:
     return int(step) if step and step >= 1 else 1
 
 
+class _Tripwire:
+    """Count a step of a compiled optimizer, when compiled code replaces this object.
+
+    torch.compile traces the step's hooks. A call that it cannot trace would break the graph, and a
+    counter would be guarded and recompiled. But it repeats a plain assignment after each run of the
+    graph, outside it and with no guard, and that assignment frees this object.
+    """
+
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        global _tripwire
+        if not exiting():
+            optimizer, _tripwire = _tripwire, _Tripwire()
+            safely(_counter.updated, optimizer)
+
+
 _counter = _StepCounter()
+_tripwire: object = _Tripwire()
 
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:
+    global _tripwire
     if patching.is_traced():
-        # Dynamo repeats this assignment after each run of the graph. A count would be recompiled.
-        outbox.alive = True
+        _tripwire = optimizer
     else:
         safely(_counter.updated, optimizer, sys._getframe(1))
 
@@ -88,6 +105,6 @@ def hide_from_compiler(torch: Any) -> None:
     frames = torch._C._dynamo.eval_frame
     strategy, actions = frames._FrameExecStrategy, frames._FrameAction
     # A strategy's second action is for all that the function calls.
-    for code in (_after_step.__code__, safely.__code__):
+    for code in (_after_step.__code__, _Tripwire.__del__.__code__, safely.__code__):
         frames.set_code_exec_strategy(code, strategy(actions.SKIP, actions.SKIP))
     frames.set_code_exec_strategy(patching.wrapper_code(), strategy(actions.SKIP, actions.DEFAULT))
