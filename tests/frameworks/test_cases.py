@@ -241,7 +241,7 @@ def test_a_data_loader_is_life_and_no_step(pytorch):
 def test_tensorboards_step_is_that_of_the_training_loss(pytorch):
     facts = pytorch("tensorboard")
     assert facts.last_step("logger") == (7, None)
-    assert facts.losses()[-7:-1] == [(step, pytest.approx(0.1)) for step in range(2, 8)]
+    assert facts.losses()[:7] == [(step, pytest.approx(0.1)) for step in range(1, 8)]
     assert facts.series("val_loss") == [(99, 0.3)]
     assert facts.series("norm/gradients")[-1] == (7, 2)
 

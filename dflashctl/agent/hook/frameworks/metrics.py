@@ -93,6 +93,10 @@ def training_loss(names: Iterable[str]) -> str | None:
     return min(losses, key=lambda name: _distance_from_loss(name) or 0, default=None)
 
 
+def is_plain_loss(name: str) -> bool:
+    return _distance_from_loss(name) == 0
+
+
 def send(source: str, step: int | None, values: Mapping[str, float], loss: str | None) -> None:
     """Send the values that have not just been sent, from this source or from another."""
     if len(_last) > _MAX_NAMES:

@@ -27,6 +27,8 @@ class _Series:
 
     def log(self, source: str, step: int | None, values: dict[str, float]) -> None:
         loss = metrics.training_loss([self._loss or "", *values])
+        # A plainer name may follow in this same step, and the supervisor keeps the first one.
+        settled = loss is not None and (loss == self._loss or metrics.is_plain_loss(loss))
         if loss != self._loss:
             self._loss, self._step = loss, -1
         training = loss in values if loss else not all(map(metrics.is_evaluation, values))
@@ -36,7 +38,8 @@ class _Series:
                 self._step = step
                 outbox.step("logger", step)
             self._previous = step
-        metrics.send(source, step, values, None if metrics.framework.gives_loss else loss)
+        trusted = settled and not metrics.framework.gives_loss
+        metrics.send(source, step, values, loss if trusted else None)
 
 
 _series = _Series()
