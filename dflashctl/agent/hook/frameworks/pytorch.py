@@ -76,7 +76,7 @@ class _Tripwire:
 
 
 _counter = _StepCounter()
-_tripwire: object = _Tripwire()
+_tripwire = _Tripwire()
 
 
 def _after_step(optimizer: Any, _args: Any, _kwargs: Any) -> None:

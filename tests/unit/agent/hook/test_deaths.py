@@ -113,5 +113,7 @@ def test_what_is_no_death(receiver, script, code):
 
 
 def test_an_old_python(receiver, too_old_python):
-    receiver.run("-c", f"{IN_A_THREAD}; [][0]", python=too_old_python, code=1)
+    watchers = "hf_trainer, keras, lightning, pytorch, trackers"
+    script = f"from _dflashctl_hook.frameworks import {watchers}; {IN_A_THREAD}; [][0]"
+    receiver.run("-c", script, python=too_old_python, code=1)
     assert {thread for thread, _ in deaths(receiver)} == {"loader", None}
