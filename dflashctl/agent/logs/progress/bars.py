@@ -20,7 +20,9 @@ _HINTS = ("%", "━", "─", " [", "s ")
 _RATE = re.compile(r"(\d{1,9}\.?\d{0,9}) ?(?:(it|steps?|batch|ba)/s|(m?)s/(?:it|step|batch|ba))")
 _TRAINING = re.compile(r"train|epoch|step|iter|tun(?:e|ing)", re.I)
 _NO_LABEL = re.compile(r"(?:[\W\d]|rank|std(?:out|err)|default)*")
-_OTHER_WORK = re.compile(r"load|fetch|map\b|tokeniz|generat|predict|sav|writ|process|split", re.I)
+_OTHER_WORK = re.compile(
+    r"load|fetch|map\b|tokeniz|generat|predict|sav|writ|process|split|scan", re.I
+)
 
 
 class Bar(NamedTuple):
@@ -36,7 +38,7 @@ class Bar(NamedTuple):
 
     @property
     def counts_steps(self) -> bool:
-        amounts = "B/s" in self.postfix or "examples/s" in self.postfix
+        amounts = any(unit in self.postfix for unit in ("B/s", "examples/s", " 0us/step"))
         return self.done.isdigit() and (self.total or "0").isdigit() and not amounts
 
     @property

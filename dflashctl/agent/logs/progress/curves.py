@@ -14,7 +14,7 @@ from .scanner import ProgressScanner
 from .tracker import ProgressTracker
 
 # Of more new text than this, only the last line of each shape in each of some windows is read.
-_EVERY_LINE = 384 << 10
+_EVERY_LINE = 256 << 10
 _WINDOWS = 1000
 _MIN_WINDOW = 1024
 # A window longer than this is read only in part.
@@ -39,7 +39,6 @@ class CurveReader:
         self._metrics: dict[str, Series] = {}
         self._losses = 0  # the position on the axis, for a log with no steps
         self._earlier_laps = 0  # the steps of the epochs before this one, if the count starts over
-        self._by_epoch = False  # the count has started over with an epoch
         self._restarted = False
 
     def curves(self, final: bool = False) -> Curves:
@@ -49,7 +48,7 @@ class CurveReader:
         length = max(1, size - start)
         for offset, text in self._windows(start, size, final):
             allowed = _CPU_SECONDS * (0.25 + 0.75 * (offset - start) / length)
-            if time.process_time() - started < allowed or offset >= size - _MIN_WINDOW:
+            if offset >= size - _MIN_WINDOW or time.process_time() - started < allowed:
                 self._take(text, every_line=length <= _EVERY_LINE)
         metrics = {name: series.points() for name, series in self._metrics.items()}
         return {
@@ -80,29 +79,29 @@ class CurveReader:
             for reading in self._scanner.readings(self._tracker, part, None, every_line):
                 self._note(reading)
 
-    def _note(self, reading: Reading) -> None:
+    def _note(self, line: Reading) -> None:
         tracker = self._tracker
         laps, strength, epoch = tracker.laps, tracker.loss_strength, tracker.epoch
         lap = tracker.progress["total_steps"] or tracker.step or 0
-        reading = tracker.note(reading, None)
+        reading = tracker.note(line, None)
         if 0 < strength < tracker.loss_strength and not self._restarted:
             # The losses so far were not from the lines that hold the step.
             self._loss, self._earlier_laps = Series(self._points), 0
         elif reading.step is not None and self._losses:
             passed = tracker.laps - laps
-            if tracker.first_epoch is None and reading.total and None not in (epoch, reading.epoch):
-                # Counting epochs is right even when whole epochs lie between two windows.
-                self._by_epoch = self._by_epoch or passed > 0
-                passed = max(0, (reading.epoch or 0) - (epoch or 0)) * self._by_epoch
+            as_printed = tracker.step == reading.step and tracker.starts_over
+            if as_printed and epoch is not None and reading.epoch is not None:
+                passed = max(0, reading.epoch - epoch)  # whole epochs may lie between two windows
             self._earlier_laps += passed * lap
-        # At step 0, an epoch's bar still shows the values of the previous epoch.
-        if not (reading.bar and reading.step == 0):
-            self._add(reading)
-
-    def _add(self, reading: Reading) -> None:
-        tracker = self._tracker
         self._losses += bool(reading.loss_name)
-        step = self._losses if tracker.step is None else self._earlier_laps + tracker.step
+        step = self._losses if tracker.step is None else tracker.step
+        if line.evaluation and line.step is not None and line.total is None:
+            step = max(step, line.step)  # a result may come before its step's own line
+        # At step 0, an epoch's bar still shows the values of the previous epoch.
+        if not (line.bar and line.step == 0):
+            self._add(reading, self._earlier_laps + step)
+
+    def _add(self, reading: Reading, step: int) -> None:
         if self._restarted:
             if not reading.loss_name and reading.step is None:
                 return
@@ -114,7 +113,7 @@ class CurveReader:
         if reading.tokens_per_s is not None:
             self._rate.add(step, reading.tokens_per_s)
         for name, value in reading.metrics.items():
-            if value is not None and name in tracker.metrics:
+            if value is not None and name in self._tracker.metrics:
                 if name not in self._metrics:
                     self._metrics[name] = Series(self._points)
                 self._metrics[name].add(step, value)

@@ -27,7 +27,7 @@ SAMPLE_LABELS = (
     "text",
 )
 _SAMPLE = re.compile(
-    rf"(?<![\w/-])(?:{'|'.join(SAMPLE_LABELS)})(?: \w+)?['\"\]]?:",
+    rf"(?<![\w/-])(?:{'|'.join(SAMPLE_LABELS)})(?: \w+)?['\"\]]?:(?! *[-{{\d])",
     re.IGNORECASE,
 )
 # The name of a value may stand before its step, as in `Loss at step 5: 2.5`.

@@ -12,10 +12,15 @@ from functools import lru_cache
 from ...common.messages import MAX_METRICS
 from . import names
 from .fields import Field, fields_of
-from .reading import COUNTER, REPORT, STEP_WITH_LOSS, SUMMARY, checksum
+from .reading import COUNTER, REPORT, STEP_WITH_LOSS, STEP_WITH_PART, SUMMARY, checksum
 from .tokens import IDLE_LABEL, Template
 
+# Text with none of these is prose. `#` stands for a number.
+_MAY_MEASURE = re.compile(
+    r"[=:][ '\"\[]*#|# ?(?:/|of) *#|loss|cost|step|iter|epoch|epis|batch|upd|round|val|test"
+)
 _SETTING = re.compile(r"[=:] ?(?:True|False|None)\b|\b(?:Namespace|\w*Config|\w*Arguments)\(")
+_SETTINGS_NAME = re.compile(r"(?:num_|max_)?epochs|batch_size")
 _CHECKPOINT = re.compile(r"\b(?:load(?:ed|ing)|resum\w+|restor\w+|sav(?:ed|ing))\b", re.I)
 _TRAINING = re.compile(r"\btrain|epoch", re.I)
 _GAUGE = re.compile(r"mem|ram\b|queue|disk|usage|util|rank|gpu|worker|node", re.I)
@@ -34,12 +39,12 @@ class Layout:
     strength: int = 0
     step: Field | None = None
     total: int | None = None  # the index of a number, as below
-    counts_globally: bool = False
     epoch: Field | None = None
     activity: Field | None = None
     loss: Field | None = None
     evaluation: bool = False
     rate: Field | None = None
+    rate_name: str = ""
     milliseconds: int | None = None
     metrics: dict[str, int] = field(default_factory=dict)
     watched: list[str] = field(default_factory=list)  # metrics that show divergence if NaN
@@ -52,6 +57,9 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
     """Return the meaning of a line's numbers, or None if they say nothing of a job's progress."""
     text = "#".join(template.gaps)
     fields = [one for one in fields_of(template) if not names.is_bookkeeping(one.name)]
+    # The closing summary of Weights & Biases repeats the job's values.
+    if text.startswith("wandb: ") or not (in_bar or _MAY_MEASURE.search(text.lower())):
+        return None
     if not fields or len(_SETTING.findall(text)) > (":" in text) or _is_listing(text, fields):
         return None
     layout = Layout(checksum(_NOT_WORDS.sub("", text)))
@@ -60,9 +68,10 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
     step = _step(fields, head)
     layout.epoch = _epoch(fields, head, step)
     training = [one for one in values if not one.evaluation]
-    losses = [one for one in training if names.loss_rank(one.name)]
+    losses = [one for one in training if _is_loss(one)]
     counted = in_bar or bool(step or layout.epoch)
-    if "train_runtime" not in text and not (step and step.evaluation):
+    settings = not counted and any(_SETTINGS_NAME.fullmatch(one.name) for one in fields)
+    if not settings and "train_runtime" not in text and not (step and step.evaluation):
         layout.loss = _loss(losses, counted, len(values))
     _add_measures(layout, fields, step, counted or bool(layout.loss))
     layout.norm = next((one.key for one in training if names.is_gradient_norm(one.name)), "")
@@ -73,7 +82,6 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
     if step and not step.evaluation and _counts_training(step, text, bool(losses), bool(values)):
         layout.step, layout.total = step, _total(step, fields)
         layout.strength = _strength(losses, values)
-        layout.counts_globally = names.step_rank(step.name) == names.GLOBAL_STEP
         if _CHECKPOINT.search("".join(template.gaps[: step.index + 1])):
             layout.strength, layout.loss, layout.watched = COUNTER, None, []
     elif layout.loss or (layout.epoch and losses):
@@ -81,17 +89,26 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
         layout.unnamed = [one.index for one in head if _may_count(one, layout.epoch)]
     else:
         layout.activity = _activity(step, fields, layout.epoch)
+    if not layout.loss and _CHECKPOINT.search(text):
+        layout.metrics = {}  # the numbers are in a file's name, or repeat earlier ones
     found = layout.strength or layout.metrics or layout.activity or layout.epoch
     return layout if found else None
 
 
 def _is_listing(text: str, fields: list[Field]) -> bool:
     """Whether this is one indented assignment, as in source code or a dump of settings."""
-    return text.startswith("  ") and len(fields) == 1 and "/" not in fields[0].name
+    measured = "/" in fields[0].name or ("train" in text.lower() and ": #" in text)
+    return text.startswith("  ") and len(fields) == 1 and not measured
 
 
 def _is_value(one: Field) -> bool:
     return bool(one.name) and (not one.whole or names.loss_rank(one.name) > 1)
+
+
+def _is_loss(one: Field) -> bool:
+    """Whether this is a loss or a part of one, unlike `cost 0.5 s`."""
+    rank = names.loss_rank(one.name)
+    return rank > 1 or (rank == 1 and not _DURATION.match(one.after))
 
 
 def _is_fraction(one: Field) -> bool:
@@ -157,7 +174,7 @@ def _add_measures(layout: Layout, fields: list[Field], step: Field | None, count
     for one in fields[:MAX_METRICS]:
         unit = _RATE_UNIT.match(one.after)
         if not one.evaluation and not layout.rate and (unit or _RATE_NAME.search(one.name)):
-            layout.rate = one
+            layout.rate, layout.rate_name = one, unit[1] if unit and not one.explicit else one.key
         if _STEP_TIME.search(f"{one.before}#{one.after[:9]}".replace("# ms", "#ms")):
             layout.milliseconds = layout.milliseconds or one.index
         if counted or one.evaluation:
@@ -192,7 +209,8 @@ def _strength(losses: list[Field], values: list[Field]) -> int:
     if not losses:
         return COUNTER
     reports = any(one.evaluation and "loss" in one.name.lower() for one in values)
-    return REPORT if reports else STEP_WITH_LOSS
+    whole = any(names.loss_rank(one.name) > 2 for one in losses)
+    return REPORT if reports else STEP_WITH_LOSS if whole else STEP_WITH_PART
 
 
 def _may_count(one: Field, epoch: Field | None) -> bool:

@@ -95,7 +95,9 @@ def is_evaluation(name: str) -> bool:
 
 
 def is_gradient_norm(name: str) -> bool:
-    return "".join(words_of(name)).endswith(("gradnorm", "gradientnorm", "gnorm")) or name == "norm"
+    words = words_of(name)
+    named = "".join(words).endswith(("gradnorm", "gradientnorm", "gnorm")) or words == ["norm"]
+    return named and not {"max", "clip"}.intersection(words)
 
 
 def is_bookkeeping(name: str) -> bool:

@@ -77,6 +77,7 @@ def _read_text(line: str, in_bar: bool = False) -> Reading | None:
     _add_counters(reading, layout, numbers)
     if layout.loss:
         reading.loss_name, reading.loss = layout.loss.key, finite(numbers[layout.loss.index])
+        reading.doubtful = layout.loss.whole and layout.loss.before.endswith(" ")
         # The Hugging Face Trainer prints a NaN loss as 0.
         if reading.loss == 0 and reading.metrics.get(layout.norm, 0) is None:
             reading.loss = None
@@ -84,8 +85,8 @@ def _read_text(line: str, in_bar: bool = False) -> Reading | None:
     reading.bad = next((one for one in layout.watched if reading.metrics.get(one, 0) is None), "")
     if layout.rate:
         reading.tokens_per_s = _scaled(layout.rate, numbers)
-        if layout.rate.key in reading.metrics:
-            reading.metrics[layout.rate.key] = reading.tokens_per_s
+        if layout.rate_name in reading.metrics:
+            reading.metrics[layout.rate_name] = reading.tokens_per_s
     if layout.milliseconds is not None and (time := finite(numbers[layout.milliseconds])):
         reading.steps_per_s = 1000 / time
     return reading
@@ -98,7 +99,6 @@ def _add_counters(reading: Reading, layout: Layout, numbers: list[str]) -> None:
     if layout.step:
         reading.step, reading.total = int(_scaled(layout.step, numbers) or 0), at(layout.total)
         reading.counter = layout.step.name.rpartition(" ")[2].lower()
-        reading.counts_globally = layout.counts_globally
     elif layout.activity:
         done, total = whole(numbers[layout.activity.index]), at(layout.activity.total)
         if total is None or done <= total:

@@ -12,7 +12,8 @@ SUMMARY = 1  # a loss with only an epoch, or with no counter at all
 COUNTER = 2  # a step or a progress bar with no loss
 REPORT = 3  # a step with a training loss and an evaluation's loss
 BAR_WITH_LOSS = 4
-STEP_WITH_LOSS = 5
+STEP_WITH_PART = 5  # a step with only parts of a loss, or with a word such as `cost`
+STEP_WITH_LOSS = 6
 
 
 @dataclass
@@ -22,11 +23,11 @@ class Reading:
     step: int | None = None
     total: int | None = None
     counter: str = ""  # the step's name in the line
-    counts_globally: bool = False  # the name says that the step does not start over with an epoch
     epoch: int | None = None
     epochs: int | None = None
     loss_name: str = ""  # empty if the line has no training loss
     loss: float | None = None
+    doubtful: bool = False  # the loss is a whole number, as in a sum in prose
     bad: str = ""  # the name of a NaN or infinite value that shows divergence
     tokens_per_s: float | None = None
     steps_per_s: float | None = None
@@ -40,6 +41,11 @@ class Reading:
     columns: tuple[str, ...] = ()  # the names in a table's header
     cells: tuple[str, ...] = ()  # the values in a row under such a header
     section: str | None = None  # in a table of names and values: a heading, or "" for a row
+
+    @property
+    def has_own_step(self) -> bool:
+        """Whether the line states a step, other than an epoch that stands in for one."""
+        return self.step is not None and self.strength != SUMMARY
 
     @property
     def announces_epoch(self) -> bool:

@@ -92,6 +92,7 @@ class ProgressScanner:
             if tracker is not self._tracker:
                 self._tracker = tracker
                 self._selector.forget()
+            self._selector.seeks_epoch = not tracker.starts_over
             chosen = self._selector.choose(stretch, shapes) | self._last_matches(stretch, shapes)
         for at in sorted(chosen, reverse=True):
             if any(reading.cells for reading in stretch.parsed.get(at, ())):

@@ -54,6 +54,7 @@ class Selector:
     def __init__(self, last_steps: int) -> None:
         self._last_steps = last_steps
         self._known: set[bytes] = set()
+        self.seeks_epoch = True  # until it is known that the steps start over with each epoch
 
     def forget(self) -> None:
         """Treat each shape as new, because the lines will go to another tracker."""
@@ -76,6 +77,9 @@ class Selector:
                 self._known.add(key)
                 places = compress(count(len(shapes) - 1, -1), map(group.__contains__, shapes))
                 chosen.update(islice((x for x in places if stretch.line(x).strip()), _FIRST_LINES))
+            if latest and (epoch := _epoch(stretch, latest[0])) is not None:
+                places = compress(count(), map(group.__contains__, backwards))
+                chosen.update(_epoch_start(stretch, places, epoch) if self.seeks_epoch else ())
             bars += [one for at in latest[:1] for one in stretch.read(at) if one.bar]
         if any(bar.strength and not (bar.labelled and bar.loss_name) for bar in bars):
             chosen.update(_bar_changes(stretch.text))
@@ -121,6 +125,23 @@ def _groups(backwards: list[bytes]) -> dict[bytes, tuple[int, set[bytes]]]:
     return groups
 
 
+def _epoch(stretch: Stretch, at: int) -> int | None:
+    return next((one.epoch for one in stretch.read(at) if one.step is not None), None)
+
+
+def _epoch_start(stretch: Stretch, lines: Iterable[int], epoch: int) -> list[int]:
+    """Return the lines on both sides of an epoch's start, which show if the steps start over."""
+    places = list(lines)
+    inside, outside = 0, len(places)
+    if _epoch(stretch, places[-1]) == epoch:
+        return places[-1:]
+    while outside - inside > 1:
+        middle = (inside + outside) // 2
+        same = _epoch(stretch, places[middle]) == epoch
+        inside, outside = (middle, outside) if same else (inside, middle)
+    return places[inside : outside + 1]
+
+
 def _bar_changes(text: str) -> list[int]:
     """Return the frames on both sides of each change of total. Two bars can have one shape."""
     first = _BAR_TOTAL.search(text)
@@ -134,10 +155,10 @@ def _bar_changes(text: str) -> list[int]:
 
 
 def _context(stretch: Stretch, at: int) -> Iterator[int]:
-    """Yield the lines that one depends on: a row's heading, or the bar under an epoch's line."""
+    """Yield the lines that one depends on: a row's heading, or the bars around an epoch's line."""
     for reading in stretch.read(at):
         if reading.announces_epoch:
-            yield from range(max(0, at - 2), at)
+            yield from range(max(0, at - 2), at + 3)
         elif reading.section == "":
             for above in range(at + 1, at + _MAX_LINES_OF_A_SHAPE):
                 yield above

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import cast
 
 from ...common.messages import MAX_METRICS, Metrics, Progress
+from .context import LineContext
 from .names import is_evaluation
 from .pace import Pace
-from .reading import BAR_WITH_LOSS, COUNTER, REPORT, STEP_WITH_LOSS, SUMMARY, Reading, checksum
+from .reading import BAR_WITH_LOSS, COUNTER, REPORT, SUMMARY, Reading, checksum
 from .recent import Recent, is_new, rises
 
 # A bar redraws one NaN many times, and each rank may print it. Past the first few, a NaN that
@@ -16,7 +17,6 @@ from .recent import Recent, is_new, rises
 _BAD_LOSSES_AT_ONCE = 2
 _SECONDS_BETWEEN_BAD_LOSSES = 20.0
 _MAX_RANKS = 32  # so many ranks may repeat their last line without it counting as progress
-_UNIX_TIME = 10**9
 
 
 def no_progress() -> Progress:
@@ -24,7 +24,7 @@ def no_progress() -> Progress:
 
 
 @dataclass
-class ProgressTracker(Pace):
+class ProgressTracker(LineContext, Pace):
     """A run's progress so far. Its fields are stored in health.json, with Unix times or None."""
 
     progress: Progress = field(default_factory=no_progress)
@@ -46,21 +46,18 @@ class ProgressTracker(Pace):
     counter: int = 0  # a checksum of the step's name
     loss_strength: int = 0
     loss_name: str = ""
+    counts_in_bar: bool = False
     bar_total: int | None = None  # as the training bar states it
     other_bar: list[int] = field(default_factory=list)  # the count and total of a bar beside it
-    epoch: int | None = None
-    epochs: int | None = None
-    epoch_begins: bool = False  # a line has announced an epoch, and its bar has not come yet
-    first_epoch: int | None = None  # 0 or 1, if the steps count on through the epochs
-    unnamed: list[int] = field(default_factory=list)  # the last such numbers beside a loss
-    rising: int | None = None  # which of them is the step
-    columns: list[str] = field(default_factory=list)
-    section: str = ""
     recent: Recent = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.counts_in_lines and not self.strength:  # a snapshot from before `strength`
             self.strength = self.loss_strength = REPORT
+        elif self.step is not None and not self.strength:
+            self.strength, self.counts_in_bar = COUNTER, True
+            self.bar_total = self.progress["total_steps"]
+            self.loss_strength = 0 if self.progress["loss"] is None else SUMMARY
 
     @property
     def finished(self) -> bool:
@@ -75,6 +72,7 @@ class ProgressTracker(Pace):
             last_output=self.last_output,
             longest_pause=self.longest_pause,
             first_epoch=self.first_epoch,
+            starts_over=self.starts_over,
         )
 
     def is_next(self, reading: Reading) -> bool:
@@ -85,7 +83,7 @@ class ProgressTracker(Pace):
 
     def note(self, reading: Reading, now: float | None, line: int | None = None) -> Reading:
         """Take in a reading. Return it without the step or loss, if they are not the job's own."""
-        reading = self._in_context(reading)
+        reading = self.complete(reading, self.strength)
         if reading.step is not None and not self._takes_step(reading):
             reading = self._set_aside(reading)
         elif reading.step is None and reading.strength:
@@ -104,42 +102,6 @@ class ProgressTracker(Pace):
             self.move(now)
         return reading
 
-    def _in_context(self, reading: Reading) -> Reading:
-        """Complete a reading from the lines before it, and keep what later lines will need."""
-        if reading.columns:
-            self.columns = list(reading.columns)
-        elif reading.section:
-            self.section = reading.section
-        elif reading.section == "":
-            metrics = {self.section + name: value for name, value in reading.metrics.items()}
-            if is_evaluation(self.section):
-                return Reading(shape=checksum(*metrics), metrics=metrics, evaluation=True)
-            loss_name, bad = (x and self.section + x for x in (reading.loss_name, reading.bad))
-            return replace(reading, metrics=metrics, loss_name=loss_name, bad=bad)
-        elif reading.unnamed and (step := self._rising_number(reading)) is not None:
-            return replace(reading, step=step, strength=STEP_WITH_LOSS)
-        elif reading.announces_epoch:
-            self.epoch, self.epochs, self.epoch_begins = reading.epoch, reading.epochs, True
-        if reading.strength == SUMMARY and self.strength <= SUMMARY:
-            # With no other counter, the epoch is the step.
-            source = self if reading.epoch is None else reading
-            return replace(reading, step=source.epoch, total=source.epochs, epoch=None)
-        return reading
-
-    def _rising_number(self, reading: Reading) -> int | None:
-        """Return the innermost unnamed number that has risen, as the 41 in `12 41 loss=2.5`."""
-        if self.counts_in_lines and self.rising is None:
-            return None
-        numbers, before = list(reading.unnamed), self.unnamed
-        if len(numbers) != len(before):
-            before = numbers
-        self.unnamed = numbers
-        for index, (old, new) in enumerate(zip(before, numbers)):
-            if old < new < _UNIX_TIME:
-                self.rising = max(index, self.rising or 0)
-        known = self.rising is not None and self.rising < len(numbers)
-        return numbers[self.rising or 0] if known else None
-
     def _takes_step(self, reading: Reading) -> bool:
         """Whether a reading's step is the training step."""
         if self.step is None or reading.by_pattern:
@@ -150,19 +112,30 @@ class ProgressTracker(Pace):
         same_counter = checksum(reading.counter) == self.counter
         if self.finished and reading.total not in (None, total) and not reading.evaluation:
             return True  # the next phase
+        if (
+            reading.strength == COUNTER == self.strength
+            and self.counts_in_bar
+            and self.loss_strength
+        ):
+            return self.finished  # the bar and its losses go together
         if reading.strength < self.strength:
             if same_counter and reading.loss_name and reading.loss_name == self.loss_name:
                 return True  # the usual line, which now holds an evaluation's loss too
             goes_on = same_counter and step > self.step and reading.total in (None, total)
             return goes_on and not reading.loss_name
-        if step >= self.step or reading.shape == self.shape or reading.total or not self.shape:
+        if reading.shape == self.shape or reading.total or not self.shape:
             return True
-        # A line in other words that goes back must recur, or it may be a sample of text.
-        return reading.strength > self.strength or rises(self.recent, reading.shape, step)
+        # A line in other words may be a sample of text. If it looks like one, it must recur.
+        goes_back = step < self.step and bool(self.loss_strength)
+        return not (goes_back or reading.doubtful) or rises(self.recent, reading.shape, step)
 
     def _is_training_bar(self, reading: Reading) -> bool:
         total, known = reading.total or 0, self.bar_total or 0
-        if reading.strength > self.strength or (total == known and not self.counts_in_lines):
+        if reading.step == 0 and self.step and reading.epoch == self.epoch is not None:
+            return False  # Lightning empties its bar before it names the next epoch
+        if reading.strength > self.strength:
+            return True
+        if total == known and (self.counts_in_bar or (known and not self.counts_in_lines)):
             return True
         if reading.strength == self.strength == BAR_WITH_LOSS:
             # Keras draws an evaluation like an epoch, but announces no epoch before it.
@@ -172,7 +145,7 @@ class ProgressTracker(Pace):
         if self.strength > COUNTER:
             return False
         if self.loss_strength and reading.epoch is None:
-            return not known
+            return self.counts_in_bar and not known
         return total > known or self.finished
 
     def _set_aside(self, reading: Reading) -> Reading:
@@ -209,7 +182,7 @@ class ProgressTracker(Pace):
             weaker = reading.strength < self.strength or reading.by_pattern
             total = self.progress["total_steps"] if weaker else self.bar_total
             total = None if self.finished and step < (self.step or 0) else total
-        step, total = self._through_epochs(reading, step, total)
+        step, total = self.over_all_epochs(reading, step, total)
         if self.step is not None and step < self.step / 2:
             self.laps, self.marks = self.laps + 1, []
         progress = self.progress
@@ -229,31 +202,11 @@ class ProgressTracker(Pace):
                 self.step, self.bar_total = None, None if self.finished else self.bar_total
         if next_phase:
             self.loss_strength = min(self.loss_strength, SUMMARY)
-        if reading.strength > self.strength and self.first_epoch is None:
-            self._count_on_from(reading)
+        if reading.strength > self.strength:
+            self.note_first_step(reading)
         self.strength, self.counts_in_lines = reading.strength, in_lines
+        self.counts_in_bar = reading.bar
         self.shape, self.counter = reading.shape, checksum(reading.counter)
-
-    def _count_on_from(self, first: Reading) -> None:
-        """Count on through the epochs, if the log holds the start of one. An excerpt does not."""
-        epoch = self.epoch if first.epoch is None and first.bar else first.epoch
-        if epoch is not None and first.total and first.step in (0, 1) and first.total > 1:
-            self.first_epoch = int(epoch == 1)
-
-    def _through_epochs(
-        self, reading: Reading, step: int, total: int | None
-    ) -> tuple[int, int | None]:
-        """Return the step and the total over all epochs, where they can be told."""
-        if reading.epoch is not None:
-            self.epoch, self.epochs = reading.epoch, reading.epochs
-        self.epoch_begins = False
-        per_epoch = reading.bar or (reading.epoch is not None and not reading.counts_globally)
-        if self.first_epoch is None or self.epoch is None or not reading.total or not per_epoch:
-            return step, total
-        earlier = max(0, self.epoch - self.first_epoch) * reading.total
-        if self.epochs:
-            return earlier + step, self.epochs * reading.total
-        return earlier + step, None if earlier else total
 
     def _note_values(self, reading: Reading, now: float | None, line: int | None) -> None:
         begun = self.strength or self.loss_strength or reading.strength
@@ -266,7 +219,9 @@ class ProgressTracker(Pace):
         if reading.loss_name:
             self.progress["loss"], self.loss_name = reading.loss, reading.loss_name
             self.loss_strength = max(self.loss_strength, reading.strength)
-        if reading.bad:
+        if reading.bar and reading.step == 0:
+            return  # an epoch's bar still shows an earlier loss, or NaN for none
+        if reading.bad and begun:
             self._note_bad_value(reading, now, line)
         elif self.bad_losses and (reading.loss_name or self.bad_name in reading.metrics):
             self.bad_losses, self.first_bad_line = 0, None
@@ -274,14 +229,14 @@ class ProgressTracker(Pace):
 
     def _note_bad_value(self, reading: Reading, now: float | None, line: int | None) -> None:
         """Count a NaN once for each step, unless a bar may be redrawing an old one."""
-        place = checksum(self.step, reading.epoch, reading.metrics.get("epoch"))
+        place = checksum(self.step, self.epoch, reading.metrics.get("epoch"))
         new = is_new(self.recent, "bad", place)
         soon = now is not None and now - (self.last_bad_loss or 0) < _SECONDS_BETWEEN_BAD_LOSSES
         waits = soon and self.bad_losses >= _BAD_LOSSES_AT_ONCE
         if reading.bar:
             counts = new and not waits
         else:
-            counts = new or (reading.step is None and self.step is None and not waits)
+            counts = new or (not reading.has_own_step and not waits)
         if counts:
             self.bad_losses, self.last_bad_loss = self.bad_losses + 1, now
             self.first_bad_line, self.bad_name = self.first_bad_line or line, reading.bad
@@ -290,11 +245,13 @@ class ProgressTracker(Pace):
         """Whether a training line is new. Short epochs may print the same step each time."""
         if reading.bar and reading.step == 0:
             return False
-        stepped = reading.step is not None and is_new(self.recent, "step", self.step or 0)
+        stepped = reading.step is not None and is_new(
+            self.recent, "step", checksum(self.step, self.epoch)
+        )
         if reading.bar or not reading.loss_name:
             return stepped
-        state = checksum(self.step, reading.loss, reading.epoch, reading.metrics.get("epoch"))
-        depth = _MAX_RANKS if self.step is not None else 4
+        state = checksum(self.step, reading.loss, self.epoch, reading.metrics.get("epoch"))
+        depth = _MAX_RANKS if reading.has_own_step else 4
         return is_new(self.recent, "loss", state, depth) or stepped
 
     def _shows_life(self, reading: Reading) -> bool:
