@@ -85,7 +85,7 @@ class ProgressScanner:
         stretch = Stretch(text, lambda line: self._read(tracker, line))
         shapes = shapes or shape(text).split(b"\n")
         # The stretch counts what follows the last line end as a line, and `shapes` may not.
-        if shapes[-1] or (not shape(stretch.line(1)) and len(shapes) == stretch.text.count("\n")):
+        if shapes[-1] or (not shape(stretch.line(1)) and stretch.line_ends == len(shapes)):
             shapes = [*shapes, b""]
         chosen: Iterable[int] = range(len(shapes))
         if len(shapes) > _FEW_LINES and not every_line:

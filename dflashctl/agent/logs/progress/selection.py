@@ -20,6 +20,7 @@ _MAX_SHAPES = 64
 _MAX_KNOWN_SHAPES = 1024
 _MAX_LINES_OF_A_SHAPE = 64
 _MAX_BAR_CHANGES = 100
+_TAIL = 4096
 _WORDS = (b"loss", b"step", b"epoch", b"iter", b"%|")
 _SAMPLES = tuple(f"{label}:".encode() for label in SAMPLE_LABELS)
 _SIGNS = b"+-e,>"  # what else differs between the lines of one print statement
@@ -30,18 +31,24 @@ class Stretch:
     """Whole lines of a log. They are split from the end, and parsed, only as far as needed."""
 
     def __init__(self, text: str, parse: Callable[[str], list[Reading]]) -> None:
-        self.text, self._parse = text.replace("\r", "\n"), parse
-        self._rest: str | None = self.text  # the start, which is not split yet
+        self.text, self._parse = text, parse
+        self._unsplit = len(text)  # where the text that is not split yet ends, or -1
+        self._length = _TAIL  # of the next part to split
         self._lines: list[str] = []  # the last one first
         self.parsed: dict[int, list[Reading]] = {}
 
+    @property
+    def line_ends(self) -> int:
+        return self.text.count("\n") + self.text.count("\r")
+
     def line(self, back: int) -> str:
         """Return a line by its distance from the end. 0 is what follows the last line end."""
-        if back >= len(self._lines) and self._rest is not None:
-            more = back + 32
-            parts = self._rest.rsplit("\n", more)
-            self._rest = parts.pop(0) if len(parts) > more else None
-            self._lines += reversed(parts)
+        while back >= len(self._lines) and self._unsplit >= 0:
+            start = max(0, self._unsplit - self._length)
+            self._length *= 4
+            lines = self.text[start : self._unsplit].replace("\r", "\n").split("\n")
+            self._unsplit = start + len(lines.pop(0)) if start else -1
+            self._lines += reversed(lines)
         return self._lines[back] if back < len(self._lines) else ""
 
     def read(self, back: int) -> list[Reading]:
@@ -147,7 +154,7 @@ def _bar_changes(text: str) -> list[int]:
     first = _BAR_TOTAL.search(text)
     if not first or text.count(first[0]) == text.count(first[0][-2:]):
         return []
-    found = map(_BAR_TOTAL.search, reversed(text.split("\n")))
+    found = map(_BAR_TOTAL.search, reversed(text.replace("\r", "\n").split("\n")))
     frames = [(at, frame[1]) for at, frame in enumerate(found) if frame]
     runs = [list(run) for _, run in groupby(frames, key=lambda frame: frame[1])]
     runs = runs[:_MAX_BAR_CHANGES] + runs[-_MAX_BAR_CHANGES // 10 :]

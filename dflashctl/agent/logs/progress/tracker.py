@@ -233,11 +233,9 @@ class ProgressTracker(LineContext, Pace):
         new = is_new(self.recent, "bad", place)
         soon = now is not None and now - (self.last_bad_loss or 0) < _SECONDS_BETWEEN_BAD_LOSSES
         waits = soon and self.bad_losses >= _BAD_LOSSES_AT_ONCE
-        if reading.bar:
-            counts = new and not waits
-        else:
-            counts = new or (not reading.has_own_step and not waits)
-        if counts:
+        if reading.bar and (waits or not new):
+            return
+        if new or not (reading.has_own_step or waits):
             self.bad_losses, self.last_bad_loss = self.bad_losses + 1, now
             self.first_bad_line, self.bad_name = self.first_bad_line or line, reading.bad
 
