@@ -43,7 +43,9 @@ class LogAnalyzer:
         self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
         suspects = self._prefilter.suspects(text)
         if not suspects and self.tracebacks.idle:
-            self._scan_for_progress(text, now, self._prefilter.shapes)
+            shapes = self._prefilter.shapes
+            self.lines += text.count("\n") if "\r" in text else len(shapes) - 1
+            self.scanner.stretch(self.tracker, text, now, shapes)
             return
         lines = text.replace("\r", "\n").split("\n")[:-1]
         index = start = 0  # the number and offset of the next line to analyze
