@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.rig.lab import CLI
+from tests.rig.waiting import wait_for
 
 RELEASE = "82fd7e9"  # 0.2.0
 ROOT = Path(__file__).parents[2]
@@ -28,14 +29,18 @@ def release(tmp_path, need):
     return tmp_path / "site"
 
 
+def cli_of(release):
+    start = f"import sys; sys.path.insert(0, {str(release)!r}); import dflashctl.__main__"
+    return [sys.executable, "-c", start]
+
+
 def test_a_live_run_a_queue_and_a_checkpoint_of_the_last_release_carry_on(lab, release):
     stored = ROOT / "tests/trainer/format-1"
     shutil.copytree(stored / "target", lab.project / "target")
     shutil.copy(stored / "prepared.jsonl", lab.project / "rows.jsonl")
     shutil.copytree(release / "trainer", lab.project / "trainer")
     lab.configure(command='python "$@"', python=sys.executable, env={"OMP_NUM_THREADS": "1"})
-    start = f"import sys; sys.path.insert(0, {str(release)!r}); import dflashctl.__main__"
-    lab.cli = [sys.executable, "-c", start]
+    lab.cli = cli_of(release)
     live = lab.launch(*TRAIN.split(), tag="train", flags=["--wait", "--json"]).json
     for tag in ("next", "dropped"):
         lab.launch("job.py", f"say:{tag}", "exit:0", tag=tag, flags=["--after"])
@@ -65,3 +70,21 @@ def test_a_live_run_a_queue_and_a_checkpoint_of_the_last_release_carry_on(lab, r
     assert [json.loads(row)["step"] for row in rows] == list(range(1, len(rows) + 1))
     assert len(rows) > saved >= 3
     assert {old_agent} < set(lab.file(".dflashctl/agents").glob("*.pyz"))
+
+
+def test_a_supervisor_of_the_last_release_is_understood_through_a_restart(lab, release):
+    lab.configure(restarts=1)
+    lab.cli = cli_of(release)
+    lab.launch("steps:3", "hold", "first:thread:loader", "steps:3", "hold", flags=["--wait"])
+    lab.cli = CLI
+    watch = lab.start("watch", "--json")
+    wait_for(lambda: "running" in watch.out)
+    lab.release_job()
+    [found] = json.loads(watch.finish(code=1).out.splitlines()[-1])["findings"]
+    assert (found["id"], found["thread"], found["evidence"]) == ("thread-died", "loader", "log")
+
+    wait_for(lambda: "step=3/" in lab.log().partition("restart 1 of 1")[2])
+    status = lab.wait_for_state("running")
+    assert [found["id"] for found in status["findings"]] == ["restarted"]
+    assert (status["progress"]["step"], status["startup"]) == (3, None)
+    assert lab.run("stop", "--json").json["state"] == "stopped"
