@@ -16,6 +16,7 @@ from ..launch.preflight import Plan, check_ready
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
 from ..launch.start import exclusive, replace_run
 from ..launch.takeover import Obstacle, Takeover
+from ..logs.failures import may_be_caught
 from ..logs.search import Search
 from ..store.context import Context, handles
 from ..store.lookup import by_name, latest_run, require_run
@@ -53,7 +54,7 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
         status = status_of(started)
         return {"status": status, "failed": status["state"] != "queued", "tail": []}
     status, failed = _confirm(context, started, request["wait"])
-    after_error = failed or any(finding["id"] == "exception" for finding in status["findings"])
+    after_error = failed or any(map(may_be_caught, status["findings"]))
     tail = Search(started.log).history(_TAIL_LINES, True) if after_error else []
     return {"status": status, "failed": failed, "tail": tail}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..common.messages import Finding, Metrics, Progress
 from ..logs.analyzer import LogAnalyzer
-from ..logs.diagnosis import diagnose, open_errors
+from ..logs.diagnosis import diagnose, is_degraded, open_errors
 from ..logs.error_events import ErrorEvent
 from ..logs.failures import as_warning, finding
 from .observations import Death, Observations
@@ -81,7 +81,7 @@ class Evidence:
 
     @property
     def degraded(self) -> bool:
-        return self.diverged() or any(event["thread"] for event in self._events())
+        return self.diverged() or is_degraded(self._corrected(failed=False))
 
     @property
     def proven_broken(self) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..common.messages import Finding
 from ..common.text import count, some
-from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding
+from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding, may_be_caught
 from ..logs.reader import RESTART_LINE
 from ..store.runs import SCRATCH_DISKS
 from ..system.processes import Process
@@ -36,7 +36,7 @@ def explain_failure(
     if name == "SIGKILL" and not _has(errors, "killed"):
         killed = _observed("killed", "the job was ended by SIGKILL")
         # A signal gives no traceback, so an unknown exception before it is not what ended the job.
-        errors = [f for f in errors if f["id"] != "exception"] + [killed]
+        errors = [f for f in errors if not may_be_caught(f)] + [killed]
     elif name in _CRASHES and not _has(errors, "crashed"):
         errors.append(_observed("crashed", f"the job was ended by {name}"))
     elif kills and not explained and not _has(errors, "killed"):

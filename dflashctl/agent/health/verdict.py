@@ -10,7 +10,7 @@ from typing import Literal
 from ..common.files import read_record
 from ..common.messages import Finding, Progress, RunStatus, State
 from ..logs.analyzer import LogAnalyzer
-from ..logs.failures import as_warning, errors_in, evidence_of, finding
+from ..logs.failures import as_warning, errors_in, evidence_of, finding, may_be_caught
 from ..logs.progress.tracker import no_progress
 from ..logs.reader import RESTART_LINE
 from ..store.queue import QueuedLaunch
@@ -196,13 +196,17 @@ def _ended(
         found = [
             as_warning(f)
             for f in found
-            if f["id"] != "exception" or (hidden and f["message"] != "KeyboardInterrupt")
+            if not may_be_caught(f) or (hidden and not _answers_a_stop(f))
         ]
     if labels := outcome.get("left_running"):
         found.append(findings.left_running(labels))
     if outcome["interrupted_by"]:
         found.append(findings.interrupted(outcome["interrupted_by"]))
     return state, found
+
+
+def _answers_a_stop(found: Finding) -> bool:
+    return found["id"] == "terminated" or found["message"] == "KeyboardInterrupt"
 
 
 def _stored(found: list[Finding]) -> list[Finding]:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from ..common.text import redact
-from . import overflow
+from . import floods, overflow
 from .error_events import ErrorEvents, Moment
 from .prefilter import Prefilter
 from .progress.scanner import ProgressScanner
 from .progress.tracker import ProgressTracker
 from .quotes import ends_in_a_sample
 from .reader import RESTART_LINE
-from .signatures import HINT_PATTERN, HINTS, LOOSE_HINTS, identify, may_be_fatal
-from .tracebacks import MARKS, Tracebacks
+from .signatures import HINT_PATTERN, HINTS, LOOSE_HINTS, RARE_HINTS, identify, may_be_fatal
+from .tracebacks import DEATH_MARKS, MARKS, Tracebacks
 
 _RESTART = re.compile(re.escape(RESTART_LINE) + r"\d+ of \d+")
 _ENDING = 600
@@ -39,8 +40,54 @@ class LogAnalyzer:
     def feed(self, text: str, now: float | None = None) -> None:
         """Analyze whole lines that arrived at the time `now`."""
         self.tracker.last_output = now
-        earlier = self.ending
-        self.ending = (self.ending + self._mask(text[-8 * _ENDING :]))[-_ENDING:]
+        for part, in_full in self._parts(text):
+            if in_full:
+                self._read(part, now)
+            else:
+                self._skim(part, now)
+            self.ending = (self.ending + self._mask(part[-8 * _ENDING :]))[-_ENDING:]
+        self.errors.forget_before(self.lines - floods.LAST_LINES)
+
+    def peek(self, unfinished: str, now: float) -> None:
+        """Read progress from an unfinished line, such as the newest frame of a progress bar."""
+        self.scanner.peek(self.tracker, unfinished, now, self.lines + 1)
+
+    def begin_attempt(self) -> None:
+        """Forget the errors so far, because the job starts again."""
+        self.tracker, self.errors = self.tracker.after_restart(), ErrorEvents()
+        self.tracebacks = Tracebacks()
+
+    def _parts(self, text: str) -> Iterable[tuple[str, bool]]:
+        """Return the parts of a piece, each with whether it must be read in full."""
+        flooded_at = self.errors.flooded_at
+        # A restart ends the flood, so what follows it counts again.
+        if flooded_at is None or text.count("\n") <= floods.WINDOW or RESTART_LINE in text:
+            return [(text, True)]
+        last = max([flooded_at, *(e["last_line"] for e in self.errors.found if e["fatal"])])
+        rare = self._rare_lines.suspects(text.replace("\r", " "))
+        return floods.parts(text, rare, last + floods.LAST_LINES - self.lines)
+
+    @cached_property
+    def _rare_lines(self) -> Prefilter:
+        """A filter for the lines that count wherever they stand in a flood."""
+        return Prefilter(
+            [*RARE_HINTS, overflow.HINT],
+            [self.scanner.not_finite],
+            DEATH_MARKS,
+            lambda line: self.errors.has_room_for_a_death("Exception in thread" in line),
+        )
+
+    def _skim(self, text: str, now: float | None) -> None:
+        """Read only the progress between the errors of a flood."""
+        errors = self._prefilter.candidates(text)
+        lines = text.replace("\r", "\n").split("\n")
+        errors |= {at + 1 for at in errors if '  File "' in lines[at]}  # the code under a frame
+        others = "".join([f"{line}\n" for at, line in enumerate(lines[:-1]) if at not in errors])
+        self.scanner.stretch(self.tracker, others, now)
+        self.lines += text.count("\n")
+        self.tracebacks = Tracebacks(serial=self.tracebacks.serial)
+
+    def _read(self, text: str, now: float | None) -> None:
         suspects = self._prefilter.suspects(text)
         if not suspects and self.tracebacks.idle:
             shapes = self._prefilter.shapes
@@ -59,25 +106,16 @@ class LogAnalyzer:
                     continue
                 line, end = lines[index], start + len(lines[index])
                 if line or text[end] == "\n":
-                    in_sample = index == suspect and self._in_sample(line, earlier, text, start)
+                    in_sample = index == suspect and self._in_sample(line, text, start)
                     self._inspect(line, index == suspect, in_sample, now)
                 self.lines += text[end] == "\n"
                 index, start = index + 1, end + 1
 
-    def peek(self, unfinished: str, now: float) -> None:
-        """Read progress from an unfinished line, such as the newest frame of a progress bar."""
-        self.scanner.peek(self.tracker, unfinished, now, self.lines + 1)
-
-    def begin_attempt(self) -> None:
-        """Forget the errors so far, because the job starts again."""
-        self.tracker, self.errors = self.tracker.after_restart(), ErrorEvents()
-        self.tracebacks = Tracebacks()
-
-    def _in_sample(self, line: str, earlier: str, text: str, start: int) -> bool:
+    def _in_sample(self, line: str, text: str, start: int) -> bool:
         """Whether the line at `start` claims a death, within a sample of several lines."""
-        if "Exception in thread" not in line and "]: Traceback" not in line:
+        if not any(map(line.__contains__, DEATH_MARKS)):
             return False
-        before = earlier + self._mask(text[max(0, start - 8 * _ENDING) : start])
+        before = self.ending + self._mask(text[max(0, start - 8 * _ENDING) : start])
         return ends_in_a_sample(before[-_ENDING:])
 
     def _inspect(self, line: str, suspect: bool, in_sample: bool, now: float | None) -> None:

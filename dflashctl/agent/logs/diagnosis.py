@@ -31,11 +31,7 @@ def is_degraded(analyzer: LogAnalyzer) -> bool:
     """Whether the log proves that the job is broken, though it may still run."""
     headway, errors = analyzer.tracker.headway, analyzer.errors
     dead = any(e["thread"] and not died_at_shutdown(e, headway) for e in errors.found)
-    return dead or has_diverged(analyzer)
-
-
-def has_diverged(analyzer: LogAnalyzer, ended: bool = False) -> bool:
-    return bool(_divergence(analyzer, ended))
+    return dead or bool(_divergence(analyzer, ended=False))
 
 
 def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]:

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypedDict
 
-from . import overflow
+from . import floods, overflow
 from .catalog.exits import read_exit
 from .error_messages import Described, describe, excerpt, extend
 from .failures import failure_of
@@ -28,6 +28,7 @@ from .signatures import (
 )
 from .tracebacks import Origin, Placement, Tracebacks, is_source
 
+# As many dead threads are kept, and as many tracebacks of dead ranks.
 MAX_THREADS = 100
 # Other events are cut down to this many whenever as many have been added.
 _KEPT_EVENTS = 40
@@ -71,6 +72,8 @@ class ErrorEvents:
     excused_until: int = 0
     excused_serial: int | None = None
     added: int = 0
+    lines_noted: int = 0
+    flooded_at: int | None = None  # the line at which the errors became a flood
     ended_at: int | None = None  # the `headway` at which the job said that its training is over
     overflows: overflow.Overflows | None = None
 
@@ -78,7 +81,23 @@ class ErrorEvents:
     def has_dead_thread(self) -> bool:
         return any(event["thread"] for event in self.found)
 
+    def has_room_for_a_death(self, of_a_thread: bool) -> bool:
+        deaths = (e for e in self.found if e["fatal"] and bool(e["thread"]) == of_a_thread)
+        return sum(1 for _ in deaths) < MAX_THREADS
+
+    def forget_before(self, line: int) -> None:
+        """Drop the events of a flood up to this line, if the job may have caught them."""
+        if (start := self.flooded_at) is not None:
+            self.found = [
+                e
+                for e in self.found
+                if not start < e["line"] <= line or e["fatal"] or is_lasting(e)
+            ]
+
     def note(self, line: str, placement: Placement, tracebacks: Tracebacks, at: Moment) -> None:
+        self.lines_noted += 1
+        if self.lines_noted == floods.FLOOD_LINES:
+            self.flooded_at = at.line
         for origin in placement.opens:
             self._open(origin, line, placement.quoted, at)
         for origin, text in placement.exceptions:
@@ -118,7 +137,7 @@ class ErrorEvents:
         if not fatal and (at.line <= self.excused_until or _CAUGHT.match(line)):
             self.excused_until, self.excused_serial = 0, origin["serial"]
             return
-        if thread and sum(bool(event["thread"]) for event in self.found) >= MAX_THREADS:
+        if fatal and not quoted and not self.has_room_for_a_death(bool(thread)):
             return
         event = new_event(None, "", origin["rank"], at)
         event["thread"], event["serial"] = thread, origin["serial"]
@@ -200,13 +219,18 @@ class ErrorEvents:
             event["weak"], event["unsure"] = form.weak, form.naming != "never"
         else:
             return
-        if not is_quoted(body, start):
+        # A form may begin with the colon that ends a sample's label.
+        if not is_quoted(body, start + 1):
             event["serial"] = among.follow_lone_message(rank, body)
             self._keep(event, at)
 
     def _add(self, known: Named, body: str, rank: int | None, at: Moment) -> None:
         failure = known.failure
-        for event in self.found if failure.lasting else self.found[-_NEARBY_LINES:]:
+        # A job can print any rank, so their number needs a limit.
+        if failure.lasting and sum(map(is_lasting, self.found)) >= _KEPT_EVENTS:
+            rank = None
+        recent = self.found[-_NEARBY_LINES:] if self.flooded_at is None else []
+        for event in self.found if failure.lasting else recent:
             same = event["id"] == failure.id and event["rank"] == rank and not event["serial"]
             if (
                 same
@@ -223,7 +247,9 @@ class ErrorEvents:
         self.found.append(event)
         self.added += 1
         if self.added % _KEPT_EVENTS == 0:
-            self._thin_out()
+            self.forget_before(at.line - floods.WINDOW)
+            if self.flooded_at is None:
+                self._thin_out()
 
     def _thin_out(self) -> None:
         """Keep dead threads and the latest events, and then the first of those that still count."""

@@ -159,5 +159,11 @@ def failure_of(found: Mapping[str, Any]) -> Failure:
     return FAILURES.get(found["id"], _UNLISTED)
 
 
+def may_be_caught(found: Finding) -> bool:
+    """Whether a healthy job may print this too: an error of the log with no specific id."""
+    failure = failure_of(found)
+    return failure in IN_THE_LOG and not failure.specific and failure.id != "thread-died"
+
+
 def errors_in(findings: list[Finding]) -> list[Finding]:
     return [found for found in findings if found["severity"] == "error"]

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .tracebacks import Tracebacks
+from .tracebacks import Tracebacks, may_hold_traceback
 
 _MAX_TRACEBACK_LINES = 2000
 
@@ -27,6 +27,20 @@ class Filter:
         self._held: deque[str] = deque(maxlen=_MAX_TRACEBACK_LINES)
         self._gap: list[str] = []  # later lines, which a chained exception may claim
         self._showing = False
+
+    def pass_over(self, text: str) -> str:
+        """Skip whole lines with no match, and return those that a later match may still show."""
+        if not self.tracebacks.idle and self._showing:
+            return text
+        if self.tracebacks.idle and not may_hold_traceback(text):
+            return ""
+        lines = text.rsplit("\n", _MAX_TRACEBACK_LINES + 1)
+        if len(lines) <= _MAX_TRACEBACK_LINES + 1:
+            return text
+        self.tracebacks, self._showing = Tracebacks(), False
+        self._held.clear()
+        self._gap.clear()
+        return text[len(lines[0]) + 1 :]
 
     def feed(self, line: str, is_frame: bool = False, force: bool = False) -> Shown | None:
         matches = force or not self._patterns or any(p.search(line) for p in self._patterns)

@@ -13,6 +13,7 @@ from itertools import compress, count
 _FOLDED = bytes(range(256)).lower().replace(b"\r", b"\n")
 # The bytes of numbers, and of the characters that progress bars are drawn with.
 _DROPPED = b"0123456789 .#" + bytes(range(0x80, 0x90)) + "░▒▓━╸╺�".encode()
+_NINES = bytes.maketrans(b"012345678\r", b"999999999\n")
 _REMEMBERED_BYTES = 1 << 17
 # Many hints hold one of these, so one search for it can rule them all out.
 _STEMS = (b"error", b"cud", b"fail", b"memory", b"not", b"ing", b"ion", b"ted", b"for", b"torch")
@@ -47,7 +48,8 @@ class Prefilter:
     ) -> None:
         """Select each line that contains one of `texts`, or whose shape matches a pattern.
 
-        A line that contains one of `loose_texts` is selected if `confirms` accepts it.
+        A line that contains one of `loose_texts` is selected if `confirms` accepts it. That gets
+        the line with a 9 for each digit, so that it is asked once about many lines.
         """
         self._hints, self._loose_hints = _Hints(texts), _Hints(loose_texts)
         self._patterns, self._confirms = list(map(re.compile, patterns)), confirms
@@ -57,10 +59,26 @@ class Prefilter:
 
     def suspects(self, text: str) -> set[int]:
         """Return the indexes of the selected lines. Both \\n and \\r end a line."""
+        caught, doubtful = self._search(text)
+        selected = set(self._indexes(caught))
+        if doubtful:
+            lines = text.encode(errors="replace").translate(_NINES).split(b"\n")
+            distinct = set(compress(lines, map(doubtful.__contains__, self.shapes)))
+            if confirmed := {line for line in distinct if self._confirms(line.decode())}:
+                selected.update(compress(count(), map(confirmed.__contains__, lines)))
+        return selected
+
+    def candidates(self, text: str) -> set[int]:
+        """Return the same as `suspects` would if `confirms` accepted every line."""
+        caught, doubtful = self._search(text)
+        return set(self._indexes(caught | doubtful))
+
+    def _search(self, text: str) -> tuple[set[bytes], set[bytes]]:
+        """Return the shapes that are selected, and those that hold only a loose text."""
         self.shapes = shape(text).split(b"\n")
         new = set(self.shapes) - self._harmless
         if not new:
-            return set()
+            return set(), set()
         together = b"\n".join(new)
         caught = set(self._hints.holders(new, together))
         for pattern in self._patterns:
@@ -72,11 +90,7 @@ class Prefilter:
             self._harmless, self._remembered = set(), 0
         else:
             self._harmless |= new - caught - doubtful
-        selected = set(self._indexes(caught))
-        if doubtful:
-            lines = text.replace("\r", "\n").split("\n")
-            selected.update(i for i in self._indexes(doubtful) if self._confirms(lines[i]))
-        return selected
+        return caught, doubtful
 
     def _indexes(self, shapes: set[bytes]) -> Iterable[int]:
         return compress(count(), map(shapes.__contains__, self.shapes)) if shapes else ()

@@ -112,7 +112,8 @@ class Search:
                 self._between_pieces()
             found, self._after_match = [], ""
             with time_limit():
-                for match in () if self._holds_nothing(text) else LINE.finditer(text):
+                wanted = self._filter.pass_over(text) if self._holds_no_match(text) else text
+                for match in LINE.finditer(text, len(text) - len(wanted)):
                     line, is_frame = match[1], match[2] == "\r"
                     if is_frame and not line:
                         continue
@@ -129,9 +130,9 @@ class Search:
             if self._finished():
                 return
 
-    def _holds_nothing(self, text: str) -> bool:
+    def _holds_no_match(self, text: str) -> bool:
         """Quickly rule out a piece with no match, as most of a healthy log is."""
-        if not self._patterns or not self._filter.tracebacks.idle or may_hold_traceback(text):
+        if not self._patterns or self.matched is not None:
             return False
         patterns = list(filter(None, [*self._patterns, self._until]))
         plain = all(_PLAIN.fullmatch(pattern.pattern) for pattern in patterns)

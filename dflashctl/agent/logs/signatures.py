@@ -103,7 +103,10 @@ _BROAD = _Table([(row, one) for row in IN_THE_LOG for one in row.broad], sure=Fa
 # A line that holds one of these needs a full analysis.
 HINTS = [hint_of(signature) for failure in IN_THE_LOG for signature in failure.signatures]
 HINTS += map(hint_of, (*markers.HARMLESS_IF_BEFORE, *markers.HARMLESS_IF_AFTER))
-HINTS += map(hint_of, markers.TRAINING_ENDED)
+# These count even if the job carries on.
+RARE_HINTS = [hint_of(one) for row in IN_THE_LOG if row.lasting for one in row.signatures]
+RARE_HINTS += map(hint_of, markers.TRAINING_ENDED)
+HINTS += RARE_HINTS
 # A line that holds one of these needs it only if it `may_be_fatal`.
 LOOSE_HINTS = [*exits.HINTS, *(hint for form in FORMS for hint in form.hints)]
 LOOSE_HINTS.remove(GLOG_ERROR)
@@ -144,8 +147,9 @@ def fatal_form(line: str) -> tuple[Form, int] | None:
 
 
 def may_be_fatal(line: str) -> bool:
+    """Whether a line has the form of last words or of an exit report, whatever its digits."""
     line = without_bar(line)
-    return bool(fatal_form(line) or exits.read_exit(line))
+    return bool(fatal_form(line)) or exits.mentions_an_exit(line)
 
 
 def without_bar(line: str) -> str:

@@ -53,15 +53,20 @@ _NO_ERROR = re.compile(r"DEBUG|INFO|WARN")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 _NUMBERED = re.compile(r"[A-Za-z]*\d\w*")
 _SENTENCE = re.compile(r"[A-Z][a-z']*(?: \S+){3}")
+# A row of a table, which may be progress.
+_FIGURES = re.compile(r"(?: +[-\d.,/:%eGM]+){3,}\s*")
 _NCCL_REASON = re.compile(r"nccl[A-Z]\w+: ")
 _LOGGED = re.compile(r"\W{0,2}(?:DEBUG|INFO|WARN|ERROR|[EIW]?\d{2,4}[-/:]?\d\d\b|wandb: )")
 _MAX_SENTENCES = 6
 _MAX_PARAGRAPH_LINES = 16
+_MAX_LONE_LINES = 8
 _MAX_STRAY_LINES = 100
 _MAX_OPEN = 256
 _MAX_GAP_LINES = 30
 _MAX_LINES_AFTER_A_HEADER = 20
 _MAX_PREFIX_LENGTH = 200
+# The first line of a traceback that no program caught holds one of these.
+DEATH_MARKS = ("Exception in thread", "]: Traceback")
 MARKS = ("Traceback (most", "Exception in thread", _FRAME)
 
 
@@ -157,6 +162,11 @@ class Tracebacks:
         """Whether only a new traceback could make the next line part of one."""
         return self.gap is None
 
+    @property
+    def _takes_lone_messages(self) -> bool:
+        """Whether no traceback has just ended, which another may still be chained to."""
+        return not self.closed or bool(self.closed[-1].get("lone"))
+
     def latest(self, rank: int | None) -> Origin | None:
         """Return the traceback that a line of this rank most likely continues."""
         return next((o for o in reversed(self.closed) if o["rank"] == rank), None)
@@ -181,11 +191,8 @@ class Tracebacks:
         return placement
 
     def follow_lone_message(self, rank: int | None, body: str) -> int | None:
-        """Let later lines continue an error that has no traceback, and return its serial.
-
-        A traceback that has just ended keeps that right, since another may be chained to it.
-        """
-        if not all(origin.get("lone") for origin in self.closed):
+        """Let later lines continue an error that has no traceback, and return its serial."""
+        if not self._takes_lone_messages:
             return None
         self.closed = [{**self._origin(None, rank), "lone": True}]
         self.gap, self.after_colon = 0, body.rstrip().endswith(":")
@@ -311,7 +318,13 @@ class Tracebacks:
     def _after(self, body: str, rank: int | None) -> Placement:
         if body.startswith(_CHAINS):
             return self._chain(body, rank)
-        if self.gap:
+        if self.closed and self.closed[-1].get("lone"):
+            self.sentences += 1
+        if (
+            self.gap
+            or self.sentences > _MAX_SENTENCES + _MAX_LONE_LINES
+            or _FIGURES.fullmatch(body)
+        ):
             return Placement(body, rank)
         indented, text = body[:1].isspace() or not body, body.lstrip()
         is_exception = bool(_NAMED_EXCEPTION.match(text) or _NCCL_REASON.match(text))

@@ -10,7 +10,7 @@ from ..common.messages import HELD_MIB, Finding, Place
 from ..common.text import count
 from ..health.evidence import Evidence
 from ..health.supervisor_state import SupervisorState
-from ..logs.failures import failure_of
+from ..logs.failures import failure_of, may_be_caught
 from ..logs.prefilter import shape
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
@@ -52,7 +52,7 @@ class Restarts:
         for number, error in enumerate(errors):
             kind, restart = error["id"], failure_of(error).restart
             # An unknown exception after the first error is usually a consequence of that error.
-            if number and restart == "progress":
+            if number and (restart == "progress" or may_be_caught(error)):
                 continue
             if restart == "no":
                 return f"a restart cannot cure this: {kind}"

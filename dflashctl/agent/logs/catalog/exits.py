@@ -39,7 +39,7 @@ _SIGNAL = (
     r"(?i)\b(?:exited|terminated|killed|died|aborted|interrupted|failed)\b.{0,40}?\bsignals?\b"
     rf"[:. ]+(\d+|SIG[A-Z]+|{_DESCRIPTION})\b"
     r"|\b(SIG[A-Z]+)\)? (?:\(@\w+\) )?received (?:by PID|at time)"
-    r"|\b(?:caught|received|got|fatal) signal:? (4|6|7|8|11)\b"
+    r"|\b(?:caught|received|got|fatal) signal:? (?!(?:1|2|3|15)\b)(\d+)\b"
     r"|\] Signal: [A-Z][a-z ]+ \((\d+)\)"
 )
 _CODE = (
@@ -48,7 +48,7 @@ _CODE = (
     r"(?: is| of| was)?[ :=(\[]{1,12}(-?\d{1,10})\b(?!\.\d)"
 )
 # A code that stands for no signal counts only where it is a launcher's, and not that of some tool.
-_LAUNCHED = r"(?i)\b(?:rank|tasks?|process|child|job|launch|container|command|python)|^\W*exit"
+_LAUNCHED = r"(?i)\b(?:rank|tasks?|process|child|job|launch|container|command|python|ssh)|^\W*exit"
 # A shell prints the description after a process id, or alone, where it may be glued to a bar.
 _AFTER_A_PID = (
     rf"\S: \S+ \d+[:\uff1a] +\d+ ({_DESCRIPTION})|^(?:\[\d+\][ +\d-]*|zsh: )(?i:({_DESCRIPTION})) "
@@ -70,9 +70,19 @@ class Exit(NamedTuple):
     by_signal: bool
 
 
+def mentions_an_exit(line: str) -> bool:
+    """Whether `read_exit` could find something in this line, if it had other numbers."""
+    patterns = (_SIGNAL, _AFTER_A_PID, _ALONE, _CODE)
+    return _has_a_hint(line) and any(re.search(pattern, line) for pattern in patterns)
+
+
+def _has_a_hint(line: str) -> bool:
+    return any(map(line.lower().__contains__, _LOWER_HINTS))
+
+
 def read_exit(line: str) -> Exit | None:
     """Return the signal, or the exit code other than 0, that a line reports."""
-    if not any(map(line.lower().__contains__, _LOWER_HINTS)):
+    if not _has_a_hint(line):
         return None
     for pattern in (_SIGNAL, _AFTER_A_PID, _ALONE):
         found = re.search(pattern, line)

@@ -174,7 +174,7 @@ FAMILIES = (
             *("No such file", "FileNotFoundError", "NotADirectoryError", "IsADirectoryError"),
             *("file ...does not exist", "path ...does not exist", "directory ...does not exist"),
             *("file not found", "no file named", "command not found", "can't open file"),
-            "Failed to find any matching files",
+            *("Failed to find any matching files", "Can't find a valid checkpoint"),
         ),
     ),
     _family(
@@ -198,6 +198,7 @@ FAMILIES = (
             *("DistNetworkError", "RendezvousTimeoutError", "SSLError", "URLError", "ConnectError"),
             *("RemoteDisconnected", "IncompleteRead", "ChunkedEncodingError", "Server Error: "),
             *("Too Many Requests", "failed to connect", "Could not connect", "CommError"),
+            "DEADLINE_EXCEEDED",
         ),
         restart="progress",
     ),

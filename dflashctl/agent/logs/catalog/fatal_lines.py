@@ -22,9 +22,9 @@ _WORDS = r"(?![-\d\s.]|nan|inf\b|tensor\()."  # and not the value of a metric
 _EXCEPTION = r"(?:\w+\.)*[A-Z]\w*(?:Error|Exception)(?:\([\w.]+\))?: +" + _WORDS
 _AFTER_A_PREFIX = r"(?:^|[\])>|Z] ?|: | - )"
 _COMPLAINT = (
-    r"(?=.*(?i:fail|can ?not|can't|could ?n[o']t|unable|\bnot\b|invalid|missing|exceed|abort"
+    r"(?=.{0,300}?(?i:fail|can ?not|can't|could ?n[o']t|unable|\bnot\b|invalid|missing|exceed|abort"
     r"|died|dead|crash|exception|denied|refus|time[d ]*out|must|unsupported|unknown|unexpected"
-    r"|out of|\bnan\b|exiting|error.*error|\bno (?:such|module|.*(?:found|available))))"
+    r"|out of|\bnan\b|exiting|error|\bno (?:such|module|.{0,60}(?:found|available))))"
 )
 
 # The shape of glog's `E0102 03:04:05`. As a plain hint, it would select each `time: 0:00:01` too.
@@ -34,7 +34,7 @@ FORMS = (
     Form(
         "a failed check in native code",
         ("check failed", "f::", ":::f", "llvm error", "assertion", "fatal "),
-        r"(?<!\w)F\d{4} \d\d:\d\d:|\d: F \S+:\d+\]|\] Check failed: |LLVM ERROR: "
+        r"(?<!\w)F\d{4} \d\d:\d\d:|\d: F \S+:\d+\]|[\]:] Check failed: |LLVM ERROR: "
         r"|:\d+: .*Assertion [`'\"].* failed|Fatal Python error: ",
         kind="crashed",
         naming="never",
@@ -84,9 +84,14 @@ FORMS = (
     Form(
         "a complaint that is logged as ERROR, CRITICAL or FATAL",
         ("error", "critical", "fatal", GLOG_ERROR, ":::etensorflow", ":::eexternal", "cpp:]"),
-        rf"^{_COMPLAINT}.{{0,120}}?"
         r"(?:(?<![\w/])(?:ERROR|CRITICAL|FATAL)\b|(?<!\w)E\d{3,4} \d\d:\d\d:"
-        r"|(?:\d: |\[)E \S+:\d+\])",
+        r"|(?:\d: |\[)E \S+:\d+\])" + _COMPLAINT,
+        weak=True,
+    ),
+    Form(
+        "a plain statement that the job failed",
+        ("training failed", "job failed", "training crashed", "training aborted"),
+        r"(?i)\b(?:training|job) (?:failed|crashed|aborted)\b",
         weak=True,
     ),
     Form(

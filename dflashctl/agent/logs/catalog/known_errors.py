@@ -102,7 +102,7 @@ KNOWN_ERRORS = (
         "yes",
         "follows",
         from_peer=True,
-        broad=(*("NCCL ...timeout", "NCCL ...timed out"),),
+        broad=(*("NCCL ...timeout", "NCCL ...timed out", "Barrier timed out"),),
     ),
     Failure(
         "peer-lost",
@@ -118,7 +118,14 @@ KNOWN_ERRORS = (
         "yes",
         "follows",
         from_peer=True,
-        broad=(*("ncclRemoteError", "Socket closed by remote peer", "another task died"),),
+        broad=(
+            *(
+                "ncclRemoteError",
+                "Socket closed by remote peer",
+                "another task died",
+                "heartbeat timeout",
+            ),
+        ),
     ),
     Failure(
         "rank-hung",

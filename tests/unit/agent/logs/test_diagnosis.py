@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from dflashctl.agent.logs.analyzer import LogAnalyzer
 from dflashctl.agent.logs.diagnosis import diagnose
+from dflashctl.agent.logs.error_events import ErrorEvents
 from dflashctl.agent.logs.failures import IN_THE_LOG
 from dflashctl.agent.logs.file_analyzer import FileAnalyzer
 from dflashctl.agent.logs.finding_text import paragraphs
+from dflashctl.agent.logs.tracebacks import Tracebacks
 from dflashctl.operations.diagnose import diagnose_file
 
 FX = "RuntimeError: Detected that you are using FX to symbolically trace a dynamo-optimized code."
@@ -287,18 +289,41 @@ PARTS = [
 PARTS += [steps(1, 1), steps(2, 20), steps(21, 26, "nan"), "note\n" * 40, "\r 1%|#| 1/99 [1<2]\n"]
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=60)
+PARTS += [
+    "Exception in thread b:\n",
+    "sample:\n",
+    "error: no data\n",
+    "  what(): bad\n",
+    "Killed\n",
+]
+PARTS += [crash("ImportError: no a:\nNo module named 'a'", "[rank1]: "), "Training finished\n"]
+PARTS += ["OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1\n" * 2]
+PARTS += ["\nDuring handling of the above exception:\n\n", crash("EOFError", "12:00 ", thread="c")]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=120)
 @given(
-    parts=st.lists(st.sampled_from(PARTS), max_size=6), cuts=st.lists(st.floats(0, 1), max_size=5)
+    parts=st.lists(st.sampled_from(PARTS), min_size=2, max_size=8),
+    cuts=st.lists(st.tuples(st.floats(0, 1), st.booleans()), min_size=1, max_size=8),
 )
 def test_the_supervisor_a_command_and_a_file_agree(tmp_path_factory, parts, cuts):
-    log, text = tmp_path_factory.mktemp("log") / "train.log", "".join(parts)
-    lines, snapshot = text.split("\n"), None
-    for cut in [*sorted(cuts), 1]:
-        log.write_bytes(
-            "".join(f"{line}\n" for line in lines[: int(cut * (len(lines) - 1))]).encode()
-        )
-        analyzer = FileAnalyzer(lambda: log, snapshot)
+    """The log arrives in pieces that end at any byte, and some are read from a snapshot."""
+    log, data = tmp_path_factory.getbasetemp() / "pieces.log", "".join(parts).encode()
+    analyzer = FileAnalyzer(lambda: log)
+    for cut, restored in [*sorted(cuts), (1, False)]:
+        log.write_bytes(data[: int(cut * len(data))])
         analyzer.catch_up()
-        snapshot = json.loads(json.dumps(analyzer.snapshot()))
+        if restored:
+            analyzer = FileAnalyzer(lambda: log, json.loads(json.dumps(analyzer.snapshot())))
     assert diagnose(analyzer) == diagnose_file(log)["findings"]
+
+
+def test_events_that_an_earlier_version_stored_are_continued():
+    origin = {"serial": 1, "thread": "a", "rank": None, "overlaps": False, "cut_in": False}
+    event = {"id": None, "line": 1, "last_line": 1, "thread": "a", "rank": None, "message": ""}
+    event |= {"serial": 1, "fatal": True, "guessed": False, "headway": 0, "time": 1, "repeats": 1}
+    analyzer = LogAnalyzer()
+    analyzer.errors = ErrorEvents(found=[event], excused_until=0, excused_serial=None)
+    analyzer.tracebacks = Tracebacks(open=[origin], announced=1, serial=1, gap=0)
+    analyzer.feed(crash(FX))
+    assert [(f["thread"], f["id"]) for f in diagnose(analyzer)] == [("a", "fx-trace-race")]
