@@ -92,7 +92,7 @@ class LogAnalyzer:
         if not suspects and self.tracebacks.idle:
             shapes = self._prefilter.shapes
             self.lines += text.count("\n") if "\r" in text else len(shapes) - 1
-            self.scanner.stretch(self.tracker, text, now, shapes)
+            self.scanner.stretch(self.tracker, text, now, shapes, self._prefilter.distinct)
             return
         lines = text.replace("\r", "\n").split("\n")[:-1]
         index = start = 0  # the number and offset of the next line to analyze

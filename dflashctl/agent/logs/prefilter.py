@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, count
+from itertools import compress, count, islice
 
 _FOLDED = bytes(range(256)).lower().replace(b"\r", b"\n")
 # The bytes of numbers, and of the characters that progress bars are drawn with.
@@ -56,6 +56,7 @@ class Prefilter:
         self._harmless: set[bytes] = set()
         self._remembered = 0
         self.shapes: list[bytes] = []  # of each line of the text that was searched last
+        self.distinct: set[bytes] = set()  # those shapes, each once
 
     def suspects(self, text: str) -> set[int]:
         """Return the indexes of the selected lines. Both \\n and \\r end a line."""
@@ -76,7 +77,8 @@ class Prefilter:
     def _search(self, text: str) -> tuple[set[bytes], set[bytes]]:
         """Return the shapes that are selected, and those that hold only a loose text."""
         self.shapes = shape(text).split(b"\n")
-        new = set(self.shapes) - self._harmless
+        self.distinct = set(islice(self.shapes, len(self.shapes) - 1))
+        new = self.distinct - self._harmless
         if not new:
             return set(), set()
         together = b"\n".join(new)

@@ -76,7 +76,7 @@ class CurveReader:
             if index:
                 self._tracker, self._restarted = self._tracker.after_restart(), True
                 part = part.partition("\n")[2]
-            for reading in self._scanner.readings(self._tracker, part, None, every_line):
+            for reading in self._scanner.readings(self._tracker, part, every_line=every_line):
                 self._note(reading)
 
     def _note(self, line: Reading) -> None:

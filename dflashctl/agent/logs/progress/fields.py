@@ -35,7 +35,7 @@ _AT = re.compile(r"\b(loss|cost)\b[^:=]{0,20} (?:at|after|in|for) (\w+) *$", re.
 _NAME_AFTER = re.compile(r"(?:epoch|batch|step|iter)\b")
 
 
-@dataclass
+@dataclass(eq=False)
 class Field:
     index: int  # among the line's numbers
     name: str  # empty for a number with no name

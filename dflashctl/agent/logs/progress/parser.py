@@ -19,6 +19,7 @@ _KEY_AND_VALUE = re.compile(r'"key": ("[^"]{1,64}"), "value"')
 _SCALE = re.compile(r" ?([KM])\b")
 _DIGITS = str.maketrans("", "", "0123456789 ")
 _MAX_FRAMES = 4
+_MIN_MILLISECONDS, _MAX_MILLISECONDS = 1e-3, 1e9  # of a step
 
 
 def read_line(line: str, columns: Sequence[str] = ()) -> list[Reading]:
@@ -87,7 +88,8 @@ def _read_text(line: str, in_bar: bool = False) -> Reading | None:
         reading.tokens_per_s = _scaled(layout.rate, numbers)
         if layout.rate_name in reading.metrics:
             reading.metrics[layout.rate_name] = reading.tokens_per_s
-    if layout.milliseconds is not None and (time := finite(numbers[layout.milliseconds])):
+    time = None if layout.milliseconds is None else finite(numbers[layout.milliseconds])
+    if time and _MIN_MILLISECONDS < time < _MAX_MILLISECONDS:
         reading.steps_per_s = 1000 / time
     return reading
 

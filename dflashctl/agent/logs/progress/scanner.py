@@ -36,7 +36,6 @@ class ProgressScanner:
         self._pattern = compile_pattern(pattern) if pattern else None
         self._secrets, self._last_steps = secrets, last_steps
         self._selector = Selector(last_steps)
-        self._tracker: ProgressTracker | None = None
         # Lines whose shape matches this must go to `line`, one at a time.
         self.not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
 
@@ -46,9 +45,10 @@ class ProgressScanner:
         text: str,
         now: float | None,
         shapes: list[bytes] | None = None,
+        distinct: set[bytes] | None = None,
     ) -> None:
-        """Read whole lines that hold no error. `shapes` are theirs, if already computed."""
-        for reading in self.readings(tracker, text, shapes):
+        """Read whole lines that hold no error. `shapes` and their set save work, if known."""
+        for reading in self.readings(tracker, text, shapes, distinct):
             tracker.note(reading, now)
 
     def line(
@@ -79,6 +79,7 @@ class ProgressScanner:
         tracker: ProgressTracker,
         text: str,
         shapes: list[bytes] | None = None,
+        distinct: set[bytes] | None = None,
         every_line: bool = False,
     ) -> Iterator[Reading]:
         """Yield the readings of the lines that matter. Each must be noted before the next."""
@@ -89,11 +90,9 @@ class ProgressScanner:
             shapes = [*shapes, b""]
         chosen: Iterable[int] = range(len(shapes))
         if len(shapes) > _FEW_LINES and not every_line:
-            if tracker is not self._tracker:
-                self._tracker = tracker
-                self._selector.forget()
-            self._selector.seeks_epoch = not tracker.starts_over
-            chosen = self._selector.choose(stretch, shapes) | self._last_matches(stretch, shapes)
+            distinct = distinct or set(shapes[:-1])
+            chosen = self._selector.choose(stretch, shapes, distinct, tracker)
+            chosen |= self._last_matches(stretch, shapes)
         for at in sorted(chosen, reverse=True):
             if any(reading.cells for reading in stretch.parsed.get(at, ())):
                 del stretch.parsed[at]  # a row's header may have been noted since

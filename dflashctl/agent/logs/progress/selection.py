@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import compress, count, groupby, islice
 
+from .context import LineContext
 from .fields import SAMPLE_LABELS
 from .reading import Reading
 
@@ -24,6 +25,7 @@ _TAIL = 4096
 _WORDS = (b"loss", b"step", b"epoch", b"iter", b"%|")
 _SAMPLES = tuple(f"{label}:".encode() for label in SAMPLE_LABELS)
 _SIGNS = b"+-e,>"  # what else differs between the lines of one print statement
+_DIGIT = re.compile(r"\d")
 _BAR_TOTAL = re.compile(r"/(\d+) [\[━-]")
 
 
@@ -45,7 +47,7 @@ class Stretch:
         """Return a line by its distance from the end. 0 is what follows the last line end."""
         while back >= len(self._lines) and self._unsplit >= 0:
             start = max(0, self._unsplit - self._length)
-            self._length *= 4
+            self._length *= 2
             lines = self.text[start : self._unsplit].replace("\r", "\n").split("\n")
             self._unsplit = start + len(lines.pop(0)) if start else -1
             self._lines += reversed(lines)
@@ -61,20 +63,18 @@ class Selector:
     def __init__(self, last_steps: int) -> None:
         self._last_steps = last_steps
         self._known: set[bytes] = set()
-        self.seeks_epoch = True  # until it is known that the steps start over with each epoch
+        self._context: LineContext | None = None
 
-    def forget(self) -> None:
-        """Treat each shape as new, because the lines will go to another tracker."""
-        self._known.clear()
-
-    def choose(self, stretch: Stretch, shapes: list[bytes]) -> set[int]:
-        """Return the lines to read, as distances from the end. `shapes` are the lines' own."""
-        if len(self._known) > _MAX_KNOWN_SHAPES:
-            self.forget()
+    def choose(
+        self, stretch: Stretch, shapes: list[bytes], distinct: set[bytes], context: LineContext
+    ) -> set[int]:
+        """Return the lines to pass to a tracker, as distances from the end of the stretch."""
+        if context is not self._context or len(self._known) > _MAX_KNOWN_SHAPES:
+            self._context, self._known = context, set()
         chosen: set[int] = set()
         backwards = shapes[::-1]
         bars: list[Reading] = []
-        for key, (last, group) in _groups(backwards).items():
+        for key, (last, group) in _groups(backwards, distinct).items():
             matches = map(group.__contains__, islice(backwards, last, None))
             places = compress(count(last), matches)
             # A row of numbers has the shape of an empty line.
@@ -84,9 +84,10 @@ class Selector:
                 self._known.add(key)
                 places = compress(count(len(shapes) - 1, -1), map(group.__contains__, shapes))
                 chosen.update(islice((x for x in places if stretch.line(x).strip()), _FIRST_LINES))
-            if latest and (epoch := _epoch(stretch, latest[0])) is not None:
+            epoch = _epoch(stretch, latest[0]) if latest else None
+            if epoch is not None and epoch != context.epoch and not context.starts_over:
                 places = compress(count(), map(group.__contains__, backwards))
-                chosen.update(_epoch_start(stretch, places, epoch) if self.seeks_epoch else ())
+                chosen.update(_epoch_start(stretch, places, epoch))
             bars += [one for at in latest[:1] for one in stretch.read(at) if one.bar]
         if any(bar.strength and not (bar.labelled and bar.loss_name) for bar in bars):
             chosen.update(_bar_changes(stretch.text))
@@ -102,33 +103,32 @@ class Selector:
                 break
             latest.append(at)
             last, known = readings[-1], len(names)
-            names.update(last.metrics)  # `top1` and `top5` have one shape
+            names.update(filter(_DIGIT.search, last.metrics))  # `top1` and `top5` have one shape
             steps.add(at if last.step is None else (last.epoch, last.step, last.loss))
             wanted = self._last_steps * (2 if last.bar else 1)
             if not last.strength and not last.cells:
-                wanted = 2  # enough to show that a counter moves
+                wanted = 1 if last.activity is None else 2  # two show that a counter moves
             if self._last_steps == 1 or (len(steps) >= wanted and len(names) == known):
                 break
         return latest
 
 
-def _groups(backwards: list[bytes]) -> dict[bytes, tuple[int, set[bytes]]]:
+def _groups(backwards: list[bytes], distinct: set[bytes]) -> dict[bytes, tuple[int, set[bytes]]]:
     """Group similar shapes, each group with the place of its last line. Their number is bounded."""
-    distinct = dict.fromkeys(islice(backwards, 1, None))
-    latest = [one for one in distinct if not one.startswith(_SAMPLES)]
-    if len(latest) > _MAX_SHAPES:
-        words = filter(b"\n".join(latest).__contains__, _WORDS)
-        likely = {one for word in words for one in latest if one.find(word) >= 0}
-        latest = list(filter(likely.union(latest[: _MAX_SHAPES // 2]).__contains__, latest))
+    shapes = {one for one in distinct if not one.startswith(_SAMPLES)}
+    if len(shapes) > _MAX_SHAPES:
+        words = filter(b"\n".join(shapes).__contains__, _WORDS)
+        likely = {one for word in words for one in shapes if one.find(word) >= 0}
+        shapes &= likely.union(backwards[: _MAX_SHAPES // 2])
     groups: dict[bytes, tuple[int, set[bytes]]] = {}
-    place = 1
-    for one in latest:
+    for place in compress(count(1), map(shapes.__contains__, islice(backwards, 1, None))):
+        one = backwards[place]
+        shapes.remove(one)
         key = one.translate(None, _SIGNS)
-        if key in groups:
-            groups[key][1].add(one)
-        elif len(groups) < _MAX_SHAPES:
-            place = backwards.index(one, place)
-            groups[key] = (place, {one})
+        if key in groups or len(groups) < _MAX_SHAPES:
+            groups.setdefault(key, (place, set()))[1].add(one)
+        if not shapes:
+            break
     return groups
 
 

@@ -52,7 +52,8 @@ class ProgressTracker(LineContext, Pace):
     recent: Recent = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.counts_in_lines and not self.strength:  # a snapshot from before `strength`
+        """Infer the kind of line for a snapshot that does not state it."""
+        if self.counts_in_lines and not self.strength:
             self.strength = self.loss_strength = REPORT
         elif self.step is not None and not self.strength:
             self.strength, self.counts_in_bar = COUNTER, True
@@ -112,11 +113,7 @@ class ProgressTracker(LineContext, Pace):
         same_counter = checksum(reading.counter) == self.counter
         if self.finished and reading.total not in (None, total) and not reading.evaluation:
             return True  # the next phase
-        if (
-            reading.strength == COUNTER == self.strength
-            and self.counts_in_bar
-            and self.loss_strength
-        ):
+        if self.counts_in_bar and self.loss_strength and reading.strength == COUNTER:
             return self.finished  # the bar and its losses go together
         if reading.strength < self.strength:
             if same_counter and reading.loss_name and reading.loss_name == self.loss_name:
@@ -141,7 +138,8 @@ class ProgressTracker(LineContext, Pace):
             # Keras draws an evaluation like an epoch, but announces no epoch before it.
             return reading.labelled or self.epoch_begins or self.epoch is None
         if self.finished and reading.labelled and total != self.progress["total_steps"]:
-            return self.strength == COUNTER or reading.epoch is None or bool(reading.loss_name)
+            # The next phase, unless it is the bar of the epochs around the training's bar.
+            return reading.strength > COUNTER or (total > known and reading.epoch is None)
         if self.strength > COUNTER:
             return False
         if self.loss_strength and reading.epoch is None:
@@ -223,7 +221,7 @@ class ProgressTracker(LineContext, Pace):
             return  # an epoch's bar still shows an earlier loss, or NaN for none
         if reading.bad and begun:
             self._note_bad_value(reading, now, line)
-        elif self.bad_losses and (reading.loss_name or self.bad_name in reading.metrics):
+        elif reading.loss_name or reading.metrics.get(self.bad_name) is not None:
             self.bad_losses, self.first_bad_line = 0, None
             self.recent.pop("bad", None)
 
