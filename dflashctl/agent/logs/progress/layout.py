@@ -19,7 +19,9 @@ from .tokens import IDLE_LABEL, Template
 _MAY_MEASURE = re.compile(
     r"[=:][ '\"\[]*#|# ?(?:/|of) *#|loss|cost|step|iter|epoch|epis|batch|upd|round|val|test"
 )
-_SETTING = re.compile(r"[=:] ?(?:True|False|None)\b|\b(?:Namespace|\w*Config|\w*Arguments)\(")
+_SETTINGS_OBJECT = re.compile(r"(?:Namespace|Config|Arguments|dict)\(")
+_FLAG = re.compile(r"[=:] ?(?:True|False|None)\b")
+_MAX_FLAGS = 3  # a line with more is a dump of settings
 _SETTINGS_NAME = re.compile(r"(?:num_|max_)?epochs|batch_size")
 _CHECKPOINT = re.compile(r"\b(?:load(?:ed|ing)|resum\w+|restor\w+|sav(?:ed|ing))\b", re.I)
 _TRAINING = re.compile(r"\btrain|epoch", re.I)
@@ -60,7 +62,7 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
     # The closing summary of Weights & Biases repeats the job's values.
     if text.startswith("wandb: ") or not (in_bar or _MAY_MEASURE.search(text.lower())):
         return None
-    if not fields or len(_SETTING.findall(text)) > (":" in text) or _is_listing(text, fields):
+    if not fields or _is_settings(text, fields):
         return None
     layout = Layout(checksum(_NOT_WORDS.sub("", text)))
     values = [one for one in fields if _is_value(one)]
@@ -95,8 +97,10 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
     return layout if found else None
 
 
-def _is_listing(text: str, fields: list[Field]) -> bool:
-    """Whether this is one indented assignment, as in source code or a dump of settings."""
+def _is_settings(text: str, fields: list[Field]) -> bool:
+    """Whether this is a dump of settings, or one indented assignment as in source code."""
+    if _SETTINGS_OBJECT.search(text) or len(_FLAG.findall(text)) > _MAX_FLAGS:
+        return True
     measured = "/" in fields[0].name or ("train" in text.lower() and ": #" in text)
     return text.startswith("  ") and len(fields) == 1 and not measured
 
@@ -122,7 +126,8 @@ def _step(fields: list[Field], head: list[Field]) -> Field | None:
     best, best_rank = None, 0
     for one in fields:
         rank = names.step_rank(one.name) if one.whole else 0
-        if _DURATION.match(one.after):
+        plural = one.name.endswith("s") and not one.explicit and one.total is None
+        if _DURATION.match(one.after) or (plural and rank == names.FRACTION):
             continue
         if rank == names.BATCH and one.total is None and one.name.lower() == "batch":
             rank = 0 if one.explicit else names.FRACTION  # `batch=32` may be a size
@@ -194,7 +199,7 @@ def _counts_training(step: Field, text: str, has_loss: bool, has_values: bool) -
     if has_loss:
         return True
     rank = names.step_rank(step.name)
-    if has_values:
+    if has_values or (rank > names.FRACTION and "/s" in text):
         return rank > names.BATCH or bool(_TRAINING.search(text))
     if rank == names.BATCH:
         return step.before.endswith("[batch=")

@@ -73,7 +73,7 @@ def loss_rank(name: str) -> int:
     words = words_of(name)
     if _NOT_A_LOSS.intersection(words):
         return 0
-    rest = set(words) - {"loss", "losses"} - _OF_THE_LOSS
+    rest = set(words) - {"loss", "losses", "function"} - _OF_THE_LOSS
     if any("loss" in word for word in words):
         return 4 if not rest else 3 if rest <= _OF_A_MEAN else 2
     own = "".join(word for word in words if word not in ("train", "training", "avg"))

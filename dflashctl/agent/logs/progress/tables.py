@@ -41,6 +41,8 @@ def table_line(line: str) -> Reading | None:
 def as_text(columns: Sequence[str], cells: tuple[str, ...]) -> str:
     """Write a row as `name=value` pairs. A row that does not fit the header gives nothing."""
     if len(columns) != len(cells):
+        columns = " ".join(columns).split()  # some names were only one space apart
+    if len(columns) != len(cells):
         return ""
     named = ("total_loss" if column == "total" else column for column in columns)
     return ", ".join(f"{name}={cell}" for name, cell in zip(named, cells))

@@ -6,6 +6,7 @@ from dflashctl.agent.logs.analyzer import LogAnalyzer
 
 FORMATS = {
     "name=value": "step=<S>/90 loss=<L> acc=0.5 lr=3e-04 tok/s=900",
+    "flags": "step=<S> loss=<L> overflow=False clipped=True",
     "json": '{"epoch": 1, "update": 0.5, "loss": "<L>", "num_updates": "<S>", "loss_scale": "8"}',
     "a total and its parts": "[03/04 05:06:07 ev]: eta: 1:02:03  iter: <S>  total_loss: <L>  "
     "loss_cls: 0.5  loss_box: 0.25",
