@@ -324,3 +324,113 @@ def test_a_flood_is_skipped_by_commands_and_does_not_hold_up_stop(lab):
     status = lab.run("stop", "--now", "--json").json
     assert (status["state"], status["progress"]["step"]) == ("stopped", 78)
     assert json.loads((record / "health.json").read_text())["skipped_at"]
+
+
+# What the hook reports for a framework, without the seconds that importing one takes.
+HOOKED = """
+outbox = next(m for name, m in sys.modules.items() if name.endswith(".outbox")).outbox
+def silent_steps(counter, first, last, total=None):
+    for step in range(first, last + 1):
+        outbox.step(counter, step, total)
+        time.sleep(0.3)
+"""
+THREAD_DIES = "import threading, time; threading.Thread(target=lambda: 1 / 0).start()"
+SEVERAL_PYTHONS = {
+    "a thread of a quiet monitor dies": (
+        "steps(1, 40, 40)",
+        f"python3 -c 'import time; time.sleep(1); {THREAD_DIES}; time.sleep(3)' &>/dev/null & "
+        "python3 own.py",
+    ),
+    "a thread dies in a sandbox whose output is shown": (
+        f"steps(1, 5); subprocess.run(['python3', '-c', {THREAD_DIES!r}]); steps(6, 50, 50)",
+        "python3 own.py",
+    ),
+    "a thread dies at the end of the first stage": (
+        "(steps(1, 10), die('pin')) if sys.argv[1:] else (time.sleep(1), steps(1, 40, 40))",
+        "python3 own.py first; python3 own.py",
+    ),
+    "a side loss that was logged first is NaN": (
+        HOOKED + "outbox.logged(1, {'aux_loss': float('nan')}, 'aux_loss')\n"
+        "for n in range(1, 9): outbox.logged(n, {'aux_loss': float('nan'), 'loss': 1.0}, 'loss')",
+        "python3 own.py",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SEVERAL_PYTHONS)
+def test_what_befalls_another_python_or_loss_is_not_the_trainings_failure(lab, case):
+    source, command = SEVERAL_PYTHONS[case]
+    launch(lab, source, command=command)
+    status = ended(lab)
+    assert (status["state"], status["restarts"], kinds(status, "error")) == ("succeeded", 0, [])
+    assert status["progress"]["loss"]
+
+
+def test_a_probe_that_failed_quietly_is_not_the_cause(lab):
+    source = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')"
+    launch(lab, source, command="python3 -c 'import flash' 2>/dev/null; python3 own.py", restarts=0)
+    assert kinds(ended(lab)) == ["cuda-oom"]
+
+
+@pytest.mark.parametrize("steps", ["steps(1, 9, 99)", "silent_steps('logger', 1, 6)"])
+def test_a_busy_stage_after_the_training_is_not_timed_by_its_steps(lab, steps):
+    busy = "end = time.time() + 8\nwhile time.time() < end: time.sleep(0.001); sum(range(9999))"
+    lab.write("evaluate.py", f"import time\n{busy}")
+    launch(lab, HOOKED + steps, command="python3 own.py && python3 evaluate.py", stall_after=4)
+    status = ended(lab)
+    assert (status["state"], status["restarts"]) == ("succeeded", 0)
+
+
+@pytest.mark.parametrize("fault", ["die('loader')", "outbox.logged(n, {'l': float('nan')}, 'l')"])
+def test_a_second_stage_is_not_hidden_by_a_first_that_finished(lab, fault):
+    first = "silent_steps('framework', 1, 3, 3); outbox.logged(3, {'loss': 1.0}, 'loss')"
+    second = f"time.sleep(3); steps(1, 5, 99)\n    for n in range(8): {fault}\n    hold()"
+    source = f"{HOOKED}if sys.argv[1:]:\n    {first}\nelse:\n    {second}"
+    launch(lab, source, command="python3 own.py first; python3 own.py", restarts=0)
+    assert lab.wait_for_state("degraded", seconds=30)["progress"]["step"] == 5
+
+
+@pytest.mark.parametrize("command", ["python3 own.py; seq 9", "python3 own.py &>/dev/null & wait"])
+def test_a_script_that_exits_0_does_not_hide_its_trainers_crash(lab, command):
+    launch(lab, HOOKED + "silent_steps('optimizer', 1, 3); {}['key']", command=command, restarts=0)
+    [found] = ended(lab)["findings"]
+    assert (found["message"], found["evidence"]) == ("KeyError: 'key'", "observed")
+
+
+def test_a_job_that_outlives_its_supervisor_is_judged_by_its_log(lab):
+    source = """
+silent_steps('framework', 1, 3, 99); outbox.logged(3, {'loss': 9.0}, 'loss')
+steps(1, 3, 99); hold(); time.sleep(3); steps(4, 10, 99); time.sleep(600)
+"""
+    launch(lab, HOOKED + source)
+    wait_for(lambda: lab.status()["metrics"].get("loss") == 9)
+    [record] = lab.file(".dflashctl/records").glob("*/run.json")
+    os.kill(json.loads(record.read_text())["supervisor"]["pid"], signal.SIGKILL)
+    lab.release_job()
+    lab.wait_for_log("step=10/")
+    for status in (lab.status(), lab.run("stop", "--json").json):
+        progress = status["progress"]
+        assert (progress["step"], progress["loss"], status["metrics"]["loss"]) == (10, 0.5, 0.5)
+
+
+def test_a_secret_in_a_metrics_name_is_stored_nowhere(lab):
+    lab.env["TOKEN"] = "hunter_two_abc"
+    source = "for n in range(1, 9): print(f'step={n} loss={5 / n} {os.environ[\"KEY\"]}_acc=0.{n}')"
+    launch(lab, source, env={"KEY": "${TOKEN}"})
+    [record] = lab.file(".dflashctl/records").iterdir()
+    wait_for((record / "metrics.json").exists)
+    assert not [path for path in record.glob("*.json") if "hunter_two" in path.read_text()]
+
+
+def test_a_helper_that_outlives_a_job_with_no_steps_does_not_get_it_run_again(lab):
+    launch(lab, "time.sleep(1)", command="sleep 600 > gpu.csv & python3 own.py", stall_after=3)
+    status = ended(lab)
+    assert (status["state"], status["restarts"]) == ("succeeded", 0)
+
+
+def test_a_background_job_that_is_still_starting_is_no_leftover(lab):
+    lab.write("slow.py", "import time; time.sleep(6)")
+    source = "steps(1, 10) if sys.argv[1:] else (__import__('slow'), steps(1, 20, 20))"
+    launch(lab, source, command="python3 own.py & python3 own.py short")
+    status = ended(lab)
+    assert (status["progress"]["step"], kinds(status)) == (20, [])

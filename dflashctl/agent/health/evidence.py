@@ -36,6 +36,11 @@ class Evidence:
         return self.tracker.finished and later
 
     @property
+    def log_is_ahead(self) -> bool:
+        """Whether the log has shown a step well after the last one that the hook reported."""
+        return (self.tracker.last_progress or 0) > (self.seen.last_progress or 0) + 2 * LAG
+
+    @property
     def progress(self) -> Progress:
         progress, seen = self.tracker.progress.copy(), self.seen
         if self.hook_leads:
@@ -45,7 +50,7 @@ class Evidence:
             progress["eta_seconds"] = left / rate if rate and seen.total and left >= 0 else None
         printed = progress["loss"] is not None or self.tracker.bad_losses
         if seen.loss_name and progress["source"] != "pattern" and (self.hook_leads or not printed):
-            progress["loss"] = seen.metrics.get(seen.loss_name)
+            progress["loss"] = self.metrics.get(seen.loss_name)
             progress["source"] = progress["source"] or "hook"
         return progress
 
@@ -86,7 +91,8 @@ class Evidence:
     @property
     def proven_broken(self) -> bool:
         """Whether the job is degraded by more than text, so that it may be stopped at once."""
-        dead = {death["event"]["thread"] for death in self.seen.deaths} - {None}
+        proofs = [death for death in self.seen.deaths if death["role"] in ("job", "unclear")]
+        dead = {death["event"]["thread"] for death in proofs} - {None}
         return self.diverged() or any(event["thread"] in dead for event in self._events())
 
     @property
@@ -94,6 +100,20 @@ class Evidence:
         """Whether no step has followed the last dead thread."""
         dead = [event for event in self._events() if event["thread"]]
         return any(self.tracker.headway - event["headway"] <= 2 for event in dead)
+
+    @property
+    def ended_in_a_crash(self) -> bool:
+        """Whether an exception ended one of the job's own Pythons, and no step has followed."""
+        return any(map(self._is_final_crash, self.seen.deaths))
+
+    def came_late(self, death: Death) -> bool:
+        """Whether a thread died when the training was over."""
+        event = death["event"]
+        printed = next((e for e in reversed(self.analyzer.errors.found) if _same(e, event)), None)
+        if printed:
+            return self._printed_late(printed)
+        on_time = death["steps_before"] == self.seen.steps_seen and self._ended_the_progress(death)
+        return event["thread"] != "MainThread" and self.finished and on_time
 
     def unchecked_claims(self) -> list[ErrorEvent]:
         """Return the log's dead threads that the supervisor has not yet compared with the facts."""
@@ -138,41 +158,35 @@ class Evidence:
             event = death["event"]
             printed = next((e for e in reversed(events) if _same(e, event)), None)
             if event["thread"]:
-                if not printed and not death["in_helper"] and not self._came_late(death):
+                if not printed and death["role"] == "job" and not self.came_late(death):
                     events.append(event)
-            elif failed and not death["in_helper"] and self._ended_the_progress(death):
+            elif failed and self._is_final_crash(death):
                 events = [{**e, "fatal": True} if e is printed else e for e in events]
                 events += [] if printed else [event]
         return [e for e in events if not (e["thread"] and self._printed_late(e))]
 
     def _survived_deaths(self, python: str) -> list[Finding]:
-        """Return warnings about threads that died when the training was over."""
-        printed = [e for e in self.analyzer.errors.found if e["thread"]]
-        late = [
-            e for e in printed if self._printed_late(e) and e["serial"] not in self.seen.refuted
-        ]
-        late += [
-            death["event"]
-            for death in self.seen.deaths
-            if death["event"]["thread"] and not death["in_helper"] and self._came_late(death)
-            if not any(_same(event, death["event"]) for event in printed)
-        ]
+        """Return warnings about the log's dead threads that cost the training nothing."""
+        printed = [e for e in self.analyzer.errors.found if e["serial"] not in self.seen.refuted]
+        late = [event for event in printed if event["thread"] and self._printed_late(event)]
         found = diagnose(self._with(late), python) if late else []
         return [as_warning(one) for one in found if one["thread"]]
 
     def _printed_late(self, event: ErrorEvent) -> bool:
-        """Whether a thread whose traceback is in the log died after the job's last step."""
+        """The same as `came_late`, for a thread whose traceback is in the log."""
+        deaths = [death for death in self.seen.deaths if _same(death["event"], event)]
+        death = next((death for death in deaths if death["role"] != "survived"), None)
+        if deaths and not death:
+            return True
         if event["thread"] == "MainThread" or not (event["line"] and self.finished):
             return False
-        death = next((d for d in self.seen.deaths if _same(d["event"], event)), None)
         if death and self.hook_leads:
             return death["steps_before"] == self.seen.steps_seen
         return self.tracker.headway - event["headway"] <= 1  # a bar is drawn once more as it closes
 
-    def _came_late(self, death: Death) -> bool:
-        """The same for a thread that only the hook saw die."""
-        on_time = death["steps_before"] == self.seen.steps_seen and self._ended_the_progress(death)
-        return death["event"]["thread"] != "MainThread" and self.finished and on_time
+    def _is_final_crash(self, death: Death) -> bool:
+        ends_process = not death["event"]["thread"]
+        return ends_process and death["role"] == "job" and self._ended_the_progress(death)
 
     def _ended_the_progress(self, death: Death) -> bool:
         return (death["event"]["time"] or 0) + LAG >= (self.last_progress or 0)

@@ -81,6 +81,9 @@ class Judge:
             if self._log:  # the supervisor has checked the tracebacks of another file
                 seen.refuted = []
             self.evidence = Evidence(self.analyzer, seen)
+            went_on = alive or (self.evidence.log_is_ahead and not seen.trainer_ended)
+            if went_on and not run.supervisor() and not (alive and run.outcome()):
+                seen.yield_to_the_log(self.analyzer.tracker.metrics)  # no more facts can arrive
             if not (alive and self._awaits_the_supervisor(run) and time.monotonic() < deadline):
                 break
             time.sleep(0.02)

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ..common.messages import Metrics
 from ..hook.facts import Counter
 from ..logs.error_events import ErrorEvent
 from ..logs.progress.pace import Pace
+
+# What a death means for the run, by the process that it happened in:
+# - "job": the process trains, or is the job's only Python. The death counts, printed or not.
+# - "unclear": one of several, which may be the one that prints the steps. It counts if printed.
+# - "helper": another process trains, and may well expect the failure. It counts only as text.
+# - "survived": the process has ended, and the death cost the training nothing. It is a warning.
+Role = Literal["job", "unclear", "helper", "survived"]
 
 
 class Death(TypedDict):
@@ -16,8 +24,7 @@ class Death(TypedDict):
 
     event: ErrorEvent  # as the log reader would describe its traceback
     steps_before: int  # `Observations.steps_seen` at that time
-    # It happened in a subprocess that does not train, whose failure the job may well expect.
-    in_helper: bool
+    role: Role
 
 
 @dataclass
@@ -28,6 +35,7 @@ class Observations(Pace):
     steps_seen: int = 0  # how often any counter of any process has moved
     steps_per_s: float | None = None
     done: bool = False  # a framework's training loop has ended
+    trainer_ended: bool = False  # the Python that made the last step, hooked or printed, has exited
     metrics: Metrics = field(default_factory=dict)
     loss_name: str | None = None
     bad_losses: int = 0  # NaN or infinite training losses in a row
@@ -43,6 +51,12 @@ class Observations(Pace):
     @property
     def finished(self) -> bool:
         return self.done or bool(self.counter and self.total and (self.step or 0) >= self.total)
+
+    def yield_to_the_log(self, printed_metrics: Container[str]) -> None:
+        """Keep the last step and metrics only where the log has none: the job is past them."""
+        self.done, self.counter, self.trainer_ended = self.finished, None, False
+        self.arrivals, self.gaps, self.moved, self.last_progress = 0, [], None, None
+        self.metrics = {name: x for name, x in self.metrics.items() if name not in printed_metrics}
 
     def after_restart(self) -> Observations:
         return Observations(

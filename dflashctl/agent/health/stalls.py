@@ -46,7 +46,7 @@ def allowance(
     """Return how long the job may be silent. `after_error` says that its log ends in an error."""
     tracker, seen = evidence.tracker, evidence.seen
     arrivals = max(tracker.arrivals, seen.arrivals)
-    stepping = arrivals > 0 and not evidence.finished
+    stepping = arrivals > 0 and not evidence.finished and not seen.trainer_ended
     # A lone progress line may be a start-up message of a job whose steps have an unknown shape.
     by_progress = arrivals > 1 or (arrivals > 0 and (bool(stall_after) or evidence.finished))
     since = max(started, evidence.moved or 0, 0 if by_progress else tracker.last_output or 0)
@@ -121,7 +121,8 @@ class StallWatch:
         # A busy job that has left its training loop may print other things for hours.
         silent = now - (evidence.tracker.last_output or 0) > quiet / 2
         training = _steps_are_the_jobs_own(evidence) and not evidence.finished
-        certain = self._idle or training or (silent and evidence.seen.arrivals > 1)
+        hung = training or (silent and evidence.seen.arrivals > 1)
+        certain = self._idle or (hung and not evidence.seen.trainer_ended)
         return {"at": now, "message": describe(evidence, quiet, self._idle), "certain": certain}
 
     def _look(self, now: float, window: float) -> None:

@@ -184,7 +184,9 @@ def _ended(
     state: State = outcome["state"]
     if state == "succeeded":  # the log may say more now than when the supervisor last read it
         state = exit_state(evidence, outcome["exit_code"])
-    found = evidence.findings(run.record["python"], failed=bool(outcome["exit_code"]))
+    # A script goes on, and may exit 0, after its Python has crashed.
+    crashed = state == "succeeded" and evidence.ended_in_a_crash
+    found = evidence.findings(run.record["python"], failed=bool(outcome["exit_code"]) or crashed)
     if intervention := supervision["intervention"]:
         found = [f for f in _stored(intervention["findings"]) if f["id"] != "restarted"]
     elif outcome["exit_code"]:
@@ -192,7 +194,7 @@ def _ended(
         found = findings.explain_failure(found, outcome["exit_code"], supervision, ending)
     elif state != "failed" and not evidence.degraded:
         last = max((event["last_line"] for event in evidence.open_errors()), default=0)
-        hidden = evidence.analyzer.lines - last <= _LINES_AFTER_A_HIDDEN_EXCEPTION
+        hidden = crashed or evidence.analyzer.lines - last <= _LINES_AFTER_A_HIDDEN_EXCEPTION
         found = [
             as_warning(f)
             for f in found

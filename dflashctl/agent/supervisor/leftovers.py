@@ -8,12 +8,11 @@ from __future__ import annotations
 import os
 
 from ..health.evidence import LAG, Evidence
+from ..health.stalls import Stall
 from ..system.processes import Process, with_descendants
 from .observer import Observer
-from .receiver import Sender
+from .receiver import POLL_DELAY, Sender
 
-# The supervisor may note a step this long after it happened.
-_POLL_DELAY = 0.3
 _MAX_QUIET = 30.0
 _SHELLS = ("bash", "sh", "dash", "zsh")
 
@@ -35,12 +34,14 @@ class Leftovers:
         gaps = [] if evidence.finished or evidence.seen.counter else evidence.tracker.gaps
         quiet = self._now - evidence.last_progress > min(_MAX_QUIET, max([LAG, *gaps]) * 2)
         older = all(_is_daemon(root) or self._is_older_than_the_work(root) for root in self._roots)
-        return quiet and older and self._trainer_has_ended()
+        starting = any(sender.activity for sender in self._observer.receiver.senders)
+        return quiet and older and not starting and self._trainer_has_ended()
 
-    def outlived_the_work(self) -> bool:
+    def outlived_the_work(self, stall: Stall) -> bool:
         """Whether a stall is only theirs, because the training has ended well."""
         if self._evidence.last_progress is None:
-            return False
+            older = all(map(self._is_older_than_the_work, self._roots))
+            return stall["certain"] and older and not self._has_python
         if self._evidence.finished or self._evidence.seen.counter:
             return self._trainer_has_ended()
         return bool(self._ended_trainer())
@@ -68,20 +69,15 @@ class Leftovers:
     def _ended_trainer(self) -> Sender | None:
         """Return the last Python to end that was running at the job's last step, if it has one."""
         last = self._evidence.last_progress
-        for one in reversed(self._observer.ended):
-            if (
-                not last
-                or one.connected_at - _POLL_DELAY < last < (one.closed_at or 0) + _POLL_DELAY
-            ):
-                return one
-        return None
+        ended = reversed(self._observer.ended)
+        return next((one for one in ended if not last or one.ran_at(last)), None)
 
     def _is_older_than_the_work(self, process: Process) -> bool:
         trainer = self._ended_trainer()
         if trainer and trainer.process and process.started <= trainer.process.started:
             return True
         last = self._evidence.last_progress
-        return last is not None and self._now - process.age() < last - _POLL_DELAY
+        return last is not None and self._now - process.age() < last - POLL_DELAY
 
 
 def _is_daemon(process: Process) -> bool:

@@ -144,8 +144,8 @@ class Supervisor:
     def _only_helpers_are_left(self) -> bool:
         """After the command has exited 0, note its leftovers if none of them is the job."""
         monitor, checked = self._monitor, self._leftovers_checked
-        now, stalled = self._run.now(), bool(monitor.supervision["stall"])
-        if checked and now - checked < _SECONDS_BETWEEN_LEFTOVER_CHECKS and not stalled:
+        now, stall = self._run.now(), monitor.supervision["stall"]
+        if checked and now - checked < _SECONDS_BETWEEN_LEFTOVER_CHECKS and not stall:
             return False
         self._leftovers_checked = now
         left = Leftovers(monitor.job(), monitor.evidence, monitor.observer, now)
@@ -153,7 +153,7 @@ class Supervisor:
             self._attempt.side_jobs = left.side_jobs()
         if monitor.analyzer.behind or self._attempt.exit_code:
             return False
-        if left.are_only_helpers() or (stalled and left.outlived_the_work()):
+        if left.are_only_helpers() or (stall and left.outlived_the_work(stall)):
             self._left_running = [f"{p.label()} (pid {p.pid})" for p in left.job]
             monitor.supervision["stall"] = None
         return bool(self._left_running)

@@ -80,11 +80,13 @@ class Monitor:
         """Take in what is new. With a long backlog, `analyzer.behind` is true afterwards."""
         analyzer, seen, now = self.analyzer, self.observer.seen, self._run.now()
         offset, moved, deaths = analyzer.reader.offset, analyzer.tracker.moved, seen.deaths[-1:]
+        has_stepped = self.evidence.last_progress is not None
         # The hook reports a death before it prints it, so the facts are read after the log.
         with suppress(OSError):  # a log that cannot be read must not end the supervision
             analyzer.catch_up(final, self.show, _CPU_SECONDS_FOR_ONE_READ)
-        if self.observer.look(now):
+        if self.observer.look(now, has_stepped):
             self._hooked_up_to = analyzer.reader.size()
+        self.observer.revise(self.evidence)
         if analyzer.tracker.moved != moved and seen.arrivals:
             seen.move(now)  # an evaluation that the log shows is no pause
         if claims := self.evidence.unchecked_claims():
@@ -142,7 +144,8 @@ class Monitor:
 
     def save_all_curves(self) -> None:
         """Keep the log's curves with the run, which has ended."""
-        reader = CurveReader(self._log, self._job["policy"]["progress_pattern"], POINTS)
+        pattern, secrets = self._job["policy"]["progress_pattern"], self._job["secrets"]
+        reader = CurveReader(self._log, pattern, POINTS, secrets)
         with suppress(OSError, UsageError):
             if self.evidence.progressed or self.evidence.metrics:
                 self._save_curves(reader.curves(final=True))

@@ -10,14 +10,15 @@ from typing import get_args
 
 from ..common.messages import MAX_METRICS
 from ..common.text import redact, strip_controls
-from ..health.observations import Observations
+from ..health.evidence import Evidence
+from ..health.observations import Death, Observations, Role
 from ..hook import facts
 from ..hook.stacks import REPORT_NAME
 from ..logs.analyzer import LogAnalyzer
 from ..logs.error_events import MAX_THREADS, ErrorEvent, Moment, new_event
 from ..store.curves import HookCurves
 from ..system.processes import Process
-from .receiver import Receiver, Sender
+from .receiver import POLL_DELAY, Receiver, Sender
 
 _TRUST = (None, *get_args(facts.Counter))
 # When processes do different things, the first of these holds the others up.
@@ -37,11 +38,15 @@ class Observer:
         self.ended: deque[Sender] = deque(maxlen=_MAX_ENDED_PROCESSES)
         self._secrets = secrets
         self._leader: Sender | None = None  # the process whose step is the run's
+        self._newest: Sender | None = None  # the last Python to start that is no helper of another
+        self._sources: list[Sender] = []  # of each of `seen.deaths`
+        self._last_loss_name: str | None = None
         self._lowest_rank = math.inf
 
     def begin_attempt(self) -> None:
         self.seen, self._leader = self.seen.after_restart(), None
         self.ended.clear()
+        self._sources.clear()
         self.curves.expect_a_rewind()
 
     @property
@@ -50,11 +55,12 @@ class Observer:
         names = {sender.activity for sender in self.receiver.senders}
         return next((name for name in _ACTIVITIES if name in names), None)
 
-    def look(self, now: float) -> bool:
+    def look(self, now: float, has_stepped: bool) -> bool:
         """Take in the new facts. Return whether any process with the hook has been running."""
         hooked = False
         for sender, fact in self.receiver.read(now):
             hooked = True
+            sender.joined_late |= has_stepped and sender.connected_at == now
             if fact is None:
                 if sender.stepped or not sender.nested:
                     self.ended.append(sender)
@@ -62,6 +68,33 @@ class Observer:
             with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
                 self._note(sender, fact, now)  # a malformed fact must not end the supervision
         return hooked or bool(self.receiver.senders)
+
+    def revise(self, evidence: Evidence) -> None:
+        """Draw the conclusions that need both the newest facts and the newest text."""
+        seen, last, live = self.seen, evidence.last_progress or 0, self.receiver.senders
+        for death, sender in zip(seen.deaths, self._sources):
+            death["role"] = self._revised_role(death, sender, evidence)
+        authors = [sender for sender in live if sender.stepped]
+        tracker = evidence.tracker
+        if seen.counter and not authors and evidence.log_is_ahead and tracker.counts_in_lines:
+            seen.yield_to_the_log(tracker.metrics)  # a later stage, whose steps are only printed
+        if not seen.counter or evidence.log_is_ahead:
+            authors = [sender for sender in live if sender.connected_at < last - POLL_DELAY]
+        seen.trainer_ended = not authors and any(sender.ran_at(last) for sender in self.ended)
+
+    def _revised_role(self, death: Death, sender: Sender, evidence: Evidence) -> Role:
+        role, last = death["role"], evidence.last_progress or 0
+        role = "job" if sender.stepped and role != "survived" else role
+        if sender.closed_at is None or role == "survived":
+            return role
+        if death["event"]["thread"]:
+            stepped_on = sender.joined_late and last > sender.closed_at + POLL_DELAY
+            spared = stepped_on if role == "helper" else evidence.came_late(death)
+            return "survived" if spared else role
+        # A script that goes on to another Python has only probed, as with `python -c 'import x'`.
+        newest, died = self._newest or sender, death["event"]["time"] or 0
+        went_on = newest is not sender and newest.connected_at >= died
+        return "helper" if went_on and last < sender.connected_at else role
 
     def check_claims(self, claims: list[ErrorEvent], job: Iterable[Process], hooked: bool) -> None:
         """Compare new tracebacks of threads in the log with the deaths that the hook saw."""
@@ -75,6 +108,7 @@ class Observer:
         if fact["kind"] == "hello":
             sender.rank = None if fact["rank"] is None else int(fact["rank"])
             sender.nested = fact["nested"]
+            self._newest = self._newest if sender.nested else sender
         elif fact["kind"] == "step":
             self._note_step(sender, fact, now)
         elif fact["kind"] == "metrics":
@@ -92,7 +126,7 @@ class Observer:
         seen, leader, step = self.seen, self._leader, int(fact["step"])
         trust = _TRUST.index(fact["counter"]) - _TRUST.index(seen.counter)
         if step:
-            sender.stepped = True
+            sender.stepped, sender.activity = True, None
             seen.steps_seen += 1
             seen.arrive(now)
         if leader and leader.closed_at is None and trust <= 0:
@@ -121,10 +155,12 @@ class Observer:
             seen.metrics[name] = value if math.isfinite(value) else None
             if math.isfinite(value):
                 self.curves.add(name, step, value)
-            if is_loss and seen.loss_name in (None, name):
+            # Another name takes over when it comes twice in a row, as a later stage's does.
+            if is_loss and (not seen.loss_name or name in (seen.loss_name, self._last_loss_name)):
                 seen.loss_name = name
                 seen.bad_losses = 0 if math.isfinite(value) else seen.bad_losses + 1
                 seen.arrive(now)
+            self._last_loss_name = name if is_loss else self._last_loss_name
 
     def _note_death(self, sender: Sender, fact: facts.Death, now: float) -> None:
         seen, thread = self.seen, fact["thread"] and self._clean(fact["thread"], 200)
@@ -135,15 +171,22 @@ class Observer:
         if read := next((e for e in reader.errors.found if e["serial"]), None):
             event["id"], event["message"] = read["id"], read["message"]
         event["thread"], event["fatal"], event["serial"] = thread, True, -1
-        trains = sender.stepped or (sender.rank is not None and not thread)
-        in_helper = sender.nested and not trains
-        same_kind = [d for d in seen.deaths if bool(d["event"]["thread"]) == bool(thread)]
+        kinds = [bool(death["event"]["thread"]) for death in seen.deaths]
+        same_kind = [index for index, kind in enumerate(kinds) if kind == bool(thread)]
         if len(same_kind) >= (MAX_THREADS if thread else _MAX_ENDED_PROCESSES):
-            helpers = (death for death in same_kind if death["in_helper"])
-            seen.deaths.remove(next(helpers, same_kind[-1]))
-        seen.deaths.append(
-            {"event": event, "steps_before": seen.steps_seen, "in_helper": in_helper}
-        )
+            index = next((i for i in same_kind if seen.deaths[i]["role"] != "job"), same_kind[-1])
+            del seen.deaths[index], self._sources[index]
+        role = self._first_role(sender, thread)
+        seen.deaths.append({"event": event, "steps_before": seen.steps_seen, "role": role})
+        self._sources.append(sender)
+
+    def _first_role(self, sender: Sender, thread: str | None) -> Role:
+        if not thread:
+            return "helper" if sender.nested and sender.rank is None else "job"
+        others = [one for one in self.receiver.senders if one is not sender]
+        if not sender.nested and all(one.nested for one in others):
+            return "job"
+        return "helper" if sender.joined_late or any(one.stepped for one in others) else "unclear"
 
     def _clean(self, name: str, limit: int = _MAX_NAME_LENGTH) -> str:
         return redact(strip_controls(name), self._secrets)[:limit].strip()

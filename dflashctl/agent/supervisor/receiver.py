@@ -21,6 +21,8 @@ _BACKLOG = 4096
 # A job that floods the socket must not keep the supervisor from its other work.
 _SECONDS_FOR_ONE_READ = 0.2
 _SPARE_DESCRIPTORS = 100
+# The supervisor may note a step, or a process's start or end, this long after it happened.
+POLL_DELAY = 0.3
 
 
 @dataclass(eq=False)
@@ -33,7 +35,11 @@ class Sender:
     rank: int | None = None
     nested: bool = False
     stepped: bool = False
+    joined_late: bool = False  # the job had already stepped when this process began
     activity: str | None = None
+
+    def ran_at(self, moment: float) -> bool:
+        return self.connected_at - POLL_DELAY < moment < (self.closed_at or moment) + POLL_DELAY
 
 
 class Receiver:
