@@ -16,6 +16,7 @@ from dflashctl.agent.common.status_text import (
 )
 from dflashctl.agent.common.text import count, some
 from dflashctl.agent.logs.finding_text import paragraphs
+from dflashctl.agent.logs.progress.names import is_evaluation
 from dflashctl.views.console import plain
 from dflashctl.views.stacks import brief_stacks
 
@@ -65,7 +66,11 @@ def diagnosis(status: RunStatus) -> Text:
 
 
 def metrics_text(metrics: Metrics) -> str:
-    return some(metric_parts(metrics), _MAX_METRICS)
+    """Return the last values. Of too many, losses and an evaluation's results come first."""
+    names = list(metrics)
+    if len(names) > _MAX_METRICS:
+        names.sort(key=lambda name: "loss" not in name.lower() and not is_evaluation(name))
+    return some(metric_parts({name: metrics[name] for name in names}), _MAX_METRICS)
 
 
 def file_verdict(result: "FileDiagnosis") -> Text:

@@ -434,3 +434,49 @@ def test_a_background_job_that_is_still_starting_is_no_leftover(lab):
     launch(lab, source, command="python3 own.py & python3 own.py short")
     status = ended(lab)
     assert (status["progress"]["step"], kinds(status)) == (20, [])
+
+
+def test_a_sandbox_beside_a_hooked_trainer_never_degrades_it(lab):
+    """One sandbox has ended, and its output is quoted. Others, without the hook, come and go."""
+    source = f"""
+def sandboxes():
+    while True:
+        subprocess.Popen(['python3', '-I', '-c', 'import time; time.sleep(1)'])
+        time.sleep(0.5)
+silent_steps('optimizer', 1, 3)
+threading.Thread(target=sandboxes, daemon=True).start()
+print(subprocess.getoutput({f"python3 -c {THREAD_DIES!r}"!r}))
+time.sleep(1); print(QUOTE); time.sleep(1); print('quoted'); hold()
+"""
+    launch(lab, HOOKED + source)
+    lab.wait_for_log("quoted")
+    assert lab.wait_for_state("running", seconds=20)["restarts"] == 0
+
+
+def test_two_trainings_in_one_job_do_not_mix_their_curves(lab):
+    source = """
+for n in range(1, 21):
+    outbox.step('optimizer', n)
+    outbox.logged(n + int(sys.argv[1]), {'loss': 1.0}, 'loss')
+    time.sleep(0.2)
+"""
+    launch(lab, HOOKED + source, command="python3 own.py 0 & python3 own.py 100 & wait")
+    ended(lab)
+    [curves] = lab.run("plot", "--json").json["curves"]
+    assert max(step for step, _ in curves["loss"]) <= 240
+
+
+def test_many_and_odd_metrics_crowd_out_no_evaluation_and_keep_the_json_strict(lab):
+    source = """
+odd = {'two\\nlines': 1.0, 'huge': 1.7e308, 'tokens_per_s': 5.0, 'loss': 2.0}
+for _ in range(2):
+    outbox.logged(1, odd | {f'layer{n}/norm': 1.0 for n in range(300)}, 'loss')
+outbox.logged(1, {'val_accuracy': 0.5}, None)
+"""
+    launch(lab, HOOKED + source)
+    ended(lab)
+    [row] = re.findall(r"  metrics .*", lab.run("status").out)
+    assert "val_accuracy 0.5" in row
+    assert "two lines 1" in row
+    plotted = lab.run("plot", "--json", "--metric", "tokens_per_s").out
+    assert json.loads(plotted, parse_constant=pytest.fail)["curves"][0]["tokens_per_s"] == [[1, 5]]

@@ -18,7 +18,8 @@ def after_state(status: RunStatus, later: float = 0) -> str:
         text += f" {'for' if state == 'running' else 'after'} {duration(seconds + later)}"
     parts = progress_parts(status["progress"])
     if state == "running" and status["startup"] and not status["startup"]["finished"]:
-        parts.append(status["startup"]["activity"] or "no step yet")
+        waiting = "no step since the restart" if status["restarts"] else "no step yet"
+        parts.append(status["startup"]["activity"] or waiting)
     elif state == "running" and (pause := long_pause(status)):
         parts.append(f"no step for {duration(pause + later)}")
     return text + "".join(f", {part}" for part in parts)

@@ -121,8 +121,10 @@ class StallWatch:
         # A busy job that has left its training loop may print other things for hours.
         silent = now - (evidence.tracker.last_output or 0) > quiet / 2
         training = _steps_are_the_jobs_own(evidence) and not evidence.finished
-        hung = training or (silent and evidence.seen.arrivals > 1)
-        certain = self._idle or (hung and not evidence.seen.trainer_ended)
+        if evidence.seen.trainer_ended:  # the steps say nothing of how a later stage behaves
+            certain = self._idle and silent
+        else:
+            certain = self._idle or training or (silent and evidence.seen.arrivals > 1)
         return {"at": now, "message": describe(evidence, quiet, self._idle), "certain": certain}
 
     def _look(self, now: float, window: float) -> None:

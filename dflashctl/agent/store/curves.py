@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from typing import TypedDict
 
 from ..common.files import read_record
@@ -46,7 +48,10 @@ class HookCurves:
         self._last_steps[name], self.changed = step, True
 
     def points(self) -> dict[str, list[Point]]:
-        return {name: series.points() for name, series in self._series.items()}
+        return {  # the mean of huge values may overflow, and JSON has no infinity
+            name: [point for point in series.points() if math.isfinite(point[1])]
+            for name, series in self._series.items()
+        }
 
 
 class RunCurves:
@@ -55,9 +60,14 @@ class RunCurves:
     def __init__(self, run: Run, points: int = POINTS) -> None:
         self._run = run
         self._reader = CurveReader(run.log, run.record.get("progress_pattern"), points)
+        self._stored: CurvesRecord | None = None
+        self._stored_at = 0
 
     def read(self, final: bool = False) -> Curves:
-        stored: CurvesRecord | None = read_record(self._run.curves_path)
+        with suppress(FileNotFoundError):  # `top` asks each second, and the record may be megabytes
+            if (changed := self._run.curves_path.stat().st_mtime_ns) != self._stored_at:
+                self._stored, self._stored_at = read_record(self._run.curves_path), changed
+        stored = self._stored
         printed = (stored and stored["log"]) or self._reader.curves(final)
         if not stored:
             return printed
@@ -66,4 +76,5 @@ class RunCurves:
             loss, metrics = loss or printed["loss"], {**printed["metrics"], **stored["hook"]}
         else:
             loss, metrics = printed["loss"] or loss, {**stored["hook"], **printed["metrics"]}
-        return {"loss": loss, "tokens_per_s": printed["tokens_per_s"], "metrics": metrics}
+        rate = printed["tokens_per_s"] or metrics.get("tokens_per_s", [])
+        return {"loss": loss, "tokens_per_s": rate, "metrics": metrics}

@@ -16,6 +16,7 @@ from ..hook import facts
 from ..hook.stacks import REPORT_NAME
 from ..logs.analyzer import LogAnalyzer
 from ..logs.error_events import MAX_THREADS, ErrorEvent, Moment, new_event
+from ..logs.progress.names import is_evaluation
 from ..store.curves import HookCurves
 from ..system.processes import Process
 from .receiver import POLL_DELAY, Receiver, Sender
@@ -28,6 +29,9 @@ _ACTIVITIES = (
 )
 _MAX_ENDED_PROCESSES = 20
 _MAX_NAME_LENGTH = 100
+# An evaluation reports last, when the statistics of each layer may have taken all the room.
+_ROOM_FOR_EVALUATIONS = 50
+_SHORT_LIVED = 5.0
 
 
 class Observer:
@@ -40,6 +44,7 @@ class Observer:
         self._leader: Sender | None = None  # the process whose step is the run's
         self._newest: Sender | None = None  # the last Python to start that is no helper of another
         self._sources: list[Sender] = []  # of each of `seen.deaths`
+        self._reporters: dict[str, Sender] = {}  # of each metric
         self._last_loss_name: str | None = None
         self._lowest_rank = math.inf
 
@@ -82,13 +87,18 @@ class Observer:
             authors = [sender for sender in live if sender.connected_at < last - POLL_DELAY]
         seen.trainer_ended = not authors and any(sender.ran_at(last) for sender in self.ended)
 
+    def _is_training(self) -> bool:
+        return any(sender.stepped for sender in self.receiver.senders)
+
     def _revised_role(self, death: Death, sender: Sender, evidence: Evidence) -> Role:
         role, last = death["role"], evidence.last_progress or 0
         role = "job" if sender.stepped and role != "survived" else role
         if sender.closed_at is None or role == "survived":
             return role
         if death["event"]["thread"]:
-            stepped_on = sender.joined_late and last > sender.closed_at + POLL_DELAY
+            stepped_on = self._is_training() or (
+                sender.joined_late and last > sender.closed_at + POLL_DELAY
+            )
             spared = stepped_on if role == "helper" else evidence.came_late(death)
             return "survived" if spared else role
         # A script that goes on to another Python has only probed, as with `python -c 'import x'`.
@@ -101,6 +111,10 @@ class Observer:
         seen = self.seen
         seen.checked_serial = max(event["serial"] or 0 for event in claims)
         dead = {death["event"]["thread"] for death in seen.deaths}
+        if (
+            self._is_training()
+        ):  # then a short-lived Python is a sandbox, or has yet to load the hook
+            job = [process for process in job if process.age() > _SHORT_LIVED]
         if hooked and len(dead) < MAX_THREADS and not any(map(_lacks_the_hook, job)):
             seen.refuted += [e["serial"] or 0 for e in claims if e["thread"] not in dead]
 
@@ -148,10 +162,11 @@ class Observer:
             return
         step = seen.step if fact["step"] is None else int(fact["step"])
         for given, number in fact["values"].items():
-            name, value = self._clean(given), float(number)
+            name, value = " ".join(self._clean(given).split()), float(number)
             is_loss = given == fact["loss"]
-            if name not in seen.metrics and len(seen.metrics) >= MAX_METRICS and not is_loss:
+            if not (is_loss or self._has_room_for(name)) or self._is_anothers(name, sender):
                 continue
+            self._reporters[name] = sender
             seen.metrics[name] = value if math.isfinite(value) else None
             if math.isfinite(value):
                 self.curves.add(name, step, value)
@@ -161,6 +176,19 @@ class Observer:
                 seen.bad_losses = 0 if math.isfinite(value) else seen.bad_losses + 1
                 seen.arrive(now)
             self._last_loss_name = name if is_loss else self._last_loss_name
+
+    def _has_room_for(self, name: str) -> bool:
+        excess = len(self.seen.metrics) - MAX_METRICS
+        if name in self.seen.metrics or excess < 0:
+            return True
+        return excess < _ROOM_FOR_EVALUATIONS and is_evaluation(name)
+
+    def _is_anothers(self, name: str, sender: Sender) -> bool:
+        """Whether a training that runs beside this one reports the metric, and takes precedence."""
+        other = self._reporters.get(name, sender)
+        if other is sender or other.closed_at is not None or not other.stepped:
+            return False
+        return sender is not self._leader and (sender.rank or 0) >= (other.rank or 0)
 
     def _note_death(self, sender: Sender, fact: facts.Death, now: float) -> None:
         seen, thread = self.seen, fact["thread"] and self._clean(fact["thread"], 200)
@@ -186,7 +214,7 @@ class Observer:
         others = [one for one in self.receiver.senders if one is not sender]
         if not sender.nested and all(one.nested for one in others):
             return "job"
-        return "helper" if sender.joined_late or any(one.stepped for one in others) else "unclear"
+        return "helper" if sender.joined_late or self._is_training() else "unclear"
 
     def _clean(self, name: str, limit: int = _MAX_NAME_LENGTH) -> str:
         return redact(strip_controls(name), self._secrets)[:limit].strip()

@@ -158,3 +158,11 @@ def test_busy_work_after_the_optimizers_last_step_is_only_suspected_while_it_pri
 def test_output_after_the_last_step_does_not_hide_a_hang():
     job = Job().train(999).wait(15 * MINUTE, busy=False, says="waiting for the server\n")
     assert (job.stalls, job.stall["certain"]) == ([10 * MINUTE], True)
+
+
+def test_an_idle_stage_after_the_training_is_stopped_only_once_it_is_silent():
+    job = Job().train(10)
+    job.seen.trainer_ended = True
+    job.wait(11 * MINUTE, busy=False, says="the judge has answered\n")
+    assert (job.stalls, job.stall["certain"]) == ([10 * MINUTE], False)
+    assert job.wait(12 * MINUTE, busy=False).stall["certain"]
