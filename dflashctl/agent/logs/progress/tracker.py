@@ -151,7 +151,8 @@ class ProgressTracker(LineContext, Pace):
         if reading.bar and reading.step is not None:
             self.other_bar = [reading.step, reading.total or 0]
         metrics = {name: x for name, x in reading.metrics.items() if name != self.loss_name}
-        if reading.bar and reading.strength == self.strength == BAR_WITH_LOSS:
+        if reading.strength == self.strength == BAR_WITH_LOSS and not reading.labelled:
+            # An evaluation by Keras, which names its values as in training.
             metrics = {f"val_{name.removeprefix('val_')}": x for name, x in reading.metrics.items()}
         return Reading(
             shape=reading.shape,

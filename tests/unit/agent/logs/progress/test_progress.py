@@ -271,3 +271,9 @@ def test_a_secret_is_no_metrics_name():
     analyzer = LogAnalyzer(secrets=["hunter2hunter2"])
     analyzer.feed("step=1 loss=2.5 hunter2hunter2=1.5\nstep  loss  hunter2hunter2\n")
     assert "hunter2" not in repr(analyzer.tracker)
+
+
+def test_the_bar_that_lightning_empties_between_epochs_changes_nothing():
+    text = "".join(bar(n, 3, "Epoch 0", "loss=2.5") for n in (0, 1, 2, 3, 0))
+    tracker = tracked(text)
+    assert (tracker.step, tracker.laps, tracker.metrics) == (3, 0, {"loss": 2.5})
