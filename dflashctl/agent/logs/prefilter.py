@@ -16,7 +16,12 @@ _DROPPED = b"0123456789 .#" + bytes(range(0x80, 0x90)) + "░▒▓━╸╺�"
 _NINES = bytes.maketrans(b"012345678\r", b"999999999\n")
 _REMEMBERED_BYTES = 1 << 17
 # Many hints hold one of these, so one search for it can rule them all out.
-_STEMS = (b"error", b"cud", b"fail", b"memory", b"not", b"ing", b"ion", b"ted", b"for", b"torch")
+_STEMS = (
+    *(b"error", b"cuda", b"fail", b"memory", b"train", b"torch", b"retry", b"module", b"symbol"),
+    *(b"kill", b"timedout", b"timeout", b"driver", b"segment", b"termin", b"corrupt", b"invalid"),
+    *(b"nccl", b"gloo", b"cannot", b"unable", b"exception", b"found", b"available", b"return"),
+    *(b"abort", b"loss", b"file", b"gpu", b"cud", b"not", b"ing", b"ion", b"ted", b"for"),
+)
 
 
 def shape(text: str) -> bytes:
