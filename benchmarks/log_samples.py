@@ -59,6 +59,7 @@ FLOODS: dict[str, Callable[[int], str]] = {
     "tracebacks and steps": lambda step: (
         f"{_varied(step)}step={step} loss={_RANDOM.random():.4f}\n"
     ),
+    "tracebacks about NaN": lambda step: _traceback(f"ValueError: row {step} holds nan"),
     "retries": _retry,
     "logged errors": lambda step: f"2031-01-02 03:04:05 ERROR data: cannot read row {step}\n",
 }

@@ -138,18 +138,24 @@ def floods(folder: Path) -> None:
         FileAnalyzer(lambda: log).catch_up(final=True)
 
     def search() -> None:
-        Search(lambda: log, ["needle"]).history(15, final=True)
+        Search(lambda: log, ["no such text"]).history(15, final=True)
+
+    def show() -> None:
+        sum(map(len, Search(lambda: log).follow(final=True)))
 
     def peer() -> None:
         pattern = re.compile("Traceback|Error|Exception|Killed|nan", re.IGNORECASE)
         with log.open(encoding="utf-8") as lines:
             sum(1 for line in lines if pattern.search(line))
 
-    print(f"\n{'CPU seconds a MB':24}{'verdict':>9}{'watch':>9}{'peer':>9}{'ratio':>7}")
+    print(
+        f"\n{'CPU seconds a MB':24}{'verdict':>9}{'--grep':>9}{'watch':>9}{'peer':>9}{'ratio':>7}"
+    )
     for kind in ("ordinary", *FLOODS):
         write_log(log, kind, size * MB)
-        ours, watch, theirs = (cpu_seconds_of(work) / size for work in (judge, search, peer))
-        print(f"{kind:24}{ours:9.3f}{watch:9.3f}{theirs:9.3f}{ours / theirs:7.1f}", flush=True)
+        costs = [cpu_seconds_of(work) / size for work in (judge, search, show, peer)]
+        figures = "".join(f"{cost:9.3f}" for cost in costs)
+        print(f"{kind:24}{figures}{costs[0] / costs[-1]:7.1f}", flush=True)
 
 
 def cpu_seconds_of(work: Callable[[], None]) -> float:

@@ -204,7 +204,7 @@ def test_a_crash_behind_tee_is_a_failure(lab):
 
 def test_a_crash_that_a_script_hides_is_a_warning(lab):
     lab.configure(command="python3 job.py import:nothing; echo done")
-    assert "warning: ModuleNotFoundError" in lab.launch(flags=["--wait"]).out
+    assert "warning: missing-module: ModuleNotFoundError" in lab.launch(flags=["--wait"]).out
 
 
 def test_a_helper_that_the_script_ends_is_no_failure(lab):

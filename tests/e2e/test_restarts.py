@@ -60,7 +60,7 @@ def test_what_a_restart_cannot_cure_is_not_restarted(lab):
     lab.configure(restarts=3)
     status = lab.launch("import:nothing", flags=["--wait", "--json"], code=1).json
     assert (status["state"], status["restarts"]) == ("failed", 0)
-    assert "a restart cannot cure this: exception" in messages(status)
+    assert "a restart cannot cure this: missing-module" in messages(status)
 
 
 def test_restarts_run_out(lab):

@@ -18,6 +18,7 @@ from .signatures import HINT_PATTERN, HINTS, LOOSE_HINTS, RARE_HINTS, identify, 
 from .tracebacks import DEATH_MARKS, MARKS, Tracebacks
 
 _RESTART = re.compile(re.escape(RESTART_LINE) + r"\d+ of \d+")
+_OUTSIDE_AN_EXCEPTION = rb"(?m)^(?!.*(?:error|exception):).*?(?:%s)"
 _ENDING = 600
 
 
@@ -72,7 +73,7 @@ class LogAnalyzer:
         """A filter for the lines that count wherever they stand in a flood."""
         return Prefilter(
             [*RARE_HINTS, overflow.HINT],
-            [self.scanner.not_finite],
+            [_OUTSIDE_AN_EXCEPTION % self.scanner.not_finite],
             DEATH_MARKS,
             lambda line: self.errors.has_room_for_a_death("Exception in thread" in line),
         )

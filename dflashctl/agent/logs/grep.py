@@ -43,8 +43,10 @@ class Filter:
         return text[len(lines[0]) + 1 :]
 
     def feed(self, line: str, is_frame: bool = False, force: bool = False) -> Shown | None:
-        matches = force or not self._patterns or any(p.search(line) for p in self._patterns)
         placement = self.tracebacks.place(line)
+        if self._showing and placement.inside and not (placement.new_block or self._gap):
+            return Shown([line], True, False, True)
+        matches = force or not self._patterns or any(p.search(line) for p in self._patterns)
         if not placement.inside:
             if matches:
                 return Shown([line], is_frame=is_frame)

@@ -33,7 +33,7 @@ _LOGGED_HEADER = re.compile(
     r"(?:WARN|INFO|DEBUG).{0,200}Exception in thread"
     r"|Exception in thread .{0,200}[,;(] ?(?i:(?:will )?(?:retry|restart)|ignor|continu|skipp)"
 )
-_FRAME = '  File "'
+_TRACEBACK, _THREAD_HEADER, _FRAME = "Traceback (most", "Exception in thread", '  File "'
 # An exception whose message is the traceback of a worker, and ends in the real one.
 _RELAYED = re.compile(r"[\w.]*(?:Error|Exception): Traceback \(")
 # A script that does not compile gets no "Traceback" line.
@@ -66,12 +66,12 @@ _MAX_GAP_LINES = 30
 _MAX_LINES_AFTER_A_HEADER = 20
 _MAX_PREFIX_LENGTH = 200
 # The first line of a traceback that no program caught holds one of these.
-DEATH_MARKS = ("Exception in thread", "]: Traceback")
-MARKS = ("Traceback (most", "Exception in thread", _FRAME)
+DEATH_MARKS = (_THREAD_HEADER, "]: Traceback")
+MARKS = (_TRACEBACK, _THREAD_HEADER, _FRAME)
 
 
 def may_hold_traceback(text: str) -> bool:
-    return any(map(text.__contains__, MARKS))
+    return _TRACEBACK in text or _THREAD_HEADER in text or _FRAME in text
 
 
 def _quotes_a_header(line: str) -> bool:
@@ -211,7 +211,7 @@ class Tracebacks:
     def _body(self, line: str) -> str:
         if self.prefix and (learned := re.match(self.prefix, line)):
             line = line[learned.end() :]
-        usual = _PREFIX.match(line)
+        usual = _PREFIX.match(line) if "[" in line or "|" in line or "+" in line else None
         return line[usual.end() :] if usual else line
 
     def _opening(

@@ -112,6 +112,7 @@ FAMILIES = (
             *("Dimensions must be equal", "must be the same as input size", "shape of the mask"),
             *("match the broadcast shape", "Expected ...D input", "is incompatible with the layer"),
             *("Trying to set a tensor of shape", "doesn't match the size of optimizer's group"),
+            *("number of dimensions", "Expected ...-dimensional input"),
         ),
     ),
     _family(
