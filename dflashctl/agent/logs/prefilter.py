@@ -36,11 +36,14 @@ class _Hints:
             stem = next(filter(hint.__contains__, _STEMS), None) or next(wide, b"")
             self._by_stem.setdefault(stem, []).append(hint)
 
-    def holders(self, shapes: Iterable[bytes], together: bytes) -> Iterator[bytes]:
-        """Yield the shapes that hold a hint. `together` is all of them, joined."""
-        for stem in filter(together.__contains__, self._by_stem):
-            for hint in filter(together.__contains__, self._by_stem[stem]):
-                yield from (one for one in shapes if one.find(hint) >= 0)
+    def holders(self, shapes: bytes) -> Iterator[bytes]:
+        """Yield the shapes that hold a hint. Each of `shapes` ends in a line end."""
+        for stem in filter(shapes.__contains__, self._by_stem):
+            for hint in self._by_stem[stem]:
+                end = 0
+                while (at := shapes.find(hint, end)) >= 0:
+                    end = shapes.index(b"\n", at)
+                    yield shapes[shapes.rfind(b"\n", 0, at) + 1 : end]
 
 
 class Prefilter:
@@ -86,12 +89,12 @@ class Prefilter:
         new = self.distinct - self._harmless
         if not new:
             return set(), set()
-        together = b"\n".join(new)
-        caught = set(self._hints.holders(new, together))
+        together = b"\n".join([*new, b""])
+        caught = set(self._hints.holders(together))
         for pattern in self._patterns:
             if pattern.search(together):
                 caught.update(filter(pattern.search, new))
-        doubtful = set(self._loose_hints.holders(new, together)) - caught
+        doubtful = set(self._loose_hints.holders(together)) - caught
         self._remembered += len(together)
         if self._remembered > _REMEMBERED_BYTES:
             self._harmless, self._remembered = set(), 0
