@@ -12,14 +12,13 @@ import sys
 import tempfile
 import threading
 import time
-from itertools import pairwise
 from pathlib import Path
 
 from dflashctl.agent.hook.facts import MAX_PACKET_BYTES, SOCKET_VARIABLE
 from dflashctl.agent.launch.start import hook_files
 from dflashctl.host.payload import _archive
 
-STEP_SECONDS, WINDOW, WINDOWS = 0.01, 50, 41
+STEP_SECONDS, WINDOW, WINDOWS, PAIRS = 0.01, 50, 11, 7
 # `pace` prints the CPU time after each window of steps, and then waits for the other copy.
 PRELUDE = f"""
 import sys, time, torch
@@ -88,13 +87,14 @@ def main() -> None:
         off, on = start_up([plain, hooked])
         print(f"start-up: {off * 1e3:.1f} ms without the hook, {on * 1e3:.1f} ms with it")
         for name in sys.argv[1:] or CASES:
-            offs, ons = cpu_per_step(CASES[name], [plain, hooked], folder)
-            costs = [on - off for off, on in zip(offs, ons, strict=True)]
-            low, cost, high = (1e6 * one for one in statistics.quantiles(costs))
+            # Two Pythons differ by themselves, so one pair is not enough.
+            pairs = [cpu_per_step(CASES[name], [plain, hooked], folder) for _ in range(PAIRS)]
+            costs = sorted(on - off for off, on in pairs)
+            off, cost = statistics.median(off for off, _ in pairs), statistics.median(costs)
             print(
-                f"{name}: {statistics.median(offs) * 1e6:.0f} us a step without the hook, and "
-                f"{cost:.0f} us more with it (quartiles {low:.0f} to {high:.0f}), "
-                f"{cost / 1e6 / STEP_SECONDS:.2%} of a 10 ms step"
+                f"{name}: {off * 1e6:.0f} us a step without the hook, and {cost * 1e6:.0f} us more "
+                f"with it ({costs[0] * 1e6:.0f} to {costs[-1] * 1e6:.0f}), "
+                f"{cost / STEP_SECONDS:.2%} of a 10 ms step"
             )
 
 
@@ -133,8 +133,8 @@ def start_up(environments: list[dict[str, str]]) -> list[float]:
     return [statistics.median(own) for own in times]
 
 
-def cpu_per_step(script: str, environments: list[dict[str, str]], folder: str) -> list[list[float]]:
-    """Return each copy's CPU seconds a step, in each window after the first."""
+def cpu_per_step(script: str, environments: list[dict[str, str]], folder: str) -> list[float]:
+    """Return each copy's CPU seconds a step, after the first window."""
     pipe, command = subprocess.PIPE, [sys.executable, "-c", PRELUDE + script]
     jobs = [
         subprocess.Popen(
@@ -152,7 +152,7 @@ def cpu_per_step(script: str, environments: list[dict[str, str]], folder: str) -
             os.write(job.stdin.fileno(), b"\n")
     for job in jobs:
         job.communicate()
-    return [[(after - before) / WINDOW for before, after in pairwise(own)] for own in clocks]
+    return [(own[-1] - own[0]) / (WINDOW * (WINDOWS - 1)) for own in clocks]
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ class _ThreadState(threading.local):
 
 
 this_thread = _ThreadState()
+# Older versions of torch set this. It replaces the thread's frame compiler, and returns the last.
+switch_compiler: Callable[[object], object] | None = None
 
 
 def is_traced() -> bool:
@@ -64,12 +66,17 @@ def watch(
 
 def safely(__function: Callable[..., object], *args: Any, **kwargs: Any) -> object:
     """Call a function of the hook's. Its failure costs a fact, and never reaches the job."""
+    switch = switch_compiler
+    compiler = switch and switch(None)
     try:
         return __function(*args, **kwargs)
     except Exception as error:
         if _comes_from_a_signal_handler(error):
             raise
         return None
+    finally:
+        if switch:
+            switch(compiler)
 
 
 def _comes_from_a_signal_handler(error: Exception) -> bool:

@@ -103,8 +103,14 @@ def hide_from_compiler(torch: Any) -> None:
     """Keep torch.compile from tracing the hook, or from compiling its functions as new frames."""
     patching.is_traced = torch.compiler.is_dynamo_compiling
     frames = torch._C._dynamo.eval_frame
+    entry_points = [_after_step.__code__, _Tripwire.__del__.__code__, safely.__code__]
+    if not hasattr(frames, "_FrameExecStrategy"):  # it cannot skip all that a function calls
+        patching.switch_compiler = frames.set_eval_frame
+        for code in (*entry_points, patching.wrapper_code()):
+            frames.skip_code(code)
+        return
     strategy, actions = frames._FrameExecStrategy, frames._FrameAction
     # A strategy's second action is for all that the function calls.
-    for code in (_after_step.__code__, _Tripwire.__del__.__code__, safely.__code__):
+    for code in entry_points:
         frames.set_code_exec_strategy(code, strategy(actions.SKIP, actions.SKIP))
     frames.set_code_exec_strategy(patching.wrapper_code(), strategy(actions.SKIP, actions.DEFAULT))
