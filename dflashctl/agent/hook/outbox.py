@@ -7,6 +7,7 @@ from collections import deque
 from time import monotonic
 
 from .connection import Connection, encode, pack
+from .patching import safely
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Outbox:
         self._logged: deque[Logged | Step] = deque(maxlen=_MAX_WAITING)
         self._deaths: deque[Death] = deque(maxlen=_MAX_DEATHS)
         self._death_count = 0
+        self._later: deque[tuple[Callable[..., None], tuple[object, ...]]]
+        self._later = deque(maxlen=_MAX_WAITING)
         self._unsent: deque[str] = deque()
         self._last_round = 0.0
         self._sending = allocate_lock()
@@ -51,6 +54,11 @@ class Outbox:
         if step is None:  # the supervisor files these under the newest step before them
             self._logged.extend(list(self._steps.values()))
         self._logged.append({"kind": "metrics", "step": step, "values": values, "loss": loss})
+        self._added()
+
+    def later(self, function: Callable[..., None], *args: object) -> None:
+        """Call this before the next round. Many such calls cost less together than one a step."""
+        self._later.append((function, args))
         self._added()
 
     def life(self) -> None:
@@ -82,6 +90,9 @@ class Outbox:
         if self.connection.gone or not self._sending.acquire(True, timeout):
             return
         try:
+            for _ in range(len(self._later)):
+                function, args = self._later.popleft()
+                safely(function, *args)
             if self._send_packets():
                 self._unsent.extend(pack(self._take_facts()))
                 self._send_packets()

@@ -56,7 +56,7 @@ class _Trainer:
     def _send(self, step: int, values: dict[str, float]) -> None:
         metrics.framework.gives_loss = True
         # The final summary calls its mean `train_loss`, and an evaluation's names have a prefix.
-        metrics.send("transformers", int(step), values, "loss")
+        outbox.later(metrics.send, "transformers", int(step), values, "loss")
 
 
 def _hides_nan(args: Any, values: dict[str, float]) -> bool:

@@ -56,7 +56,7 @@ class _Fit:
 
     def _send(self, step: int, values: dict[str, float]) -> None:
         metrics.framework.gives_loss = True
-        metrics.send("keras", step, values, "loss")
+        outbox.later(metrics.send, "keras", step, values, "loss")
 
 
 def watch_callbacks(module: Any) -> None:

@@ -21,6 +21,8 @@ class _Trainer:
         self._loss_name: str | None = None
         self._returned_loss: float | None = None
         self._stepped = False
+        self._names_seen = -1
+        self._logged_loss: str | None = None
         self._logging: ref[Any] | None = None  # the trainer whose values go to its loggers now
 
     def hook(self, trainer: Any, hook_name: str, *args: Any, **_: Any) -> None:
@@ -30,6 +32,7 @@ class _Trainer:
             outbox.life()
         elif hook_name == "on_train_start":
             self._step, self._total = trainer.global_step, _total(trainer)
+            self._names_seen, self._logged_loss = -1, None
         elif hook_name == "on_train_end":
             outbox.done()
 
@@ -40,17 +43,21 @@ class _Trainer:
             return
         self._step, self._stepped = step, True
         outbox.step("framework", step, self._total)
-        loss = metrics.number(outputs.get("loss")) if isinstance(outputs, dict) else None
-        self._returned_loss = loss and loss * trainer.accumulate_grad_batches
+        if not self._logged_loss:
+            loss = metrics.number(outputs.get("loss")) if isinstance(outputs, dict) else None
+            self._returned_loss = loss and loss * trainer.accumulate_grad_batches
 
     def after_batch(self, _result: None, connector: Any) -> None:
         """Send each step's loss, which the loggers get only every `log_every_n_steps`."""
         if not self._stepped:
             return
         self._stepped = False
-        logged = [result.meta for result in connector.trainer._results.values()]
-        name = metrics.training_loss(meta.forked_name(True) for meta in logged if meta.on_step)
-        self._loss_name = name
+        results = connector.trainer.fit_loop.epoch_loop._results
+        if len(results) != self._names_seen:
+            self._names_seen = len(results)
+            each_step = [result.meta for result in results.values() if result.meta.on_step]
+            self._logged_loss = metrics.training_loss(meta.forked_name(True) for meta in each_step)
+        name = self._loss_name = self._logged_loss
         if name:
             # The progress bar's values are plain numbers already.
             value = connector._progress_bar_metrics.get(name, connector._callback_metrics.get(name))
@@ -83,7 +90,7 @@ class _Trainer:
 
     def _send(self, values: Mapping[str, float], loss: str | None) -> None:
         metrics.framework.gives_loss |= loss in values
-        metrics.send("lightning", self._step, values, loss)
+        outbox.later(metrics.send, "lightning", self._step, values, loss)
 
 
 def _total(trainer: Any) -> int | None:

@@ -41,16 +41,16 @@ framework = _Framework()
 
 def number(value: Any) -> float | None:
     """Return the value as a float, unless it is no number or lies on a device."""
-    if isinstance(value, (float, int, Real)):
+    if isinstance(value, (float, int)):
         return float(value)
     # A subclass, such as DTensor, could talk to other ranks when it is read.
     kind = type(value)
     if (kind.__module__, kind.__name__) == ("torch", "Tensor"):
-        readable = value.device.type == "cpu" and value.numel() == 1 and not value.is_complex()
+        readable = value.is_cpu and value.numel() == 1 and not value.is_complex()
         return float(value.item()) if readable else None
     if (kind.__module__, kind.__name__) == ("numpy", "ndarray"):
         return float(value.item()) if value.size == 1 and value.dtype.kind in "fiu" else None
-    return None
+    return float(value) if isinstance(value, Real) else None
 
 
 def numbers(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:

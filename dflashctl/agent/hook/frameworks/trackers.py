@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from ..outbox import outbox
@@ -15,6 +16,7 @@ _STEP_NAMES = (
     *("global_step", "step", "iter", "iteration"),
     *("train/global_step", "train/step", "trainer/global_step"),
 )
+_MAX_SCALAR_BYTES = 1000  # a larger summary is an image or the like
 _VALIDATION_FOLDERS = ("val", "valid", "validation", "eval")
 
 
@@ -43,6 +45,7 @@ class _Series:
 
 
 _series = _Series()
+_training_writer_seen = False
 
 
 def _step(value: Any) -> int | None:
@@ -54,7 +57,11 @@ def _log_mapping(source: str, data: Mapping[str, Any], step: Any) -> object:
     if not this_thread.muted:
         values = metrics.numbers(data)
         named = [values.pop(name) for name in _STEP_NAMES if name in values]
-        _series.log(source, _step(named[0] if step is None and named else step), values)
+        step = _step(named[0] if step is None and named else step)
+        if step is None:  # its place among the optimizer's steps is all that dates it
+            _series.log(source, step, values)
+        else:
+            outbox.later(_series.log, source, step, values)
     return MUTE_TRACKERS
 
 
@@ -77,7 +84,6 @@ class _TensorBoard(threading.local):
 
     def __init__(self) -> None:
         self._grouped: list[str] = []  # the names of an `add_scalars` call that is under way
-        self._training_writer_seen = False
 
     def before_scalars(
         self, _writer: Any, main_tag: str, tag_scalar_dict: Any, *_: Any, **__: Any
@@ -90,20 +96,34 @@ class _TensorBoard(threading.local):
         grouped = self._grouped.pop(0) if self._grouped else None
         if this_thread.muted:
             return
+        step = _step(global_step)
+        if step is None:
+            self._read(writer.get_logdir(), summary, step, grouped)
+        elif summary.ByteSize() < _MAX_SCALAR_BYTES:
+            outbox.later(self._read, writer.get_logdir(), summary, step, grouped)
+
+    def _read(self, folder: object, summary: Any, step: int | None, grouped: str | None) -> None:
         for entry in summary.value:
             value = _scalar(entry)
             if value is not None and entry.tag != "hp_metric":  # Lightning's placeholder
-                values = {grouped: value} if grouped else self._named(writer, entry.tag, value)
-                _series.log("tensorboard", _step(global_step), values)
+                values = {grouped: value} if grouped else _named(folder, entry.tag, value)
+                _series.log("tensorboard", step, values)
 
-    def _named(self, writer: Any, tag: str, value: float) -> dict[str, float]:
-        """Tell apart the same tags in two writers, such as `runs/train` and `runs/val`."""
-        folder = os.path.basename(str(writer.get_logdir()).rstrip("/"))
-        # By itself, `runs/test` is more likely a trial run.
-        if folder in _VALIDATION_FOLDERS or (folder == "test" and self._training_writer_seen):
-            return metrics.as_evaluation({tag: value}, f"{folder}_")
-        self._training_writer_seen |= folder != "test"
-        return {tag: value}
+
+@lru_cache(maxsize=100)
+def _folder_name(path: object) -> str:
+    return os.path.basename(str(path).rstrip("/"))
+
+
+def _named(path: object, tag: str, value: float) -> dict[str, float]:
+    """Tell apart the same tags in two writers, such as `runs/train` and `runs/val`."""
+    global _training_writer_seen
+    folder = _folder_name(path)
+    # By itself, `runs/test` is more likely a trial run.
+    if folder in _VALIDATION_FOLDERS or (folder == "test" and _training_writer_seen):
+        return metrics.as_evaluation({tag: value}, f"{folder}_")
+    _training_writer_seen |= folder != "test"
+    return {tag: value}
 
 
 def _scalar(entry: Any) -> float | None:
