@@ -2,6 +2,8 @@
 
 import pytest
 
+from dflashctl.agent.logs.analyzer import LogAnalyzer
+from dflashctl.agent.logs.diagnosis import diagnose
 from dflashctl.agent.logs.failures import IN_THE_LOG
 from tests.unit.agent.logs.test_diagnosis import crash, findings, ids, steps
 
@@ -124,7 +126,10 @@ def test_a_traceback_of_ipython():
     ids=lambda text: text[:30],
 )
 def test_a_logged_or_quoted_header_is_no_dead_thread(text):
-    assert ids(steps(1, 3) + text + steps(4, 9)) == []
+    text, line_by_line = steps(1, 3) + text + steps(4, 9), LogAnalyzer()
+    for line in text.splitlines(keepends=True):
+        line_by_line.feed(line)
+    assert ids(text) == diagnose(line_by_line) == []
 
 
 @pytest.mark.parametrize(

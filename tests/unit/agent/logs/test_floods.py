@@ -47,7 +47,7 @@ def early_floods(monkeypatch):
     ids=["survived", "thread", "rank", "warning", "crash", "stuck", "known", "restart"],
 )
 def test_skimming_changes_no_finding(rest, expected):
-    text = flood(1, 399) + rest
+    text = flood(100, 300) + rest  # which begins in the part of its piece that is skimmed
     skimmed, whole = read(text, 1200), read(text, 100)
     assert [found["id"] for found in diagnose(skimmed)] == expected
     assert diagnose(skimmed) == diagnose(whole)
