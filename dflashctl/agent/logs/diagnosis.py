@@ -23,6 +23,7 @@ _LINES_AFTER_A_FATAL_EXCEPTION = 50
 _LINES_AFTER_LAST_WORDS = 2
 _LINES_BEFORE_A_REPORT = 12
 _EXCEPTION = re.compile(r"\w(?:Error|Exception)\b")
+_SCHEDULER = re.compile(r"slurmstepd\b|\S*: error: \*\*\* (?:JOB|STEP) ")
 _BAD_LOSSES = 5
 _BAD_LOSSES_AT_THE_END = 2
 
@@ -43,7 +44,9 @@ def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]
         if failure_of(e).role != "warning" and not e.get("weak")
         if not died_at_shutdown(e, headway)
     ]
-    last = [e for e in errors if headway - e["headway"] < _RECOVERED_AFTER]
+    last = [e for e in errors if headway - e["headway"] < _progress_that_disproves(e)]
+    if analyzer.tracker.bad_losses:  # more lines with a NaN are no recovery from one
+        last += [e for e in errors if e["id"] == "diverged" and e not in last]
     if not any(analyzer.lines - e["last_line"] < _LINES_AFTER_A_FATAL_EXCEPTION for e in last):
         last = [e for e in last if failure_of(e).specific]
     # When only consequences are left, their cause lies a little further back: other ranks go on
@@ -61,6 +64,11 @@ def open_errors(analyzer: LogAnalyzer, failed: bool = False) -> list[ErrorEvent]
     return [e for e in errors if e["fatal"] or id(e) in kept]
 
 
+def _progress_that_disproves(event: ErrorEvent) -> int:
+    """A scheduler announces a kill, and the job then prints a few more lines before it dies."""
+    return _UNRELATED_AFTER if _SCHEDULER.match(event["message"]) else _RECOVERED_AFTER
+
+
 def diagnose(
     analyzer: LogAnalyzer, python: str = "python3", ended: bool = True, failed: bool = False
 ) -> list[Finding]:
@@ -69,11 +77,17 @@ def diagnose(
     diverged = _divergence(analyzer, ended)
     if not causes and not diverged:
         causes = (_last_words(analyzer, events, failed) if ended else []) or events[:1]
-    elif ended and causes and all(event["id"] == "crashed" for event in causes):
+    elif ended and not causes:  # the job may have said in its own words that it diverged
+        causes = [e for e in _last_words(analyzer, events, failed) if e["id"] == "diverged"]
+    elif ended and not any(event["message"] for event in causes):
+        # The log ends inside a traceback, so only a complaint just before it can give the cause.
+        causes = _weak_run(analyzer, causes[0]["line"], _LINES_AFTER_LAST_WORDS)[:1] + causes
+    elif ended and all(event["id"] == "crashed" for event in causes):
         words = _weak_run(analyzer, causes[0]["line"], _LINES_AFTER_LAST_WORDS)
         named = [e for e in words if failure_of(e).role == "cause" and not failure_of(e).generic]
         causes = named[:1] + causes
-    errors = _fold(causes, python) + diverged
+    said_so = any(event["id"] == "diverged" for event in causes)
+    errors = _fold(causes, python) + ([] if said_so else diverged)
     guessed = {_kind(event) for event in causes if event["guessed"]}
     threads = {event["thread"] for event in causes if event["guessed"]}
     for found in errors if len(guessed) > 1 else ():

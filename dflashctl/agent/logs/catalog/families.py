@@ -122,6 +122,7 @@ FAMILIES = (
         broad=(
             *("No module named", "ModuleNotFoundError", "PackageNotFoundError"),
             *("DistributionNotFound", "not found in your environment", "ImportError: ...install"),
+            "Error locating target",
         ),
     ),
     _family(

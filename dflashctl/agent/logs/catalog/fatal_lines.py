@@ -72,7 +72,7 @@ FORMS = (
         ("error", "fatal", "panic:"),
         rf"{_AFTER_A_PREFIX}(?:(?i:fatal(?: \w+)? error)|[Ee]rror(?: #\d+)?|panic): +{_WORDS}"
         rf"|^(?:ERROR|FATAL): +{_WORDS}|\b(?i:(?:CUDA|cuDNN|NCCL) error)\b"
-        r"|^(?:\S+: )?Error (?:executing|in|while|during|loading|response) ",
+        r"|^(?:\S+: )?Error (?:in|while|\w+ing|response) ",
         weak=True,
     ),
     Form(

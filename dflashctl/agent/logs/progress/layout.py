@@ -86,7 +86,7 @@ def layout_of(template: Template, in_bar: bool) -> Layout | None:
         layout.strength = _strength(losses, values)
         if _CHECKPOINT.search("".join(template.gaps[: step.index + 1])):
             layout.strength, layout.loss, layout.watched = COUNTER, None, []
-    elif layout.loss or (layout.epoch and losses):
+    elif layout.loss or (losses and (layout.epoch or head)):
         layout.strength = SUMMARY
         layout.unnamed = [one.index for one in head if _may_count(one, layout.epoch)]
     else:
@@ -101,7 +101,8 @@ def _is_settings(text: str, fields: list[Field]) -> bool:
     """Whether this is a dump of settings, or one indented assignment as in source code."""
     if _SETTINGS_OBJECT.search(text) or len(_FLAG.findall(text)) > _MAX_FLAGS:
         return True
-    measured = "/" in fields[0].name or ("train" in text.lower() and ": #" in text)
+    counts = fields[0].total is not None and names.step_rank(fields[0].name) > names.FRACTION
+    measured = counts or "/" in fields[0].name or ("train" in text.lower() and ": #" in text)
     return text.startswith("  ") and len(fields) == 1 and not measured
 
 

@@ -76,6 +76,8 @@ def loss_rank(name: str) -> int:
     rest = set(words) - {"loss", "losses", "function"} - _OF_THE_LOSS
     if any("loss" in word for word in words):
         return 4 if not rest else 3 if rest <= _OF_A_MEAN else 2
+    if re.fullmatch(r"l_[a-z_]+", name):  # as `l_pix`, in BasicSR and its many forks
+        return 2
     own = "".join(word for word in words if word not in ("train", "training", "avg"))
     return int(own in _OTHER_LOSSES)
 

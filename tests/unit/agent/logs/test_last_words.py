@@ -134,3 +134,33 @@ def test_overflows_are_divergence_once_no_lower_scale_can_help(text, diverged):
     analyzer = LogAnalyzer()
     analyzer.feed(text)
     assert (ids(text), is_degraded(analyzer)) == (["diverged"] * diverged, diverged)
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected", "words"),
+    [
+        (
+            "slurmstepd: error: Exceeded job memory limit\n" + steps(4, 5),
+            "killed",
+            "memory limit",
+        ),
+        (
+            "FloatingPointError: the total is NaN at 4\nloss_a=nan loss_b=nan\nloss=nan a=0.5\n",
+            "diverged",
+            "the total is NaN",
+        ),
+        (
+            'ERROR the shard cannot be read\nTraceback (most recent call last):\n  File "t.py"\n',
+            "fatal-error",
+            "the shard",
+        ),
+        (
+            "Error executing job with overrides: []\nError locating target 'a.B'\n",
+            "missing-module",
+            "a.B",
+        ),
+    ],
+)
+def test_the_most_telling_of_the_last_lines_is_shown(ending, expected, words):
+    [found] = findings(steps(1, 3) + ending)
+    assert (found["id"], words in found["message"]) == (expected, True)

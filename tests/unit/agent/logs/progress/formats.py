@@ -24,6 +24,7 @@ FORMATS = {
     "a name before the step": "Average loss at step <S>: <L>",
     "a sentence": "epoch: 1 step: <S>, loss is <L>",
     "a tensor": "train step <S>: loss=tensor(<L>, device='cuda:0')",
+    "a short name for the loss": "<epoch:  2, iter: <S>, lr:1e-04> l_pix: <L>",
     "unnamed numbers": "7 <S> Loss=<L> Time=0.04",
     "an unknown name": "wave <S> | clients 4 | loss <L>",
     "epochs alone": "Epoch <S>/90 - Train Loss: <L> - Val Loss: 9.5",

@@ -277,3 +277,12 @@ def test_the_bar_that_lightning_empties_between_epochs_changes_nothing():
     text = "".join(bar(n, 3, "Epoch 0", "loss=2.5") for n in (0, 1, 2, 3, 0))
     tracker = tracked(text)
     assert (tracker.step, tracker.laps, tracker.metrics) == (3, 0, {"loss": 2.5})
+
+
+@pytest.mark.parametrize(
+    "line", ["batch: {0}  d_loss: 0.{0}  g_loss: 8.5", "        Learning iteration {0}/90     "]
+)
+def test_a_step_with_no_single_loss_is_read(line):
+    analyzer = LogAnalyzer()
+    analyzer.feed("".join(line.format(step) + "\n" for step in (10, 20, 30)))
+    assert (analyzer.tracker.step, analyzer.tracker.progress["loss"]) == (30, None)
