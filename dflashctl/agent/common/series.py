@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from .messages import Point
 
 
@@ -29,4 +31,5 @@ class Series:
         self._buckets = [bucket for bucket in self._buckets if bucket[0] < step]
 
     def points(self) -> list[Point]:
-        return [(step, total / count) for step, total, count in self._buckets]
+        # The sum of huge values may overflow, and JSON has no infinity.
+        return [(step, sum_ / count) for step, sum_, count in self._buckets if math.isfinite(sum_)]

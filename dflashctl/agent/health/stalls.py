@@ -118,13 +118,15 @@ class StallWatch:
         if_idle = max(allowed.idle, allowed.waking if self._waking else 0)
         if quiet < (if_idle if self._idle else allowed.busy):
             return None
-        # A busy job that has left its training loop may print other things for hours.
         silent = now - (evidence.tracker.last_output or 0) > quiet / 2
-        training = _steps_are_the_jobs_own(evidence) and not evidence.finished
         if evidence.seen.trainer_ended:  # the steps say nothing of how a later stage behaves
             certain = self._idle and silent
+        elif _steps_are_the_jobs_own(evidence):
+            certain = self._idle or not evidence.finished
+        elif evidence.seen.arrivals > 1:
+            certain = silent  # nothing says when such a job has left its loop for other work
         else:
-            certain = self._idle or training or (silent and evidence.seen.arrivals > 1)
+            certain = self._idle
         return {"at": now, "message": describe(evidence, quiet, self._idle), "certain": certain}
 
     def _look(self, now: float, window: float) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 from typing import TypedDict
 
@@ -48,10 +47,7 @@ class HookCurves:
         self._last_steps[name], self.changed = step, True
 
     def points(self) -> dict[str, list[Point]]:
-        return {  # the mean of huge values may overflow, and JSON has no infinity
-            name: [point for point in series.points() if math.isfinite(point[1])]
-            for name, series in self._series.items()
-        }
+        return {name: series.points() for name, series in self._series.items()}
 
 
 class RunCurves:

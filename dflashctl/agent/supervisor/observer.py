@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import get_args
 
-from ..common.messages import MAX_METRICS
 from ..common.text import redact, strip_controls
 from ..health.evidence import Evidence
 from ..health.observations import Death, Observations, Role
@@ -16,7 +15,7 @@ from ..hook import facts
 from ..hook.stacks import REPORT_NAME
 from ..logs.analyzer import LogAnalyzer
 from ..logs.error_events import MAX_THREADS, ErrorEvent, Moment, new_event
-from ..logs.progress.names import is_evaluation
+from ..logs.progress.names import has_room_for
 from ..store.curves import HookCurves
 from ..system.processes import Process
 from .receiver import POLL_DELAY, Receiver, Sender
@@ -29,8 +28,6 @@ _ACTIVITIES = (
 )
 _MAX_ENDED_PROCESSES = 20
 _MAX_NAME_LENGTH = 100
-# An evaluation reports last, when the statistics of each layer may have taken all the room.
-_ROOM_FOR_EVALUATIONS = 50
 _SHORT_LIVED = 5.0
 
 
@@ -164,7 +161,7 @@ class Observer:
         for given, number in fact["values"].items():
             name, value = " ".join(self._clean(given).split()), float(number)
             is_loss = given == fact["loss"]
-            if not (is_loss or self._has_room_for(name)) or self._is_anothers(name, sender):
+            if not (is_loss or has_room_for(name, seen.metrics)) or self._is_anothers(name, sender):
                 continue
             self._reporters[name] = sender
             seen.metrics[name] = value if math.isfinite(value) else None
@@ -176,12 +173,6 @@ class Observer:
                 seen.bad_losses = 0 if math.isfinite(value) else seen.bad_losses + 1
                 seen.arrive(now)
             self._last_loss_name = name if is_loss else self._last_loss_name
-
-    def _has_room_for(self, name: str) -> bool:
-        excess = len(self.seen.metrics) - MAX_METRICS
-        if name in self.seen.metrics or excess < 0:
-            return True
-        return excess < _ROOM_FOR_EVALUATIONS and is_evaluation(name)
 
     def _is_anothers(self, name: str, sender: Sender) -> bool:
         """Whether a training that runs beside this one reports the metric, and takes precedence."""

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import re
 
+from ...common.messages import MAX_METRICS, Metrics
+
+# An evaluation reports last, when the statistics of each layer may have taken all the room.
+_ROOM_FOR_EVALUATIONS = 50
 _MAX_WORDS = 4
 _MAX_LENGTH = 64
 _WRAPPER = re.compile(r"(?:tensor|(?:Device)?[aA]rray|(?:np\.)?float\d*)\(\[*$")
@@ -94,6 +98,12 @@ def is_epoch(name: str) -> bool:
 
 def is_evaluation(name: str) -> bool:
     return any(map(_EVALUATION.fullmatch, words_of(name)))
+
+
+def has_room_for(name: str, metrics: Metrics) -> bool:
+    """Whether a run that has these metrics keeps one of this name."""
+    excess = len(metrics) - MAX_METRICS
+    return name in metrics or excess < 0 or (excess < _ROOM_FOR_EVALUATIONS and is_evaluation(name))
 
 
 def is_gradient_norm(name: str) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import cast
 
-from ...common.messages import MAX_METRICS, Metrics, Progress
+from ...common.messages import Metrics, Progress
 from .context import LineContext
-from .names import is_evaluation
+from .names import has_room_for, is_evaluation
 from .pace import Pace
 from .reading import BAR_WITH_LOSS, COUNTER, REPORT, SUMMARY, Reading, checksum
 from .recent import Recent, is_new, rises
@@ -25,7 +25,7 @@ def no_progress() -> Progress:
 
 @dataclass
 class ProgressTracker(LineContext, Pace):
-    """A run's progress so far. Its fields are stored in health.json, with Unix times or None."""
+    """The log's progress. Its fields are stored in health.json, with times of the run's clock."""
 
     progress: Progress = field(default_factory=no_progress)
     metrics: Metrics = field(default_factory=dict)
@@ -211,7 +211,7 @@ class ProgressTracker(LineContext, Pace):
         begun = self.strength or self.loss_strength or reading.strength
         if begun or reading.evaluation or reading.section is not None:
             for name, value in reading.metrics.items():
-                if name in self.metrics or len(self.metrics) < MAX_METRICS:
+                if has_room_for(name, self.metrics):
                     self.metrics[name] = value
             if reading.tokens_per_s is not None:
                 self.progress["tokens_per_s"] = reading.tokens_per_s

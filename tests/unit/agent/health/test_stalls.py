@@ -155,6 +155,11 @@ def test_busy_work_after_the_optimizers_last_step_is_only_suspected_while_it_pri
     assert (job.stalls, job.stall["certain"]) == ([30 * MINUTE], False)
 
 
+def test_so_is_idle_work_such_as_calls_to_a_server():
+    job = Job().optimize(10).wait(5 * MINUTE, busy=False, says="judged an answer\n")
+    assert (job.stalls, job.stall["certain"]) == ([MINUTE], False)
+
+
 def test_output_after_the_last_step_does_not_hide_a_hang():
     job = Job().train(999).wait(15 * MINUTE, busy=False, says="waiting for the server\n")
     assert (job.stalls, job.stall["certain"]) == ([10 * MINUTE], True)
