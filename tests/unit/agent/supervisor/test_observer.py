@@ -30,7 +30,7 @@ class Job:
 
     def look(self):
         self.now += 1
-        self.observer.look(self.now)
+        self.observer.look(self.now, self.observer.seen.progressed)
         return self.observer.seen
 
 
