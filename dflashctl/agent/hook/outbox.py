@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 INTERVAL = 0.25  # seconds between two rounds of packets
 _MAX_WAITING = 1000  # groups of metrics; beyond this the oldest are dropped
 _MAX_METRIC_BYTES = 120_000  # in one round
+_MAX_MERGED = 25  # values, which fit in a packet whatever their names
 _MAX_DEATHS = 100
 
 
@@ -127,9 +128,26 @@ class Outbox:
         waiting = [self._logged.popleft() for _ in range(len(self._logged))]
         facts, size = [], 0
         while waiting and size < _MAX_METRIC_BYTES:
-            facts.append(encode(waiting.pop()))
+            fact = waiting.pop()
+            while waiting and _merge(waiting[-1], fact):
+                fact = waiting.pop()
+            facts.append(encode(fact))
             size += len(facts[-1])
         return facts[::-1]
+
+
+def _merge(earlier: Logged | Step, later: Logged | Step) -> bool:
+    """Join the values of one step that were logged one by one, which saves their encoding."""
+    if earlier["kind"] != "metrics" or later["kind"] != "metrics":
+        return False
+    values, more = earlier["values"], later["values"]
+    if earlier["step"] != later["step"] or len(values) + len(more) > _MAX_MERGED:
+        return False
+    if (earlier["loss"] and later["loss"]) or not values.keys().isdisjoint(more):
+        return False
+    values.update(more)
+    earlier["loss"] = earlier["loss"] or later["loss"]
+    return True
 
 
 outbox = Outbox()
