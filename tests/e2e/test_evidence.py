@@ -244,10 +244,13 @@ def test_a_clock_that_jumps_neither_hides_a_hang_nor_outlasts_it(lab, need, olde
     clock = lab.write("../clock", "+0")
     faked = f"LD_PRELOAD={library} FAKETIME_TIMESTAMP_FILE={clock} FAKETIME_NO_CACHE=1"
     # The library breaks `time.sleep` from Python 3.11 on.
-    for name, program in {"python3": oldest_python, "tmux": shutil.which("tmux")}.items():
-        script = f'#!/bin/sh\n{faked} FAKETIME_DONT_FAKE_MONOTONIC=1 exec {program} "$@"'
-        lab.write(f"../bin/{name}", script, 0o755)
-    lab.configure(stall_after=5)
+    script = f'#!/bin/sh\n{faked} FAKETIME_DONT_FAKE_MONOTONIC=1 exec {oldest_python} "$@"'
+    python = lab.write("../bin/python3", script, 0o755)
+    # It also ties a process to its parent by a file in /dev/shm, so each Python loads it anew.
+    lab.sh("mount -t tmpfs tmpfs /dev/shm")
+    tmux = f'#!/bin/bash\nexec {shutil.which("tmux")} "${{@/#"{oldest_python}"/{python}}}"'
+    lab.write("../bin/tmux", tmux, 0o755)
+    lab.configure(stall_after=5, python=oldest_python, env={"LD_PRELOAD": ""})
     lab.launch("train", "hold", flags=["--wait"])
     clock.with_name("next").write_text(jump)
     clock.with_name("next").replace(clock)

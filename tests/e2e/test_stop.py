@@ -141,4 +141,4 @@ def test_a_jobs_data_workers_live_while_it_saves(lab):
 def test_an_exception_while_saving_is_reported(lab):
     lab.launch("checkpoint", flags=["--wait"])
     lab.file("runs/tl/checkpoint").mkdir()
-    assert "warning: IsADirectoryError" in lab.run("stop").out
+    assert "warning: missing-file: IsADirectoryError" in lab.run("stop").out

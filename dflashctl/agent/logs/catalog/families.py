@@ -169,7 +169,7 @@ FAMILIES = (
     ),
     _family(
         "missing-file",
-        "A file, a folder or a program that the job needs is not there.",
+        "A file, a folder or a program that the job needs is not there, or is not of that kind.",
         "check the path on the host: a relative one starts in the tag's folder, and what git "
         "ignores is not deployed",
         broad=(
