@@ -40,7 +40,9 @@ def test_a_late_compile_harms_neither_the_threads_nor_the_draws(job, tmp_path):
     assert finished.get("late") == finished["quiet"], done.stderr
     # Each fix, taken out.
     assert "late-unpatched" not in finished
-    assert "NameError: module is not installed as a submodule" in done.stderr
+    # Python writes an exception's name and message apart, and several threads die at once.
+    assert "NameError" in done.stderr
+    assert "module is not installed as a submodule" in done.stderr
     rewound, drawn_on = finished["late-global-draws"], finished["quiet-global-draws"]
     assert rewound[:7] == drawn_on[:7]
     assert rewound != drawn_on
