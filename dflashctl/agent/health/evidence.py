@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from ..common.messages import Finding, Metrics, Progress
 from ..logs.analyzer import LogAnalyzer
-from ..logs.diagnosis import diagnose, is_degraded, open_errors
+from ..logs.diagnosis import diagnose, is_degraded, nan_loss, open_errors
 from ..logs.error_events import ErrorEvent
-from ..logs.failures import as_warning, finding
+from ..logs.failures import as_warning
 from .observations import Death, Observations
 
-_BAD_LOSSES, _BAD_LOSSES_AT_THE_END = 5, 2
 # The hook and the log report one moment up to this far apart.
 LAG = 1.0
 
@@ -81,8 +80,7 @@ class Evidence:
         return self.seen.finished if self.hook_leads else self.tracker.finished
 
     def diverged(self, ended: bool = False) -> bool:
-        limit = _BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES
-        return max(self.tracker.bad_losses, self.seen.bad_losses) >= limit
+        return bool(nan_loss(max(self.tracker.bad_losses, self.seen.bad_losses), ended))
 
     @property
     def degraded(self) -> bool:
@@ -127,8 +125,8 @@ class Evidence:
 
     def findings(self, python: str, ended: bool = True, failed: bool = False) -> list[Finding]:
         found = diagnose(self._corrected(failed), python, ended, failed)
-        if self.diverged(ended) and not any(one["id"] == "diverged" for one in found):
-            diverged = finding("diverged", "the loss is NaN or infinite, and has stayed so")
+        diverged = nan_loss(self.seen.bad_losses, ended)  # `diagnose` has judged the log's losses
+        if diverged and not any(one["id"] == "diverged" for one in found):
             found.insert(sum(one["severity"] == "error" for one in found), diverged)
         found += self._survived_deaths(python)
         observed = [death["event"] for death in self.seen.deaths]

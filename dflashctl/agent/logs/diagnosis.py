@@ -104,10 +104,16 @@ def diagnose(
     return _causes_first(errors) + warnings
 
 
+def nan_loss(bad_losses: int, ended: bool) -> Finding | None:
+    """Return the finding for so many NaN or infinite losses in a row, if they are enough."""
+    if bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
+        return finding("diverged", "the loss is NaN or infinite, and has stayed so")
+    return None
+
+
 def _divergence(analyzer: LogAnalyzer, ended: bool) -> list[Finding]:
     tracker, streak = analyzer.tracker, analyzer.errors.overflows
-    if tracker.bad_losses >= (_BAD_LOSSES_AT_THE_END if ended else _BAD_LOSSES):
-        found = finding("diverged", "the loss is NaN or infinite, and has stayed so")
+    if found := nan_loss(tracker.bad_losses, ended):
         return [{**found, "line": tracker.first_bad_line}]
     if streak and overflow.is_endless(streak, tracker.headway):
         found = finding("diverged", f"every step overflows and is skipped: {streak['message']}")
