@@ -31,9 +31,8 @@ def overview(context: Context, follow: bool) -> Overview:
     while True:
         gpus.ask()
         workspace = context.workspace
-        shown = list(filter(Run.active, live_runs(workspace))) or list(
-            islice(history(workspace), 1)
-        )
+        active = list(filter(Run.active, live_runs(workspace)))
+        shown = active or list(islice(history(workspace), 1))
         panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
         runs = [panel.look() for panel in panels.values()]
         report = gpus.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)

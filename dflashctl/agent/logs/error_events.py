@@ -77,10 +77,6 @@ class ErrorEvents:
     ended_at: int | None = None  # the `headway` at which the job said that its training is over
     overflows: overflow.Overflows | None = None
 
-    @property
-    def has_dead_thread(self) -> bool:
-        return any(event["thread"] for event in self.found)
-
     def has_room_for_a_death(self, of_a_thread: bool) -> bool:
         deaths = (e for e in self.found if e["fatal"] and bool(e["thread"]) == of_a_thread)
         return sum(1 for _ in deaths) < MAX_THREADS

@@ -108,9 +108,8 @@ class Observer:
         seen = self.seen
         seen.checked_serial = max(event["serial"] or 0 for event in claims)
         dead = {death["event"]["thread"] for death in seen.deaths}
-        if (
-            self._is_training()
-        ):  # then a short-lived Python is a sandbox, or has yet to load the hook
+        # Beside a training, a short-lived Python is a sandbox, or has yet to load the hook.
+        if self._is_training():
             job = [process for process in job if process.age() > _SHORT_LIVED]
         if hooked and len(dead) < MAX_THREADS and not any(map(_lacks_the_hook, job)):
             seen.refuted += [e["serial"] or 0 for e in claims if e["thread"] not in dead]
