@@ -30,6 +30,8 @@ class _AddedKeys(TypedDict, total=False):
     stall_after: float | None
     progress_pattern: str | None
     clock_offset: float  # the Unix time minus the monotonic time, at the launch
+    resumes: str | None  # the id of the lost run that this one continues
+    env_file: str | None
 
 
 class RunRecord(RunSpec, _AddedKeys):
@@ -43,6 +45,7 @@ class RunRecord(RunSpec, _AddedKeys):
 
 class _AddedOutcomeKeys(TypedDict, total=False):
     left_running: list[str]  # the processes that a finished command left behind
+    shutdown: bool  # the host was shutting down
 
 
 class Outcome(_AddedOutcomeKeys):
