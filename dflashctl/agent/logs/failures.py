@@ -32,7 +32,12 @@ ON_THE_HOST = (
     Failure(
         "lost",
         "The run's processes are gone, and it did not end by itself or by `stop`.",
-        "the host restarted or the supervisor was killed: read the log, and launch again",
+        "`dflashctl resume` starts again what a shutdown or a crash of the host lost",
+    ),
+    Failure(
+        "terminated-from-outside",
+        "A SIGTERM that no dflashctl command sent ended the run.",
+        "find what sent it, such as a cleanup script or a systemd unit, and launch again",
     ),
     Failure(
         "not-started",
@@ -61,6 +66,18 @@ ON_THE_HOST = (
         "the log keeps each attempt: dflashctl watch --once --grep Traceback",
         whole_run=True,
         fails_launch=True,
+    ),
+    _warning(
+        "resumed",
+        "The run continues one that a shutdown or a crash of the host lost.",
+        "the earlier log is kept under logs/",
+        whole_run=True,
+    ),
+    _warning(
+        "not-resumed",
+        "`on_reboot: resume` did not start the run again.",
+        "fix the cause, and run: dflashctl resume",
+        whole_run=True,
     ),
     _warning("waiting", "The launch is queued.", "`dflashctl stop --queued --tag TAG` cancels it"),
     _warning(

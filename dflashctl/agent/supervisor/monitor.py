@@ -14,7 +14,7 @@ from ..common.files import write_record
 from ..common.messages import Curves, RunStatus
 from ..common.text import redact
 from ..health.evidence import Evidence
-from ..health.findings import redirections
+from ..health.findings import machine_warnings, redirections
 from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import initial_state, note_activity
@@ -53,6 +53,7 @@ class Monitor:
         self._cgroup = memory_cgroup()
         self._written: dict[Path, str] = {}
         self._due: dict[str, float] = {}
+        self._announced: set[str] = set()
         self._hooked_up_to = 0  # the log's size when a process with the hook last ran
         self._begin([])
 
@@ -126,6 +127,12 @@ class Monitor:
         if stall != supervision["stall"]:
             supervision["stall"] = stall
             self.save()
+
+    def has_a_new_warning(self) -> bool:
+        """Whether the machine has given a warning that no notice has carried yet."""
+        new = {found["id"] for found in machine_warnings([], self.supervision)} - self._announced
+        self._announced |= new
+        return bool(new)
 
     def verdict(self, outcome: Outcome | None = None) -> RunStatus:
         return judge_run(self._run, self.evidence, self.supervision, outcome, alive=not outcome)
