@@ -54,11 +54,13 @@ class MissingPackage(HostError):
 
 
 class DriverError(HostError):
-    """nvidia-smi failed or hung. `output` is what it printed."""
+    """nvidia-smi failed, hung, or lost a GPU and lists no other. `output` is what it printed."""
 
-    def __init__(self, message: str, hint: str = "", output: str = "") -> None:
+    def __init__(
+        self, message: str, hint: str = "", output: str = "", lost: bool = False, hung: bool = False
+    ) -> None:
         super().__init__(message, hint)
-        self.output = output
+        self.output, self.lost, self.hung = output, lost, hung
 
 
 class ProbeFailed(HostError):
