@@ -68,7 +68,7 @@ need_rig() {
     need_packages tmux:tmux git:git g++:g++ curl:curl faketime:faketime openssh-client:ssh
     # Only root can start the rig. For anyone else, its tests are skipped by name.
     if ((EUID == 0)); then
-        need_packages openssh-server:sshd lxc:lxc-start iproute2:ip sudo:sudo \
+        need_packages openssh-server:sshd lxc:lxc-start uidmap:newuidmap iproute2:ip sudo:sudo \
             openssl:openssl debootstrap:debootstrap dpkg-dev:dpkg-scanpackages \
             python3-dev:/usr/bin/python3-config
         /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv:python3-venv

@@ -2,15 +2,16 @@
 
 import pytest
 
-from tests.rig.lab import KINDS
-
 
 def on(*kinds):
     return pytest.mark.parametrize("lab", kinds, indirect=True)
 
 
-on_every_host = on(*KINDS)
+on_every_host = on(
+    "local", "ssh-openssh", "ssh-fabric", "container-openssh", "container-fabric", "container-here"
+)
 on_both_transports = on("container-openssh", "container-fabric")
 on_plain_ssh = on("ssh-openssh", "ssh-fabric")
 in_container = on("container-openssh")
 here_and_in_container = on("local", "container-openssh")
+in_privileged_too = on("container-openssh", "container-privileged")

@@ -23,6 +23,8 @@ KINDS = {
     "container-fabric": {"ssh": "pve", "transport": "fabric", "container": CONTAINER},
     "container-here": {"container": CONTAINER},
 }
+# The same settings reach another sort of container.
+KINDS["container-privileged"] = KINDS["container-openssh"]
 CLI = [sys.executable, "-m", "dflashctl"]
 _JOB = Path(__file__).with_name("job.py")
 
@@ -83,7 +85,7 @@ class Lab:
         shutil.copy(STAND_INS / "nvidia-smi", folder / "bin")
         self.set_gpus()
         self.in_container = "container" in KINDS[kind]
-        self.pve = None if kind == "local" else Proxmox(folder)
+        self.pve = None if kind == "local" else Proxmox(folder, "privileged" in kind)
         self.home = self.pve.home if self.pve else folder / "home"
         self.env = {
             "PATH": self.pve.path if self.pve else f"{folder}/bin:{os.environ['PATH']}",

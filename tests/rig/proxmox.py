@@ -1,5 +1,8 @@
 """A pretend Proxmox host: real namespaces, a real sshd on their loopback, a real LXC container.
 
+The container is unprivileged, as Proxmox's are by default. Its root folder is an idmapped mount, so
+a file that a test writes there from outside belongs to the container's root.
+
 Ending one process removes all of it. The host's mounts, users and processes are its own.
 """
 
@@ -14,23 +17,29 @@ from tests.rig.waiting import wait_for
 
 CONTAINER = 200
 STOPPED_CONTAINER = 201
+MAPPED_ROOT = 100000  # the host's id for the root of an unprivileged container
 PORT = 2222
 PASSWORD = "correct horse"
 STAND_INS = Path(__file__).parent / "stand_ins"
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 MODEL_CACHE = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
 
-_PROGRAMS = ("unshare", "nsenter", "ip", "sshd", "ssh", "lxc-start", "tmux", "sudo", "openssl")
+_PROGRAMS = (
+    *("unshare", "nsenter", "ip", "sshd", "ssh", "tmux", "sudo", "openssl"),
+    *("lxc-start", "newuidmap"),
+)
 
 _BOOT = """
 set -e
 cd "$1"
 ip link set lo up
 hostname pve
-mount -t tmpfs tmpfs /run
+mount -t tmpfs -o mode=755 tmpfs /run
 mount -t tmpfs tmpfs /sys/fs/cgroup
 mkdir /run/sshd
-for file in passwd shadow sudoers; do mount --bind etc/$file /etc/$file; done
+for file in passwd shadow sudoers subuid subgid; do mount --bind etc/$file /etc/$file; done
+mount --all --fstab etc/fstab
+ulimit -Sn 1024
 /usr/sbin/sshd -f "$1/etc/sshd_config" -E "$1/sshd.log"
 lxc-start -P "$1/lxc" -n 200 -o "$1/lxc.log"
 until test -e /run/sshd.pid; do sleep 0.01; done
@@ -55,8 +64,9 @@ def keygen(path, *options):
 
 
 class Proxmox:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, privileged=False):
+        folder.chmod(0o755)
+        self.folder, self.privileged = folder, privileged
         self.home = folder / "root"  # root's home, on the laptop's side of ssh and on the host's
         self.ssh = self.home / ".ssh"
         self.lxc = folder / "lxc"
@@ -127,6 +137,16 @@ class Proxmox:
         self._write_container(number)
         self.start_container(number)
 
+    def bind(self, source, target, number=CONTAINER):
+        """Restart the container with a folder of the host at `target`, like Proxmox's `mp0`.
+
+        Its owner is not mapped: the host's root is `nobody` inside, and MAPPED_ROOT is root.
+        """
+        with (self.lxc / str(number) / "config").open("a") as config:
+            config.write(f"lxc.mount.entry = {source} {target[1:]} none bind,create=dir 0 0\n")
+        self.stop_container(number)
+        self.start_container(number)
+
     def bridge(self, addresses):
         """Join containers, each in its own network namespace: {200: "10.77.0.2", ...}."""
         script = ["ip link add vmbr0 type bridge", "ip link set vmbr0 up"]
@@ -160,6 +180,7 @@ class Proxmox:
         (self.ssh / "known_hosts").write_text(f"[127.0.0.1]:{PORT} {self.host_key}\n")
         (self.ssh / "config").write_text(
             f"Host pve\n HostName 127.0.0.1\n Port {PORT}\n User root\n IdentityFile ~/.ssh/key\n"
+            " SendEnv LANG LC_*\n"
         )
         hashed = subprocess.check_output(["openssl", "passwd", "-6", PASSWORD], text=True).strip()
         files = {
@@ -167,6 +188,13 @@ class Proxmox:
             f"alice:x:1000:1000::{folder}/alice:/bin/bash\n",
             "shadow": f"root:{hashed}:20000::::::\nalice:*:20000::::::\n",
             "sudoers": f'Defaults secure_path="{self.path}"\nDefaults !fqdn\n',
+            "subuid": f"root:{MAPPED_ROOT}:65536\n",
+            "subgid": f"root:{MAPPED_ROOT}:65536\n",
+            # The mapped root mounts these, and could not reach them under a closed /root.
+            "fstab": "".join(
+                f"{source} /run/shared/{target} none bind,X-mount.mkdir\n"
+                for target, source in self._shared().items()
+            ),
             "sshd_config": f"""
                 ListenAddress 127.0.0.1:{PORT}
                 HostKey {folder}/etc/host_key
@@ -174,6 +202,7 @@ class Proxmox:
                 PermitRootLogin yes
                 StrictModes no
                 UsePAM no
+                AcceptEnv LANG LC_*
                 Subsystem sftp /usr/lib/openssh/sftp-server
                 SetEnv PATH={self.path} TMPDIR={self.staging} TMUX_TMPDIR={folder}
                 """,
@@ -194,12 +223,7 @@ class Proxmox:
         (root / "init").write_text("#!/bin/bash\nwhile :; do sleep 1000 & wait; done\n")
         (root / "init").chmod(0o755)
         binds = {"/usr": "usr", "/etc/alternatives": "etc/alternatives"}
-        binds |= {
-            prefix: prefix[1:] for prefix in (sys.base_prefix, sys.prefix) if prefix != "/usr"
-        }
-        binds[self.folder / "bin"] = "usr/local/bin"
-        if MODEL_CACHE.is_dir():
-            binds[MODEL_CACHE] = "root/.cache/huggingface"
+        binds |= {f"/run/shared/{target}": target for target in self._shared()}
         config = [
             f"lxc.rootfs.path = dir:{root}",
             "lxc.uts.name = trainbox",
@@ -211,7 +235,20 @@ class Proxmox:
             "lxc.mount.entry = tmpfs dev/shm tmpfs create=dir 0 0",
             *(f"lxc.mount.entry = {a} {b} none bind,ro,create=dir 0 0" for a, b in binds.items()),
         ]
+        if not self.privileged:
+            config += [f"lxc.idmap = {ids} 0 {MAPPED_ROOT} 65536" for ids in "ug"]
+            config += ["lxc.rootfs.options = idmap=container"]
         (root.parent / "config").write_text("\n".join(config) + "\n")
+
+    def _shared(self):
+        """The folders of this machine that every container sees, by their paths inside."""
+        shared = {
+            prefix[1:]: prefix for prefix in (sys.base_prefix, sys.prefix) if prefix != "/usr"
+        }
+        shared["usr/local/bin"] = self.folder / "bin"
+        if MODEL_CACHE.is_dir():
+            shared["root/.cache/huggingface"] = MODEL_CACHE
+        return shared
 
 
 def _children(pid):
