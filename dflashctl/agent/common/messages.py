@@ -181,7 +181,18 @@ class RolledBack(ReleaseChange):
     git: GitState | None
 
 
-class Policy(TypedDict):
+class Link(TypedDict):
+    """How the supervisors of a group's run find and recognise each other."""
+
+    port: int  # on the first member
+    key: str
+
+
+class _GroupPolicy(TypedDict, total=False):
+    link: Link
+
+
+class Policy(_GroupPolicy):
     """How the supervisor judges the run, and what it does about it."""
 
     host: str

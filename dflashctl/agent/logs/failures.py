@@ -49,6 +49,12 @@ ON_THE_HOST = (
         "A member of a group gave no answer. It is a warning while the others are well.",
         "run `dflashctl doctor` on that host",
     ),
+    Failure(
+        "member-gone",
+        "Another member of the group has left the run for good, so this one's job was ended.",
+        "see why with `dflashctl status` on the group, and launch the group again",
+        from_peer=True,
+    ),
     _warning(
         "memory-pressure",
         "The job's cgroup is so short of RAM that it slows down, or had a process killed.",
