@@ -31,6 +31,7 @@ from ..store.lookup import latest_run, outputs_tag, require_run
 from ..store.runs import Run
 from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
 from ..system.paths import home
+from ..system.surroundings import prepare_job
 from ..system.tmux import Tmux
 
 _CHUNK = 1 << 18
@@ -44,8 +45,6 @@ def execute(context: Context, request: ExecuteRequest) -> None:
     argv, folder, env = _command(context, request)
     if terminal := request["terminal"]:
         env["TERM"] = _known_term(terminal["term"])
-        if terminal["utf8"] and not any(map(env.get, ("LC_ALL", "LC_CTYPE", "LANG"))):
-            env["LANG"] = "C.UTF-8"
     try:
         command = _Command(argv, folder, {**env, "PWD": str(folder)}, terminal)
     except OSError as error:
@@ -144,11 +143,16 @@ class _Command:
                 cwd=folder,
                 env=env,
                 start_new_session=True,
-                preexec_fn=(lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)) if terminal else None,
+                preexec_fn=self._prepare,
             )
         finally:
             for descriptor in set(theirs):
                 os.close(descriptor)
+
+    def _prepare(self) -> None:
+        prepare_job()
+        if self._on_a_terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
     def resize(self, size: TerminalSize) -> None:
         packed = struct.pack("HHHH", size["rows"], size["columns"], 0, 0)

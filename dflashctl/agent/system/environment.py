@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..common.errors import HostError
 from ..common.messages import JobEnv, Member, Place
+from .locales import with_usable_locale
 from .paths import home, host_path
 
 # Every process of a run carries the run's id in this variable.
@@ -19,22 +20,27 @@ TAG_VARIABLE = "DFLASHCTL_TAG"
 # `pct exec` and a bare ssh command leave these off the PATH.
 _LOCAL_BINS = ["/usr/local/sbin", "/usr/local/bin"]
 # `pct exec` leaks these from the Proxmox host, where they name things that the container lacks.
-_LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "MAIL", "OLDPWD")
+_LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "MAIL", "LXC_")
+# These describe the terminal, shell, login or unit of one command, which the job outlives.
+_OF_THE_CALLER = {
+    *(RUN_VARIABLE, TAG_VARIABLE, "TMUX", "TMUX_PANE", "TERM", "COLUMNS", "LINES"),
+    *("_", "OLDPWD", "SHLVL", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
+    *("INVOCATION_ID", "JOURNAL_STREAM", "MANAGERPID", "NOTIFY_SOCKET", "SYSTEMD_EXEC_PID"),
+}
 
 
 def base_environment(place: Place) -> dict[str, str]:
-    env = dict(os.environ)
-    for name in ("TMUX", "TMUX_PANE", RUN_VARIABLE, TAG_VARIABLE):
-        env.pop(name, None)
+    env = {name: value for name, value in os.environ.items() if name not in _OF_THE_CALLER}
     path = env.get("PATH", os.defpath).split(":")
     missing = [folder for folder in _LOCAL_BINS if folder not in path]
     env["PATH"] = ":".join(missing + path if place["in_container"] else path + missing)
     env["HOME"] = str(home(place))
     if place["in_container"]:
         env = {name: value for name, value in env.items() if not name.startswith(_LEAKED)}
-        with suppress(KeyError):
-            user = pwd.getpwuid(os.getuid())
-            env.update(USER=user.pw_name, LOGNAME=user.pw_name, SHELL=user.pw_shell)
+    with suppress(KeyError):
+        user = pwd.getpwuid(os.getuid())
+        login = {"USER": user.pw_name, "LOGNAME": user.pw_name, "SHELL": user.pw_shell}
+        env = env | login if place["in_container"] else login | env
     return env
 
 
@@ -50,7 +56,8 @@ def job_environment(
     tag: str | None = None,
     gpus: list[int] | None = None,
 ) -> dict[str, str]:
-    env = {**base_environment(place), "PYTHONUNBUFFERED": "1", **job["env"]}
+    inherited = with_usable_locale(base_environment(place), job["env"])
+    env = {**inherited, "PYTHONUNBUFFERED": "1", **job["env"]}
     if python:
         env["PATH"] = f"{python.parent}:{env['PATH']}"
     if tag:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from ..common.errors import HostError, MissingPackage
 from ..common.messages import Place
 from .environment import base_environment, find_program
+from .locales import with_usable_locale
 
 # A server keeps the environment of the client that started it, and shows it to whoever asks.
-_PASSED_ON = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMUX_TMPDIR", "USER")
+_PASSED_ON = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TMUX_TMPDIR", "USER")
 _PASSED_PREFIXES = ("LC_", "XDG_")
 # A server exits with its last session, and a client can catch it on the way out.
 _EXITING = ("server exited unexpectedly", "lost server")
@@ -37,7 +38,7 @@ class Tmux:
         self._program = program
         self.env = {
             name: value
-            for name, value in base_environment(place).items()
+            for name, value in with_usable_locale(base_environment(place)).items()
             if name in _PASSED_ON or (name.startswith(_PASSED_PREFIXES) and value not in secrets)
         }
 
