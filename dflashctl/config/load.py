@@ -27,6 +27,7 @@ class HostConfig:
     root: Path
     settings: Settings
     group: str | None = None  # the group that the command named, if any
+    file: Path | None = None  # the hosts.yaml that the command named, if any
 
     @property
     def is_local(self) -> bool:
@@ -66,6 +67,7 @@ class Inventory:
 
     def __init__(self, config: Path | None = None) -> None:
         file = self._file = YamlFile(find_config(config))
+        self._named = config
         top = _mapping(file, (), file.data)
         default, groups = top.pop("default", None), top.pop("groups", None)
         listed = _mapping(file, ("hosts",), top.pop("hosts", None))
@@ -101,7 +103,7 @@ class Inventory:
     def _host(self, name: str, group: str | None) -> HostConfig:
         if name not in self.hosts:
             raise UsageError(f"{self._file.path} has no host {name!r}", _suggest(name, self.names))
-        host = HostConfig(name, self.root, self.hosts[name], group)
+        host = HostConfig(name, self.root, self.hosts[name], group, self._named)
         workspace = self.root / os.path.expanduser(host.workspace)
         if host.is_local and workspace.resolve() == self.root:
             raise UsageError(

@@ -53,6 +53,18 @@ class MissingPackage(HostError):
         self.package = package
 
 
+class UnmappedOwner(HostError):
+    """A path's owner is outside the container's id map. The CLI adds the Proxmox host's path.
+
+    Each of the `commands` takes that path as its last argument, and together they repair it.
+    """
+
+    def __init__(self, message: str, path: str, commands: list[list[str]]) -> None:
+        typed = " and ".join(f"`{' '.join(command)}`" for command in commands)
+        super().__init__(message, f"on the Proxmox host, run {typed} on what is {path} here")
+        self.path, self.commands = path, commands
+
+
 class DriverError(HostError):
     """nvidia-smi failed, hung, or lost a GPU and lists no other. `output` is what it printed."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import stat
 import time
 from pathlib import Path
 
-from ..common.errors import HostError, UsageError
+from ..common.errors import HostError, UnmappedOwner, UsageError
 from ..common.files import read_record, unused_path, write_record
 from ..common.messages import Place
+from ..system.id_map import is_open_to_all, unmapped_owner
 from ..system.locks import locked
 from ..system.paths import host_path
 
@@ -59,12 +59,21 @@ class Workspace:
 
     def permission_warning(self) -> str | None:
         """Return a warning if another user could replace the workspace's folders."""
-        info = self.root.stat()
-        if info.st_mode & stat.S_IWOTH and not info.st_mode & stat.S_ISVTX:
-            return f"any user can replace what is in {self.root}: run `chmod +t` on it"
-        if info.st_uid not in (0, os.getuid()):
+        if error := self.unmapped_root():
+            return f"{error.message}; {error.hint}"
+        owner = self.root.stat().st_uid
+        if is_open_to_all(self.root):
+            run = "run" if os.getuid() in (0, owner) else "ask its owner to run"
+            return f"any user can replace what is in {self.root}: {run} `chmod +t` on it"
+        if owner not in (0, os.getuid()):
             return f"{self.root} is another user's, who can replace what is in it"
         return None
+
+    def unmapped_root(self) -> UnmappedOwner | None:
+        """Return the error for a root that others control, and only the Proxmox host can repair."""
+        if not self.root.exists() or self.root.stat().st_uid == os.getuid():
+            return None
+        return unmapped_owner(self.root, f"others can replace what is in {self.root}")
 
     def tag_folder(self, tag: str) -> Path:
         return self.tags / tag
@@ -78,9 +87,10 @@ class Workspace:
 
     def _check_owner(self, project: str) -> None:
         if self.private.exists() and self.private.stat().st_uid != os.getuid():
-            raise HostError(
-                f"the workspace {self.root} belongs to another user",
-                "connect as that user, or set `workspace` to a folder of your own",
+            problem = f"the workspace {self.root} belongs to another user"
+            # A workspace that was copied or restored on the host has that owner throughout.
+            raise unmapped_owner(self.private, problem, tree=self.root) or HostError(
+                problem, "connect as that user, or set `workspace` to a folder of your own"
             )
         identity = read_record(self._identity)
         if identity and identity["project"] != project:

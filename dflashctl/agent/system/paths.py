@@ -11,6 +11,7 @@ from ..common.errors import HostError
 from ..common.files import nearest_existing
 from ..common.messages import SPARE_BYTES, Place
 from ..common.text import size
+from .id_map import unmapped_owner
 
 
 def home(place: Place) -> Path:
@@ -38,8 +39,25 @@ def require_space(folder: Path, needed: int) -> None:
 
 def require_writable(folder: Path, setting: str) -> None:
     existing = nearest_existing(folder)
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise HostError(
-            f"cannot write into {existing} on the host",
-            f"make it a folder that this user can write, or set another `{setting}`",
-        )
+    if existing.is_dir() and os.access(existing, os.W_OK | os.X_OK):
+        return
+    problem, other = f"cannot write into {existing} on the host", f"set another `{setting}`"
+    if not existing.is_dir():
+        raise HostError(f"{problem}: it is not a folder", other)
+    if is_read_only(existing):
+        raise HostError(f"{problem}: it is mounted read-only", f"mount it writable, or {other}")
+    raise unmapped_owner(existing, problem) or HostError(
+        problem, f"make it a folder that this user can write, or {other}"
+    )
+
+
+def require_readable(target: Path) -> None:
+    """Refuse a link's target that the container's id map hides from the job."""
+    readable = os.access(target, os.R_OK | (os.X_OK if target.is_dir() else 0))
+    problem = f"the job cannot read {target}, which one of `links` points to"
+    if not readable and (error := unmapped_owner(target, problem, tree=target)):
+        raise error
+
+
+def is_read_only(path: Path) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)

@@ -157,13 +157,15 @@ FAMILIES = (
     _family(
         "permission-denied",
         "The job may not read, write or run a file.",
-        "check the owner and the mode of the path that it names, and how its disk is mounted",
+        "check the owner and the mode of the path that it names, and how its disk is mounted; in "
+        "an unprivileged container, only the Proxmox host can chown what `nobody` seems to own",
         broad=("Permission denied", "PermissionError", "Read-only file system", "not permitted"),
     ),
     _family(
         "too-many-files",
         "The job reached its limit on open files.",
-        "raise `ulimit -n`, use fewer data workers, or close what the job opens",
+        "use fewer data workers, close what the job opens, or raise the hard limit of `ulimit -n` "
+        "(for a container: `lxc.prlimit.nofile` in its Proxmox config)",
         broad=("Too many open files", "received 0 items of ancdata"),
         restart="progress",
     ),
@@ -182,7 +184,8 @@ FAMILIES = (
     _family(
         "io-error",
         "A disk or a network file system failed to read or write.",
-        "check `dmesg` on the machine with the disk, and the mount of the path that it names",
+        "check the mount of the path that it names, and `dmesg` (for a container: on the Proxmox "
+        "host)",
         broad=("Input/output error", "Stale file handle", "Transport endpoint is not connected"),
         restart="progress",
     ),
@@ -239,7 +242,7 @@ FAMILIES = (
         "worker-died",
         "A launcher or a pool says that one of its processes died. Shown only if nothing else is.",
         "the cause is in that process's own output, above this line or in its own log; if it "
-        "printed nothing, look for an OOM kill in `dmesg`",
+        "printed nothing, look for an OOM kill in `dmesg` (for a container: on the Proxmox host)",
         broad=(
             *("ChildFailedError", "ProcessExitedException", "BrokenProcessPool", "worker died"),
             *("worker ...exited unexpectedly", "actor died", "ActorDiedError", "RayActorError"),

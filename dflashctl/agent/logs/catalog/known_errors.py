@@ -168,7 +168,8 @@ KNOWN_ERRORS = (
     Failure(
         "gpu-lost",
         "A GPU stopped answering, or its memory is faulty.",
-        "check the GPU's power and cooling and `dmesg` for Xid, then reboot its machine",
+        "check the GPU's power and cooling, and `dmesg` for Xid, then reboot its machine (for a "
+        "container: the Proxmox host)",
         (
             *("fallen off the bus", "Unable to determine the device handle for GPU"),
             *("GPU is lost", "GPU requires reset", "uncorrectable ECC error encountered"),
@@ -192,8 +193,8 @@ KNOWN_ERRORS = (
     Failure(
         "cuda-unavailable",
         "CUDA cannot start, or this torch was not built for the GPU.",
-        "if /dev/nvidia-uvm is missing, run `nvidia-modprobe -c 0 -u` on the machine with the "
-        "GPUs and restart the container; otherwise install a torch wheel for this GPU",
+        "if /dev/nvidia-uvm is missing, run `nvidia-modprobe -c 0 -u` outside any container, and "
+        "pass it through as `dflashctl doctor` shows; otherwise install a torch wheel for this GPU",
         (
             *("CUDA unknown error", "Torch not compiled with CUDA enabled"),
             *("no kernel image is available", "Found no NVIDIA driver on your system"),
@@ -256,7 +257,8 @@ KNOWN_ERRORS = (
     Failure(
         "shm-full",
         "/dev/shm is too small for the data loader or NCCL.",
-        "enlarge it (mount -o remount,size=16G /dev/shm), or use fewer workers",
+        "enlarge it (mount --options-mode ignore -o remount,nosuid,nodev,size=16G /dev/shm) and "
+        "the container's memory, which its files count against; or use fewer workers",
         (
             *("Unexpected bus error encountered in worker", "unable to allocate shared memory"),
             *("workers are out of shared memory", "is killed by signal: Bus error"),
