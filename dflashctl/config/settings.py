@@ -123,6 +123,9 @@ class Settings(BaseModel):
     env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
     """The job's [variables](#variables). `${NAME}` is read from your shell at launch, and is
     kept secret. Default: none."""
+    env_file: _Text | None = None
+    """A [file of secret variables](reboots.md#env_file) on the host, read at each start.
+    Default: none."""
     session: Annotated[str, AfterValidator(values.parse_session)] = "train"
     """The tmux session's name, in letters, digits, `_` and `-`. Default: `train`."""
     clear: Annotated[_Texts, AfterValidator(_literal_folders)] | None = None
@@ -139,6 +142,9 @@ class Settings(BaseModel):
     on_unhealthy: Annotated[Literal["keep", "stop", "restart"], _AnyCase] | None = None
     """Whether to [`keep`, `stop` or `restart`](restarts.md#on_unhealthy) a degraded or stalled
     run. Default: `restart` if `restarts` is set, otherwise `keep`."""
+    on_reboot: Annotated[Literal["lost", "resume"], _AnyCase] = "lost"
+    """With `resume`, the host [starts its lost runs again](reboots.md#on_reboot) when it boots.
+    Default: `lost`."""
     notify: _Text | None = None
     """A bash command line that [gets each verdict](restarts.md#notify) as JSON. Default: none."""
     python_hook: bool = True

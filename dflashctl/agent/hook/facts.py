@@ -54,6 +54,12 @@ class Done(TypedDict):
     kind: Literal["done"]
 
 
+class Sigterm(TypedDict):
+    """The job's own handler for SIGTERM is about to run."""
+
+    kind: Literal["sigterm"]
+
+
 class Death(TypedDict):
     """An exception that nothing caught. It is sent before its traceback is printed."""
 
@@ -72,4 +78,4 @@ class Activity(TypedDict):
     name: str | None
 
 
-Fact = Union[Hello, Step, Logged, Life, Done, Death, Activity]
+Fact = Union[Hello, Step, Logged, Life, Done, Sigterm, Death, Activity]

@@ -32,7 +32,7 @@ class Outbox:
         self.stepped = False
         self._alive = False
         self.on_first_fact: Callable[[], None] | None = None
-        self._done = False
+        self._done = self._sigterm = False
         self._activities: deque[str | None] = deque(maxlen=_MAX_WAITING)
         self._steps: dict[Counter, Step] = {}
         self._logged: deque[Logged | Step] = deque(maxlen=_MAX_WAITING)
@@ -68,6 +68,10 @@ class Outbox:
 
     def done(self) -> None:
         self._done = True
+
+    def sigterm(self) -> None:
+        self._sigterm = True
+        self.flush(INTERVAL)
 
     def activity(self, name: str | None) -> None:
         self._activities.append(name)
@@ -121,6 +125,9 @@ class Outbox:
         if self._done:
             self._done = False
             facts.append(encode({"kind": "done"}))
+        if self._sigterm:
+            self._sigterm = False
+            facts.append(encode({"kind": "sigterm"}))
         return facts + [encode(self._deaths.popleft()) for _ in range(len(self._deaths))]
 
     def _take_logged(self) -> list[str]:

@@ -10,7 +10,7 @@ import threading
 from _thread import start_new_thread
 from time import monotonic, sleep
 
-from . import deaths
+from . import deaths, sigterm
 from .activity import Sampler
 from .connection import SOCKET_VARIABLE, Connection
 from .imports import FrameworkFinder
@@ -36,6 +36,7 @@ def install() -> None:
         outbox.connection.open()
     if not outbox.connection.gone:
         sys.meta_path.insert(0, FrameworkFinder())
+        sigterm.install()
     os.register_at_fork(after_in_child=_after_fork)
     atexit.register(safely, _before_exit)
     # This list runs before Python waits for other threads, and in multiprocessing's children too.

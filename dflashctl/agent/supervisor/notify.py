@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import json
 import os
+import select
+import shutil
 import signal
 import subprocess
 import tempfile
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from ..common.files import write_record
@@ -38,23 +41,30 @@ class Notifier:
     def send(self, status: RunStatus) -> None:
         if self._pipe is None:
             return
-        host = self._job["policy"]["host"]
-        verdict = {"host": host, **status, "text": _as_text(host, status)}
         with suppress(OSError), open(self._pipe, "wb", closefd=False) as pipe:
-            pipe.write(json.dumps(verdict).encode() + b"\n")
+            pipe.write(as_notice(self._job["policy"]["host"], status))
+
+    def finish(self) -> None:
+        """Wait until every notification is delivered, as a host that is going down must."""
+        if self._pipe is not None:
+            os.close(self._pipe)
+            self._pipe = None
+            select.select([self._done], [], [], _TIMEOUT)
 
     def _start(self) -> int:
         reading, writing = os.pipe()
+        self._done, held = os.pipe()
         if child := os.fork():
             os.close(reading)
+            os.close(held)
             os.waitpid(child, 0)
             return writing
         try:
             os.setsid()
             if not os.fork():
                 os.dup2(reading, 0)
-                for number in (1, 2):
-                    os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+                os.dup2(held, 1)
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
                 os.closerange(3, 256)
                 self._serve()
         finally:
@@ -71,43 +81,53 @@ class Notifier:
         for thread in threads:
             thread.join()
 
-    def _deliver(self, verdict: bytes) -> None:
-        try:
-            problem = self._call(verdict)
-        except (OSError, ValueError) as error:
-            problem = f"did not start: {error}"
+    def _deliver(self, notice: bytes) -> None:
+        job, run = self._job, self._run
+        folder = run.workspace.tag_folder(run.tag)
+        problem = deliver(notice, job["policy"]["notify"] or "", folder, job["env"], job["secrets"])
         with suppress(OSError):
             if problem:
-                write_record(self._run.notify_path, {"message": f"`notify` {problem}"})
+                write_record(run.notify_path, {"message": f"`notify` {problem}"})
             else:
-                self._run.notify_path.unlink(missing_ok=True)
+                run.notify_path.unlink(missing_ok=True)
 
-    def _call(self, verdict: bytes) -> str | None:
-        """Run the command with the verdict on stdin, and return what went wrong, if anything."""
-        job = self._job
-        # Use a file, since a background job of the command would hold a pipe open.
-        with _scratch_file() as output:
-            command = subprocess.Popen(
-                [job["argv"][0], "-o", "pipefail", "-c", job["policy"]["notify"] or ""],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=output,
-                cwd=self._run.workspace.tag_folder(self._run.tag),
-                env=job["env"],
-                start_new_session=True,
-            )
-            try:
-                command.communicate(verdict, _TIMEOUT)
-            except subprocess.TimeoutExpired:
-                os.killpg(command.pid, signal.SIGKILL)
-                command.wait(_TIMEOUT)
-                return f"gave no answer in {duration(_TIMEOUT)}, and was ended"
-            if not command.returncode:
-                return None
-            output.seek(0)
-            detail = redact(output.read(1 << 20).decode(errors="replace"), job["secrets"])
-        detail = " ".join(detail.split())[-_KEPT_OUTPUT:]
-        return f"exited with code {command.returncode}" + (f": {detail}" if detail else "")
+
+def as_notice(host: str, status: RunStatus) -> bytes:
+    """Return the line of JSON that the command reads."""
+    return json.dumps({"host": host, **status, "text": _as_text(host, status)}).encode() + b"\n"
+
+
+def deliver(
+    notice: bytes, script: str, folder: Path, env: dict[str, str], secrets: list[str]
+) -> str | None:
+    """Run the command with the notice on stdin, and return what went wrong, if anything."""
+    # Use a file, since a background job of the command would hold a pipe open.
+    try:
+        output = _scratch_file()
+        command = subprocess.Popen(
+            [shutil.which("bash") or "/bin/bash", "-o", "pipefail", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=output,
+            cwd=folder,
+            env=env,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        return f"did not start: {error}"
+    with output:
+        try:
+            command.communicate(notice, _TIMEOUT)
+        except subprocess.TimeoutExpired:
+            os.killpg(command.pid, signal.SIGKILL)
+            command.wait(_TIMEOUT)
+            return f"gave no answer in {duration(_TIMEOUT)}, and was ended"
+        if not command.returncode:
+            return None
+        output.seek(0)
+        detail = redact(output.read(1 << 20).decode(errors="replace"), secrets)
+    detail = " ".join(detail.split())[-_KEPT_OUTPUT:]
+    return f"exited with code {command.returncode}" + (f": {detail}" if detail else "")
 
 
 def _scratch_file() -> IO[bytes]:

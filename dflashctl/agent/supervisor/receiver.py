@@ -37,6 +37,7 @@ class Sender:
     stepped: bool = False
     joined_late: bool = False  # the job had already stepped when this process began
     activity: str | None = None
+    sigterm_at: float | None = None  # when its own handler last got SIGTERM
 
     def ran_at(self, moment: float) -> bool:
         return self.connected_at - POLL_DELAY < moment < (self.closed_at or moment) + POLL_DELAY
@@ -66,6 +67,8 @@ class Receiver:
                 with suppress(OSError, ValueError, TypeError, RecursionError):
                     packet = peer.recv(MAX_PACKET_BYTES)
                     facts = [fact for fact in json.loads(packet) if isinstance(fact, dict)]
+                if {"kind": "sigterm"} in facts:
+                    sender.sigterm_at = now
                 yield from ((sender, fact) for fact in facts)
                 if not packet:
                     self._poll.unregister(number)

@@ -19,7 +19,11 @@ _NOTICE_AFTER = 1.0
 _KILL_TIMEOUT = 60.0
 
 
-def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> None:
+def terminate(
+    find: Finder, timeout: float, notice: Callable[[str], None], signalled: bool = False
+) -> None:
+    """End what `find` finds. `signalled` means that all of it has had SIGTERM from elsewhere."""
+
     def survivors(known: set[Process]) -> set[Process]:
         # A process that was seen once stays in the set, even if it loses its parent.
         processes = all_processes()
@@ -27,7 +31,7 @@ def terminate(find: Finder, timeout: float, notice: Callable[[str], None]) -> No
 
     began = time.monotonic()
     left = survivors(set())
-    asked: set[Process] = set()
+    asked = left if signalled else set()
     announced = False
     while left and time.monotonic() - began < timeout:
         # What a job starts while it saves, such as an upload, is left alone until the job is gone.

@@ -1,0 +1,40 @@
+"""Report a SIGTERM that the job handles itself, since its exit code need not show one."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+from types import SimpleNamespace
+
+from .outbox import outbox
+from .patching import watch, wrapper_code
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+
+
+def install() -> None:
+    """Wrap each handler for SIGTERM. The job is only ever shown its own."""
+    _signal.signal = _set_watched_handler
+    _signal.getsignal = lambda number: _unwrapped(_get_handler(number))
+
+
+def _set_watched_handler(number: int, handler: Any) -> Any:
+    if number == _signal.SIGTERM and callable(handler):
+        holder = SimpleNamespace(handler=handler)
+        watch(holder, "handler", before=_report)
+        handler = holder.handler
+    return _unwrapped(_set_handler(number, handler))
+
+
+def _unwrapped(handler: Any) -> Any:
+    return handler.__wrapped__ if getattr(handler, "__code__", None) is wrapper_code() else handler
+
+
+def _report(*_: object) -> None:
+    with open(f"/proc/{os.getppid()}/comm", "rb") as parent:
+        if parent.read() != b"timeout\n":  # a time limit in the command is the user's own wish
+            outbox.sigterm()

@@ -1,0 +1,56 @@
+"""Read `env_file`: lines of NAME=value on the host. Its values are secrets."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from ..common.errors import DflashctlError, HostError, UsageError
+
+_MAX_BYTES = 1_000_000
+_LINE = re.compile(
+    r"""[ \t]*(?:
+        (?:export[ \t]+)?(?P<name>[A-Za-z_][A-Za-z0-9_]*)[ \t]*=
+        (?:[ \t]*"(?P<double>(?:\\.|[^"\\\0])*)"
+          |[ \t]*'(?P<single>[^'\0]*)'
+          |(?![ \t]*["'])(?P<bare>(?:[^\n\0\#]|(?<![ \t])\#)*)
+        )[ \t]*
+    )?(?:\#[^\n]*)?(?:\n|\Z)""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    """Return the file's variables. An error never quotes the file."""
+    try:
+        if path.exists() and (not path.is_file() or path.stat().st_size > _MAX_BYTES):
+            raise UsageError(f"`env_file` {path} is not a file of at most 1 MB", "name another")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"`env_file` {path} is not UTF-8 text", "save it as UTF-8") from None
+    except OSError as error:
+        raise HostError(
+            f"cannot read `env_file` {path} on the host: {error.strerror}",
+            "create it there with mode 600, or correct `env_file` in hosts.yaml",
+        ) from None
+    variables, position = {}, 0
+    while position < len(text):
+        if not (line := _LINE.match(text, position)):
+            number = text.count("\n", 0, position) + 1
+            raise UsageError(
+                f"line {number} of `env_file` {path} is not NAME=value",
+                "write one variable on each line, and close its quotes",
+            )
+        position = line.end()
+        if line["name"]:
+            unescaped = re.sub(r'\\(["\\$`])', r"\1", line["double"] or "")
+            variables[line["name"]] = unescaped or line["single"] or (line["bare"] or "").strip()
+    return variables
+
+
+def secrets_in(path: Path) -> list[str]:
+    """Return the values to mask, or none if the file cannot be read."""
+    with suppress(DflashctlError):
+        return list(filter(None, read_env_file(path).values()))
+    return []
