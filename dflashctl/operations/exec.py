@@ -59,6 +59,7 @@ def execute(
     """Run the command, and return its exit code."""
     request: ExecuteRequest = {
         **job_env(host.config),
+        "env_file": host.config.settings.env_file,
         "kind": kind,
         "tag": tag,
         "argv": list(argv),

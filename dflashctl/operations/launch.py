@@ -12,6 +12,7 @@ from dflashctl.agent.common.manifest import changed_paths
 from dflashctl.agent.common.messages import LaunchResult, RunSpec, RunStatus
 from dflashctl.agent.common.requests import DefaultsQuery, LaunchFlags, LaunchRequest
 from dflashctl.agent.common.text import duration, some
+from dflashctl.config.variables import secrets_in
 from dflashctl.host.connection import Host
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
 from dflashctl.operations.job_env import job_env
@@ -101,6 +102,10 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         },
         "confirmed": [],
         "member": None,
+        "env_file": settings.env_file,
+        "from_laptop": [name for name, value in settings.env.items() if secrets_in([value])],
+        "on_reboot": settings.on_reboot,
+        "resumed": None,
     }
 
 

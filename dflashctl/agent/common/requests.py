@@ -8,7 +8,7 @@ travel as JSON. Both ends come from one installation, so none of this is version
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Generic, TypedDict, TypeVar, Union
+from typing import Any, Generic, Literal, TypedDict, TypeVar, Union
 
 from . import host_facts as facts
 from . import messages
@@ -130,7 +130,17 @@ class LaunchFlags(TypedDict):
     after: bool
 
 
+class Resumed(TypedDict):
+    """The lost run that a launch continues, and the count that ends a boot loop."""
+
+    run: str
+    step: int | None  # the furthest that it, or a run that it continued, has come
+    boots: int  # how many boots in a row have resumed it to no avail
+
+
 class LaunchRequest(JobEnv, LaunchFlags):
+    """A ticket stores this, so whoever adds a key must give `resume` a value for older tickets."""
+
     release: str
     tag: str
     session: str
@@ -144,6 +154,10 @@ class LaunchRequest(JobEnv, LaunchFlags):
     policy: messages.Policy
     confirmed: list[str]  # the `question` of each NeedsConfirmation that the user agreed to
     member: messages.Member | None
+    env_file: str | None
+    from_laptop: list[str]  # the variables of `env` that hold a secret
+    on_reboot: Literal["lost", "resume"]
+    resumed: Resumed | None
 
 
 class DefaultsQuery(TypedDict):
@@ -163,6 +177,37 @@ PAST_RUN: Request[str, messages.RunSpec] = Request("past_run", "launch", verbati
 LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")
 LOG_TAIL: Request[str, list[str]] = Request("log_tail", "launch")
 STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
+
+
+class ResumeRequest(TypedDict):
+    patterns: list[str]  # tags or globs; with none, what the last shutdown lost
+    settings: LaunchRequest  # has the fresh secrets, and the rest for a launch with no ticket
+
+
+class NotResumed(TypedDict):
+    run: str
+    tag: str
+    reason: str
+    hint: str
+
+
+class ResumeResult(TypedDict):
+    resumed: list[RunStatus]  # in the order in which they start
+    not_resumed: list[NotResumed]
+    older: list[str]  # the lost tags that are resumed only by name
+
+
+class BootUnit(TypedDict):
+    """The systemd unit of `on_reboot: resume`."""
+
+    path: str
+    state: Literal["installed", "incomplete", "absent", "no systemd"]
+
+
+RESUME: Request[ResumeRequest, ResumeResult] = Request("resume")
+LOST_LAUNCHES: Request[list[str], list[messages.RunSpec]] = Request("lost", "resume", verbatim=True)
+BOOT_UNIT: Request[None, BootUnit] = Request("boot_unit", "resume")
+SET_BOOT_UNIT: Request[bool, None] = Request("set_boot_unit", "resume")  # install, or remove
 
 
 class Offer(TypedDict):
@@ -289,6 +334,7 @@ class ExecuteRequest(JobEnv):
     argv: list[str]
     terminal: messages.Terminal | None
     read_only: bool
+    env_file: str | None
 
 
 EXEC: Request[ExecuteRequest, None] = Request("exec")
@@ -308,6 +354,9 @@ AGENT_PYTHON: Request[facts.Probe, str] = _fact("agent_python")
 PROGRAM_VERSION: Request[facts.Probe, str | None] = _fact("program_version")
 INTERPRETER: Request[facts.Probe, facts.Interpreter | None] = _fact("interpreter")
 WORKSPACE: Request[facts.Probe, str] = _fact("workspace")
+WORKSPACE_PRIVACY: Request[facts.Probe, None] = _fact("workspace_privacy")
+COPY_TO: Request[facts.Probe, None] = _fact("copy_to")
+LINK_TARGET: Request[facts.Probe, None] = _fact("link_target")
 HOSTNAME: Request[facts.Probe, facts.Hostname] = _fact("hostname")
 DISKS: Request[facts.Probe, list[facts.Disk]] = _fact("disks")
 SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory | None] = _fact("shared_memory")

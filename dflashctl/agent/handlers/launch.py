@@ -12,9 +12,9 @@ from ..health.judge import Judge, status_of
 from ..health.reporting import POLL, Reporter, await_turn, settled
 from ..health.startup import start_state
 from ..launch.import_check import warn_of_imports
-from ..launch.preflight import Plan, check_ready
+from ..launch.preflight import Plan
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
-from ..launch.start import exclusive, replace_run
+from ..launch.start import exclusive, plan_launch, replace_run
 from ..launch.takeover import Obstacle, Takeover
 from ..logs.failures import may_be_caught
 from ..logs.search import Search
@@ -44,10 +44,12 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
         takeover = Takeover(context, tmux, request)
         plan, waits_for = _check(context, takeover)
         warn_of_imports(context, request, plan)
+        run_id = new_run_id(context.workspace)
         if waits_for:
-            started = enqueue(context, tmux, request, waits_for)
+            context.pause(0)
+            started = enqueue(context, tmux, request, waits_for.text, run_id)
         else:
-            started = replace_run(context, tmux, takeover, plan, new_run_id(context.workspace))
+            started = replace_run(context, tmux, takeover, plan, run_id)
     if isinstance(started, QueuedLaunch) and request["wait"]:
         started = await_turn(context, started, None)
     if isinstance(started, QueuedLaunch):
@@ -81,7 +83,7 @@ def log_tail(context: Context, tag: str) -> list[str]:
 def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]:
     """Raise if the launch may not go ahead. With --after, also return what it has to wait for."""
     request = takeover.request
-    plan = check_ready(context, request, takeover.staying)
+    plan = plan_launch(context, takeover)
     waits_for = obstacle(context.workspace, takeover) if request["after"] else None
     if not waits_for:
         takeover.check()

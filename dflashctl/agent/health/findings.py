@@ -14,8 +14,10 @@ from ..common.messages import Finding
 from ..common.text import count, some
 from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding, may_be_caught
 from ..logs.reader import RESTART_LINE
-from ..store.runs import SCRATCH_DISKS
+from ..store import unfinished
+from ..store.runs import SCRATCH_DISKS, Launch, Run, number_of
 from ..system.processes import Process
+from ..system.systemd import this_boot
 from .supervisor_state import SupervisorState
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
@@ -41,6 +43,8 @@ def explain_failure(
         errors.append(_observed("crashed", f"the job was ended by {name}"))
     elif kills and not explained and not _has(errors, "killed"):
         errors.insert(0, _observed("killed", "a process of the job is gone"))
+    elif name == "SIGTERM" and not errors:
+        errors = [terminated()]
     for killed in (f for f in errors if f["id"] == "killed" and kills):
         killed["message"] += f"; the cgroup counted {count(kills, 'OOM kill')}"
         killed["evidence"] = "observed"
@@ -85,11 +89,34 @@ def add_rank(found: list[Finding], log: Path) -> None:
             found[0]["ranks"] = [int(rank) for rank in _ROOT_CAUSE.findall(attempt)[-1:]]
 
 
-def lost(rebooted: bool) -> Finding:
-    if rebooted:
-        advice = "launch it again; a job that saves checkpoints resumes from its tag's folder"
-        return finding("lost", "the host has restarted since the run began", advice)
-    return finding("lost", "the run's processes are gone, and no outcome was recorded")
+def lost(one: Launch, shut_down: bool = False) -> list[Finding]:
+    """Say how a run or a queued launch was lost, and why the host has not resumed it."""
+    ticket = unfinished.load(one.workspace, one.id)
+    if isinstance(one, Run):
+        rebooted, gone = one.rebooted(), "the run's processes are gone, and no outcome was recorded"
+    else:
+        rebooted = bool(ticket and ticket["boot"] != this_boot())
+        gone = "the process that held it in the queue is gone"
+    if shut_down and rebooted:
+        message = "a shutdown ended the run, and the host has restarted since"
+    elif shut_down:
+        message = "the host is shutting down"
+    else:
+        message = "the host has restarted, and left no record of its end" if rebooted else gone
+    when = "once it is up again, " if shut_down and not rebooted else ""
+    advice = f"{when}`dflashctl resume {one.tag}` continues from what the job has saved"
+    found = [finding("lost", message, advice)]
+    if ticket and ticket["refusal"]:
+        found.append(finding("not-resumed", ticket["refusal"]))
+    return found
+
+
+def resumed(run_id: str) -> Finding:
+    return finding("resumed", f"it continues run {number_of(run_id)}, which was lost")
+
+
+def terminated() -> Finding:
+    return _observed("terminated", "the job was ended by a SIGTERM that dflashctl did not send")
 
 
 def interrupted(name: str) -> Finding:

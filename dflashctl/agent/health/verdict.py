@@ -40,9 +40,9 @@ def judge_run(
 ) -> RunStatus:
     state: State
     if (not outcome and not alive) or (outcome and _ended_by_a_shutdown(run, outcome)):
+        found = [f for f in evidence.findings(run.record["python"]) if not _answers_a_stop(f)]
+        found = _errors_first([*found, *findings.lost(run, shut_down=bool(outcome))])
         state, outcome = "lost", None
-        found = evidence.findings(run.record["python"])
-        found = _errors_first([*found, findings.lost(run.rebooted())])
     elif outcome:
         state, found = _ended(run, evidence, supervision, outcome)
     else:
@@ -50,6 +50,8 @@ def judge_run(
     if state not in ("succeeded", "stopped"):
         found += findings.machine_warnings(found, supervision)
     found += findings.restart_findings(supervision)
+    if resumed := run.record.get("resumes"):
+        found.append(findings.resumed(resumed))
     if supervision.get("log_replaced"):
         found.append(findings.log_replaced())
     if failure := read_record(run.notify_path):
@@ -86,8 +88,7 @@ def judge_queued(entry: QueuedLaunch) -> RunStatus:
     elif entry.waiting():
         state, found = "queued", [finding("waiting", f"it waits for {entry.record['waits_for']}")]
     else:
-        message = "the process that held it in the queue is gone"
-        state, found = "lost", [finding("lost", message, "queue it again")]
+        state, found = "lost", findings.lost(entry)
     return _status(entry, entry.workspace.log(entry.tag), state, found, no_progress())
 
 
@@ -115,6 +116,11 @@ def exit_state(evidence: Evidence, exit_code: int | None) -> Literal["succeeded"
     """Return the state of a run whose command ended by itself."""
     broken = evidence.degraded or evidence.diverged(ended=True)
     return "failed" if exit_code or broken else "succeeded"
+
+
+def may_be_a_shutdown(outcome: Outcome) -> bool:
+    """Without systemd, only the next boot tells a shutdown's SIGTERM from any other."""
+    return outcome.get("shutdown", outcome["interrupted_by"] == "SIGTERM")
 
 
 def lasting_stall(allowed: Allowance, supervision: SupervisorState) -> Stall | None:
@@ -202,7 +208,12 @@ def _ended(
         ]
     if labels := outcome.get("left_running"):
         found.append(findings.left_running(labels))
-    if outcome["interrupted_by"]:
+    if outcome["interrupted_by"] == "SIGTERM":  # which earlier versions recorded as `stopped`
+        state, found = (
+            "failed",
+            [findings.terminated(), *(f for f in found if not _answers_a_stop(f))],
+        )
+    elif outcome["interrupted_by"]:
         found.append(findings.interrupted(outcome["interrupted_by"]))
     return state, found
 
@@ -217,8 +228,7 @@ def _stored(found: list[Finding]) -> list[Finding]:
 
 
 def _ended_by_a_shutdown(run: Run, outcome: Outcome) -> bool:
-    """Whether the run was stopped by the SIGTERM that a shutdown sends to every process."""
-    return outcome["interrupted_by"] == "SIGTERM" and run.rebooted()
+    return outcome.get("shutdown") or (may_be_a_shutdown(outcome) and run.rebooted())
 
 
 def _errors_first(found: list[Finding]) -> list[Finding]:

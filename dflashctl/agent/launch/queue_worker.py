@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,15 +12,16 @@ from ..common.messages import Place
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.text import redact
+from ..store import unfinished
 from ..store.context import Context
 from ..store.queue import Ending, QueuedLaunch, QueueRecord, waiting_launches
-from ..store.runs import Launch, Run, new_run_id, number_of, run_spec
+from ..store.runs import Launch, Run, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
-from ..supervisor.stopping import STOP_SIGNAL
+from ..supervisor.signals import ON_PURPOSE, Signals
+from ..system.systemd import shutting_down
 from ..system.tmux import Tmux
-from .preflight import check_ready
-from .start import exclusive, in_tmux, replace_run, store_agent
+from .start import exclusive, in_tmux, issue_ticket, plan_launch, replace_run, store_agent
 from .takeover import Obstacle, Takeover
 
 _POLL = 0.2
@@ -32,7 +32,7 @@ def obstacle(
     workspace: Workspace, takeover: Takeover, own: QueuedLaunch | None = None
 ) -> Obstacle | None:
     for entry in reversed(_competing(workspace, takeover.request)):
-        if (not own or entry.number < own.number) and (worker := entry.waiting()):
+        if (not own or entry.turn < own.turn) and (worker := entry.waiting()):
             return Obstacle(f"the queued launch of {entry.tag}", worker)
     return next(iter(takeover.occupants()), None)
 
@@ -54,19 +54,20 @@ def _competing(workspace: Workspace, request: LaunchRequest) -> list[QueuedLaunc
 
 
 def enqueue(
-    context: Context, tmux: Tmux, request: LaunchRequest, waits_for: Obstacle
+    context: Context, tmux: Tmux, request: LaunchRequest, waits_for: str, run_id: str
 ) -> QueuedLaunch:
     workspace = context.workspace
-    run_id, archive = new_run_id(workspace), store_agent(workspace)
+    archive = store_agent(workspace)
     session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
-    context.pause(0)
+    issue_ticket(context, run_id, request)
     with in_tmux(tmux, session, archive, "wait", run_id) as (worker, channel):
         record: QueueRecord = {
             **run_spec(run_id, request),
             "queued": time.time(),
             "waiter": worker.identity(),
-            "waits_for": waits_for.text,
+            "waits_for": waits_for,
             "ending": None,
+            "resumes": request["resumed"]["run"] if request["resumed"] else None,
         }
         entry = QueuedLaunch(workspace, record)
         entry.save()
@@ -90,8 +91,11 @@ def main(archive: Path, run_id: str) -> None:
         context.pause(0)
         _launch_in_turn(context, entry, given["request"])
     except _Cancelled:
-        _end(entry, {"state": "stopped", "message": "", "hint": ""})
+        if context.signals.cause() in ON_PURPOSE:
+            _end(entry, {"state": "stopped", "message": "", "hint": ""})
     except (DflashctlError, OSError) as raised:
+        if shutting_down():
+            return
         error = explained(raised, context.place["workspace"])
         message, hint = context.mask(error.message), context.mask(error.hint)
         _end(entry, {"state": "failed", "message": message, "hint": hint})
@@ -103,7 +107,9 @@ def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchReque
         with exclusive(context, tmux):
             takeover = Takeover(context, tmux, request)
             if not (waits_for := obstacle(context.workspace, takeover, entry)):
-                plan = check_ready(context, request, takeover.staying)
+                if shutting_down():
+                    return  # the run ahead has ended only for that, so this launch is lost with it
+                plan = plan_launch(context, takeover)
                 context.cancellable = False
                 replace_run(context, tmux, takeover, plan, entry.id)
                 entry.path.unlink()
@@ -120,6 +126,7 @@ def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchReque
 
 
 def _end(entry: QueuedLaunch, ending: Ending) -> None:
+    unfinished.discard(entry.workspace, entry.id)
     entry.record["ending"] = ending
     entry.save()
 
@@ -129,15 +136,14 @@ class _Cancelled(BaseException):
 
 
 class _Waiting(Context):
-    """The worker's context: notices go to the pane, and `stop`, Ctrl-C or SIGHUP cancel it."""
+    """The worker's context: notices go to the pane, and a signal ends the wait."""
 
     def __init__(self, place: Place, secrets: list[str]) -> None:
         super().__init__(Channel(bytes, len), place, ExitStack())
         self._secrets = secrets
-        self.cancellable = self._cancelled = False
+        self.cancellable = False
         self._shown = ""
-        for number in (STOP_SIGNAL, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._cancel)
+        self.signals = Signals(self._cancel)
 
     def mask(self, text: str) -> str:
         return redact(text, self._secrets)
@@ -149,12 +155,11 @@ class _Waiting(Context):
                 os.write(1, f"{self.mask(text)}\n".encode(errors="replace"))
 
     def pause(self, seconds: float) -> None:
-        if self._cancelled:
+        if self.signals.stopping():
             raise _Cancelled
         time.sleep(seconds)
 
-    def _cancel(self, *_: object) -> None:
-        self._cancelled = True
+    def _cancel(self) -> None:
         if self.cancellable:  # raise at once, since it may be blocked on a lock
             self.cancellable = False
             raise _Cancelled

@@ -10,25 +10,32 @@ import sys
 import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 from ..common.errors import HostError
 from ..common.files import replacing, unused_path
+from ..common.messages import Place
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..hook.sitecustomize import PACKAGE as HOOK_PACKAGE
+from ..store import unfinished
 from ..store.checkout import Checkout
 from ..store.context import Context
-from ..store.runs import Run, RunRecord, history, record_start_order, run_spec
+from ..store.queue import QueuedLaunch, entries
+from ..store.runs import Launch, Run, RunRecord, history, record_start_order, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
+from ..system.env_file import with_env_file
 from ..system.locks import locked, shared
+from ..system.nvidia import read_gpus
+from ..system.paths import host_path
 from ..system.processes import Process
 from ..system.tmux import Tmux
 from .caches import clear_caches
-from .preflight import Plan
+from .preflight import Plan, check_ready
 from .takeover import Takeover
 
 
@@ -45,6 +52,31 @@ def exclusive(context: Context, tmux: Tmux) -> Iterator[None]:
             yield
 
 
+def plan_launch(context: Context, takeover: Takeover) -> Plan:
+    """Check the launch, with the variables that `env_file` has now."""
+    request = takeover.request
+    request = with_env_file(request, request["env_file"], context.place)
+    return check_ready(context, request, takeover.staying)
+
+
+def issue_ticket(context: Context, run_id: str, request: LaunchRequest) -> None:
+    """Store the launch for `resume`. It takes the place of whatever its tag has lost."""
+    workspace, tag = context.workspace, request["tag"]
+    if not request["resumed"] and not QueuedLaunch.load(workspace, run_id):
+        lost: list[Launch] = [e for e in entries(workspace) if e.tag == tag and not e.waiting()]
+        lost += [run for run in islice(history(workspace, tag), 1) if not run.supervisor()]
+        for one in lost:
+            unfinished.discard(workspace, one.id)
+    gpus = count_gpus(context.place) if request["on_reboot"] == "resume" else 0
+    unfinished.issue(workspace, run_id, request, context.place, gpus)
+
+
+def count_gpus(place: Place) -> int:
+    with suppress(HostError):
+        return sum(not gpu["fault"] for gpu in read_gpus(place))
+    return 0
+
+
 def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, run_id: str) -> Run:
     request = takeover.request
     archive = store_agent(context.workspace)
@@ -55,6 +87,7 @@ def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, ru
         clear_caches(context, plan.caches, takeover.staying)
     _keep_old_log(context, request["tag"])
     job = _job(context, archive, request, plan)
+    issue_ticket(context, run_id, request)
     with in_tmux(tmux, request["session"], archive, "supervise", run_id) as (supervisor, channel):
         record_start_order(context.workspace, run_id)
         run = Run(context.workspace, _record(run_id, request, plan, supervisor))
@@ -148,11 +181,12 @@ def _keep_old_log(context: Context, tag: str) -> None:
 
 
 def _job(context: Context, archive: Path, request: LaunchRequest, plan: Plan) -> handoff.Job:
-    hook = str(archive.with_suffix(""))
+    hook, name = str(archive.with_suffix("")), request["env_file"]
     return {
         "argv": plan.argv,
         "env": plan.env,
-        "secrets": request["secrets"],
+        "env_file": str(host_path(name, context.place)) if name else None,
+        "secrets": with_env_file(request, name, context.place)["secrets"],
         "stop_timeout": request["stop_timeout"],
         "policy": request["policy"],
         "place": context.place,
@@ -172,6 +206,8 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         "clock_offset": time.time() - time.monotonic(),
         "supervisor": supervisor.identity(),
         "old_log": None,
+        "resumes": request["resumed"]["run"] if request["resumed"] else None,
+        "env_file": request["env_file"],
         "stall_after": request["policy"]["stall_after"],
         "progress_pattern": request["policy"]["progress_pattern"],
     }

@@ -10,7 +10,7 @@ from typing import Literal, TypedDict
 from ..common.files import read_record, write_record
 from ..common.messages import RunSpec
 from ..system.processes import Process, ProcessId
-from .runs import Launch, Run, ids_in, number_of
+from .runs import Launch, Run, ids_in
 from .workspace import Workspace
 
 
@@ -20,7 +20,11 @@ class Ending(TypedDict):
     hint: str
 
 
-class QueueRecord(RunSpec):
+class _AddedKeys(TypedDict, total=False):
+    resumes: str | None  # the id of the lost run that this launch continues
+
+
+class QueueRecord(RunSpec, _AddedKeys):
     queued: float
     waiter: ProcessId  # the queue worker
     waits_for: str
@@ -32,6 +36,7 @@ class QueuedLaunch(Launch):
         super().__init__(workspace, record)
         self.record = record
         self.path = workspace.queue / f"{self.id}.json"
+        self.turn = (not record.get("resumes"), self.number)  # a lost run goes before its queue
 
     @classmethod
     def load(cls, workspace: Workspace, run_id: str) -> QueuedLaunch | None:
@@ -55,12 +60,12 @@ class QueuedLaunch(Launch):
 
 
 def entries(workspace: Workspace) -> list[QueuedLaunch]:
-    """Return the queued launches that never started, oldest first, even cancelled ones."""
-    ids = sorted(ids_in(workspace.queue), key=number_of)
+    """Return the queued launches that never started, in their order, even cancelled ones."""
+    ids = ids_in(workspace.queue)
     found = (QueuedLaunch.load(workspace, name) for name in ids if not Run.load(workspace, name))
-    return list(filter(None, found))
+    return sorted(filter(None, found), key=lambda entry: entry.turn)
 
 
 def waiting_launches(workspace: Workspace) -> list[QueuedLaunch]:
-    """Return the queued launches that still wait for their turn, the oldest first."""
+    """Return the queued launches that still wait for their turn, the next one first."""
     return [entry for entry in entries(workspace) if entry.waiting()]

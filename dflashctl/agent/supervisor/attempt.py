@@ -7,14 +7,36 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 
+from ..common.errors import DflashctlError
 from ..hook.facts import SOCKET_VARIABLE
 from ..store.runs import Run
+from ..system.env_file import read_env_file
 from ..system.environment import RUN_VARIABLE
 from .handoff import Job
 
 _CLEANUP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
 _CLEANUP_SECONDS = 5.0
+
+
+class EnvFile:
+    """Keep the job's variables in step with `env_file`, so that a restart gets a renewed token."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._known = self._read() or {}
+
+    def read_again(self) -> None:
+        env, known = self._job["env"], self._known
+        self._known = self._read() or known
+        env.update({n: v for n, v in self._known.items() if env.get(n) == known.get(n)})
+        self._job["secrets"] += set(self._known.values()) - set(self._job["secrets"])
+
+    def _read(self) -> dict[str, str] | None:
+        with suppress(DflashctlError):  # then the job keeps the values that it had
+            return read_env_file(Path(path)) if (path := self._job["env_file"]) else None
+        return None
 
 
 class Attempt:

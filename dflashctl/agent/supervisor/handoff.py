@@ -24,6 +24,7 @@ Timeout = socket.timeout  # not yet TimeoutError on Python 3.9
 class Job(TypedDict):
     argv: list[str]
     env: dict[str, str]
+    env_file: str | None
     secrets: list[str]
     stop_timeout: float
     policy: Policy

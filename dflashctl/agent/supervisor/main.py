@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import signal
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,21 +11,24 @@ from pathlib import Path
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
 from ..common.text import duration
-from ..health.verdict import exit_state, live_state, may_be_stopped
+from ..health.verdict import live_state, may_be_a_shutdown, may_be_stopped
 from ..logs.failures import errors_in, failure_of, finding
 from ..logs.reader import RESTART_LINE
+from ..store import unfinished
 from ..store.runs import Outcome, Run
 from ..store.workspace import Workspace
 from ..system.locks import shared
 from ..system.terminate import terminate
 from . import handoff
-from .attempt import Attempt
+from .attempt import Attempt, EnvFile
+from .ending import Ending
 from .leftovers import Leftovers
 from .master_link import MasterLink
 from .monitor import Monitor
 from .notify import Notifier
 from .restarts import Restarts, obstacle
-from .stopping import STOP_SIGNAL, wait_for_gpu_memory
+from .signals import ON_PURPOSE, Signals, Witness
+from .stopping import wait_for_gpu_memory
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL = 0.1
@@ -38,49 +40,29 @@ _MAX_WAIT = 30 * 60.0
 
 
 def main(archive: Path, run_id: str) -> None:
-    signals = _Signals()
+    signals = Signals()
     with handoff.connect(run_id) as channel:
         job: handoff.Job = channel.receive()
         run = Run.load(Workspace.of_agent(archive), run_id)
         assert run, "launch saves the record before it hands over the job"
-        notifier = Notifier(run, job)
+        notifier, witness, monitor = Notifier(run, job), Witness(), Monitor(run, job)
         # Become a subreaper, so that orphaned processes of the job become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        supervisor = Supervisor(run, job, signals, notifier)
+        supervisor = Supervisor(run, job, monitor, notifier, Ending(run, monitor, signals, witness))
         with suppress(OSError):
             channel.send("started")
     supervisor.supervise()
 
 
-class _Signals:
-    """Record the signals that stop the job: SIGTERM, Ctrl-C in the pane and `kill-session`."""
-
-    def __init__(self) -> None:
-        self.stopping_since: float | None = None
-        self.must_terminate = False
-        self.interrupted_by: str | None = None
-        for number in (STOP_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._handle)
-        for number in (signal.SIGQUIT, signal.SIGTSTP):
-            signal.signal(number, lambda *_: None)
-
-    def stopping(self) -> bool:
-        return self.stopping_since is not None
-
-    def _handle(self, number: int, _: object) -> None:
-        # In a shutdown, the SIGHUP of the dying tmux may come before our own SIGTERM.
-        if self.interrupted_by and number == signal.SIGTERM:
-            self.interrupted_by = "SIGTERM"
-        if number != STOP_SIGNAL and not self.stopping():
-            self.must_terminate, self.interrupted_by = True, signal.Signals(number).name
-        self.stopping_since = time.monotonic()
-
-
 class Supervisor:
-    def __init__(self, run: Run, job: handoff.Job, signals: _Signals, notifier: Notifier) -> None:
-        self._run, self._job, self._signals, self._notifier = run, job, signals, notifier
+    def __init__(
+        self, run: Run, job: handoff.Job, monitor: Monitor, notifier: Notifier, ending: Ending
+    ) -> None:
+        self._run, self._job, self._monitor, self._notifier = run, job, monitor, notifier
+        self._ending, self._signals = ending, ending.signals
         self._policy = job["policy"]
-        self._monitor = Monitor(run, job)
+        self._env_file = EnvFile(job)
+        self._end_announced = False
         self._restarts = Restarts(self._policy["restarts"])
         self._reported: State = "running"
         self._degraded_since: float | None = None
@@ -89,19 +71,31 @@ class Supervisor:
     def supervise(self) -> None:
         with suppress(OSError):
             os.set_blocking(1, False)  # a pane that nobody reads must not block the supervisor
+        if self._run.record.get("resumes"):
+            self._notifier.send(self._monitor.verdict())
         self._follow()
         while self._restart():
             self._follow()
+        outcome = self._record_the_end()
+        if not self._left_running or self._signals.stopping():
+            self._terminate()  # end any workers that a failed command left on the GPUs
+        self._monitor.save_all_curves()
+        if outcome.get("shutdown"):
+            self._notifier.finish()
+
+    def _record_the_end(self) -> Outcome:
         outcome = self._outcome()
         with suppress(OSError):
             self._run.release_reserve()
             self._monitor.save()
             self._monitor.save_hook_curves()
             self._run.save_outcome(outcome)
-        self._notifier.send(self._monitor.verdict(outcome))
-        if not self._left_running or self._signals.stopping():
-            self._terminate()  # end any workers that a failed command left on the GPUs
-        self._monitor.save_all_curves()
+        if not may_be_a_shutdown(outcome):
+            unfinished.discard(self._run.workspace, self._run.id)
+        if not self._end_announced:
+            self._end_announced = True
+            self._notifier.send(self._monitor.verdict(outcome))
+        return outcome
 
     def _start(self) -> Attempt:
         self._reported, self._degraded_since = "running", None
@@ -117,12 +111,17 @@ class Supervisor:
         """Monitor the attempt until its work is over, which may go on in the background."""
         signals, attempt, monitor = self._signals, self._attempt, self._monitor
         while attempt.reap() and (signals.stopping() or not attempt.command_code):
-            if signals.must_terminate or self._stop_was_abandoned():
+            if signals.cause() not in (None, "stop"):
+                self._obey_the_signal()
+            elif self._stop_was_abandoned():
                 self._terminate()
             monitor.look()
+            self._ending.look()
             self._master_link.keep()
             if not signals.stopping():
                 monitor.check_for_a_stall()
+                if monitor.has_a_new_warning():
+                    self._notifier.send(monitor.verdict())
                 if attempt.command_code == 0 and self._only_helpers_are_left():
                     break
                 if self._must_intervene():
@@ -130,7 +129,25 @@ class Supervisor:
                     attempt.reap()
                     break
             time.sleep(0 if monitor.analyzer.behind else _POLL)
+        self._ending.job_ended_first = not signals.stopping()
         self._read_to_the_end()
+
+    def _obey_the_signal(self) -> None:
+        """Stop the job. An end that nobody asked for is recorded as soon as the job lingers."""
+        if self._signals.cause() in ON_PURPOSE:
+            unfinished.discard(self._run.workspace, self._run.id)
+            self._terminate()
+            return
+
+        def lingering(text: str) -> None:
+            self._say(text)
+            self._monitor.look()
+            self._record_the_end()
+
+        self._monitor.look()
+        with suppress(HostError):
+            signalled = self._ending.job_was_signalled()
+            terminate(self._run.job, self._job["stop_timeout"], lingering, signalled)
 
     def _read_to_the_end(self) -> None:
         """Read the rest of the log, or only its end if someone waits for the run to stop."""
@@ -200,7 +217,7 @@ class Supervisor:
         else:
             wanted = self._restarts.limit > 0
         status = monitor.verdict(self._outcome())
-        if not wanted or status["state"] != "failed":
+        if not wanted or status["state"] != "failed" or self._signals.stopping():
             return False
         found = _of_the_attempt(status)
         errors = errors_in(found)
@@ -226,6 +243,7 @@ class Supervisor:
         self._read_to_the_end()
         monitor.begin_attempt(cause)
         monitor.save()
+        self._env_file.read_again()
         self._attempt = self._start()
         return True
 
@@ -241,6 +259,7 @@ class Supervisor:
             monitor.supervision["intervention"] = {"state": "queued", "findings": [*found, note]}
             monitor.save()
 
+        self._ending.job_ended_first = False
         told = bool(monitor.supervision["intervention"])
         announce(f"in {duration(delay)}")
         if not told:
@@ -272,7 +291,6 @@ class Supervisor:
             time.sleep(_POLL)
 
     def _terminate(self) -> None:
-        self._signals.must_terminate = False
         with suppress(HostError):
             terminate(self._run.job, self._job["stop_timeout"], self._say)
 
@@ -280,19 +298,7 @@ class Supervisor:
         self._monitor.show(text + "\n")
 
     def _outcome(self) -> Outcome:
-        outcome: Outcome = {
-            "state": exit_state(self._monitor.evidence, self._attempt.exit_code),
-            "exit_code": self._attempt.exit_code,
-            "ended": self._run.now(),
-            "interrupted_by": self._signals.interrupted_by,
-            "left_running": sorted(self._left_running),
-        }
-        # After our signal, the exit code is only that of the bash around the job, so drop it.
-        if self._signals.stopping():
-            outcome["state"], outcome["exit_code"] = "stopped", None
-        elif self._monitor.supervision["intervention"]:
-            outcome["state"], outcome["exit_code"] = "failed", None
-        return outcome
+        return self._ending.outcome(self._attempt.exit_code, self._left_running)
 
 
 def _of_the_attempt(status: RunStatus) -> list[Finding]:

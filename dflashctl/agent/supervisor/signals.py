@@ -1,4 +1,4 @@
-"""The signals that reach a supervisor: who wants the run to end, and whether the job was told."""
+"""The signals that end a run or a queued launch: who sent them, and whether the job got one."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
@@ -22,9 +23,10 @@ ON_PURPOSE = ("stop", "SIGINT", "SIGHUP")
 
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, on_signal: Callable[[], None] = lambda: None) -> None:
+        self._on_signal = on_signal
         self.stopping_since: float | None = None  # the time of the latest signal
-        self._first = self._began = 0.0
+        self.began, self._first = 0.0, 0
         self._cause: Cause | None = None
         for number in (STOP_SIGNAL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._handle)
@@ -41,7 +43,7 @@ class Signals:
         if self._first in (STOP_SIGNAL, signal.SIGINT):
             self._cause = "stop" if self._first == STOP_SIGNAL else "SIGINT"
             return self._cause
-        time.sleep(max(0, self._began + TOGETHER - time.monotonic()))
+        time.sleep(max(0, self.began + TOGETHER - time.monotonic()))
         if shutting_down():
             self._cause = "shutdown"
         else:
@@ -51,10 +53,11 @@ class Signals:
     def _handle(self, number: int, _: object) -> None:
         now = time.monotonic()
         if not self.stopping():
-            self._first, self._began = number, now
+            self._first, self.began = number, now
         elif (self._first, number) == (signal.SIGHUP, signal.SIGTERM) and not self._cause:
             self._first = number
         self.stopping_since = now
+        self._on_signal()
 
 
 class Witness:

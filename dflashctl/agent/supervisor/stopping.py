@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 from ..common.errors import HostError
 from ..common.messages import HELD_MIB, Gpu, Place
+from ..store import unfinished
 from ..store.context import Context
 from ..store.runs import Outcome, Run
 from ..system.locks import shared
@@ -28,6 +29,7 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
     """Stop a run. The lock is shared, so that `stop --now` can cut a slower stop short."""
     context.notice(f"stopping {run.tag} in session {run.session}")
     supervisor = run.supervisor()
+    unfinished.discard(run.workspace, run.id)  # first, in case the host goes down meanwhile
     with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
         if supervisor:
             supervisor.signal(STOP_SIGNAL)

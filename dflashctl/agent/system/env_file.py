@@ -5,8 +5,13 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar, cast
 
 from ..common.errors import DflashctlError, HostError, UsageError
+from ..common.messages import JobEnv, Place
+from .paths import host_path
+
+Job = TypeVar("Job", bound=JobEnv)
 
 _MAX_BYTES = 1_000_000
 _LINE = re.compile(
@@ -47,6 +52,14 @@ def read_env_file(path: Path) -> dict[str, str]:
             unescaped = re.sub(r'\\(["\\$`])', r"\1", line["double"] or "")
             variables[line["name"]] = unescaped or line["single"] or (line["bare"] or "").strip()
     return variables
+
+
+def with_env_file(job: Job, name: str | None, place: Place) -> Job:
+    """Return the job with the file's variables, wherever `env` gives them no value."""
+    variables = read_env_file(host_path(name, place)) if name else {}
+    env = {**job["env"], **{n: v for n, v in variables.items() if not job["env"].get(n)}}
+    secrets = [*job["secrets"], *filter(None, variables.values())]
+    return cast(Job, {**job, "env": env, "secrets": secrets})
 
 
 def secrets_in(path: Path) -> list[str]:

@@ -53,7 +53,8 @@ def terminate(
             raise HostError(
                 f"{count(len(left), 'process')} survived SIGKILL: "
                 + some([f"{process.label()} (pid {process.pid})" for process in left]),
-                "it belongs to another user, or is stuck in a driver: see `dmesg` on the host",
+                "it belongs to another user, or is stuck in a driver: see `dmesg` "
+                "(for a container: on the Proxmox host)",
             )
         for process in left:
             process.signal(signal.SIGKILL)
