@@ -58,6 +58,9 @@ def test_an_unknown_cell_is_never_zero(lab):
 @in_container
 def test_no_gpu_is_an_answer(lab):
     assert lab.run("gpus").out == "no NVIDIA GPU\n"
+    lab.sh("touch /dev/nvidia0")
+    assert "nvidia-smi finds no GPU" in lab.run("gpus").out
+    lab.sh("rm /dev/nvidia0")
     (lab.folder / "bin/nvidia-smi").unlink()
     assert lab.run("gpus", "--json").json == {"host": "lab", "gpus": [], "warnings": []}
     lab.sh("touch /dev/nvidia0")
@@ -72,6 +75,7 @@ def test_no_gpu_is_an_answer(lab):
             "same version of the NVIDIA libraries",
         ),
         ({"exit": 15, "says": "GPU has fallen off the bus"}, "fallen off the bus"),
+        ({"gpus": [{"lost": "GPU0: 0000:02:00.0"}]}, "GPU0: 0000:02:00.0: Unknown Error"),
         ({"hang": 600}, "gave no answer"),
     ],
 )

@@ -8,10 +8,10 @@ from ..common import requests
 from ..common.errors import DriverError
 from ..common.messages import ENDED_STATES, HELD_MIB, Finding, Gpu, RunStatus
 from ..common.text import some
-from ..health.gpus import add_holders
+from ..health.gpus import add_holders, describe_fault
 from ..health.judge import Judge, status_of
 from ..health.reporting import settled
-from ..logs.failures import as_warning, finding
+from ..logs.failures import as_warning, finding, observed
 from ..logs.signatures import identify
 from ..store.context import Context, handles
 from ..store.lookup import run_or_queued
@@ -39,9 +39,7 @@ def _gpu_findings(context: Context, run: Run, status: RunStatus) -> list[Finding
     try:
         gpus = read_gpus(context.place)
     except DriverError as error:
-        known = identify(error.output)
-        kind = known[0].id if known else "cuda-unavailable"
-        return [as_warning(finding(kind, error.message, error.hint))]
+        return [as_warning(finding(_kind_of(error), error.message, error.hint))]
     add_holders(gpus)
     own = {process.pid for process in run.job(all_processes())}
     in_use = [gpu for gpu in gpus if any(h["pid"] in own for h in gpu["holders"])]
@@ -49,15 +47,18 @@ def _gpu_findings(context: Context, run: Run, status: RunStatus) -> list[Finding
         gpus = [gpu for gpu in gpus if gpu["index"] in run.record["gpus"]]
     elif in_use:
         gpus = in_use
-    notes = [
-        as_warning(finding("gpu-lost", f"GPU {gpu['index']} reports '{gpu['fault']}'"))
-        for gpu in gpus
-        if gpu["fault"]
-    ]
+    notes = [as_warning(observed("gpu-lost", describe_fault(gpu))) for gpu in gpus if gpu["fault"]]
     ended = status["state"] in ENDED_STATES and not own
     return notes + [
         finding("gpu-shared", text) for gpu in gpus if (text := _other_holders(gpu, own, ended))
     ]
+
+
+def _kind_of(error: DriverError) -> str:
+    if error.lost or error.hung:
+        return "gpu-lost" if error.lost else "gpu-unresponsive"
+    known = identify(error.output)
+    return known[0].id if known else "cuda-unavailable"
 
 
 def _other_holders(gpu: Gpu, own: set[int], ended: bool) -> str | None:

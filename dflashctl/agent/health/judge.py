@@ -11,7 +11,7 @@ from ..logs.file_analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..logs.missing_progress import SAMPLE_LENGTH, missing_progress
 from ..logs.reader import LogReader
 from ..store.queue import QueuedLaunch
-from ..store.runs import Run
+from ..store.runs import SCRATCH_DISKS, Run
 from ..system.processes import all_processes
 from ..system.resources import full_disks
 from . import findings
@@ -89,6 +89,8 @@ class Judge:
             time.sleep(0.02)
         if alive:  # the supervisor cannot write a record on a full disk
             supervision["full_disks"] = full_disks(run.disks())
+            if set(supervision["full_disks"]) - set(SCRATCH_DISKS) or not run.supervisor():
+                supervision["warnings"] = []  # nothing keeps them up to date
 
         status = judge_run(run, self.evidence, supervision, outcome, alive)
         status["log"] = str(self.log())

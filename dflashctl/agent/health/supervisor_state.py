@@ -23,12 +23,19 @@ class StartupTimes(TypedDict):
     seconds: dict[str, float]  # of the activities before it
 
 
+class LostGpu(TypedDict):
+    message: str
+    in_use: bool  # the lost card is known to be one of the run's
+
+
 class _AddedKeys(TypedDict, total=False):
     """Keys that the supervisors of 0.2.0 do not write."""
 
     observed: dict[str, Any]  # the fields of `Observations`
     startup: StartupTimes
     log_replaced: bool  # the job writes to a file that no longer has the log's name
+    lost_gpu: LostGpu | None
+    warnings: list[Finding]  # the forecasts, and an nvidia-smi that hangs
 
 
 class SupervisorState(_AddedKeys):

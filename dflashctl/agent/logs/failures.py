@@ -62,6 +62,25 @@ ON_THE_HOST = (
         whole_run=True,
     ),
     _warning(
+        "disk-filling",
+        "At its rate of growth, a disk will be full before the run ends.",
+        "free some space or enlarge the disk now, and have the job keep fewer checkpoints",
+        whole_run=True,
+    ),
+    _warning(
+        "gpu-memory-growing",
+        "At its rate of growth, a GPU's memory will run out before the run ends.",
+        "look for tensors that outlive their step, such as a loss kept without .item(); "
+        "`dflashctl gpus` shows who else uses the GPU",
+        whole_run=True,
+    ),
+    _warning(
+        "gpu-unresponsive",
+        "nvidia-smi hangs, as it does when the driver is stuck.",
+        "look for Xid in `dmesg` on the machine with the GPUs; it may need a reboot",
+        whole_run=True,
+    ),
+    _warning(
         "gpu-shared",
         "Something else holds one of the run's GPUs. Only `diagnose` looks.",
         "stop it, or pick other GPUs with --gpus; `dflashctl gpus` shows them all",
@@ -166,6 +185,11 @@ def finding(kind: str, message: str, advice: str | None = None) -> Finding:
         "count": 1,
         "evidence": evidence_of(kind),
     }
+
+
+def observed(kind: str, message: str) -> Finding:
+    """Return a finding that a log could state too, and that the kernel or a driver has stated."""
+    return {**finding(kind, message), "evidence": "observed"}
 
 
 def evidence_of(kind: str) -> Literal["observed", "log"]:

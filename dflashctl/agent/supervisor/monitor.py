@@ -14,7 +14,8 @@ from ..common.files import write_record
 from ..common.messages import Curves, RunStatus
 from ..common.text import redact
 from ..health.evidence import Evidence
-from ..health.findings import machine_warnings, redirections
+from ..health.findings import redirections
+from ..health.machine import with_machine_findings
 from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import initial_state, note_activity
@@ -130,7 +131,8 @@ class Monitor:
 
     def has_a_new_warning(self) -> bool:
         """Whether the machine has given a warning that no notice has carried yet."""
-        new = {found["id"] for found in machine_warnings([], self.supervision)} - self._announced
+        warnings = with_machine_findings([], self.supervision, "running")
+        new = {found["id"] for found in warnings} - self._announced
         self._announced |= new
         return bool(new)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from itertools import count
 from pathlib import Path
 
 from ..common.errors import DriverError
@@ -19,7 +20,10 @@ _GPUS = (
 )
 _APPS = "--query-compute-apps=gpu_uuid,pid,used_memory,process_name"
 _TIMEOUT = 10
-_NO_DEVICE = 6
+_NO_DEVICE, _OFF_THE_BUS = 6, 15
+# This line stands in place of a lost card's row. Older drivers give only the card's bus address.
+_NO_HANDLE = re.compile(r"Unable to determine the device handle for GPU(?: ?(\d{1,3}): )?.*")
+LOOK_FOR_XID = "look for `Xid` in `dmesg` on the machine with the GPUs; it may need a reboot"
 _HINTS = {
     "version mismatch": "install the same version of the NVIDIA libraries here as the kernel "
     "module in /proc/driver/nvidia/version; after a driver upgrade, reboot",
@@ -30,30 +34,57 @@ _HINTS = {
 _DEVICE = re.compile(r"/dev/nvidia(\d+)$")
 
 
-def read_gpus(place: Place) -> list[Gpu]:
+def read_gpus(place: Place, processes: bool = True) -> list[Gpu]:
     """Return the GPUs, or none if there is no nvidia-smi. A broken driver raises DriverError."""
     program = find_program("nvidia-smi", place)
     if not program:
         return []
     deadline = time.monotonic() + _TIMEOUT
-    queries = [Child([program, f, "--format=csv,noheader,nounits"]) for f in (_GPUS, _APPS)]
-    (code, output), (apps_code, apps) = (query.finish(deadline) for query in queries)
-    if code is None or apps_code is None:
-        raise DriverError(
-            f"nvidia-smi gave no answer in {_TIMEOUT} s",
-            "the driver is stuck: look for `Xid` in `dmesg` on the machine with the GPUs",
-        )
-    if code == _NO_DEVICE:
-        return []
-    if code != 0:
-        hint = next((hint for text, hint in _HINTS.items() if text in output), None)
-        raise DriverError(
-            f"nvidia-smi failed with exit code {code}: {' '.join(output.split())}",
-            hint or "look for `Xid` in `dmesg` on the machine with the GPUs; it may need a reboot",
-            output,
-        )
+    fields = (_GPUS, _APPS) if processes else (_GPUS,)
+    queries = [Child([program, f, "--format=csv,noheader,nounits"]) for f in fields]
+    answers = [query.finish(deadline) for query in queries]
+    gpus = parse_gpus(*answers[0])
+    if processes:
+        apps_code, apps = answers[1]
+        if apps_code is None and not any(gpu["fault"] for gpu in gpus):
+            raise _no_answer()
+        _add_processes(gpus, apps)
+    return gpus
+
+
+def parse_gpus(code: int | None, output: str) -> list[Gpu]:
+    """Read nvidia-smi's answer. A lost card among others has a `fault`, whatever the exit code."""
+    if code is None:
+        raise _no_answer()
     gpus = [_gpu(cells) for cells in _rows(output, 10) if cells[0].isdigit()]
-    for uuid, pid, memory, name in _rows(apps if apps_code == 0 else "", 4):
+    lost = list(_NO_HANDLE.finditer(output))
+    for line in sorted(lost, key=lambda line: not line[1]) if gpus else []:
+        listed = {gpu["index"] for gpu in gpus}
+        index = line[1] or next(str(n) for n in count() if n not in listed)
+        gpus.append({**_gpu([index, *[""] * 9]), "fault": line[0].strip()})
+    if any(gpu["fault"] for gpu in gpus) or (code in (0, _NO_DEVICE) and not lost):
+        return sorted(gpus, key=lambda gpu: gpu["index"])
+    said, is_lost = " ".join(output.split()), bool(lost) or code == _OFF_THE_BUS
+    raise DriverError(
+        f"a GPU is lost, and nvidia-smi says: {said}"
+        if is_lost
+        else f"nvidia-smi failed with exit code {code}: {said}",
+        next((hint for text, hint in _HINTS.items() if text in output), LOOK_FOR_XID),
+        output,
+        lost=is_lost,
+    )
+
+
+def _no_answer() -> DriverError:
+    return DriverError(
+        f"nvidia-smi gave no answer in {_TIMEOUT} s",
+        "the driver is stuck: look for `Xid` in `dmesg` on the machine with the GPUs",
+        hung=True,
+    )
+
+
+def _add_processes(gpus: list[Gpu], output: str) -> None:
+    for uuid, pid, memory, name in _rows(output, 4):
         process: GpuProcess = {
             "pid": int(pid) if pid.isdigit() else 0,
             "name": _text(name),
@@ -62,7 +93,6 @@ def read_gpus(place: Place) -> list[Gpu]:
         for gpu in gpus:
             if gpu["uuid"] == uuid:
                 gpu["processes"].append(process)
-    return gpus
 
 
 def open_devices(process: Process) -> set[int]:

@@ -1,7 +1,6 @@
 """Checks of the GPU stack, from the kernel module to a real cuInit."""
 
 import re
-from contextlib import suppress
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import DriverError, HostError, ProbeFailed
@@ -36,8 +35,10 @@ def driver(checkup: Checkup) -> CheckResult:
             f"{checkup.outside('modprobe', 'nvidia')}\n"
             f"if that fails after a kernel upgrade: {checkup.outside('dkms', 'autoinstall')}",
         )
-    with suppress(HostError):  # the driver's tools are installed on a machine with no GPU
+    try:
         checkup.has_gpu = bool(checkup.ask(requests.NVIDIA_SMI))
+    except HostError as error:  # the driver's tools may be installed on a machine with no GPU
+        checkup.has_gpu = isinstance(error, DriverError) and error.lost
     if checkup.has_gpu:  # as under WSL
         return CheckResult("ok", "nvidia-smi lists GPUs, though /proc shows no kernel module")
     return CheckResult(
@@ -98,6 +99,8 @@ def nvidia_smi(checkup: Checkup) -> CheckResult:
     try:
         gpus = checkup.ask(requests.NVIDIA_SMI)
     except DriverError as error:
+        if error.lost:
+            return CheckResult("error", error.message, _look_for_xid(checkup))
         if "version mismatch" not in error.output:
             raise
         return CheckResult("error", error.message, _install_libraries(checkup))

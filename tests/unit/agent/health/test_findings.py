@@ -1,6 +1,7 @@
 """What the exit code and the machine add to a log's findings."""
 
-from dflashctl.agent.health.findings import explain_failure, machine_warnings
+from dflashctl.agent.health.findings import explain_failure
+from dflashctl.agent.health.machine import with_machine_findings
 from dflashctl.agent.health.supervisor_state import initial_state
 
 
@@ -9,7 +10,8 @@ def test_an_oom_kill_explains_a_sigkill_and_a_worker_that_vanished():
     for found, code in (([], 137), ([], 1)):
         [killed] = explain_failure(found, code, supervision)
         assert (killed["id"], "2 OOM kills" in killed["message"]) == ("killed", True)
-    assert [found["id"] for found in machine_warnings([], supervision)] == ["memory-pressure"]
+    [warning] = with_machine_findings([], supervision, "running")
+    assert warning["id"] == "memory-pressure"
 
 
 def test_an_exit_code_comes_with_the_jobs_last_complaint():
