@@ -6,7 +6,7 @@ import io
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..common import requests
@@ -21,6 +21,8 @@ from ..store.releases import Releases
 from ..system.locks import locked, shared
 from ..system.paths import require_space
 from ..system.processes import Process
+
+_WHOLE = "deploy the whole project: dflashctl deploy"
 
 
 @handles(requests.PLAN_DEPLOY)
@@ -108,9 +110,13 @@ class _Deploy:
         if crowded and self._alone():
             from ..store.pruning import prune
 
-            with suppress(OSError, HostError):  # the deploy has succeeded, whatever happens here
+            try:
                 if pruned := prune(self._context.workspace, keep):
                     self._context.notice(f"pruned {count(len(pruned), 'old release')}")
+            except HostError as error:  # the deploy has succeeded, whatever happens here
+                self._context.notice(f"{error.message}: {error.hint}")
+            except OSError as error:
+                self._context.notice(f"could not prune {error.filename}: {error.strerror}")
 
     def _warn_of_syntax(self, python: str, request: CommitRequest) -> None:
         changed = set(self.plan["change"]["changed"]) - set(request["unchecked"])
@@ -145,6 +151,10 @@ class _Joined:
 def _plan(releases: Releases, request: DeployRequest) -> tuple[DeployPlan, Manifest]:
     current, sent = releases.current(), request["files"]
     old = releases.manifest(current.release) if current else {}
+    if request["overlay"] and not old:
+        releases.require_readable_pointer()
+        if current:
+            raise HostError(f"the files of release {current.release} are not known", _WHOLE)
     files = _lay_over(old, sent, releases) if request["overlay"] else sent
     change = compare(release_id(files), files, current.release if current else None, old)
     plan = DeployPlan(change=change, files=len(files), missing=releases.missing(sent), inbox=None)
@@ -153,11 +163,10 @@ def _plan(releases: Releases, request: DeployRequest) -> tuple[DeployPlan, Manif
 
 def _lay_over(old: Manifest, sent: Manifest, releases: Releases) -> Manifest:
     files = {**old, **sent}
-    whole = "deploy the whole project: dflashctl deploy"
     if clashes := sorted({folder for path in files for folder in parents(path)} & files.keys()):
-        raise CheckFailed(f"{some(clashes)} would be both a file and a folder", whole)
+        raise CheckFailed(f"{some(clashes)} would be both a file and a folder", _WHOLE)
     if lost := releases.missing({path: old[path] for path in old.keys() - sent.keys()}):
-        raise HostError(f"the current release has lost {some(lost)}", whole)
+        raise HostError(f"the current release has lost {some(lost)}", _WHOLE)
     return files
 
 

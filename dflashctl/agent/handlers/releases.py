@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 
 from ..common import requests
-from ..common.errors import NotFound, UsageError
+from ..common.errors import HostError, NotFound, UsageError
 from ..common.manifest import compare
 from ..common.messages import ReleaseInfo, RolledBack
 from ..common.requests import CurrentRelease, NamedManifest, RollbackRequest
 from ..common.text import some
 from ..store.context import Context, handles
+from ..store.index import Index, Summary
 from ..store.queue import waiting_launches
 from ..store.releases import Current, Releases
-from ..store.runs import Launch, history
 from ..store.workspace import Workspace
 from ..system.locks import locked
 
@@ -33,7 +33,9 @@ def current_release(context: Context, known: str | None) -> CurrentRelease:
 def releases(context: Context, limit: int) -> list[ReleaseInfo]:
     stored = Releases(context.workspace)
     current = stored.current()
-    users = _users(context.workspace)
+    tags: dict[str, set[str]] = {}
+    for user in _users(context.workspace):
+        tags.setdefault(user.release, set()).add(user.tag)
     return [
         {
             "release": name,
@@ -42,7 +44,7 @@ def releases(context: Context, limit: int) -> list[ReleaseInfo]:
             "files": len(record["files"]),
             "bytes": sum(entry["size"] for entry in record["files"].values()),
             "git": record["git"],
-            "tags": sorted({one.tag for one in users if one.spec["release"] == name}),
+            "tags": sorted(tags.get(name, ())),
         }
         for name in stored.names()[:limit]
         if (record := stored.record(name))
@@ -52,18 +54,21 @@ def releases(context: Context, limit: int) -> list[ReleaseInfo]:
 @handles(requests.ROLLBACK)
 def rollback(context: Context, request: RollbackRequest) -> RolledBack:
     workspace, stored = context.workspace, Releases(context.workspace)
-    _current(context)
+    if not workspace.releases.is_dir():
+        _current(context)
     # Pruning takes this lock too.
     with locked(workspace.releases, lambda: context.notice("waiting for a deploy")):
-        previous = _current(context).release
         wanted = request["release"]
+        # A release that is named also replaces a damaged pointer.
+        current = stored.current() if wanted else _current(context)
+        previous = current.release if current else None
         release = _find(context, wanted) if wanted else next(iter(stored.earlier()), None)
         if not release:
             raise UsageError(
                 f"there is no release before {previous} to go back to",
                 "name one of `dflashctl releases`, or a tag: dflashctl rollback RELEASE",
             )
-        old, files = stored.manifest(previous), stored.verified(release)
+        old, files = stored.manifest(previous) if previous else {}, stored.verified(release)
         if not request["dry_run"]:
             stored.activate(release, rolling_back=True)
         record = stored.record(release)
@@ -73,7 +78,9 @@ def rollback(context: Context, request: RollbackRequest) -> RolledBack:
 @handles(requests.MANIFEST)
 def manifest(context: Context, name: str | None) -> NamedManifest:
     release = _current(context).release if name is None else _find(context, name)
-    return {"release": release, "files": Releases(context.workspace).manifest(release)}
+    if not (files := Releases(context.workspace).manifest(release)):
+        raise HostError(f"the files of release {release} are not known", "name another release")
+    return {"release": release, "files": files}
 
 
 @handles(requests.CONTENTS)
@@ -83,8 +90,10 @@ def contents(context: Context, hashes: list[str]) -> None:
 
 
 def _current(context: Context) -> Current:
-    if current := Releases(context.workspace).current():
+    stored = Releases(context.workspace)
+    if current := stored.current():
         return current
+    stored.require_readable_pointer()
     raise UsageError(
         f"nothing is deployed in {context.workspace.root} yet",
         "run `dflashctl deploy` first, or add --deploy",
@@ -96,7 +105,7 @@ def _find(context: Context, name: str) -> str:
     names, users = Releases(context.workspace).names(), _users(context.workspace)
     if name in names:
         return name
-    if release := next((one.spec["release"] for one in users if one.tag == name), None):
+    if release := next((one.release for one in users if one.tag == name), None):
         return release
     if name == "current":
         return _current(context).release
@@ -111,6 +120,7 @@ def _find(context: Context, name: str) -> str:
     )
 
 
-def _users(workspace: Workspace) -> list[Launch]:
+def _users(workspace: Workspace) -> list[Summary]:
     """Return what uses a release: the runs, the newest first, and then the queue."""
-    return [*history(workspace), *waiting_launches(workspace)]
+    index = Index.of(workspace)
+    return [*index.known(index.runs), *(entry.summary() for entry in waiting_launches(workspace))]

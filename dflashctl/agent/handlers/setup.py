@@ -31,6 +31,7 @@ from ..system.locks import locked
 from ..system.paths import host_path
 from ..system.processes import all_processes
 
+_RECORD_SHAPE = {"digest": str, "distributions": [str]}
 _RECORD = "dflashctl-setup.json"
 _TIMEOUT = 120
 _PIP = ("-m", "pip", "install", "--no-input", "--disable-pip-version-check", "--no-cache-dir")
@@ -114,7 +115,7 @@ class _Environment:
         )
 
     def is_installed(self, facts: Interpreter) -> bool:
-        record = read_record(Path(facts["prefix"], _RECORD))
+        record = read_record(Path(facts["prefix"], _RECORD), shape=_RECORD_SHAPE)
         return bool(
             record
             and record["digest"] == self._digest

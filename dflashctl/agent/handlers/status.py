@@ -9,8 +9,8 @@ from ..common.messages import RunStatus
 from ..common.requests import LaunchStatus, RunsQuery
 from ..health.judge import Judge, status_of
 from ..store.context import Context, handles
-from ..store.lookup import by_group_launch, run_or_queued
-from ..store.queue import QueuedLaunch, entries
+from ..store.lookup import by_group_launch, run_or_queued, unstarted
+from ..store.queue import QueuedLaunch
 from ..store.runs import Run, history
 
 
@@ -33,7 +33,7 @@ def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
     workspace, tag, limit = context.workspace, query["tag"], query["limit"]
     if tag:
         run_or_queued(context, tag)  # an unknown tag is an error
-    unstarted = [entry for entry in entries(workspace) if entry.belongs(tag, None)]
-    listed: list[Run | QueuedLaunch] = [*unstarted, *islice(history(workspace, tag), limit)]
+    queued = islice(unstarted(workspace, lambda entry: entry.belongs(tag, None)), limit)
+    listed: list[Run | QueuedLaunch] = [*queued, *islice(history(workspace, tag), limit)]
     listed.sort(key=lambda one: one.number, reverse=True)
     return [{**status_of(one), "stacks": []} for one in listed[:limit]]

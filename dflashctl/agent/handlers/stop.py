@@ -13,9 +13,10 @@ from ..common.requests import StopRequest
 from ..common.text import some
 from ..health.judge import status_of
 from ..store.context import Context, handles
+from ..store.index import Index, Summary
 from ..store.lookup import by_group_launch, run_or_queued
-from ..store.queue import QueuedLaunch, entries, waiting_launches
-from ..store.runs import Launch, Run, history, live_runs
+from ..store.queue import QueuedLaunch, waiting_launches
+from ..store.runs import Launch, Run, live_runs, runs_where
 from ..supervisor.stopping import STOP_SIGNAL, stop_run
 
 
@@ -26,16 +27,17 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     if launch := request.get("launch"):
         by_group_launch(workspace, launch)
 
-    def named(one: Launch) -> bool:
+    def named(one: Summary) -> bool:
         if launch:
-            return one.group_launch == launch
+            return bool(one.member and one.member["launch"] == launch)
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
 
     def live() -> list[Run]:
-        runs = [] if request.get("queued") else list(filter(named, live_runs(workspace)))
+        runs = [] if request.get("queued") else live_runs(workspace)
+        runs = [run for run in runs if named(run.summary())]
         return list(filter(Run.active, runs)) or runs[:1]  # or else an ended run's leftovers
 
-    waiting = list(filter(named, waiting_launches(workspace)))
+    waiting = [entry for entry in waiting_launches(workspace) if named(entry.summary())]
     if not (tag or session or request.get("queued")):
         _require_one([*live(), *waiting])
     if request.get("check_only"):
@@ -46,8 +48,9 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         _require_one(runs)
         stop_run(context, runs[0], request["timeout"])
     unstarted = [entry for entry in waiting if isinstance(entry.refreshed(), QueuedLaunch)]
-    latest = next(filter(named, history(workspace)), None)
-    shown = runs[0] if runs else unstarted[0] if unstarted else latest
+    shown = (
+        runs[0] if runs else unstarted[0] if unstarted else next(runs_where(workspace, named), None)
+    )
     return {
         "status": status_of(shown) if shown else None,
         "stopped": bool(runs or unstarted),
@@ -60,8 +63,7 @@ def _check_names(context: Context, tag: str | None, session: str | None) -> None
     if tag:
         run_or_queued(context, tag)
     if session:
-        workspace = context.workspace
-        sessions = {one.session for one in (*history(workspace), *entries(workspace))}
+        sessions = {one.session for one in Index.of(context.workspace).summaries.values()}
         if sessions and session not in sessions:
             raise NotFound(
                 f"no run has used the session {session}",

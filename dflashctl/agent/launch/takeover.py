@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from ..common.errors import NeedsConfirmation, UsageError
@@ -13,7 +12,8 @@ from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..health.judge import Judge
 from ..store.context import Context
-from ..store.runs import Run, history, live_runs
+from ..store.runs import Run, live_runs, runs_where
+from ..store.salvage import daemon_of
 from ..store.workspace import Workspace
 from ..supervisor.stopping import gpu_memory_released, stop_run
 from ..system.processes import Process, all_processes, with_descendants
@@ -55,11 +55,10 @@ class Takeover:
 
         supervisors = {run.record["supervisor"]["pid"] for run in self.leaving}
         # tmux lists a pane for a moment after its supervisor has exited.
-        supervisors |= {
-            run.record["supervisor"]["pid"]
-            for run in history(workspace)
-            if not Process.find(run.record["supervisor"]["pid"])
-        }
+        if any(pane.session == session and not Process.find(pane.pid) for pane in panes):
+            last = next(runs_where(workspace, lambda run: run.session == session), None)
+            if last and not Process.find(pid := last.record["supervisor"]["pid"]):
+                supervisors.add(pid)
         self._foreign_panes = [
             p for p in panes if p.session == session and p.pid not in supervisors
         ]
@@ -137,10 +136,8 @@ class Takeover:
 def supervised_run(pane: Pane) -> Run | None:
     """Return the run whose supervisor is in this pane, in any workspace."""
     process = Process.find(pane.pid)
-    words = process.arguments() if process else []
-    if len(words) < 3 or words[-2] != "supervise" or not words[-3].endswith(".pyz"):
-        return None
-    return Run.load(Workspace.of_agent(Path(words[-3])), words[-1])
+    found = daemon_of(process, "supervise") if process else None
+    return Run.load(Workspace.of_agent(found[0]), found[1]) if found else None
 
 
 def _is_long_running(run: Run) -> bool:

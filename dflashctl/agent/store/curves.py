@@ -9,6 +9,7 @@ from ..common.files import read_record
 from ..common.messages import Curves, Point
 from ..common.series import Series
 from ..logs.progress.curves import CurveReader
+from . import formats
 from .runs import Run
 
 POINTS = 2000
@@ -60,9 +61,10 @@ class RunCurves:
         self._stored_at = 0
 
     def read(self, final: bool = False) -> Curves:
-        with suppress(FileNotFoundError):  # `top` asks each second, and the record may be megabytes
+        with suppress(OSError):  # `top` asks each second, and the record may be megabytes
             if (changed := self._run.curves_path.stat().st_mtime_ns) != self._stored_at:
-                self._stored, self._stored_at = read_record(self._run.curves_path), changed
+                self._stored = read_record(self._run.curves_path, shape=formats.CURVES)
+                self._stored_at = changed
         stored = self._stored
         printed = (stored and stored["log"]) or self._reader.curves(final)
         if not stored:

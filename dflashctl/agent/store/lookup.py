@@ -6,14 +6,14 @@ that was given a group, the latest run of that group.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 
-from ..common.errors import NotFound
+from ..common.errors import HostError, NotFound
 from ..common.text import some
 from .context import Context
-from .queue import QueuedLaunch, entries
-from .runs import Launch, Run, history
+from .index import Index, Summary, number_of
+from .queue import QueuedLaunch, waiting_launches
+from .runs import Launch, Run, history, runs_where
 from .workspace import Workspace
 
 
@@ -26,24 +26,28 @@ def require_run(context: Context, tag: str | None) -> Run:
     """Return the last run to have started, or raise NotFound."""
     if run := latest_run(context, tag):
         return run
-    if tags := sorted({run.tag for run in history(context.workspace)}):
+    index = Index.of(context.workspace)
+    if tags := sorted({run.tag for run in index.known(index.runs)}):
         asked = f"tag {tag}" if tag else f"group {context.place['group']}"
         raise NotFound(f"the {asked} has no run here", f"these tags have runs: {some(tags, 10)}")
+    root = context.workspace.root
     raise NotFound(
-        f"nothing was launched in {context.workspace.root} yet",
+        f"no run in {root} has a readable record"
+        if index.runs
+        else f"nothing was launched in {root} yet",
         f"start a run with: dflashctl launch --tag {tag or 'NAME'}",
     )
 
 
 def run_or_queued(context: Context, tag: str | None) -> Run | QueuedLaunch:
     """Return the latest run while it is live, and after that the queued launch that follows it."""
-    group = context.place["group"]
-    unstarted = [entry for entry in entries(context.workspace) if entry.belongs(tag, group)]
+    workspace, group = context.workspace, context.place["group"]
+    newest = next(unstarted(workspace, lambda entry: entry.belongs(tag, group)), None)
     run = latest_run(context, tag)
-    if unstarted and not (run and run.active()):
-        if waiting := next((entry for entry in unstarted if entry.waiting()), None):
-            return waiting
-        last = unstarted[-1].refreshed()
+    if newest and not (run and run.active()):
+        if waiting := [one for one in waiting_launches(workspace) if one.belongs(tag, group)]:
+            return waiting[0]
+        last = newest.refreshed()
         cancelled = isinstance(last, QueuedLaunch) and last.cancelled()
         if not run or (last.number > run.number and not cancelled):
             return last
@@ -57,19 +61,46 @@ def outputs_tag(context: Context, tag: str | None) -> str:
     return require_run(context, tag).tag
 
 
+def unstarted(workspace: Workspace, wanted: Callable[[Summary], bool]) -> Iterator[QueuedLaunch]:
+    """Yield the wanted launches that were queued and never started, the newest first."""
+    index = Index.of(workspace)
+    for run_id in index.where(index.queue, wanted):
+        entry = QueuedLaunch.load(workspace, run_id)
+        if entry and wanted(entry.summary()) and not Run.load(workspace, run_id):
+            yield entry
+
+
 def by_name(workspace: Workspace, name: str) -> Launch:
     """Find a run or a queued launch by its id, number or group launch id, or else by its tag."""
-    known: list[Launch] = [*history(workspace), *entries(workspace)[::-1]]
-    numbered = [one for one in known if name in (one.id, str(one.number), one.group_launch)]
-    if found := numbered or [one for one in known if one.tag == name]:
-        return found[0]
-    raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
+    index = Index.of(workspace)
+    ids = [*index.runs, *index.queue]
+    named = [one for one in ids if name in (one, str(number_of(one)))] or [
+        one
+        for wanted in (_of_group_launch(name), lambda launch: launch.tag == name)
+        for one in index.where(ids, wanted)
+        if one in index.summaries
+    ]
+    if not named:
+        raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
+    found = Run.load(workspace, named[0]) or QueuedLaunch.load(workspace, named[0])
+    if not found or not found.spec["command"]:
+        raise HostError(
+            f"the command of run {number_of(named[0])} is not known, since its record is damaged",
+            "name another run, or launch it with its arguments",
+        )
+    return found
 
 
 def by_group_launch(workspace: Workspace, launch: str) -> Run | QueuedLaunch:
     """Find this host's part in a group's launch."""
+    wanted = _of_group_launch(launch)
     # The queue is read first, since a queued launch may become a run meanwhile.
-    known: Iterator[Run | QueuedLaunch] = chain(entries(workspace), history(workspace))
-    if found := next((one for one in known if one.group_launch == launch), None):
+    if found := next(unstarted(workspace, wanted), None) or next(
+        runs_where(workspace, wanted), None
+    ):
         return found
     raise NotFound("the launch has not reached this host", "see `dflashctl status` there")
+
+
+def _of_group_launch(launch: str) -> Callable[[Summary], bool]:
+    return lambda one: bool(one.member and one.member["launch"] == launch)

@@ -17,6 +17,7 @@ from ..common.manifest import FileEntry, Manifest
 from ..common.messages import GitState
 from ..common.text import some
 from ..system.locks import shared
+from . import formats
 from .context import Context
 from .workspace import Workspace
 
@@ -41,17 +42,24 @@ class Releases:
         self._objects = f"{workspace.objects}/"
 
     def current(self) -> Current | None:
-        record = read_record(self._pointer)
+        record = read_record(self._pointer, shape=formats.CURRENT)
         if not record:
             return None
         return Current(
             record["release"], record["activated"], record.get("earlier"), record.get("order", [])
         )
 
+    def require_readable_pointer(self) -> None:
+        """Tell a damaged current.json from a workspace with no release yet."""
+        if not self.current() and os.path.lexists(self._pointer):
+            raise HostError(
+                "the current release is not known, since its record is damaged",
+                "run `dflashctl deploy`, or name one of `dflashctl releases` to `rollback`",
+            )
+
     def names(self) -> list[str]:
         """Return the ids of the stored releases, the most recently current first."""
-        folder, current = self._workspace.releases, self.current()
-        stored = {path.stem for path in folder.glob("*.json")}
+        stored, current = self._stored(), self.current()
         known = [current.release, *current.order] if current else []
         listed = [name for name in dict.fromkeys(known) if name in stored]
         # An older dflashctl kept no order.
@@ -62,17 +70,17 @@ class Releases:
         if not (current := self.current()):
             return []
         stack = self.names() if current.earlier is None else current.earlier
-        kept = (name for name in stack if self.manifest_path(name).exists())
-        return [name for name in kept if name != current.release]
+        others = self._stored() - {current.release}
+        return [name for name in stack if name in others]
 
     def record(self, release: str) -> Release | None:
-        record: Release | None = read_record(self.manifest_path(release))
+        record: Release | None = read_record(self.manifest_path(release), shape=formats.RELEASE)
         if record:
             record.setdefault("git", None)
         return record
 
     def manifest(self, release: str) -> Manifest:
-        """Return the release's files, or none if its manifest was removed."""
+        """Return the release's files, or none if its manifest is missing or damaged."""
         record = self.record(release)
         return record["files"] if record else {}
 
@@ -118,7 +126,7 @@ class Releases:
     def hold(self, release: str, context: Context) -> None:
         """Keep a release from being pruned until this agent holds another one or exits."""
         held = context.hold("release")
-        with suppress(FileNotFoundError):  # `verified` reports that
+        with suppress(OSError):  # `verified` reports that
             held.enter_context(shared(self.manifest_path(release)))
 
     def is_held(self, release: str) -> bool:
@@ -141,6 +149,11 @@ class Releases:
                 "repair it with: dflashctl deploy",
             )
         return files
+
+    def _stored(self) -> set[str]:
+        folder = self._workspace.releases
+        names = os.listdir(folder) if folder.is_dir() else []
+        return {name.removesuffix(".json") for name in names if name.endswith(".json")}
 
     def _created(self, release: str) -> float:
         record = self.record(release)

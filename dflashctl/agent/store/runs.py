@@ -7,8 +7,9 @@ outcome only once the supervisor is gone, so no file has two writers at a time.
 from __future__ import annotations
 
 import os
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, TypedDict
 
@@ -17,6 +18,11 @@ from ..common.messages import RunSpec, StacksReport
 from ..common.requests import LaunchRequest
 from ..system.environment import RUN_VARIABLE
 from ..system.processes import Process, ProcessId, all_processes, boot_id, with_descendants
+from . import formats
+from .index import Index, Summary
+from .index import ids_in as ids_in
+from .index import number_of as number_of
+from .salvage import daemons, job_variables, salvaged_spec
 from .workspace import Workspace
 
 SCRATCH_DISKS = ("/tmp", "/dev/shm")
@@ -65,17 +71,18 @@ class Launch:
         self.member = spec.get("member")
         self.group_launch = self.member["launch"] if self.member else None
 
+    def summary(self) -> Summary:
+        return Summary(self.tag, self.session, self.spec["release"], self.spec["gpus"], self.member)
+
     def belongs(self, tag: str | None, group: str | None) -> bool:
-        """Whether it has this tag or, when no tag is given, was launched on this group."""
-        if tag:
-            return self.tag == tag
-        return not group or bool(self.member and self.member["group"] == group)
+        return self.summary().belongs(tag, group)
 
 
 class Run(Launch):
-    def __init__(self, workspace: Workspace, record: RunRecord) -> None:
+    def __init__(self, workspace: Workspace, record: RunRecord, damaged: bool = False) -> None:
         super().__init__(workspace, record)
         self.record = record
+        self.damaged = damaged  # `record` is only a stand-in, with no command or arguments
         self.folder = workspace.records / self.id
         self.snapshot_path = self.folder / "health.json"
         self.supervision_path = self.folder / "supervision.json"
@@ -85,8 +92,14 @@ class Run(Launch):
 
     @classmethod
     def load(cls, workspace: Workspace, run_id: str) -> Run | None:
-        record = read_record(workspace.records / run_id / "run.json")
-        return cls(workspace, record) if record else None
+        """Load a run. If its record is damaged, return what else is known of it, if anything."""
+        path = workspace.records / run_id / "run.json"
+        if record := _read_run(path):
+            return cls(workspace, record)
+        # A record that was moved away from under a live job counts as damaged too.
+        if os.path.lexists(path) or (path.parent.is_dir() and job_variables(run_id)):
+            record = _salvaged_record(workspace, run_id, path)
+        return cls(workspace, record, damaged=True) if record else None
 
     @property
     def reports_facts(self) -> bool:
@@ -98,14 +111,16 @@ class Run(Launch):
         return time.monotonic() + self.record["clock_offset"] if self.reports_facts else time.time()
 
     def save(self) -> None:
-        write_record(self.folder / "run.json", self.record)
+        if not self.damaged:
+            write_record(self.folder / "run.json", self.record)
+            Index.of(self.workspace)  # so that the index knows the run, should this file be damaged
 
     def outcome(self) -> Outcome | None:
-        outcome: Outcome | None = read_record(self.folder / "outcome.json")
+        outcome: Outcome | None = read_record(self.folder / "outcome.json", shape=formats.OUTCOME)
         return outcome
 
     def saved_stacks(self) -> StacksReport | None:
-        if not (record := read_record(self.stacks_path)):
+        if not (record := read_record(self.stacks_path, shape=formats.STACKS)):
             return None
         taken, processes = record["taken"], record["processes"]
         return StacksReport(run=self.id, tag=self.tag, taken=taken, saved=True, processes=processes)
@@ -123,7 +138,7 @@ class Run(Launch):
 
     def log(self) -> Path:
         """Return the log's current path. A relaunch of the tag moves it under logs/."""
-        old_log = (Run.load(self.workspace, self.id) or self).record["old_log"]
+        old_log = (_read_run(self.folder / "run.json") or self.record)["old_log"]
         return self.workspace.old_logs / old_log if old_log else self.workspace.log(self.tag)
 
     def append_to_log(self, line: str) -> None:
@@ -179,49 +194,58 @@ def history(
     workspace: Workspace, tag: str | None = None, group: str | None = None
 ) -> Iterator[Run]:
     """Yield the runs, the most recently started first."""
-    turns = _start_order(workspace)
-    for run_id in sorted(turns, key=turns.__getitem__, reverse=True):
-        run = Run.load(workspace, run_id)
-        if run and run.belongs(tag, group):
+    return runs_where(workspace, lambda run: run.belongs(tag, group))
+
+
+def runs_where(workspace: Workspace, wanted: Callable[[Summary], bool]) -> Iterator[Run]:
+    """Yield the wanted runs, the most recently started first, and open no other record."""
+    index = Index.of(workspace)
+    for run_id in index.where(index.runs, wanted):
+        if (run := Run.load(workspace, run_id)) and wanted(run.summary()):
             yield run
 
 
 def live_runs(workspace: Workspace) -> list[Run]:
-    marked = {process.environment().get(RUN_VARIABLE) for process in all_processes()}
-    return [run for run in history(workspace) if run.id in marked or run.supervisor()]
+    """Return the runs that have a process, the most recently started first."""
+    processes = all_processes()
+    marked = {process.environment().get(RUN_VARIABLE) for process in processes}
+    ids = marked | daemons("supervise", processes).keys()
+    runs = (Run.load(workspace, run_id) for run_id in Index.of(workspace).runs if run_id in ids)
+    return [run for run in runs if run and (run.id in marked or run.supervisor())]
 
 
 def new_run_id(workspace: Workspace) -> str:
     """Return a new id: a counter, which orders runs whatever the clock does, and a random part."""
-    taken = [*ids_in(workspace.records), *ids_in(workspace.queue)]
+    index = Index.of(workspace)
+    taken = [*index.runs, *index.queue]
     return f"{max(map(number_of, taken), default=0) + 1}-{os.urandom(8).hex()}"
 
 
 def record_start_order(workspace: Workspace, run_id: str) -> None:
-    """Record when a queued run starts after runs with higher numbers than its own."""
-    number, later = max(_start_order(workspace).values(), default=(0, 0))
-    if number > number_of(run_id):
-        turns = {**_recorded_order(workspace), run_id: [number, later + 1]}
-        write_record(workspace.private / "turns.json", {"turns": turns})
+    Index.of(workspace).note_start(run_id)
 
 
-def ids_in(folder: Path) -> list[str]:
-    names = os.listdir(folder) if folder.is_dir() else []
-    return [name.removesuffix(".json") for name in names if name.partition("-")[0].isdigit()]
+def _read_run(path: Path) -> RunRecord | None:
+    record: RunRecord | None = read_record(path, shape={**formats.RUN, "id": path.parent.name})
+    return record
 
 
-def number_of(run_id: str) -> int:
-    return int(run_id.partition("-")[0])
-
-
-def _start_order(workspace: Workspace) -> dict[str, tuple[int, ...]]:
-    noted = _recorded_order(workspace)
-    return {
-        run_id: tuple(noted.get(run_id) or (number_of(run_id), 0))
-        for run_id in ids_in(workspace.records)
+def _salvaged_record(workspace: Workspace, run_id: str, path: Path) -> RunRecord | None:
+    supervisor = daemons("supervise", all_processes()).get(run_id)
+    if not (spec := salvaged_spec(workspace, run_id, supervisor)):
+        return None
+    index = Index.of(workspace)
+    of_its_tag = index.where(index.runs, lambda run: run.tag == spec["tag"])
+    latest = next((one for one in of_its_tag if one == run_id or one in index.summaries), run_id)
+    nobody = ProcessId(pid=0, started=sys.maxsize, boot=boot_id())
+    outcome = read_record(path.with_name("outcome.json"), shape=formats.OUTCOME)
+    started = time.time() - supervisor.age() if supervisor else path.parent.lstat().st_mtime
+    return {  # type: ignore[typeddict-item]  # mypy wants the optional keys too
+        **spec,
+        "python": "python3",
+        "copy_to": None,
+        "clear": [],
+        "started": min(started, outcome["ended"]) if outcome else started,
+        "supervisor": supervisor.identity() if supervisor else nobody,
+        "old_log": None if latest == run_id else "unknown",
     }
-
-
-def _recorded_order(workspace: Workspace) -> dict[str, list[int]]:
-    record = read_record(workspace.private / "turns.json")
-    return dict(record["turns"]) if record else {}

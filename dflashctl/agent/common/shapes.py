@@ -1,0 +1,41 @@
+"""Check that parsed JSON has the keys and types that its readers rely on.
+
+A shape is one of these:
+
+    str, int, None, "text"    a value of that type, or that very value
+    (a, b)                    either shape
+    [a]                       a list of that shape; [a, b] is a pair
+    {str: a}                  an object with any keys, and values of that shape
+    {"key": a, "other?": b}   an object with these keys, and any more; "?" marks an optional key
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+NUMBER = (int, float)
+
+
+def fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, type):
+        return isinstance(value, shape)
+    if isinstance(shape, tuple):
+        return any(fits(value, choice) for choice in shape)
+    if isinstance(shape, list) and isinstance(value, list):
+        if len(shape) == 1:
+            return _all_fit(value, shape[0])
+        return len(value) == len(shape) and all(map(fits, value, shape))
+    if isinstance(shape, dict) and isinstance(value, dict):
+        if str in shape:
+            return _all_fit(value.values(), shape[str])
+        return all(
+            fits(value[name], inner) if (name := key.rstrip("?")) in value else name != key
+            for key, inner in shape.items()
+        )
+    return bool(value == shape)
+
+
+def _all_fit(values: Any, shape: Any) -> bool:
+    if isinstance(shape, type):  # many times as fast, for the long lists of ids
+        return all(issubclass(kind, shape) for kind in set(map(type, values)))
+    return all(fits(value, shape) for value in values)

@@ -1,0 +1,119 @@
+"""The shapes of the records in a workspace. A record that does not fit its shape is damaged.
+
+Each shape accepts what every earlier dflashctl wrote, so a key that is added later is optional.
+"""
+
+from __future__ import annotations
+
+from ..common.shapes import NUMBER
+
+_TEXT, _TIME, _COUNT = (str, None), (int, float, None), (int, None)
+_PROCESS = {"pid": int, "started": int, "boot": str}
+_MEMBER = {"group": str, "launch": str, "node_rank": int, "nodes": int, "address": str, "port": int}
+_SPEC = {
+    **dict.fromkeys(["id", "tag", "session", "release", "command"], str),
+    "args": [str],
+    "gpus": ([int], None),
+    "member?": (_MEMBER, None),
+}
+_FINDING = dict.fromkeys(["id", "severity", "message", "advice"], str)
+_EVENT = {"line": int, "last_line": int, "fatal": bool, "headway": int, "time": _TIME}
+# The fields that health.json and supervision.json share.
+_PROGRESS = {
+    **dict.fromkeys(["first_progress?", "last_progress?", "moved?"], _TIME),
+    **dict.fromkeys(["arrivals?", "bad_losses?"], int),
+    "gaps?": [NUMBER],
+    "longest_pause?": NUMBER,
+    "marks?": [[NUMBER, NUMBER]],
+    "step?": _COUNT,
+    "metrics?": {str: (int, float, None)},
+    "loss_name?": _TEXT,
+}
+_SNAPSHOT = {
+    **_PROGRESS,
+    **dict.fromkeys(["offset", "lines", "headway?", "laps?", "strength?", "loss_strength?"], int),
+    **dict.fromkeys(["mark?", "skipped_at?", "first_bad_line?", "bar_total?"], _COUNT),
+    **dict.fromkeys(["last_output?", "last_bad_loss?"], _TIME),
+    "progress": {str: (int, float, str, None)},
+    "other_bar?": [int],
+    "recent?": dict,
+}
+_POINTS = [[NUMBER, NUMBER]]
+
+RUN = {
+    **_SPEC,
+    "python": str,
+    "copy_to": _TEXT,
+    "clear": [str],
+    "started": NUMBER,
+    "supervisor": _PROCESS,
+    "old_log": _TEXT,
+    "stall_after?": _TIME,
+    "clock_offset?": NUMBER,
+    **dict.fromkeys(["progress_pattern?", "resumes?", "env_file?"], _TEXT),
+}
+OUTCOME = {
+    "state": ("succeeded", "failed", "stopped"),
+    "exit_code": _COUNT,
+    "ended": NUMBER,
+    "interrupted_by": _TEXT,
+    "left_running?": [str],
+}
+SNAPSHOT = (
+    {**_SNAPSHOT, "format": 1, "dead_threads": [dict], "last_exception": (dict, None)},
+    {
+        **_SNAPSHOT,
+        "troubles": {"found": [_EVENT], "excused_until?": int, "flooded_at?": _COUNT},
+        "tracebacks": {"open": list, "closed": list, "serial": int},
+        "ending": str,
+        "pattern_too_slow": bool,
+    },
+)
+SUPERVISION = {
+    "attempt_started": NUMBER,
+    "restarts": [str],
+    "stall": ({"at": NUMBER, "message": str, "certain": bool}, None),
+    "intervention": ({"state": str, "findings": [_FINDING]}, None),
+    "gave_up": _TEXT,
+    "oom_kills": int,
+    "starved": bool,
+    "full_disks": [str],
+    "observed?": {
+        **_PROGRESS,
+        **dict.fromkeys(["steps_seen?", "checked_serial?"], int),
+        "total?": _COUNT,
+        "steps_per_s?": _TIME,
+        "deaths?": [{"event": _EVENT, "steps_before": int, "role": str}],
+        "refuted?": [int],
+    },
+    "startup?": {"activity": _TEXT, "since": _TIME, "seconds": {str: NUMBER}},
+}
+CURVES = {
+    "hook": {str: _POINTS},
+    "loss_name": _TEXT,
+    "hook_leads": bool,
+    "log": ({"loss": _POINTS, "tokens_per_s": _POINTS, "metrics": {str: _POINTS}}, None),
+}
+STACKS = {
+    "taken": NUMBER,
+    "processes": [
+        {"pid": int, "command": str, "source": str, "threads": [{"name": str, "frames": [dict]}]}
+    ],
+}
+NOTIFY = {"message": str}
+QUEUE_ENTRY = {
+    **_SPEC,
+    "queued": NUMBER,
+    "waiter": _PROCESS,
+    "waits_for": str,
+    "ending": ({"state": str, "message": str, "hint": str}, None),
+}
+TURNS = {"turns": {str: [int, int]}}
+CHECKOUT = {"files": {str: str}, "links": {str: str}}
+RELEASE = {
+    "created": NUMBER,
+    "files": {str: {"sha256": str, "size": int, "executable": bool}},
+    "git?": ({"commit": str, "branch": _TEXT, "dirty": bool}, None),
+}
+CURRENT = {"release": str, "activated": NUMBER, "earlier?": ([str], None), "order?": [str]}
+WORKSPACE = {"project": str}
