@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, cast
 
 from ..common.files import read_record, write_record
 from ..common.messages import RunSpec, StacksReport
@@ -240,8 +240,7 @@ def _salvaged_record(workspace: Workspace, run_id: str, path: Path) -> RunRecord
     nobody = ProcessId(pid=0, started=sys.maxsize, boot=boot_id())
     outcome = read_record(path.with_name("outcome.json"), shape=formats.OUTCOME)
     started = time.time() - supervisor.age() if supervisor else path.parent.lstat().st_mtime
-    return {  # type: ignore[typeddict-item]  # mypy wants the optional keys too
-        **spec,
+    rest = {
         "python": "python3",
         "copy_to": None,
         "clear": [],
@@ -249,3 +248,4 @@ def _salvaged_record(workspace: Workspace, run_id: str, path: Path) -> RunRecord
         "supervisor": supervisor.identity() if supervisor else nobody,
         "old_log": None if latest == run_id else "unknown",
     }
+    return cast(RunRecord, {**spec, **rest})
