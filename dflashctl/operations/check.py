@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
+from dflashctl.agent.common.secrets import mask_half
 from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
 from dflashctl.host.connection import Host
-from dflashctl.project.checks.faults import Fault, FaultsFound
+from dflashctl.project.checks.faults import MAX_TEXT_LENGTH, Fault, FaultsFound
 from dflashctl.project.checks.warnings import find_warnings
 from dflashctl.project.scan import Scan, scan
 
@@ -46,4 +47,12 @@ def warnings_on(config: HostConfig, scanned: Scan) -> list[Fault]:
 
 def _masked(config: HostConfig, faults: list[Fault]) -> list[Fault]:
     """Mask the secrets in the source lines that the faults quote."""
-    return [{**found, "text": redact(found["text"], config.secrets)} for found in faults]
+
+    def masked(text: str) -> str:
+        was_cut = len(text) == MAX_TEXT_LENGTH
+        return redact(mask_half(text, config.secrets) if was_cut else text, config.secrets)
+
+    return [
+        {**one, "message": redact(one["message"], config.secrets), "text": masked(one["text"])}
+        for one in faults
+    ]

@@ -41,12 +41,11 @@ class FileDiagnosis(TypedDict):
 
 def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnosis:
     """Diagnose a log, or stdin for `-`. `config` supplies the progress pattern and secrets."""
-    analyzer = LogAnalyzer()
-    if config:
-        analyzer = LogAnalyzer(config.settings.progress_pattern, config.secrets)
+    secrets = config.secrets if config else []
+    analyzer = LogAnalyzer(config.settings.progress_pattern if config else None, secrets)
     ending = ""
     try:
-        for text in pieces_of(_as_utf8(path)):
+        for text in pieces_of(_as_utf8(path), secrets):
             analyzer.feed(text.replace("\xa0", " "))  # as pasted from a web page or a chat
             ending = "" if analyzer.tracker.headway else (ending + text)[-SAMPLE_LENGTH:]
     except (OSError, EOFError, zlib.error) as error:
@@ -61,7 +60,7 @@ def diagnose_file(path: Path, config: "HostConfig | None" = None) -> FileDiagnos
         "lines": analyzer.lines,
         "progress": analyzer.tracker.progress,
         "metrics": analyzer.tracker.metrics,
-        "findings": found or missing_progress(redact(ending, config.secrets if config else ())),
+        "findings": found or missing_progress(redact(ending, secrets)),
     }
 
 

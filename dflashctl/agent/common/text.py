@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-# Masking a value such as "1" or "0,1" would garble a log and hide nothing.
-_MIN_SECRET_LENGTH = 6
+from .secrets import KNOWN, MASK, spans
 
 _ESCAPE = (
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
@@ -33,13 +32,15 @@ def clean_bytes(data: bytes) -> str:
     return strip_controls(text) if b"\xc2" in data else text
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """Replace each secret with `***`. Logs are read by line, so each of its lines counts alone."""
-    parts = {line for secret in secrets for line in secret.splitlines() if line in text}
-    for part in sorted(parts, key=len, reverse=True):
-        if len(part) >= _MIN_SECRET_LENGTH:
-            text = text.replace(part, "***")
-    return text
+def redact(text: str, secrets: Sequence[str] = KNOWN) -> str:
+    """Replace each secret with `***`. Do this before the text is cut, split or reworded."""
+    pieces: list[str] = []
+    done = 0
+    for start, end in spans(text, secrets) if secrets else ():
+        if start > done or not pieces:
+            pieces += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]]) if pieces else text
 
 
 def count(number: int, noun: str) -> str:

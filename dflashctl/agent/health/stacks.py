@@ -16,10 +16,11 @@ from typing import Any
 
 from ..common.files import read_text
 from ..common.messages import Frame, Place, ProcessStacks, StacksReport, ThreadStack
+from ..common.text import redact
 from ..hook.stacks import DUMP_SIGNAL, REPORT_NAME
 from ..store.runs import Run
 from ..system.environment import find_program
-from ..system.processes import Process, all_processes
+from ..system.processes import Process, all_processes, masked_name
 
 _HOOK_TIMEOUT = 3.0
 _DUMP_TIMEOUT = 1.0
@@ -103,7 +104,11 @@ class _Hook:
             time.sleep(0.05 if text else 0)
             if text and not file.read():
                 threads = [
-                    (name or ident, None, [(f, p, int(n)) for p, n, f in _DUMPED_FRAME.findall(s)])
+                    (
+                        masked_name(name) or ident,
+                        None,
+                        [(f, p, int(n)) for p, n, f in _DUMPED_FRAME.findall(s)],
+                    )
                     for ident, name, s in _DUMPED_THREAD.findall(text)
                     if not any(f" in {function}\n" in s for function in _HOOK_THREAD)
                 ]
@@ -149,14 +154,14 @@ def _from_the_kernel(process: Process) -> ProcessStacks:
         with suppress(OSError):
             name, waits_in = ((task / n).read_text(errors="replace") for n in ("comm", "wchan"))
             frames = [(waits_in, "kernel", None)] if waits_in.strip("0") else []
-            threads.append((name.strip(), int(task.name), frames))
+            threads.append((masked_name(name.strip()), int(task.name), frames))
     return _stacks_of(process, "kernel", threads)
 
 
 def _stacks_of(process: Process, source: Any, threads: Iterable[Any]) -> ProcessStacks:
     described: list[ThreadStack] = [
         {
-            "name": str(name),
+            "name": redact(str(name)),
             "state": _STATES.get(process.thread_state(task)),
             "frames": [_frame(process, *frame) for frame in frames],
         }
@@ -170,5 +175,5 @@ def _frame(process: Process, function: str, file: str, line: int | None) -> Fram
     code, path = "", Path(f"/proc/{process.pid}/cwd", file)
     with suppress(OSError, ValueError):
         if line and path.is_file() and path.stat().st_size < _MAX_SOURCE_BYTES:
-            code = linecache.getline(str(path), line).strip()[:200]
-    return {"function": function, "file": file, "line": line, "code": code}
+            code = redact(linecache.getline(str(path), line)).strip()[:200]
+    return {"function": redact(function), "file": redact(file), "line": line, "code": code}

@@ -10,6 +10,7 @@ from . import descriptors
 
 SOCKET_VARIABLE = "DFLASHCTL_FACTS"
 MAX_PACKET_BYTES = 1 << 16
+LEFT_OUT = "\n  ...\n"  # stands for the middle of a traceback that is too long for a packet
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 
-from .connection import MAX_PACKET_BYTES, encode
+from .connection import LEFT_OUT, MAX_PACKET_BYTES, encode
 from .outbox import outbox
 from .patching import safely, watch
 from .stacks import current_frames
@@ -98,7 +98,7 @@ def _report(thread: str | None, error: BaseException) -> None:
         text = f"Traceback (most recent call last):\n{type(error).__name__}: {error}\n"
     while len(encode(text)) > MAX_PACKET_BYTES // 2:
         kept = min(len(text) // 3, MAX_PACKET_BYTES // 5)
-        text = f"{text[:kept]}\n  ...\n{text[-kept:]}"
+        text = text[:kept] + LEFT_OUT + text[-kept:]
     outbox.death(thread, text)
 
 

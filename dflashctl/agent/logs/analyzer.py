@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from ..common.secrets import KNOWN
 from ..common.text import redact
 from . import floods, overflow
 from .error_events import ErrorEvents, Moment
@@ -23,7 +24,7 @@ _ENDING = 600
 
 
 class LogAnalyzer:
-    def __init__(self, pattern: str | None = None, secrets: Sequence[str] = ()) -> None:
+    def __init__(self, pattern: str | None = None, secrets: Sequence[str] = KNOWN) -> None:
         self.tracker, self.errors, self.tracebacks = ProgressTracker(), ErrorEvents(), Tracebacks()
         self.lines = 0
         self.ending = ""
@@ -46,7 +47,7 @@ class LogAnalyzer:
                 self._read(part, now)
             else:
                 self._skim(part, now)
-            self.ending = (self.ending + self._mask(part[-8 * _ENDING :]))[-_ENDING:]
+            self.ending = (self.ending + self._masked_before(part, len(part)))[-_ENDING:]
         self.errors.forget_before(self.lines - floods.LAST_LINES)
 
     def peek(self, unfinished: str, now: float) -> None:
@@ -116,14 +117,14 @@ class LogAnalyzer:
         """Whether the line at `start` claims a death, within a sample of several lines."""
         if not any(map(line.__contains__, DEATH_MARKS)):
             return False
-        before = self.ending + self._mask(text[max(0, start - 8 * _ENDING) : start])
+        before = self.ending + self._masked_before(text, start)
         return ends_in_a_sample(before[-_ENDING:])
 
     def _inspect(self, line: str, suspect: bool, in_sample: bool, now: float | None) -> None:
         if self.trusts_restart_lines and _RESTART.match(line):
             self.begin_attempt()
             return
-        line = self._mask(line) if self._secrets else line
+        line = redact(line, self._secrets)
         placement = self.tracebacks.place(line, self.lines + 1, in_sample)
         # A traceback's first line may be glued to a bar.
         if not placement.inside or (placement.new_block and not line.startswith("Traceback")):
@@ -142,5 +143,8 @@ class LogAnalyzer:
         self.lines += text.count("\n")
         self.scanner.stretch(self.tracker, text, now, shapes)
 
-    def _mask(self, text: str) -> str:
-        return redact(text, self._secrets)
+    def _masked_before(self, text: str, end: int) -> str:
+        """Return the last lines before `end`. They are whole, since half a secret is not found."""
+        start = max(0, end - 8 * _ENDING)
+        start = text.rfind("\n", 0, start) + 1 if self._secrets else start
+        return redact(text[start:end], self._secrets)

@@ -9,6 +9,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from ..common.secrets import KNOWN
 from .analyzer import LogAnalyzer
 from .error_events import ErrorEvents, Moment, new_event
 from .progress.tracker import ProgressTracker, no_progress
@@ -29,7 +30,7 @@ class FileAnalyzer(LogAnalyzer):
         locate: Callable[[], Path],
         snapshot: dict[str, Any] | None = None,
         pattern: str | None = None,
-        secrets: Sequence[str] = (),
+        secrets: Sequence[str] = KNOWN,
         clock: Callable[[], float] = time.time,
     ) -> None:
         super().__init__(pattern, secrets)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from ..common.secrets import KNOWN, REACH, mask_half, spans
 from ..common.text import clean_bytes
 
 # The supervisor writes this line before each restart. Errors before it no longer count.
@@ -27,16 +28,16 @@ def split_lines(text: str) -> Iterator[tuple[str, bool]]:
             yield line, end == "\r"
 
 
-def pieces_of(chunks: Iterable[bytes]) -> Iterator[str]:
+def pieces_of(chunks: Iterable[bytes], secrets: Sequence[str] = KNOWN) -> Iterator[str]:
     """Cut a whole stream into pieces of text, as a `LogReader` would."""
     data = b""
     for chunk in chunks:
         data += chunk
-        used, text = _cut(data, final=False)
+        used, text = _cut(data, False, secrets)
         data = data[used:]
         yield text
     while data:
-        used, text = _cut(data, final=True)
+        used, text = _cut(data, True, secrets)
         data = data[used:]
         yield text
 
@@ -66,7 +67,7 @@ class LogReader:
 
     def unfinished(self) -> str:
         """Return the last line if it has no line end yet."""
-        return _decode(self._unfinished).strip("\r")
+        return mask_half(_decode(self._unfinished).strip("\r"))
 
     def read(self, final: bool = False, end: int | None = None) -> Iterator[str]:
         """Yield whole lines up to `end` or the file's end. `final` adds an unfinished line."""
@@ -102,20 +103,30 @@ class LogReader:
         return zlib.crc32(file.read(self.offset - start))
 
 
-def _cut(data: bytes, final: bool) -> tuple[int, str]:
-    """Return how many of these bytes form whole lines, and their text."""
+def _cut(data: bytes, final: bool, secrets: Sequence[str] = KNOWN) -> tuple[int, str]:
+    """Return how many of these bytes form whole lines, and their text, with no half of a secret."""
     # A carriage return at the very end may be the first half of CRLF.
     whole = data.rfind(b"\n") + 1
     whole = max(whole, data.rfind(b"\r", whole, -1) + 1)
     if whole:
         return whole, _decode(data[:whole])
     if final and data:
-        return len(data), _decode(data).rstrip("\r") + "\n"
+        return len(data), mask_half(_decode(data).rstrip("\r"), secrets) + "\n"
     if len(data) > _MAX_LINE_LENGTH:
         # Hold back the end for the next piece, so that an error message there stays whole.
-        used = len(data) - _MAX_LINE_LENGTH // 2
+        used = _outside_secrets(data, len(data) - _MAX_LINE_LENGTH // 2, secrets)
         return used, _decode(data[:used]) + "\r"
     return 0, ""
+
+
+def _outside_secrets(data: bytes, cut: int, secrets: Sequence[str]) -> int:
+    """Return this offset, or the start of the secret that lies across it."""
+    begin = cut - 2 * REACH
+    text = data[begin : cut + REACH].decode(errors="surrogateescape")
+    for span in reversed(spans(text, secrets)):
+        start, end = (begin + len(text[:at].encode(errors="surrogateescape")) for at in span)
+        cut = start if start < cut < end else cut
+    return cut
 
 
 def _decode(data: bytes) -> str:

@@ -11,7 +11,9 @@ from typing import Any
 
 from ..common.messages import Place
 from ..common.protocol import Channel
-from ..common.requests import NOTICE, A, Event, R, Request
+from ..common.redaction import Masking, redact_all
+from ..common.requests import NOTICE, PROGRAM_STARTED, A, Event, R, Request
+from ..common.secrets import learn
 from .workspace import Workspace
 
 HANDLERS: dict[str, Callable[[Context, Any], object]] = {}
@@ -33,10 +35,16 @@ class Context:
         self.channel, self.place, self._cleanup = channel, place, cleanup
         self.kept: dict[str, Any] = {}
         self._held: dict[str, ExitStack] = {}
+        self._verbatim = False
 
     @cached_property
     def workspace(self) -> Workspace:
         return Workspace.open(self.place)
+
+    def mask_replies(self, masking: Masking) -> None:
+        """Learn what to mask in the replies to the request that has just arrived."""
+        learn(masking["secrets"])
+        self._verbatim = masking["verbatim"]
 
     def hold(self, purpose: str) -> ExitStack:
         """Release what was held for this purpose, and return the stack that holds the next.
@@ -50,8 +58,9 @@ class Context:
 
     def send(self, **message: object) -> None:
         """Send to the CLI if it still listens. Work that has begun continues without it."""
+        is_text = "error" in message or message.get("event") in (NOTICE.name, PROGRAM_STARTED.name)
         with suppress(OSError):
-            self.channel.send(message)
+            self.channel.send(message if self._verbatim and not is_text else redact_all(message))
 
     def emit(self, event: Event[A], data: A) -> None:
         self.send(event=event.name, data=data)

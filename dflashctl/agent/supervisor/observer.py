@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import get_args
 
+from ..common.secrets import KNOWN, mask_half
 from ..common.text import redact, strip_controls
 from ..health.evidence import Evidence
 from ..health.observations import Death, Observations, Role
 from ..hook import facts
+from ..hook.connection import LEFT_OUT
 from ..hook.stacks import REPORT_NAME
 from ..logs.analyzer import LogAnalyzer
 from ..logs.error_events import MAX_THREADS, ErrorEvent, Moment, new_event
@@ -32,7 +34,7 @@ _SHORT_LIVED = 5.0
 
 
 class Observer:
-    def __init__(self, secrets: Sequence[str]) -> None:
+    def __init__(self, secrets: Sequence[str] = KNOWN) -> None:
         self.receiver = Receiver()
         self.seen, self.curves = Observations(), HookCurves()
         # The last Pythons to end that were no helpers of another.
@@ -184,7 +186,11 @@ class Observer:
         seen, thread = self.seen, fact["thread"] and self._clean(fact["thread"], 200)
         reader = LogAnalyzer(secrets=self._secrets)
         reader.trusts_restart_lines = False
-        reader.feed(strip_controls(fact["traceback"]).rstrip() + "\n")
+        text = strip_controls(fact["traceback"]).rstrip()
+        head, gap, tail = text.partition(LEFT_OUT)
+        if gap:  # the hook knows no secrets, so its two cuts may lie within one
+            text = mask_half(head, self._secrets) + gap + tail.partition("\n")[2]
+        reader.feed(text + "\n")
         event = new_event(None, "", sender.rank, Moment(0, 0, now))
         if read := next((e for e in reader.errors.found if e["serial"]), None):
             event["id"], event["message"] = read["id"], read["message"]
@@ -207,7 +213,10 @@ class Observer:
         return "helper" if sender.joined_late or self._is_training() else "unclear"
 
     def _clean(self, name: str, limit: int = _MAX_NAME_LENGTH) -> str:
-        return redact(strip_controls(name), self._secrets)[:limit].strip()
+        text = strip_controls(name)
+        if len(name) >= limit:  # the hook may have cut it
+            text = mask_half(text, self._secrets)
+        return redact(text, self._secrets)[:limit].strip()
 
 
 def _lacks_the_hook(process: Process) -> bool:

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import TypedDict
 
 from ..common.files import read_text
+from ..common.secrets import mask_half
+from ..common.text import redact
 
 
 def boot_id() -> str:
@@ -140,11 +142,11 @@ class Process:
 
     def label(self) -> str:
         """Return a name such as `python3 train.py`, without arguments, which may be secret."""
-        words = self.arguments()
+        name, words = masked_name(self.name), list(map(redact, self.arguments()))
         if words[1:2] == ["-m"]:
-            return " ".join([self.name, *words[1:3]])
+            return " ".join([name, *words[1:3]])
         scripts = [os.path.basename(word) for word in words[1:] if word.endswith((".py", ".sh"))]
-        return " ".join([self.name, *scripts[:1]])
+        return " ".join([name, *scripts[:1]])
 
     def _words(self, name: str) -> list[str]:
         try:
@@ -152,6 +154,11 @@ class Process:
         except OSError:
             return []
         return os.fsdecode(data).split("\0")[:-1]
+
+
+def masked_name(name: str) -> str:
+    """Mask the kernel's name of a process or a thread, which it cuts at 15 bytes."""
+    return redact(mask_half(name.rstrip("\ufffd")) if len(os.fsencode(name)) >= 15 else name)
 
 
 def all_processes() -> list[Process]:

@@ -6,6 +6,8 @@ from typing import Literal, TypedDict
 from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.text import count
 
+MAX_TEXT_LENGTH = 1000
+
 
 class Fault(TypedDict):
     id: str
@@ -51,7 +53,7 @@ def fault(
         "line": line,
         "column": column,
         "message": message,
-        "text": b"".join(lines[line - 1 : line]).decode(errors="replace")[:1000],
+        "text": b"".join(lines[line - 1 : line]).decode(errors="replace")[:MAX_TEXT_LENGTH],
     }
 
 

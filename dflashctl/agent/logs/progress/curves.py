@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...common.messages import Curves
+from ...common.secrets import KNOWN
 from ...common.series import Series
 from ..reader import CHUNK, RESTART_LINE, LogReader
 from .reading import Reading
@@ -29,7 +30,7 @@ class CurveReader:
         locate: Callable[[], Path],
         pattern: str | None,
         points: int,
-        secrets: Sequence[str] = (),
+        secrets: Sequence[str] = KNOWN,
     ) -> None:
         self._locate, self._points = locate, points
         self._reader = LogReader(locate)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
+from ...common.secrets import KNOWN
 from ...common.text import redact
 from ..patterns import PatternTimeout, compile_pattern, time_limit
 from ..prefilter import shape
@@ -29,7 +30,7 @@ _T = TypeVar("_T")
 
 class ProgressScanner:
     def __init__(
-        self, pattern: str | None, secrets: Sequence[str] = (), last_steps: int = LAST_STEPS
+        self, pattern: str | None, secrets: Sequence[str] = KNOWN, last_steps: int = LAST_STEPS
     ) -> None:
         """`last_steps` is how many steps of each shape are read from a stretch."""
         self.pattern_too_slow = False
@@ -101,8 +102,7 @@ class ProgressScanner:
     def _read(self, tracker: ProgressTracker, line: str) -> list[Reading]:
         if not line:
             return []
-        if self._secrets:
-            line = redact(line, self._secrets)
+        line = redact(line, self._secrets)
         readings = read_line(line, tracker.columns)
         if not (pattern := self._pattern):
             return readings

@@ -3,7 +3,7 @@
 from typing import Literal, get_args, get_origin, get_type_hints, is_typeddict
 
 from dflashctl.agent.common import requests
-from dflashctl.host.redaction import IDENTIFIER_KEYS, redact_all
+from dflashctl.agent.common.redaction import IDENTIFIER_KEYS, redact_all
 
 
 def keys_of_fixed_words(kind, key=None):
