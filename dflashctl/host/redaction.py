@@ -9,4 +9,5 @@ from dflashctl.config.load import HostConfig
 
 
 def masking(config: HostConfig, request: Request[Any, Any]) -> Masking:
-    return {"secrets": config.secrets, "env_file": None, "verbatim": request.verbatim}
+    env_file = config.settings.env_file
+    return {"secrets": config.secrets, "env_file": env_file, "verbatim": request.verbatim}

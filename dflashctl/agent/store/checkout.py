@@ -5,17 +5,19 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from ..common.files import is_temporary, read_record, replacing, write_record
+from ..common.files import is_temporary, read_record, replacing, unused_path, write_record
 from ..common.hashing import hash_file
 from ..common.manifest import FileEntry, Manifest, parents
 from ..common.text import some
 from .context import Context
 from .releases import Releases
+
+_SAVED_HERE = ".dflashctl-saved"
 
 
 class Checkout:
@@ -39,15 +41,21 @@ class Checkout:
         """Return the files and folders here that no checkout wrote."""
         folders = {parent for path in [*self._files, *self._links] for parent in parents(path)}
 
-        def walk(prefix: str) -> Iterator[str]:
-            for entry in sorted((self.folder / prefix).iterdir()):
-                path = prefix + entry.name
-                if path in folders and entry.is_dir():
-                    yield from walk(path + "/")
+        found, pending = [], [""] if self.folder.is_dir() else []
+        while pending:
+            prefix = pending.pop()
+            try:
+                entries = list(os.scandir(self.folder / prefix))
+            except PermissionError:
+                found.append(prefix or "./")
+                continue
+            for entry in entries:
+                path, is_folder = prefix + entry.name, os.path.isdir(entry)
+                if path in folders and is_folder:
+                    pending.append(path + "/")
                 elif not (path in self._files or path in self._links or is_temporary(entry.name)):
-                    yield f"{path}/" if entry.is_dir() else path
-
-        return list(walk("")) if self.folder.is_dir() else []
+                    found.append(f"{path}/" if is_folder else path)
+        return sorted(found, key=lambda path: path.split("/"))
 
     def rewritten(self) -> list[str]:
         """Return the release's files that have changed here since the checkout."""
@@ -56,16 +64,52 @@ class Checkout:
         return [
             path
             for path, file in files.items()
-            if file.is_file()
+            if os.path.isfile(file)
             and file.stat().st_ctime_ns >= written
-            and hash_file(file) != self._files[path]
+            and _hash_if_readable(file) != self._files[path]
         ]
 
+    def start_afresh(self, links: Mapping[str, Path]) -> None:
+        """Move the earlier outputs aside. The folder stays, since it may be a link or a mount."""
+        if outputs := self.outputs():
+            saved, stuck = self._move_entries()
+            if moved := [path for path in outputs if path.partition("/")[0] not in stuck]:
+                self._context.notice(f"moved the earlier outputs ({some(moved)}) to {saved}")
+            for name, reason in stuck.items():
+                self._context.notice(f"--fresh could not move {self.folder / name}: {reason}")
+        if self.folder.is_symlink():
+            self._context.notice(f"{self.folder} stays a link to {self.folder.readlink()}")
+        if links:
+            named = some([f"{name} -> {target}" for name, target in links.items()])
+            self._context.notice(
+                f"--fresh moves nothing behind `links` ({named}): "
+                "the job still finds any earlier outputs there"
+            )
+
+    def _move_entries(self) -> tuple[Path, dict[str, str]]:
+        """Rename all but our links. Return their new folder, and why any entry stayed."""
+        saved, stuck = self._saved_folder, {}
+        saved.parent.mkdir(exist_ok=True)
+        empty = unused_path(self.folder, ".dflashctl-fresh")
+        empty.mkdir(self.folder.stat().st_mode)
+        try:
+            empty.rename(saved)
+        except OSError:  # saved/ is on another mount: a copy could take hours, or fill that disk
+            (self.folder / _SAVED_HERE).mkdir(exist_ok=True)
+            saved = empty.rename(unused_path(self.folder / _SAVED_HERE, saved.name))
+        for name in sorted(set(os.listdir(self.folder)) - {_SAVED_HERE}):
+            entry = self.folder / name
+            if name in self._links and _points_to(entry, Path(self._links[name])):
+                continue
+            try:
+                entry.rename(saved / name)
+            except OSError as error:
+                stuck[name] = error.strerror or str(error)
+        self._files = {}
+        return saved, stuck
+
     def move_aside(self) -> Path:
-        self._saved_folder.parent.mkdir(exist_ok=True)
-        shutil.move(self.folder, self._saved_folder)
-        self._files, self._links = {}, {}
-        return self._saved_folder
+        return self._move_entries()[0]
 
     def mirror(self, files: Manifest, links: Mapping[str, Path]) -> None:
         """Place this release and these links, and remove those of the last checkout."""
@@ -96,12 +140,12 @@ class Checkout:
     def _place(self, path: str, entry: FileEntry) -> None:
         target = self.folder / path
         if target.is_file() and not target.is_symlink():
-            found = hash_file(target)
+            found = _hash_if_readable(target)
             if found == entry["sha256"] and _is_executable(target) == entry["executable"]:
-                self._files[path] = found
+                self._files[path] = entry["sha256"]
                 return
-            if found not in (entry["sha256"], self._files.get(path)):
-                self._save(path, move=False)
+            if not found or found not in (entry["sha256"], self._files.get(path)):
+                self._save(path, move=not found)
         elif os.path.lexists(target):
             self._save(path, move=True)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +163,7 @@ class Checkout:
         folders = [self.folder / parent for parent in reversed(parents(path))]
         if any(map(Path.is_symlink, [target, *folders])) or not target.is_file():
             return  # no longer the file that a release put there
-        if hash_file(target) == written:
+        if _hash_if_readable(target) == written:
             target.unlink()
         else:
             self._save(path, move=True)
@@ -152,6 +196,12 @@ class Checkout:
     @cached_property
     def _saved_folder(self) -> Path:
         return self._context.workspace.new_saved_folder(self.folder.name)
+
+
+def _hash_if_readable(path: Path) -> str | None:
+    with suppress(PermissionError):
+        return hash_file(path)
+    return None
 
 
 def _is_executable(path: Path) -> bool:

@@ -14,6 +14,8 @@ from ..common.protocol import Channel
 from ..common.redaction import Masking, redact_all
 from ..common.requests import NOTICE, PROGRAM_STARTED, A, Event, R, Request
 from ..common.secrets import learn
+from ..system.env_file import secrets_in
+from ..system.paths import host_path
 from .workspace import Workspace
 
 HANDLERS: dict[str, Callable[[Context, Any], object]] = {}
@@ -44,6 +46,8 @@ class Context:
     def mask_replies(self, masking: Masking) -> None:
         """Learn what to mask in the replies to the request that has just arrived."""
         learn(masking["secrets"])
+        if masking["env_file"]:
+            learn(secrets_in(host_path(masking["env_file"], self.place)))
         self._verbatim = masking["verbatim"]
 
     def hold(self, purpose: str) -> ExitStack:
