@@ -86,6 +86,8 @@ SUPERVISION = {
         "deaths?": [{"event": _EVENT, "steps_before": int, "role": str}],
         "refuted?": [int],
     },
+    "lost_gpu?": ({"message": str, "in_use": bool}, None),
+    "warnings?": [_FINDING],
     "startup?": {"activity": _TEXT, "since": _TIME, "seconds": {str: NUMBER}},
 }
 CURVES = {
@@ -106,6 +108,7 @@ QUEUE_ENTRY = {
     "queued": NUMBER,
     "waiter": _PROCESS,
     "waits_for": str,
+    "resumes?": _TEXT,
     "ending": ({"state": str, "message": str, "hint": str}, None),
 }
 TURNS = {"turns": {str: [int, int]}}

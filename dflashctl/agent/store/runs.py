@@ -240,7 +240,7 @@ def _salvaged_record(workspace: Workspace, run_id: str, path: Path) -> RunRecord
     nobody = ProcessId(pid=0, started=sys.maxsize, boot=boot_id())
     outcome = read_record(path.with_name("outcome.json"), shape=formats.OUTCOME)
     started = time.time() - supervisor.age() if supervisor else path.parent.lstat().st_mtime
-    rest = {
+    rest: dict[str, object] = {
         "python": "python3",
         "copy_to": None,
         "clear": [],
