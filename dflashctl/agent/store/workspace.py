@@ -12,6 +12,7 @@ from ..common.messages import Place
 from ..system.id_map import is_open_to_all, unmapped_owner
 from ..system.locks import locked
 from ..system.paths import host_path
+from . import formats
 
 
 class Workspace:
@@ -92,7 +93,7 @@ class Workspace:
             raise unmapped_owner(self.private, problem, tree=self.root) or HostError(
                 problem, "connect as that user, or set `workspace` to a folder of your own"
             )
-        identity = read_record(self._identity)
+        identity = read_record(self._identity, shape=formats.WORKSPACE)
         if identity and identity["project"] != project:
             raise UsageError(
                 f"the workspace {self.root} belongs to the project {identity['project']!r}, "
