@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,6 @@ from ..common.messages import Curves, RunStatus
 from ..common.text import redact
 from ..health.evidence import Evidence
 from ..health.findings import redirections
-from ..health.machine import with_machine_findings
 from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import initial_state, note_activity
@@ -25,25 +25,25 @@ from ..logs.progress.curves import CurveReader
 from ..store.curves import POINTS, CurvesRecord
 from ..store.runs import Outcome, Run
 from ..system.processes import Process, all_processes
-from ..system.resources import full_disks, memory_cgroup, read_memory
 from .handoff import Job
+from .machine_watch import MachineWatch
 from .observer import Observer
 
 _SECONDS_BETWEEN_SNAPSHOTS = 2.0
 # Commands learn the hook's step and the job's activity only from the saved state.
 _SECONDS_BETWEEN_STATES = 0.5
-_SECONDS_BETWEEN_SAMPLES = 5.0
+_SECONDS_BETWEEN_REDIRECTION_CHECKS = 5.0
 _CPU_SECONDS_FOR_ONE_READ = 0.2
 # Saving the curves of hundreds of metrics takes at most this share of a core.
 _SHARE_FOR_CURVES = 0.01
-# Require several samples, since writing a checkpoint causes brief memory pressure.
-_STARVED_SAMPLES = 3
 _PANE_BYTES = 1 << 14
 
 
 class Monitor:
     def __init__(self, run: Run, job: Job) -> None:
+        """Call this before the supervisor becomes a subreaper."""
         self._run, self._job = run, job
+        self._machine = MachineWatch(run, job)
         self._log_path = run.log()
         self._log_descriptor: int | None = None
         self.open_log()
@@ -51,10 +51,8 @@ class Monitor:
         self.analyzer = FileAnalyzer(self._log, None, pattern, job["secrets"], run.now)
         self.analyzer.trusts_restart_lines = False
         self.observer = Observer(job["secrets"])
-        self._cgroup = memory_cgroup()
         self._written: dict[Path, str] = {}
         self._due: dict[str, float] = {}
-        self._announced: set[str] = set()
         self._hooked_up_to = 0  # the log's size when a process with the hook last ran
         self._begin([])
 
@@ -96,8 +94,7 @@ class Monitor:
         stepped = self.evidence.last_progress is not None
         note_activity(self.supervision, self.observer.activity, now, stepped)
 
-        if final or self._is_due("sample", _SECONDS_BETWEEN_SAMPLES):
-            self._sample()
+        self._machine.look(self.evidence, final)
         if claims or seen.deaths[-1:] != deaths or self._is_due("state", _SECONDS_BETWEEN_STATES):
             self._save_state()
         if self._is_due("snapshot", _SECONDS_BETWEEN_SNAPSHOTS):
@@ -118,7 +115,7 @@ class Monitor:
             return
         stall = self._stalls.check(evidence, allowed, self._run.now())
         if stall and stall["certain"] and unseen:
-            if self._is_due("redirections", _SECONDS_BETWEEN_SAMPLES):
+            if self._is_due("redirections", _SECONDS_BETWEEN_REDIRECTION_CHECKS):
                 self._redirected = bool(redirections(self.job(), self._log()))
             stall["certain"] = not self._redirected
         if lasting and not (stall and stall["certain"]):
@@ -131,10 +128,10 @@ class Monitor:
 
     def has_a_new_warning(self) -> bool:
         """Whether the machine has given a warning that no notice has carried yet."""
-        warnings = with_machine_findings([], self.supervision, "running")
-        new = {found["id"] for found in warnings} - self._announced
-        self._announced |= new
-        return bool(new)
+        return self._machine.take_news()
+
+    def check_the_gpus(self, cancelled: Callable[[], bool]) -> None:
+        self._machine.check_the_gpus(cancelled)
 
     def verdict(self, outcome: Outcome | None = None) -> RunStatus:
         return judge_run(self._run, self.evidence, self.supervision, outcome, alive=not outcome)
@@ -169,8 +166,7 @@ class Monitor:
         self.supervision["restarts"] = restarts
         self.supervision["startup"] = {"activity": None, "since": self._run.now(), "seconds": {}}
         self._stalls = StallWatch(self.job, self._run.now())
-        self._first_memory = self._memory = read_memory(self._cgroup)
-        self._starved_samples = 0
+        self._machine.begin_attempt(self.supervision)
         self._looked_elsewhere, self._redirected = 0.0, False
 
     def _log(self) -> Path:
@@ -214,14 +210,6 @@ class Monitor:
             if (text := repr(record)) != self._written.get(path):
                 write_record(path, record, version)
                 self._written[path] = text
-
-    def _sample(self) -> None:
-        earlier, self._memory = self._memory, read_memory(self._cgroup)
-        starved = self._memory.starved_since(earlier)
-        self._starved_samples = self._starved_samples + 1 if starved else 0
-        self.supervision["starved"] = self._starved_samples >= _STARVED_SAMPLES
-        self.supervision["oom_kills"] = self._memory.oom_kills - self._first_memory.oom_kills
-        self.supervision["full_disks"] = full_disks(self._run.disks())
 
 
 def _same_file(one: Path, other: Path) -> bool:

@@ -12,21 +12,17 @@ from typing import NamedTuple
 from ..common.files import read_text
 
 _CGROUPS = Path("/sys/fs/cgroup")
-# The share of the last ten seconds in which every process waited for memory.
-_STARVED_PERCENT = 10
+# The share of the last ten seconds in which all processes waited for memory, or at least one.
+_ALL_WAITING_PERCENT, _SOME_WAITING_PERCENT = 5, 20
 _FULL_BELOW = 4_000_000
+_REMOTE_MOUNT = re.compile(r"^\S+ (\S+) (?:nfs|cifs|smb|ceph|lustre|fuse)", re.MULTILINE)
 _LISTENING = "0A"
 
 
 class Memory(NamedTuple):
     oom_kills: int = 0
-    throttled: int = 0  # how often the cgroup went over `memory.high`
-    waiting_percent: float = 0.0
-
-    def starved_since(self, earlier: Memory) -> bool:
-        """Whether the job is short of RAM. File reads hit `memory.high` too, but lose no time."""
-        throttled = self.throttled > earlier.throttled and self.waiting_percent >= 1
-        return throttled or self.waiting_percent >= _STARVED_PERCENT
+    # Only pressure shows this. A container's `memory.high` is set, and counted, outside of it.
+    starved: bool = False
 
 
 def memory_cgroup(membership: str | None = None, root: Path = _CGROUPS) -> list[Path]:
@@ -42,12 +38,13 @@ def memory_cgroup(membership: str | None = None, root: Path = _CGROUPS) -> list[
 def read_memory(cgroup: list[Path]) -> Memory:
     events = [read_text(f / "memory.events") or read_text(f / "memory.oom_control") for f in cgroup]
     kills = [n for text in events for n in re.findall(r"^oom_kill (\d+)", text, re.MULTILINE)]
-    highs = [n for text in events for n in re.findall(r"^high (\d+)", text, re.MULTILINE)]
     pressure = next(filter(None, (read_text(folder / "memory.pressure") for folder in cgroup)), "")
-    waiting = re.search(r"^full avg10=(\d+\.\d+)", pressure, re.MULTILINE)
-    return Memory(
-        int(kills[0]) if kills else 0, sum(map(int, highs)), float(waiting[1]) if waiting else 0.0
+    waiting = dict(re.findall(r"^(some|full) avg10=(\d+\.\d+)", pressure, re.MULTILINE))
+    starved = (
+        float(waiting.get("full", 0)) >= _ALL_WAITING_PERCENT
+        or float(waiting.get("some", 0)) >= _SOME_WAITING_PERCENT
     )
+    return Memory(int(kills[0]) if kills else 0, starved)
 
 
 def free_bytes(folder: Path) -> int | None:
@@ -59,14 +56,28 @@ def free_bytes(folder: Path) -> int | None:
     return None
 
 
-def full_disks(folders: Iterable[Path], below: int = _FULL_BELOW) -> list[str]:
-    """Return one of these folders for each file system that is full."""
-    full: dict[int, str] = {}
+def linked_folders(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> list[Path]:
+    """Return where the links in a folder lead, but not to a network, which can block for good."""
+    remote = [point.replace("\\040", " ") for point in _REMOTE_MOUNT.findall(read_text(mounts))]
+    with suppress(OSError):
+        targets = [Path(os.path.realpath(p)) for p in sorted(folder.iterdir()) if p.is_symlink()]
+        return [t for t in targets if not any(map(t.is_relative_to, remote)) and os.path.isdir(t)]
+    return []
+
+
+def one_for_each_disk(folders: Iterable[Path]) -> list[Path]:
+    """Return the first of these folders on each file system."""
+    first: dict[int, Path] = {}
     for folder in folders:
         with suppress(OSError):
-            if (free := free_bytes(folder)) is not None and free < below:
-                full.setdefault(folder.stat().st_dev, str(folder))
-    return list(full.values())
+            first.setdefault(folder.stat().st_dev, folder)
+    return list(first.values())
+
+
+def full_disks(folders: Iterable[Path], below: int = _FULL_BELOW) -> list[str]:
+    """Return one of these folders for each file system that is full."""
+    free = {str(folder): free_bytes(folder) for folder in one_for_each_disk(folders)}
+    return [folder for folder, amount in free.items() if amount is not None and amount < below]
 
 
 def is_listening(port: int) -> bool:
