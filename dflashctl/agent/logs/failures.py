@@ -35,11 +35,6 @@ ON_THE_HOST = (
         "`dflashctl resume` starts again what a shutdown or a crash of the host lost",
     ),
     Failure(
-        "terminated-from-outside",
-        "A SIGTERM that no dflashctl command sent ended the run.",
-        "find what sent it, such as a cleanup script or a systemd unit, and launch again",
-    ),
-    Failure(
         "not-started",
         "A queued launch failed its checks when its turn came.",
         "fix the cause, and launch again",
