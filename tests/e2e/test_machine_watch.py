@@ -12,6 +12,7 @@ ONE_LOST = [WELL[0], {"lost": "GPU1: 0000:02:00.0"}]
 QUOTE = "Unable to determine the device handle for GPU1: 0000:02:00.0: Unknown Error"
 FILLER = """
 import os, sys, time
+os.chdir("out")
 kept = int(sys.argv[1])
 with open("download", "wb") as file:
     file.write(bytes(60_000_000))
@@ -42,12 +43,12 @@ def test_gpus_and_doctor_name_a_lost_card_among_others(lab, code):
     report = lab.run("gpus", "--json").json
     assert [gpu["fault"] for gpu in report["gpus"]] == [None, QUOTE]
     assert f"warning: GPU 1 reports '{QUOTE}'" in " ".join(lab.run("gpus").out.split())
-    assert QUOTE in lab.run("doctor", "--json", code=1).out
+    assert QUOTE in lab.run("doctor", "--json", code=3).out
 
 
 def test_doctor_does_not_take_a_lost_card_for_none(lab):
     lab.set_gpus(gpus=ONE_LOST[1:])
-    said = lab.run("doctor", "--json", code=1).out
+    said = lab.run("doctor", "--json", code=3).out
     assert (QUOTE in said, "there is no NVIDIA GPU" in said) == (True, False)
 
 
@@ -55,18 +56,18 @@ def test_a_launch_that_would_get_a_lost_card_stops_nothing(lab):
     before = lab.launch(flags=["--gpus", "0", "--json"]).json["run"]
     lab.set_gpus(gpus=ONE_LOST[1:])
     assert QUOTE in lab.run("launch", "--gpus", "0", code=3).err
-    assert "CUDA_VISIBLE_DEVICES" in lab.run("launch", code=3).err
+    assert "CUDA_VISIBLE_DEVICES" in lab.run("launch", "--tag", "new", code=3).err
     lab.set_gpus(gpus=ONE_LOST)
     assert QUOTE in lab.run("launch", "--gpus", "0,1", code=3).err
-    assert "add --gpus 0" in lab.run("launch", code=3).err
+    assert "add --gpus 0" in lab.run("launch", "--tag", "new", code=3).err
     lab.configure(env={"CUDA_VISIBLE_DEVICES": "GPU-b"})
-    assert QUOTE in lab.run("launch", code=3).err
+    assert QUOTE in lab.run("launch", "--tag", "new", code=3).err
     assert (lab.status()["run"], lab.status()["state"]) == (before, "running")
 
     lab.run("launch", "--gpus", "0")
     lab.set_gpus(gpus=ONE_LOST[1:])
     lab.configure(env={"CUDA_VISIBLE_DEVICES": ""})
-    lab.run("launch")
+    lab.run("launch", "--tag", "new")
 
 
 def test_a_card_that_is_lost_under_a_live_run(lab):
@@ -112,7 +113,7 @@ def test_a_disk_that_fills_is_told_in_time_and_one_with_rotated_checkpoints_is_n
     lab.sh("mkdir /big /small; for d in /big /small; do mount -t tmpfs -o size=100m x $d; done")
     lab.write("filler.py", FILLER)
     for tag, folder, kept, size in (("rotates", "/small", 2, 8), ("fills", "/big", 9999, 1)):
-        command = 'cd out; python3 ../filler.py "$@"'
+        command = "python3 filler.py"
         lab.configure(command=command, links={"out": folder}, notify="cat >>notices")
         lab.launch(str(kept), f"{size}000000", tag=tag, flags=["--session", tag])
 
