@@ -14,6 +14,7 @@ from ..common.files import is_temporary, read_record, replacing, unused_path, wr
 from ..common.hashing import hash_file
 from ..common.manifest import FileEntry, Manifest, parents
 from ..common.text import some
+from . import formats
 from .context import Context
 from .releases import Releases
 
@@ -31,11 +32,15 @@ class Checkout:
         root = context.workspace.root
         key = folder.relative_to(root) if folder.is_relative_to(root) else folder
         name = hashlib.sha256(os.fsencode(key)).hexdigest()[:16]
-        self._ledger = context.workspace.checkouts / f"{name}.json"
-        ledger = read_record(self._ledger) or {"files": {}, "links": {}}
+        self.ledger = context.workspace.checkouts / f"{name}.json"
+        ledger = read_record(self.ledger, shape=formats.CHECKOUT) or {"files": {}, "links": {}}
         self._files: dict[str, str] = ledger["files"]
         self._links: dict[str, str] = ledger["links"]
         self._saved: list[str] = []
+
+    def written(self) -> list[str]:
+        """Return the files and links that the last checkout put here."""
+        return [*self._files, *self._links]
 
     def outputs(self) -> list[str]:
         """Return the files and folders here that no checkout wrote."""
@@ -59,7 +64,7 @@ class Checkout:
 
     def rewritten(self) -> list[str]:
         """Return the release's files that have changed here since the checkout."""
-        written = self._ledger.stat().st_mtime_ns if self._files else 0
+        written = self.ledger.stat().st_mtime_ns if self._files else 0
         files = {path: self.folder / path for path in self._files}
         return [
             path
@@ -130,7 +135,7 @@ class Checkout:
         for path, entry in files.items():
             self._place(path, entry)
         record = {"folder": str(self.folder), "files": self._files, "links": self._links}
-        write_record(self._ledger, record)
+        write_record(self.ledger, record)
         if self._saved:
             self._context.notice(
                 f"{some(self._saved)} in {self.folder} differed from what dflashctl wrote: "

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
+from ..common.files import damage
 from ..common.messages import Place
 from ..common.protocol import Channel
 from ..common.redaction import Masking, redact_all
@@ -38,6 +39,7 @@ class Context:
         self.kept: dict[str, Any] = {}
         self._held: dict[str, ExitStack] = {}
         self._verbatim = False
+        damage.report = self.notice
 
     @cached_property
     def workspace(self) -> Workspace:
