@@ -77,7 +77,8 @@ class Forecast:
         before = [free_before, *(level.free for level in ends)]
         bursts = [earlier - level.free for earlier, level in zip(before, ends)]
         rate = (ends[0].free - last.free) / (last.since - ends[0].since)
-        if self._checkpoints and self.free < min(bursts):
+        stays = self._now - last.since >= _SLACK_SECONDS  # an older one may be about to go
+        if self._checkpoints and stays and self.free < min(*bursts, self._tooth_free):
             return rate
         halfway = (levels[0].since + last.since) / 2
         late = min(level.free for level in levels if level.since <= halfway) - last.free

@@ -10,6 +10,7 @@ from ..common.messages import ENDED_STATES, Finding, RunStatus
 from ..logs.file_analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..logs.missing_progress import SAMPLE_LENGTH, missing_progress
 from ..logs.reader import LogReader
+from ..store import formats
 from ..store.queue import QueuedLaunch
 from ..store.runs import SCRATCH_DISKS, Run
 from ..system.processes import all_processes
@@ -110,7 +111,7 @@ class Judge:
     def _load_snapshot(self) -> None:
         run, snapshot = self.run, None
         if run and not self._log:
-            snapshot = read_record(run.snapshot_path, SNAPSHOT_FORMAT)
+            snapshot = read_record(run.snapshot_path, SNAPSHOT_FORMAT, formats.SNAPSHOT)
         clock = run.now if run else time.time
         self.analyzer = FileAnalyzer(self.log, snapshot, self._pattern, clock=clock)
         self.analyzer.trusts_restart_lines = not (run and run.reports_facts)
@@ -122,7 +123,8 @@ class Judge:
 
     def _read_supervision(self, run: Run) -> SupervisorState:
         first = initial_state(run.record["started"])
-        supervision: SupervisorState = read_record(run.supervision_path) or first
+        stored = read_record(run.supervision_path, shape=formats.SUPERVISION)
+        supervision: SupervisorState = stored or self._supervision or first
         known, self._supervision = self._supervision or first, supervision
         restarted = supervision["restarts"] != known["restarts"]
         if self._log:

@@ -202,13 +202,13 @@ class Monitor:
             "log": printed,
         }
         with suppress(OSError):
-            write_record(self._run.curves_path, record)
+            write_record(self._run.curves_path, record, durable=False)
             curves.changed = False
 
     def _write(self, path: Path, record: Any, version: int) -> None:
         with suppress(OSError):  # a full disk must not end the supervision
             if (text := repr(record)) != self._written.get(path):
-                write_record(path, record, version)
+                write_record(path, record, version, durable=False)
                 self._written[path] = text
 
 

@@ -68,7 +68,7 @@ def test_uneven_growth_with_temporary_files():
 @pytest.mark.parametrize(("fit", "warned_by"), [(2, 2), (3, 3), (8, 6), (30, 17)])
 def test_checkpoints_that_are_all_kept(fit, warned_by, writing):
     said = warnings(checkpoints(math.inf, writing=writing), 10 * fit + 5, 60 * (fit + 1))
-    assert min(said) <= 60 * warned_by + writing
+    assert min(said) <= 60 * warned_by + writing + 2
     assert 60 * (fit + 1) - 1 in said
 
 
@@ -90,6 +90,13 @@ def test_checkpoints_that_are_written_and_rotated_while_the_job_steps(kept, size
 def test_a_tight_rotation_is_doubted_only_until_it_has_been_seen(removes_first):
     said = warnings(checkpoints(3, 120, 12, removes_first), 33 if removes_first else 43, 1200)
     assert max(said, default=0) < 6 * 120
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_scratch_files_that_come_and_go(seed):
+    sizes = random.Random(seed)
+    used = [sizes.uniform(0, 80) for _ in range(1000)]
+    assert not warnings(used.__getitem__, 100, 1000)
 
 
 def test_growth_beneath_a_rotation():
