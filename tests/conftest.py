@@ -10,6 +10,7 @@ import pytest
 from tests.rig.facts import Receiver
 from tests.rig.lab import Lab
 from tests.rig.proxmox import missing_for_rig
+from tests.rig.systemd import missing_for_systemd
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ def lab(request, need):
     kind = getattr(request, "param", "local")
     need(not shutil.which("tmux") and "it needs tmux")
     need(kind != "local" and missing_for_rig())
+    need("systemd" in kind and missing_for_systemd())
     # Not under tmp_path, which is too long for the sockets of ssh and tmux.
     folder = Path(tempfile.mkdtemp(prefix="lab", dir="/tmp"))
     folder.chmod(0o755)

@@ -3,41 +3,25 @@
 All of it is downloaded once, before any rig starts, and kept in ~/.cache/dflashctl-tests.
 """
 
-import fcntl
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
-from tests.rig.proxmox import CONTAINER, SYSTEM_PATH
+from tests.rig.debian import cached, debootstrap, missing_for_debian, run
+from tests.rig.proxmox import CONTAINER
 
-_SUITE, _PYTHON = "bookworm", "3.11"
+_PYTHON = "3.11"
 _DEBS = ["python3", "python3-venv", "python3-dev", "ca-certificates", "tmux", "build-essential"]
 _WHEELS = ["pyyaml", "idna"]
-_CACHE = Path.home() / ".cache/dflashctl-tests"
-_ENV = {**os.environ, "PATH": SYSTEM_PATH}
 
 
 def missing_for_bare():
-    absent = [
-        n for n in ("debootstrap", "dpkg-scanpackages") if not shutil.which(n, path=SYSTEM_PATH)
-    ]
-    return f"a bare Debian root needs {', '.join(absent)}" if absent else None
+    return missing_for_debian("dpkg-scanpackages")
 
 
 def downloaded():
-    """The folder that holds root/, debs/ and wheels/. It appears whole or not at all."""
-    folder = _CACHE / f"{_SUITE}-1"
-    _CACHE.mkdir(parents=True, exist_ok=True)
-    with (_CACHE / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            draft = Path(tempfile.mkdtemp(dir=_CACHE))
-            _download(draft)
-            draft.rename(folder)
-    return folder
+    """The folder that holds root/, debs/ and wheels/."""
+    return cached("1", _download)
 
 
 def make_bare(lab, source):
@@ -53,10 +37,11 @@ def make_bare(lab, source):
         for line in file.read_text().splitlines()
         if "bind" not in line and not line.startswith("lxc.rootfs.path")
     ]
-    binds = [
-        f"lxc.mount.entry = {source / name} mnt/{name} none bind,ro,create=dir 0 0"
-        for name in ("debs", "wheels")
-    ]
+    binds = []
+    for name in ("debs", "wheels"):
+        # By way of /run, since the container's root cannot enter the cache.
+        lab.pve.run("mount", "--bind", "-o", "X-mount.mkdir", source / name, f"/run/{name}")
+        binds.append(f"lxc.mount.entry = /run/{name} mnt/{name} none bind,ro,create=dir 0 0")
     file.write_text("\n".join([f"lxc.rootfs.path = dir:{root}", *kept, *binds, ""]))
     lab.pve.rootfs = root
     lab.pve.reboot_container()
@@ -64,10 +49,7 @@ def make_bare(lab, source):
 
 def _download(folder):
     root, debs = folder / "root", folder / "debs"
-    # In a mount namespace, so that a debootstrap that is killed leaves no /proc mounted.
-    _run("unshare", "-m", "debootstrap", "--variant=minbase", _SUITE, root)
-    for deb in root.glob("var/cache/apt/archives/*.deb"):
-        deb.unlink()
+    debootstrap(root)
     for name in ("lists/partial", "debs/partial"):
         (folder / name).mkdir(parents=True)
     options = {
@@ -81,16 +63,10 @@ def _download(folder):
         "APT::Sandbox::User": "root",
     }
     apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in options.items())]
-    _run(*apt, "update")
-    _run(*apt, "install", "--download-only", "--no-install-recommends", *_DEBS)
-    (debs / "Packages").write_bytes(_run("dpkg-scanpackages", ".", cwd=debs))
+    run(*apt, "update")
+    run(*apt, "install", "--download-only", "--no-install-recommends", *_DEBS)
+    (debs / "Packages").write_bytes(run("dpkg-scanpackages", ".", cwd=debs))
     for lists in (folder / "lists", root / "var/lib/apt/lists"):
         shutil.rmtree(lists)
     pip = [sys.executable, "-m", "pip", "download", "--only-binary=:all:"]
-    _run(*pip, "--python-version", _PYTHON, "--dest", folder / "wheels", *_WHEELS)
-
-
-def _run(*argv, **options):
-    done = subprocess.run(argv, capture_output=True, env=_ENV, **options)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
-    return done.stdout
+    run(*pip, "--python-version", _PYTHON, "--dest", folder / "wheels", *_WHEELS)

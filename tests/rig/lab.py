@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 import yaml
 
 from tests.rig.proxmox import CONTAINER, STAND_INS, SYSTEM_PATH, Proxmox
+from tests.rig.systemd import ALICE, SystemdProxmox
 from tests.rig.terminal import Terminal
 from tests.rig.waiting import wait_for
 
@@ -24,7 +26,10 @@ KINDS = {
     "container-here": {"container": CONTAINER},
 }
 # The same settings reach another sort of container.
-KINDS["container-privileged"] = KINDS["container-openssh"]
+KINDS["container-privileged"] = KINDS["container-systemd"] = KINDS["container-openssh"]
+KINDS["container-systemd-fabric"] = KINDS["container-fabric"]
+# The container with systemd as a plain ssh host, where we are alice and not root.
+KINDS["ssh-systemd"] = {"ssh": "trainbox", "transport": "openssh"}
 CLI = [sys.executable, "-m", "dflashctl"]
 _JOB = Path(__file__).with_name("job.py")
 
@@ -84,8 +89,12 @@ class Lab:
             (folder / name).mkdir()
         shutil.copy(STAND_INS / "nvidia-smi", folder / "bin")
         self.set_gpus()
-        self.in_container = "container" in KINDS[kind]
-        self.pve = None if kind == "local" else Proxmox(folder, "privileged" in kind)
+        self._as_alice = kind == "ssh-systemd"
+        self.in_container = "container" in KINDS[kind] or self._as_alice
+        if "systemd" in kind:
+            self.pve = SystemdProxmox(folder)
+        else:
+            self.pve = None if kind == "local" else Proxmox(folder, "privileged" in kind)
         self.home = self.pve.home if self.pve else folder / "home"
         self.env = {
             "PATH": self.pve.path if self.pve else f"{folder}/bin:{os.environ['PATH']}",
@@ -95,7 +104,9 @@ class Lab:
             "TMPDIR": str(folder / "tmp"),
             "TMUX_TMPDIR": str(folder),
         }
-        if self.in_container:
+        if self._as_alice:
+            self.workspace, self.scratch = "/home/alice/dflashctl/project", "/home/alice"
+        elif self.in_container:
             self.workspace, self.scratch = "/workspace", "/root"
         else:
             self.workspace = (
@@ -164,7 +175,9 @@ class Lab:
 
     def sh(self, script, check=True):
         """Run a script where the jobs run, as a person would by hand."""
-        if self.in_container:
+        if self._as_alice:
+            prefix, script = [*self.pve.on_host(), "ssh", "trainbox"], shlex.quote(script)
+        elif self.in_container:
             prefix = self.pve.in_container()
         else:
             prefix = self.pve.on_host() if self.pve else []
@@ -181,7 +194,13 @@ class Lab:
         return self.pve.rootfs / path.relative_to("/") if self.in_container else path
 
     def put(self, path, text, mode=0o644):
-        return _write(self.file(path), text, mode)
+        file = self.file(path)
+        new = [made for made in (file, *file.parents) if not made.exists()]
+        _write(file, text, mode)
+        for made in new if self._as_alice else []:
+            with suppress(FileNotFoundError):  # the job may have taken it already
+                os.chown(made, ALICE, ALICE)
+        return file
 
     def log(self, tag="tl"):
         file = self.file(f"train_{tag}.log")

@@ -35,7 +35,7 @@ cd "$1"
 ip link set lo up
 hostname pve
 mount -t tmpfs -o mode=755 tmpfs /run
-mount -t tmpfs tmpfs /sys/fs/cgroup
+eval "$2"
 mkdir /run/sshd
 for file in passwd shadow sudoers subuid subgid; do mount --bind etc/$file /etc/$file; done
 mount --all --fstab etc/fstab
@@ -44,7 +44,7 @@ ulimit -Sn 1024
 lxc-start -P "$1/lxc" -n 200 -o "$1/lxc.log"
 until test -e /run/sshd.pid; do sleep 0.01; done
 echo ready
-while :; do sleep 1000 & wait; done
+read  # until the tests end, however they do
 """
 
 
@@ -64,6 +64,9 @@ def keygen(path, *options):
 
 
 class Proxmox:
+    _NAMESPACES = ("--mount", "--net", "--pid", "--uts")
+    _SETUP = "mount -t tmpfs tmpfs /sys/fs/cgroup"  # this host has no cgroups
+
     def __init__(self, folder, privileged=False):
         folder.chmod(0o755)
         self.folder, self.privileged = folder, privileged
@@ -78,8 +81,8 @@ class Proxmox:
         (self.lxc / str(STOPPED_CONTAINER)).mkdir()
         shutil.copy(self.rootfs.parent / "config", self.lxc / str(STOPPED_CONTAINER))
         self._unshare = subprocess.Popen(
-            ["unshare", "-mnpuf", "--mount-proc", "--kill-child", "bash", "-c", _BOOT, "-", folder],
-            stdin=subprocess.DEVNULL,
+            self._unshare_command(),
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={"PATH": SYSTEM_PATH},
         )
@@ -96,7 +99,7 @@ class Proxmox:
 
     def on_host(self, cwd="/"):
         """The prefix that runs a command on the host. The laptop's commands run there too."""
-        return ["nsenter", "-t", self._init, "-m", "-n", "-p", "-u", f"--wdns={cwd}"]
+        return ["nsenter", "-t", self._init, *self._NAMESPACES, f"--wdns={cwd}"]
 
     def in_container(self, number=CONTAINER):
         attach = ["lxc-attach", "-P", self.lxc, "-n", str(number), "--clear-env", "--"]
@@ -127,7 +130,13 @@ class Proxmox:
         subprocess.run(command, check=True, env={"PATH": SYSTEM_PATH})
 
     def stop_container(self, number=CONTAINER):
-        self.run("lxc-stop", "-P", self.lxc, "-n", str(number), "--kill")
+        """A power cut: every process in it is killed at once."""
+        self._lxc("stop", number, "--kill")
+
+    def init_pid(self, number=CONTAINER):
+        """As the host knows it. Empty while the container is stopped."""
+        info = [*self.on_host(), "lxc-info", "-P", self.lxc, "-n", str(number), "-pH"]
+        return subprocess.run(info, capture_output=True, text=True).stdout.strip()
 
     def reboot_container(self):
         self.stop_container()
@@ -151,7 +160,7 @@ class Proxmox:
         """Join containers, each in its own network namespace: {200: "10.77.0.2", ...}."""
         script = ["ip link add vmbr0 type bridge", "ip link set vmbr0 up"]
         for number, address in addresses.items():
-            pid = self.run("lxc-info", "-P", self.lxc, "-n", str(number), "-pH").strip()
+            pid = self.init_pid(number)
             script += [
                 f"ip link add veth{number} type veth peer name eth0 netns {pid}",
                 f"ip link set veth{number} master vmbr0 up",
@@ -167,6 +176,13 @@ class Proxmox:
         config.write_text("\n".join([*lines, config.read_text()]))
         subprocess.run([*self.on_host(), "sh", "-c", "kill -HUP $(cat /run/sshd.pid)"], check=True)
         wait_for(lambda: log.read_text().count("Server listening") > starts)
+
+    def _lxc(self, verb, number, *options):
+        return self.run(f"lxc-{verb}", "-P", self.lxc, "-n", str(number), *options)
+
+    def _unshare_command(self):
+        unshare = ["unshare", *self._NAMESPACES, "--fork", "--mount-proc", "--kill-child"]
+        return [*unshare, "bash", "-c", _BOOT, "-", self.folder, self._SETUP]
 
     def _write_host(self):
         folder = self.folder
@@ -192,8 +208,8 @@ class Proxmox:
             "subgid": f"root:{MAPPED_ROOT}:65536\n",
             # The mapped root mounts these, and could not reach them under a closed /root.
             "fstab": "".join(
-                f"{source} /run/shared/{target} none bind,X-mount.mkdir\n"
-                for target, source in self._shared().items()
+                f"{source} /run/shared/{index} none bind,X-mount.mkdir\n"
+                for index, source in enumerate(self._shared().values())
             ),
             "sshd_config": f"""
                 ListenAddress 127.0.0.1:{PORT}
@@ -213,6 +229,22 @@ class Proxmox:
 
     def _write_container(self, number):
         root = self.lxc / str(number) / "rootfs"
+        config = [
+            f"lxc.rootfs.path = dir:{root}",
+            "lxc.uts.name = trainbox",
+            "lxc.net.0.type = empty",
+            *self._write_root(root, number),
+        ]
+        options = "bind,ro,create=dir" + ("" if self.privileged else ",idmap=container")
+        for index, target in enumerate(self._shared()):
+            config.append(f"lxc.mount.entry = /run/shared/{index} {target} none {options} 0 0")
+        if not self.privileged:
+            config += [f"lxc.idmap = {ids} 0 {MAPPED_ROOT} 65536" for ids in "ug"]
+            config += ["lxc.rootfs.options = idmap=container"]
+        (root.parent / "config").write_text("\n".join(config) + "\n")
+
+    def _write_root(self, root, number):
+        """Make the container's files, and return the lines of LXC's config that start it."""
         for name in ("etc", "root", "tmp", "workspace", "usr", "proc", "dev"):
             (root / name).mkdir(parents=True)
         (root / "tmp").chmod(0o1777)
@@ -222,23 +254,15 @@ class Proxmox:
         (root / "etc/group").write_text("root:x:0:\n")
         (root / "init").write_text("#!/bin/bash\nwhile :; do sleep 1000 & wait; done\n")
         (root / "init").chmod(0o755)
-        binds = {"/usr": "usr", "/etc/alternatives": "etc/alternatives"}
-        binds |= {f"/run/shared/{target}": target for target in self._shared()}
-        config = [
-            f"lxc.rootfs.path = dir:{root}",
-            "lxc.uts.name = trainbox",
-            "lxc.net.0.type = empty",
+        return [
             "lxc.autodev = 1",
             "lxc.pty.max = 64",
             "lxc.mount.auto = proc:mixed",
             "lxc.init.cmd = /init",
             "lxc.mount.entry = tmpfs dev/shm tmpfs create=dir 0 0",
-            *(f"lxc.mount.entry = {a} {b} none bind,ro,create=dir 0 0" for a, b in binds.items()),
+            "lxc.mount.entry = /usr usr none bind,ro 0 0",
+            "lxc.mount.entry = /etc/alternatives etc/alternatives none bind,ro,create=dir 0 0",
         ]
-        if not self.privileged:
-            config += [f"lxc.idmap = {ids} 0 {MAPPED_ROOT} 65536" for ids in "ug"]
-            config += ["lxc.rootfs.options = idmap=container"]
-        (root.parent / "config").write_text("\n".join(config) + "\n")
 
     def _shared(self):
         """The folders of this machine that every container sees, by their paths inside."""
