@@ -216,6 +216,14 @@ class Client:
         request = requests.StopRequest(tag=_tag(tag), session=session, queued=queued)
         return self._dispatch(stop, stop_group, request, now)
 
+    def resume(self, tags: Sequence[str] = ()) -> requests.ResumeResult:
+        """Start again what a shutdown lost. The result has `resumed`, `not_resumed` and `older`."""
+        from dflashctl.operations.group.resume import resume_group
+        from dflashctl.operations.resume import resume
+
+        patterns = [word if set("*?[") & set(word) else _tag(word) or "" for word in _words(tags)]
+        return self._dispatch(resume, resume_group, patterns)
+
     def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
         """Make an earlier release the current one."""
         from dflashctl.operations.group.releases import rollback_group

@@ -1,4 +1,4 @@
-"""The entry point that tmux runs: a run's supervisor, or the worker of a queued launch."""
+"""The entry point of a stored agent: a supervisor, a queue worker, or the systemd unit."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import importlib
 import sys
 from pathlib import Path
 
-_MODULES = {"supervise": ".supervisor.main", "wait": ".launch.queue_worker"}
+_MODULES = {"supervise": ".supervisor.main", "wait": ".launch.queue_worker", "unit": ".launch.boot"}
 
 
 def main() -> None:
-    archive, mode, run_id = sys.argv
-    importlib.import_module(_MODULES[mode], __package__).main(Path(archive), run_id)
+    archive, mode, argument = sys.argv
+    importlib.import_module(_MODULES[mode], __package__).main(Path(archive), argument)

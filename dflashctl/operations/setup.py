@@ -28,7 +28,7 @@ _PACKAGES = {
 _PYTHON_PACKAGES = ["python3", "python3-venv", "python3-dev", "ca-certificates"]
 _CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/@\s]+@")
 
-Step = Literal["packages", "environment", "requirements"]
+Step = Literal["packages", "environment", "requirements", "boot-unit", "remove-boot-unit"]
 
 
 class SetupPlan(TypedDict):
@@ -42,6 +42,7 @@ class SetupPlan(TypedDict):
     requirements: list[str]
     sources: list[str]
     notes: list[str]
+    boot_unit: str | None  # the path of the unit of `on_reboot`, if the host has a Python to ask
     # `apply` reads the requirements again from these, and checks that their hash is unchanged.
     files: list[str]
     extras: list[str]
@@ -68,6 +69,7 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
     if "git" not in found.programs and any("git+" in line for line in wanted.lines):
         packages.append("git")
     state = _state(host, job if environment else _existing(config, job), wanted, found)
+    unit = host.request(requests.BOOT_UNIT, None) if state else None
     if state is None:
         packages = [*_PYTHON_PACKAGES, *packages]
         state = _state_of_a_bare_host(job["python"])
@@ -82,6 +84,12 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
         steps.append("requirements")
         if tags := state["live_tags"]:
             notes.append(f"a live run uses this environment, and pip may break it: {some(tags)}")
+    if config.settings.on_reboot == "resume" and (not unit or unit["problem"]):
+        steps.append("boot-unit")
+        if unit and unit["fix"]:
+            notes.append(f"the unit cannot be installed: {unit['problem']}; {unit['fix']}")
+    elif config.settings.on_reboot != "resume" and unit and unit["installed"]:
+        steps.append("remove-boot-unit")
     if environment and not wanted.sources:
         notes.append("the project has no requirements.txt or pyproject.toml, so pip has no work")
     elif environment and not wanted.lines:
@@ -95,6 +103,7 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
         "requirements": [_masked(config, line) for line in wanted.lines],
         "sources": wanted.sources,
         "notes": notes,
+        "boot_unit": unit["path"] if unit else None,
         "files": [str(file.absolute()) for file in files],
         "extras": list(extras),
         "digest": _digest(wanted),
@@ -120,6 +129,8 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None]) -> SetupR
             _install_packages(host, plan, job, tell)
         if "environment" in steps or "requirements" in steps:
             host.request(requests.INSTALL, _request(job, wanted), requests.INSTALL_OUTPUT.to(tell))
+        if "boot-unit" in steps or "remove-boot-unit" in steps:
+            host.request(requests.SET_BOOT_UNIT, "boot-unit" in steps)
     except HostError as error:
         raise HostError(_masked(config, error.message), error.hint) from None
     return {"done": steps, "python": plan["python"]}

@@ -11,6 +11,8 @@ _DONE = {
     "packages": "installed the system's packages",
     "environment": "made the environment",
     "requirements": "installed the requirements",
+    "boot-unit": "installed the unit that resumes runs at boot",
+    "remove-boot-unit": "removed the unit that resumed runs at boot",
 }
 
 
@@ -29,6 +31,13 @@ def setup_plan(plan: SetupPlan) -> Text:
         rows.append(plain(f"  pip install for {plan['python']}, from {some(plan['sources'])}:"))
         lines = [line.partition(" --hash")[0].strip() for line in plan["requirements"]]
         rows += first_lines(lines, _MAX_REQUIREMENTS, "    ")
+    unit = f"the systemd unit {plan['boot_unit'] or 'of `on_reboot`'}"
+    if "boot-unit" in steps:
+        rows.append(
+            plain(f"  install {unit}, to resume runs at boot and let them save at shutdown")
+        )
+    if "remove-boot-unit" in steps:
+        rows.append(plain(f"  remove {unit}, since `on_reboot` is not `resume`"))
     rows += [plain(f"note: {note}", "yellow") for note in plan["notes"]]
     return Text("\n").join(rows)
 

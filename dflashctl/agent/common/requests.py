@@ -201,7 +201,9 @@ class BootUnit(TypedDict):
     """The systemd unit of `on_reboot: resume`."""
 
     path: str
-    state: Literal["installed", "incomplete", "absent", "no systemd"]
+    installed: bool
+    problem: str | None  # why it would not work at boot
+    fix: str | None  # for a problem that `setup` does not solve
 
 
 RESUME: Request[ResumeRequest, ResumeResult] = Request("resume")
@@ -215,6 +217,7 @@ class Offer(TypedDict):
 
     addresses: list[str]  # the likeliest first
     port: int
+    link_port: int  # another free port, for the members' supervisors
     token: str
 
 
@@ -357,6 +360,7 @@ WORKSPACE: Request[facts.Probe, str] = _fact("workspace")
 WORKSPACE_PRIVACY: Request[facts.Probe, None] = _fact("workspace_privacy")
 COPY_TO: Request[facts.Probe, None] = _fact("copy_to")
 LINK_TARGET: Request[facts.Probe, None] = _fact("link_target")
+LINK_OWNER: Request[facts.Probe, None] = _fact("link_owner")
 HOSTNAME: Request[facts.Probe, facts.Hostname] = _fact("hostname")
 DISKS: Request[facts.Probe, list[facts.Disk]] = _fact("disks")
 SHARED_MEMORY: Request[facts.Probe, facts.SharedMemory | None] = _fact("shared_memory")

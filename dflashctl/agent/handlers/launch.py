@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import time
-
 from ..common import requests
 from ..common.errors import UsageError
-from ..common.messages import LaunchResult, RunSpec, RunStatus
+from ..common.messages import JobEnv, LaunchResult, RunSpec
 from ..common.requests import DefaultsQuery, LaunchRequest
-from ..health.judge import Judge, status_of
-from ..health.reporting import POLL, Reporter, await_turn, settled
-from ..health.startup import start_state
+from ..common.text import some
+from ..health.judge import status_of
+from ..health.reporting import await_turn
+from ..launch.boot_unit import Unit
+from ..launch.confirm import confirm_start
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import Plan
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
-from ..launch.start import exclusive, plan_launch, replace_run
+from ..launch.start import exclusive, plan_launch, replace_run, store_agent
 from ..launch.takeover import Obstacle, Takeover
 from ..logs.failures import may_be_caught
 from ..logs.search import Search
@@ -22,10 +22,9 @@ from ..store.context import Context, handles
 from ..store.lookup import by_name, latest_run, require_run
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, new_run_id
+from ..system.env_file import with_env_file
 from ..system.tmux import Tmux
 
-# A command that is still alive after this long has started.
-_CONFIRM_SECONDS = 1.5
 _TAIL_LINES = 15
 
 
@@ -38,12 +37,14 @@ def check_launch(context: Context, request: LaunchRequest) -> None:
 
 @handles(requests.LAUNCH)
 def launch(context: Context, request: LaunchRequest) -> LaunchResult:
-    tmux = Tmux(context.place, request["secrets"])
+    tmux = Tmux(context.place, request["secrets"], context.notice)
     started: Run | QueuedLaunch
     with exclusive(context, tmux):
         takeover = Takeover(context, tmux, request)
         plan, waits_for = _check(context, takeover)
         warn_of_imports(context, request, plan)
+        if request["on_reboot"] == "resume":
+            _prepare_for_a_reboot(context, request)
         run_id = new_run_id(context.workspace)
         if waits_for:
             context.pause(0)
@@ -55,7 +56,7 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
     if isinstance(started, QueuedLaunch):
         status = status_of(started)
         return {"status": status, "failed": status["state"] != "queued", "tail": []}
-    status, failed = _confirm(context, started, request["wait"])
+    status, failed = confirm_start(context, started, request["wait"])
     after_error = failed or any(map(may_be_caught, status["findings"]))
     tail = Search(started.log).history(_TAIL_LINES, True) if after_error else []
     return {"status": status, "failed": failed, "tail": tail}
@@ -92,20 +93,20 @@ def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]
     return plan, waits_for
 
 
-def _confirm(context: Context, run: Run, wait: bool) -> tuple[RunStatus, bool]:
-    """Watch the new run for a moment. Return its status, and whether it failed to start."""
-    judge, reporter = Judge(run), Reporter(context)
-    told: set[str] = set()
-    deadline = time.monotonic() + _CONFIRM_SECONDS
-    while True:
-        status = settled(context, judge)
-        start = start_state(status, judge.evidence.progressed)
-        confirmed = time.monotonic() > deadline and (start != "starting" or not wait)
-        if confirmed or status["state"] != "running":
-            return status, start == "failed"
-        reporter.report(status)
-        activity = status["startup"] and status["startup"]["activity"]
-        if wait and activity and activity not in told:
-            told.add(activity)
-            context.notice(f"{run.tag} is {activity}")
-        context.pause(POLL)
+def _prepare_for_a_reboot(context: Context, request: LaunchRequest) -> None:
+    """Update the unit's agent, and say now what would fail at boot, when nobody is there."""
+    unit, prefix = Unit(context.workspace), "this run will not resume at boot"
+    if (found := unit.describe())["installed"]:
+        unit.use_agent(store_agent(context.workspace))
+    at_boot = with_env_file(
+        JobEnv(python="", env={}, secrets=[]), request["env_file"], context.place
+    )
+    if found["problem"]:
+        context.notice(f"{prefix}: {found['problem']}; {found['fix'] or 'run `dflashctl setup`'}")
+    elif request["member"]:
+        context.notice(f"{prefix}: a group is resumed from the laptop, with `dflashctl resume`")
+    if lacking := [name for name in request["from_laptop"] if not at_boot["env"].get(name)]:
+        context.notice(
+            f"{prefix}: it takes {some(lacking)} from the laptop, whose secrets are never stored; "
+            "put that in a file on the host, and set `env_file`"
+        )

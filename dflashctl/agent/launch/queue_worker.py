@@ -29,10 +29,10 @@ _RECHECK_SECONDS = 2.0
 
 
 def obstacle(
-    workspace: Workspace, takeover: Takeover, own: QueuedLaunch | None = None
+    workspace: Workspace, takeover: Takeover, turn: tuple[bool, int] | None = None
 ) -> Obstacle | None:
     for entry in reversed(_competing(workspace, takeover.request)):
-        if (not own or entry.turn < own.turn) and (worker := entry.waiting()):
+        if (not turn or entry.turn < turn) and (worker := entry.waiting()):
             return Obstacle(f"the queued launch of {entry.tag}", worker)
     return next(iter(takeover.occupants()), None)
 
@@ -106,7 +106,7 @@ def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchReque
     while True:
         with exclusive(context, tmux):
             takeover = Takeover(context, tmux, request)
-            if not (waits_for := obstacle(context.workspace, takeover, entry)):
+            if not (waits_for := obstacle(context.workspace, takeover, entry.turn)):
                 if shutting_down():
                     return  # the run ahead has ended only for that, so this launch is lost with it
                 plan = plan_launch(context, takeover)

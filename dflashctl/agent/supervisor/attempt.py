@@ -14,6 +14,7 @@ from ..hook.facts import SOCKET_VARIABLE
 from ..store.runs import Run
 from ..system.env_file import read_env_file
 from ..system.environment import RUN_VARIABLE
+from ..system.surroundings import prepare_job
 from .handoff import Job
 
 _CLEANUP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)
@@ -72,6 +73,7 @@ class Attempt:
                     cwd=folder,
                     env=env,
                     start_new_session=True,
+                    preexec_fn=prepare_job,
                 )
         except (OSError, ValueError) as error:
             self.command_code = 126

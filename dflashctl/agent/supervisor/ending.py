@@ -72,7 +72,7 @@ class Ending:
     def _blame_the_oom_kill(self) -> None:
         supervision = self._monitor.supervision
         found = explain_failure([], 128 + signal.SIGKILL, supervision)
-        supervision["intervention"] = {"state": "failed", "findings": found}
+        supervision["intervention"] = {"state": "degraded", "findings": found}
 
     def _obeyed_a_sigterm(self) -> bool:
         """Whether the training exited 0 only because it was told to, as Lightning does."""

@@ -15,6 +15,7 @@ from typing import TypedDict
 
 from ..common.messages import Place, Policy
 from ..common.protocol import Channel
+from ..system.surroundings import take_after
 
 _TIMEOUT = 30
 
@@ -56,8 +57,10 @@ def accept(listener: socket.socket, pid: int) -> Iterator[Channel]:
 def connect(run_id: str) -> Iterator[Channel]:
     with socket.socket(socket.AF_UNIX) as peer:
         peer.connect(_address(run_id))
-        if credentials(peer)[1] != os.getuid():
+        pid, user, _ = credentials(peer)
+        if user != os.getuid():
             raise PermissionError("another user offered the job")
+        take_after(pid)
         yield Channel(peer.recv, peer.sendall)
 
 

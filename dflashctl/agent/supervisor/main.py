@@ -7,6 +7,7 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
@@ -22,6 +23,7 @@ from ..system.terminate import terminate
 from . import handoff
 from .attempt import Attempt, EnvFile
 from .ending import Ending
+from .group_watch import GroupWatch
 from .leftovers import Leftovers
 from .master_link import MasterLink
 from .monitor import Monitor
@@ -61,6 +63,7 @@ class Supervisor:
         self._run, self._job, self._monitor, self._notifier = run, job, monitor, notifier
         self._ending, self._signals = ending, ending.signals
         self._policy = job["policy"]
+        self._group = GroupWatch(run, job, monitor)
         self._env_file = EnvFile(job)
         self._end_announced = False
         self._restarts = Restarts(self._policy["restarts"])
@@ -79,6 +82,7 @@ class Supervisor:
         outcome = self._record_the_end()
         if not self._left_running or self._signals.stopping():
             self._terminate()  # end any workers that a failed command left on the GPUs
+        self._group.leave(self._monitor.verdict(outcome)["state"], self._signals.stopping)
         self._monitor.save_all_curves()
         if outcome.get("shutdown"):
             self._notifier.finish()
@@ -187,6 +191,9 @@ class Supervisor:
     def _must_intervene(self) -> bool:
         """Judge the live job and notify of a change. Return whether `on_unhealthy` ends it."""
         monitor = self._monitor
+        if gone := self._group.waits_in_vain():
+            self._intervene("stalled", [*_of_the_attempt(monitor.verdict()), gone])
+            return True
         stall = monitor.supervision["stall"]
         state = live_state(monitor.evidence, stall)
         degraded = state == "degraded"
@@ -202,12 +209,14 @@ class Supervisor:
             return False
         if not may_be_stopped(monitor.evidence, stall):
             return False
-        monitor.supervision["intervention"] = {
-            "state": state,
-            "findings": _of_the_attempt(monitor.verdict()),
-        }
-        monitor.save()
+        self._intervene(state, _of_the_attempt(monitor.verdict()))
         return True
+
+    def _intervene(
+        self, state: Literal["degraded", "stalled", "queued"], found: list[Finding]
+    ) -> None:
+        self._monitor.supervision["intervention"] = {"state": state, "findings": found}
+        self._monitor.save()
 
     def _restart(self) -> bool:
         """Start the command again, if that is allowed and can help."""
@@ -256,8 +265,7 @@ class Supervisor:
             note = finding(
                 "restarted", f"restart {number} of {self._restarts.limit} follows {when}"
             )
-            monitor.supervision["intervention"] = {"state": "queued", "findings": [*found, note]}
-            monitor.save()
+            self._intervene("queued", [*found, note])
 
         self._ending.job_ended_first = False
         told = bool(monitor.supervision["intervention"])
@@ -273,6 +281,10 @@ class Supervisor:
             place, lambda gpu: not gpus or gpu["index"] in gpus, self._say, self._signals.stopping
         )
         while not self._signals.stopping():
+            if gone := self._group.member_gone():
+                monitor.supervision["gave_up"] = gone["message"]
+                self._intervene("stalled", [*found, gone])
+                return False
             if time.monotonic() >= due:
                 if not (lacking := obstacle(self._run, place, errors) or self._master_link.held()):
                     return True

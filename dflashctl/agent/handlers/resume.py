@@ -1,0 +1,72 @@
+"""The host's half of `resume`, and of the unit that `setup` installs for `on_reboot`."""
+
+from __future__ import annotations
+
+from ..common import requests
+from ..common.messages import RunSpec, RunStatus
+from ..common.requests import BootUnit, ResumeRequest, ResumeResult
+from ..health.judge import status_of
+from ..health.reporting import await_turn
+from ..launch.boot_unit import Unit, UnitState
+from ..launch.confirm import confirm_start
+from ..launch.lost import find_lost
+from ..launch.resume import Requeued, request_again, requeue
+from ..launch.start import count_gpus, exclusive, store_agent
+from ..store.context import Context, handles
+from ..store.lookup import run_or_queued
+from ..store.runs import Run, new_run_id, number_of
+from ..system.tmux import Tmux
+
+_START_TIMEOUT = 60.0
+
+
+@handles(requests.RESUME)
+def resume(context: Context, request: ResumeRequest) -> ResumeResult:
+    workspace, patterns, laptop = context.workspace, request["patterns"], request["settings"]
+    for tag in patterns:
+        if not set("*?[") & set(tag):
+            run_or_queued(context, tag)  # a typo must not read as "nothing to resume"
+    if not workspace.records.is_dir():
+        return {"resumed": [], "not_resumed": [], "older": []}
+    tmux = Tmux(context.place, laptop["secrets"], context.notice)
+    with exclusive(context, tmux):
+        found = find_lost(workspace, patterns)
+        chosen = [lost for lost in found if patterns or lost.recent]
+        queued, refused = requeue(
+            context, tmux, chosen, lambda lost: request_again(lost, laptop, context.place)
+        )
+    older = [lost.launch.tag for lost in found if lost not in chosen]
+    statuses = [_once_started(context, one) for one in queued]
+    return {"resumed": statuses, "not_resumed": refused, "older": list(dict.fromkeys(older))}
+
+
+def _once_started(context: Context, one: Requeued) -> RunStatus:
+    now = (
+        await_turn(context, one.entry, _START_TIMEOUT) if one.starts_now else one.entry.refreshed()
+    )
+    return confirm_start(context, now, wait=False)[0] if isinstance(now, Run) else status_of(now)
+
+
+@handles(requests.LOST_LAUNCHES)
+def lost_launches(context: Context, patterns: list[str]) -> list[RunSpec]:
+    """Return what `resume` would start of the group that the command named."""
+    found = find_lost(context.workspace, patterns)
+    chosen = [lost.launch for lost in found if patterns or lost.recent]
+    return [one.spec for one in chosen if one.belongs(None, context.place["group"])]
+
+
+@handles(requests.BOOT_UNIT)
+def boot_unit(context: Context, _: None) -> BootUnit:
+    return Unit(context.workspace).describe()
+
+
+@handles(requests.SET_BOOT_UNIT)
+def set_boot_unit(context: Context, wanted: bool) -> None:
+    workspace = context.workspace
+    if not wanted:
+        Unit(workspace).remove()
+        return
+    workspace.create(context.place)
+    last = number_of(new_run_id(workspace)) - 1
+    state = UnitState(done_in="", installed_after=last, gpus=count_gpus(context.place))
+    Unit(workspace).install(store_agent(workspace), state)

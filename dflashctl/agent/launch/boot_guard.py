@@ -1,0 +1,36 @@
+"""Run dflashctl's agent for its systemd unit, unless another user could have changed the agent.
+
+`setup` copies this file next to the unit, where only the unit's own user can write.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from pathlib import Path
+
+_UNMAPPED = 65534  # in an unprivileged container, the owner of the Proxmox host's files
+
+
+def exposed(path: Path) -> Path | None:
+    """Return the file, or a folder above it, that another user can write."""
+    trusted = {0, os.getuid()}
+    if Path("/proc/self/uid_map").read_text().split()[:2] != ["0", "0"]:
+        trusted.add(_UNMAPPED)
+    real = path.resolve()
+    for one in filter(Path.exists, (real, *real.parents)):
+        info = one.stat()
+        sticky = one != real and info.st_mode & stat.S_ISVTX  # others cannot replace our entries
+        if info.st_uid not in trusted or (info.st_mode & 0o022 and not sticky):
+            return one
+    return None
+
+
+if __name__ == "__main__":
+    agent = Path(sys.argv[1]).resolve()
+    if culprit := exposed(agent):
+        sys.exit(f"nothing is resumed, since another user can write {culprit}")
+    os.execv(
+        sys.executable, [sys.executable, "-I", "-S", "-B", "-X", "utf8", str(agent), *sys.argv[2:]]
+    )

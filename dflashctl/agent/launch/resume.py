@@ -1,0 +1,115 @@
+"""Put lost launches back in the queue, from which the first of each session starts at once.
+
+Each step leaves a state from which another `resume` finishes the work, and starts nothing twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..common.errors import CheckFailed, DflashctlError, explained
+from ..common.messages import Place
+from ..common.requests import LaunchRequest, NotResumed
+from ..common.text import some
+from ..store import unfinished
+from ..store.context import Context
+from ..store.queue import QueuedLaunch
+from ..store.runs import Run, new_run_id
+from ..system.env_file import with_env_file
+from ..system.systemd import shutting_down
+from ..system.tmux import Tmux
+from .lost import Lost
+from .queue_worker import enqueue, obstacle
+from .start import plan_launch
+from .takeover import Takeover
+
+
+class Requeued(NamedTuple):
+    entry: QueuedLaunch
+    starts_now: bool
+
+
+def requeue(
+    context: Context,
+    tmux: Tmux,
+    chosen: list[Lost],
+    request_of: Callable[[Lost], LaunchRequest],
+) -> tuple[list[Requeued], list[NotResumed]]:
+    """Queue each launch that passes its checks. The caller holds the lock of launches."""
+    if chosen and shutting_down():
+        raise CheckFailed("the host is shutting down", "run this again once it is up")
+    workspace = context.workspace
+    for _, ticket, _ in chosen:
+        if ticket:
+            unfinished.save(workspace, {**ticket, "claimed": True})
+    queued: list[Requeued] = []
+    refused: list[NotResumed] = []
+    held_up: dict[str, str] = {}  # for a session, the tag that could not start in it
+    for lost in chosen:
+        one = lost.launch
+        try:
+            if ahead := held_up.get(one.session):
+                hint = f"resume {ahead} first, or only this one: dflashctl resume {one.tag}"
+                raise CheckFailed(f"it comes after {ahead}, which was not resumed", hint)
+            queued.append(_requeue(context, tmux, one, request_of(lost)))
+        except (DflashctlError, OSError) as raised:
+            error = explained(raised, context.place["workspace"])
+            held_up.setdefault(one.session, one.tag)
+            refused.append(
+                NotResumed(run=one.id, tag=one.tag, reason=error.message, hint=error.hint)
+            )
+            if lost.ticket:
+                with suppress(OSError):
+                    unfinished.save(workspace, {**lost.ticket, "claimed": False})
+    return queued, refused
+
+
+def request_again(lost: Lost, laptop: LaunchRequest | None, place: Place) -> LaunchRequest:
+    """Rebuild a launch's request, with fresh secrets from the laptop or from `env_file`."""
+    one, spec = lost.launch, lost.launch.spec
+    if one.member:
+        raise CheckFailed(
+            f"it is a part of the group {one.member['group']}, whose members start together",
+            f"run: dflashctl resume -H {one.member['group']}",
+        )
+    stored = lost.ticket["request"] if lost.ticket else laptop
+    assert stored, "at boot, only launches with a ticket are chosen"
+    request = stored.copy()
+    request["release"], request["tag"], request["session"] = spec["release"], one.tag, one.session
+    request["command"], request["args"] = spec["command"], spec["args"]
+    request["gpus"] = spec["gpus"]
+    request["after"], request["confirmed"] = True, []
+    request["now"] = request["force"] = request["wait"] = False
+    if isinstance(one, Run):
+        request["fresh"] = False  # the outputs are what it continues from
+        request["resumed"] = {"run": one.id, "step": None, "boots": 0}
+    elif not lost.ticket and (run := one.record.get("resumes")):
+        request["resumed"] = {"run": run, "step": None, "boots": 0}
+    if laptop:
+        fresh = {name: laptop["env"].get(name, "") for name in request["from_laptop"]}
+        request["env"], request["secrets"] = {**request["env"], **fresh}, laptop["secrets"]
+        request["env_file"], request["on_reboot"] = laptop["env_file"], laptop["on_reboot"]
+    env = with_env_file(request, request["env_file"], place)["env"]
+    if lacking := [name for name in request["from_laptop"] if not env.get(name)]:
+        raise CheckFailed(
+            f"it took {some(lacking)} from the laptop, and `env_file` has no such value",
+            "set it on the laptop and under `env`, or in `env_file`, and run: dflashctl resume",
+        )
+    return request
+
+
+def _requeue(
+    context: Context, tmux: Tmux, one: Run | QueuedLaunch, request: LaunchRequest
+) -> Requeued:
+    workspace, takeover = context.workspace, Takeover(context, tmux, request)
+    plan_launch(context, takeover)
+    # A queued launch keeps its id, and so its turn.
+    own = one if isinstance(one, QueuedLaunch) else None
+    waits_for = obstacle(workspace, takeover, own.turn if own else (False, one.number))
+    run_id = own.id if own else new_run_id(workspace)
+    entry = enqueue(context, tmux, request, waits_for.text if waits_for else "its turn", run_id)
+    if not own:
+        unfinished.discard(workspace, one.id)
+    return Requeued(entry, not waits_for)

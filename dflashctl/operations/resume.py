@@ -1,0 +1,29 @@
+"""`resume`: have the host start again what it has lost, with the laptop's secrets."""
+
+from dflashctl.agent.common import requests
+from dflashctl.agent.common.requests import ResumeRequest, ResumeResult
+from dflashctl.host.connection import Host
+from dflashctl.operations.launch import LaunchOptions, launch_request
+
+
+def resume(host: Host, patterns: list[str]) -> ResumeResult:
+    settings = launch_request(host, repeating(""))
+    return host.request(requests.RESUME, ResumeRequest(patterns=patterns, settings=settings))
+
+
+def repeating(run: str) -> LaunchOptions:
+    """Return the options of `launch --after --from RUN`."""
+    return LaunchOptions(
+        tag=None,
+        args=(),
+        session=None,
+        gpus=None,
+        deploy=False,
+        from_run=run,
+        flags=requests.LaunchFlags(
+            now=False, keep_cache=False, fresh=False, force=False, wait=False, after=True
+        ),
+        confirm=lambda _: False,
+        on_deploy=lambda _: None,
+        on_status=lambda _: None,
+    )
