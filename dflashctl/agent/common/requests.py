@@ -307,8 +307,17 @@ class Output(TypedDict):
     executable: bool
 
 
+class Missed(TypedDict):
+    """A file or folder that `pull` could not fetch."""
+
+    path: str
+    reason: str
+
+
 class Outputs(TypedDict):
     tag: str
+    run: str | None  # the tag's latest
+    missed: list[Missed]
     files: list[Output]
     unmatched: list[str]
 
@@ -324,9 +333,11 @@ class Wanted(TypedDict):
 
 LIST_OUTPUTS: Request[OutputsQuery, Outputs] = Request("list_outputs", "pull", verbatim=True)
 # Each file gets FILE_UNCHANGED, or FILE_GONE, or FILE_BEGINS with BYTES events and FILE_ENDS.
+# FILE_UNREADABLE may take the place of any of these.
 SEND_OUTPUTS: Request[list[Wanted], None] = Request("send_outputs", "pull", verbatim=True)
 FILE_UNCHANGED: Event[Output] = Event("unchanged")
 FILE_GONE: Event[str] = Event("gone")
+FILE_UNREADABLE: Event[Missed] = Event("unreadable")
 FILE_BEGINS: Event[tuple[Output, int]] = Event("begins")  # with the offset that it resumes at
 FILE_ENDS: Event[str] = Event("ends")  # with its SHA-256
 

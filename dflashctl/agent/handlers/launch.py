@@ -66,6 +66,8 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
 def launch_defaults(context: Context, query: DefaultsQuery) -> RunSpec | None:
     """Return the latest run, whose tag, session and GPUs a relaunch reuses."""
     run = latest_run(context, query["tag"])
+    if run and not run.session:  # its record is damaged
+        run = None
     if not run and not query["tag"]:
         raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
     return run.spec if run and (not query["live_only"] or run.active()) else None

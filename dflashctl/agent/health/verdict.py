@@ -13,6 +13,7 @@ from ..logs.analyzer import LogAnalyzer
 from ..logs.failures import as_warning, errors_in, evidence_of, finding, may_be_caught
 from ..logs.progress.tracker import no_progress
 from ..logs.reader import RESTART_LINE
+from ..store import formats
 from ..store.queue import QueuedLaunch
 from ..store.runs import Launch, Outcome, Run
 from . import findings
@@ -54,7 +55,7 @@ def judge_run(
         found.append(findings.resumed(resumed))
     if supervision.get("log_replaced"):
         found.append(findings.log_replaced())
-    if failure := read_record(run.notify_path):
+    if failure := read_record(run.notify_path, shape=formats.NOTIFY):
         found.append(finding("notify-failed", failure["message"]))
 
     stacks = run.saved_stacks() if any(f["id"] == "stalled" for f in found) else None

@@ -11,6 +11,7 @@ from ..common.errors import CheckFailed, DflashctlError, explained
 from ..common.messages import Place
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
+from ..common.secrets import learn
 from ..common.text import redact
 from ..store import unfinished
 from ..store.context import Context
@@ -140,13 +141,13 @@ class _Waiting(Context):
 
     def __init__(self, place: Place, secrets: list[str]) -> None:
         super().__init__(Channel(bytes, len), place, ExitStack())
-        self._secrets = secrets
+        learn(secrets)
         self.cancellable = False
         self._shown = ""
         self.signals = Signals(self._cancel)
 
     def mask(self, text: str) -> str:
-        return redact(text, self._secrets)
+        return redact(text)
 
     def notice(self, text: str) -> None:
         if text != self._shown:

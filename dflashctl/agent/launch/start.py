@@ -63,7 +63,7 @@ def issue_ticket(context: Context, run_id: str, request: LaunchRequest) -> None:
     """Store the launch for `resume`. It takes the place of whatever its tag has lost."""
     workspace, tag = context.workspace, request["tag"]
     if not request["resumed"] and not QueuedLaunch.load(workspace, run_id):
-        lost: list[Launch] = [e for e in entries(workspace) if e.tag == tag and not e.waiting()]
+        lost: list[Launch] = [e for e in entries(workspace, tag) if not e.waiting()]
         lost += [run for run in islice(history(workspace, tag), 1) if not run.supervisor()]
         for one in lost:
             unfinished.discard(workspace, one.id)
@@ -146,16 +146,13 @@ def hook_files(agent: bytes) -> dict[str, bytes]:
 
 def _check_out(context: Context, request: LaunchRequest, plan: Plan) -> None:
     checkout = Checkout(context, plan.folder)
-    if outputs := checkout.outputs():
-        if request["fresh"]:
-            context.notice(
-                f"moved the earlier outputs ({some(outputs)}) to {checkout.move_aside()}"
-            )
-        else:
-            context.notice(
-                f"{request['tag']} keeps its earlier outputs: {some(outputs)} "
-                "(--fresh moves them aside)"
-            )
+    if request["fresh"]:
+        checkout.start_afresh(plan.links)
+    elif outputs := checkout.outputs():
+        context.notice(
+            f"{request['tag']} keeps its earlier outputs: {some(outputs)} "
+            "(--fresh moves them aside)"
+        )
     checkout.mirror(plan.files, plan.links)
     if plan.copy_to:
         Checkout(context, plan.copy_to).overlay(plan.files)

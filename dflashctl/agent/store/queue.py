@@ -5,12 +5,16 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from collections.abc import Iterable
+from typing import Literal, TypedDict, cast
 
 from ..common.files import read_record, write_record
 from ..common.messages import RunSpec
-from ..system.processes import Process, ProcessId
-from .runs import Launch, Run, ids_in
+from ..system.processes import Process, ProcessId, all_processes
+from . import formats
+from .index import Index
+from .runs import Launch, Run
+from .salvage import daemons, salvaged_spec
 from .workspace import Workspace
 
 
@@ -40,11 +44,20 @@ class QueuedLaunch(Launch):
 
     @classmethod
     def load(cls, workspace: Workspace, run_id: str) -> QueuedLaunch | None:
-        record = read_record(workspace.queue / f"{run_id}.json")
-        return cls(workspace, record) if record else None
+        """Load a queued launch. If its record is damaged, its live worker stands in for that."""
+        path = workspace.queue / f"{run_id}.json"
+        record = read_record(path, shape={**formats.QUEUE_ENTRY, "id": run_id})
+        if record or not path.exists():
+            return cls(workspace, record) if record else None
+        worker = daemons("wait", all_processes()).get(run_id)
+        if not (worker and (spec := salvaged_spec(workspace, run_id, worker))):
+            return None
+        rest = {"queued": 0, "waiter": worker.identity(), "waits_for": "its turn", "ending": None}
+        return cls(workspace, cast(QueueRecord, {**spec, **rest}))
 
     def save(self) -> None:
         write_record(self.path, self.record)
+        Index.of(self.workspace)  # so that the index knows the launch, should this file be damaged
 
     def waiting(self) -> Process | None:
         return None if self.record["ending"] else Process.recall(self.record["waiter"])
@@ -59,13 +72,19 @@ class QueuedLaunch(Launch):
         return Run.load(self.workspace, self.id) or entry or self
 
 
-def entries(workspace: Workspace) -> list[QueuedLaunch]:
+def entries(workspace: Workspace, tag: str | None = None) -> list[QueuedLaunch]:
     """Return the queued launches that never started, in their order, even cancelled ones."""
-    ids = ids_in(workspace.queue)
-    found = (QueuedLaunch.load(workspace, name) for name in ids if not Run.load(workspace, name))
-    return sorted(filter(None, found), key=lambda entry: entry.turn)
+    index = Index.of(workspace)
+    found = _in_order(workspace, index.where(index.queue, lambda one: one.belongs(tag, None)))
+    return [entry for entry in found if entry.belongs(tag, None)]
 
 
 def waiting_launches(workspace: Workspace) -> list[QueuedLaunch]:
     """Return the queued launches that still wait for their turn, the next one first."""
-    return [entry for entry in entries(workspace) if entry.waiting()]
+    ids = daemons("wait", all_processes()).keys() & Index.of(workspace).queue
+    return [entry for entry in _in_order(workspace, ids) if entry.waiting()]
+
+
+def _in_order(workspace: Workspace, ids: Iterable[str]) -> list[QueuedLaunch]:
+    found = (QueuedLaunch.load(workspace, name) for name in ids if not Run.load(workspace, name))
+    return sorted(filter(None, found), key=lambda entry: entry.turn)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import DflashctlError
+from ..common.secrets import learn
 from ..hook.facts import SOCKET_VARIABLE
 from ..store.runs import Run
 from ..system.env_file import read_env_file
@@ -33,6 +34,7 @@ class EnvFile:
         self._known = self._read() or known
         env.update({n: v for n, v in self._known.items() if env.get(n) == known.get(n)})
         self._job["secrets"] += set(self._known.values()) - set(self._job["secrets"])
+        learn(self._job["secrets"])
 
     def _read(self) -> dict[str, str] | None:
         with suppress(DflashctlError):  # then the job keeps the values that it had

@@ -11,6 +11,7 @@ from typing import Literal
 
 from ..common.errors import HostError
 from ..common.messages import Finding, RunStatus, State
+from ..common.secrets import learn
 from ..common.text import duration
 from ..health.verdict import live_state, may_be_a_shutdown, may_be_stopped
 from ..logs.failures import errors_in, failure_of, finding
@@ -45,6 +46,7 @@ def main(archive: Path, run_id: str) -> None:
     signals = Signals()
     with handoff.connect(run_id) as channel:
         job: handoff.Job = channel.receive()
+        learn(job["secrets"])
         run = Run.load(Workspace.of_agent(archive), run_id)
         assert run, "launch saves the record before it hands over the job"
         notifier, witness, monitor = Notifier(run, job), Witness(), Monitor(run, job)

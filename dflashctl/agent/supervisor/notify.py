@@ -20,6 +20,7 @@ from typing import IO
 
 from ..common.files import write_record
 from ..common.messages import RunStatus
+from ..common.redaction import redact_all
 from ..common.status_text import after_state
 from ..common.text import duration, redact
 from ..logs.finding_text import paragraphs
@@ -94,6 +95,7 @@ class Notifier:
 
 def as_notice(host: str, status: RunStatus) -> bytes:
     """Return the line of JSON that the command reads."""
+    status = redact_all(status)
     return json.dumps({"host": host, **status, "text": _as_text(host, status)}).encode() + b"\n"
 
 

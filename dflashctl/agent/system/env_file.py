@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 
 from ..common.errors import DflashctlError, HostError, UsageError
 from ..common.messages import JobEnv, Place
+from ..common.secrets import learn
 from .paths import host_path
 
 Job = TypeVar("Job", bound=JobEnv)
@@ -59,6 +60,7 @@ def with_env_file(job: Job, name: str | None, place: Place) -> Job:
     variables = read_env_file(host_path(name, place)) if name else {}
     env = {**job["env"], **{n: v for n, v in variables.items() if not job["env"].get(n)}}
     secrets = [*job["secrets"], *filter(None, variables.values())]
+    learn(secrets)
     return cast(Job, {**job, "env": env, "secrets": secrets})
 
 
