@@ -12,12 +12,20 @@ from pathlib import Path
 
 from ..common.messages import Finding
 from ..common.text import count, some
-from ..logs.failures import FAILURES, as_warning, errors_in, failure_of, finding, may_be_caught
+from ..logs.failures import (
+    FAILURES,
+    errors_in,
+    failure_of,
+    finding,
+    may_be_caught,
+    observed,
+)
 from ..logs.reader import RESTART_LINE
 from ..store import unfinished
 from ..store.runs import SCRATCH_DISKS, Launch, Run, number_of
 from ..system.processes import Process
 from ..system.systemd import this_boot
+from .machine import full_disk
 from .supervisor_state import SupervisorState
 
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE")
@@ -36,13 +44,13 @@ def explain_failure(
     warnings = [f for f in found if f["severity"] != "error"]
     explained = any(failure_of(f).role != "follows" for f in errors)
     if name == "SIGKILL" and not _has(errors, "killed"):
-        killed = _observed("killed", "the job was ended by SIGKILL")
+        killed = observed("killed", "the job was ended by SIGKILL")
         # A signal gives no traceback, so an unknown exception before it is not what ended the job.
         errors = [f for f in errors if not may_be_caught(f)] + [killed]
     elif name in _CRASHES and not _has(errors, "crashed"):
-        errors.append(_observed("crashed", f"the job was ended by {name}"))
+        errors.append(observed("crashed", f"the job was ended by {name}"))
     elif kills and not explained and not _has(errors, "killed"):
-        errors.insert(0, _observed("killed", "a process of the job is gone"))
+        errors.insert(0, observed("killed", "a process of the job is gone"))
     elif name == "SIGTERM" and not errors:
         errors = [terminated()]
     for killed in (f for f in errors if f["id"] == "killed" and kills):
@@ -52,22 +60,8 @@ def explain_failure(
     # A traceback cannot be written to a disk that is full.
     if all(failure_of(f).generic and ": " not in f["message"] for f in errors):
         of_the_log = [f for f in supervision["full_disks"] if f not in SCRATCH_DISKS]
-        errors = [*map(_full_disk, of_the_log[:1]), *errors]
+        errors = [*map(full_disk, of_the_log[:1]), *errors]
     return (errors or [_exit_code(exit_code, name, ending)]) + warnings
-
-
-def machine_warnings(found: list[Finding], supervision: SupervisorState) -> list[Finding]:
-    """Return warnings about memory and disks that the existing findings do not cover."""
-    notes = []
-    if supervision["oom_kills"] and not _has(found, "killed"):
-        message = f"the job's cgroup counted {count(supervision['oom_kills'], 'OOM kill')}"
-        notes.append(finding("memory-pressure", message))
-    elif supervision["starved"]:
-        notes.append(finding("memory-pressure", "the job's cgroup spends its time short of RAM"))
-    for full in map(_full_disk, supervision["full_disks"]):
-        if not any(f["message"] == full["message"] for f in found):
-            notes.append(as_warning(full))
-    return notes
 
 
 def restart_findings(supervision: SupervisorState) -> list[Finding]:
@@ -116,7 +110,7 @@ def resumed(run_id: str) -> Finding:
 
 
 def terminated() -> Finding:
-    return _observed("terminated", "the job was ended by a SIGTERM that dflashctl did not send")
+    return observed("terminated", "the job was ended by a SIGTERM that dflashctl did not send")
 
 
 def interrupted(name: str) -> Finding:
@@ -155,17 +149,8 @@ def log_skipped() -> Finding:
     return finding("log-skipped", "the log grew too fast, so this verdict leaves out a part of it")
 
 
-def _observed(kind: str, message: str) -> Finding:
-    return {**finding(kind, message), "evidence": "observed"}
-
-
 def _has(findings: list[Finding], kind: str) -> bool:
     return any(found["id"] == kind for found in findings)
-
-
-def _full_disk(folder: str) -> Finding:
-    kind = "shm-full" if folder == "/dev/shm" else "disk-full"
-    return _observed(kind, f"the disk at {folder} has no space left")
 
 
 def _signal_name(exit_code: int) -> str | None:

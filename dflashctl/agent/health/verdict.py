@@ -18,6 +18,7 @@ from ..store.queue import QueuedLaunch
 from ..store.runs import Launch, Outcome, Run
 from . import findings
 from .evidence import Evidence
+from .machine import with_machine_findings
 from .observations import Observations
 from .stalls import Allowance, Stall, allowance, describe
 from .supervisor_state import SupervisorState, startup_of
@@ -48,8 +49,7 @@ def judge_run(
         state, found = _ended(run, evidence, supervision, outcome)
     else:
         state, found = _live(run, evidence, supervision)
-    if state not in ("succeeded", "stopped"):
-        found += findings.machine_warnings(found, supervision)
+    found = with_machine_findings(found, supervision, state)
     found += findings.restart_findings(supervision)
     if resumed := run.record.get("resumes"):
         found.append(findings.resumed(resumed))

@@ -120,10 +120,9 @@ class Unit:
             draft.replace(self._agent)
 
     def state(self) -> UnitState:
-        blank = UnitState(done_in="", installed_after=0, gpus=0)
-        with suppress(HostError):
-            blank.update(read_record(self._state_path) or blank)
-        return blank
+        shape = {"done_in": str, "installed_after": int, "gpus": int}
+        stored: UnitState | None = read_record(self._state_path, shape=shape)
+        return stored or UnitState(done_in="", installed_after=0, gpus=0)
 
     def save_state(self, state: UnitState) -> None:
         write_record(self._state_path, {**state, "done_in": this_boot()})

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from typing import NamedTuple
 
 from ..common.text import some
 from ..health.judge import status_of
 from ..store import unfinished
 from ..store.context import Context
-from ..store.queue import QueuedLaunch, entries
-from ..store.runs import Launch, Run, history
+from ..store.index import Summary
+from ..store.lookup import unstarted
+from ..store.queue import QueuedLaunch
+from ..store.runs import Launch, Run, history, runs_where
 from ..store.unfinished import Ticket
 from ..store.workspace import Workspace
 
@@ -24,24 +27,24 @@ class Lost(NamedTuple):
 
 def find_lost(workspace: Workspace, patterns: list[str]) -> list[Lost]:
     """Return what is lost, in the order in which it is to start. Patterns narrow it to tags."""
-    queue, last_boot = entries(workspace), unfinished.last_boot(workspace)
-    found: dict[str, Lost] = {}
-    for one in _without_tickets(workspace, queue, patterns):
-        found[one.id] = Lost(one, None, not patterns)
-    unstarted = {entry.id: entry for entry in queue}
+    last_boot = unfinished.last_boot(workspace)
+    found = {one.id: Lost(one, None, not patterns) for one in _without_tickets(workspace, patterns)}
     for ticket in unfinished.tickets(workspace):
-        if launch := unstarted.get(ticket["id"]) or Run.load(workspace, ticket["id"]):
+        if launch := Run.load(workspace, ticket["id"]) or QueuedLaunch.load(
+            workspace, ticket["id"]
+        ):
             found[launch.id] = Lost(
                 launch, ticket, ticket["claimed"] or ticket["boot"] == last_boot
             )
-    continued = {e.record.get("resumes") for e in queue if not e.record["ending"]}
+    queue = [lost.launch for lost in found.values() if isinstance(lost.launch, QueuedLaunch)]
+    continued = {entry.record.get("resumes") for entry in queue if not entry.record["ending"]}
 
     def is_due(one: Run | QueuedLaunch) -> bool:
-        if patterns and not any(fnmatchcase(one.tag, pattern) for pattern in patterns):
+        if patterns and not _matches(one.tag, patterns):
             return False
         if isinstance(one, Run):
             latest = next(history(workspace, one.tag), one)
-            if one.id in continued or latest.id != one.id:
+            if one.supervisor() or one.id in continued or latest.id != one.id:
                 return False
         return status_of(one)["state"] == "lost"
 
@@ -61,19 +64,33 @@ def _turn(lost: Lost) -> tuple[bool, int]:
     return one.turn if isinstance(one, QueuedLaunch) else (False, one.number)
 
 
-def _without_tickets(
-    workspace: Workspace, queue: list[QueuedLaunch], patterns: list[str]
-) -> Iterator[Run | QueuedLaunch]:
-    """Yield the latest run of each named tag, and its newest launch if that never started."""
+def _matches(tag: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(tag, pattern) for pattern in patterns)
+
+
+def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run | QueuedLaunch]:
+    """Yield the latest run of each named tag, and its newest launch if that never started.
+
+    With no patterns, yield what an earlier version left: its latest run, and the queue after it.
+    """
     if not patterns:
         if not unfinished.ever_issued(workspace) and (last := next(history(workspace), None)):
             yield last
-            yield from (entry for entry in queue if entry.number > last.number)
+            queue = unstarted(workspace, lambda _: True)
+            yield from takewhile(lambda entry: entry.number > last.number, queue)
         return
-    latest: dict[str, Run] = {}
-    for run in history(workspace):
-        latest.setdefault(run.tag, run)
-    yield from latest.values()
-    for tag, entry in {entry.tag: entry for entry in queue}.items():
-        if tag not in latest or entry.number > latest[tag].number:
-            yield entry
+
+    def is_named(one: Summary) -> bool:
+        return _matches(one.tag, patterns)
+
+    newest: dict[str, int] = {}
+    known: list[Run | QueuedLaunch] = [
+        *runs_where(workspace, is_named),
+        *unstarted(workspace, is_named),
+    ]
+    for one in known:
+        if one.tag not in newest or (
+            isinstance(one, QueuedLaunch) and one.number > newest[one.tag]
+        ):
+            newest[one.tag] = one.number
+            yield one

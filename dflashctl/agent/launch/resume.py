@@ -74,6 +74,8 @@ def request_again(lost: Lost, laptop: LaunchRequest | None, place: Place) -> Lau
             f"it is a part of the group {one.member['group']}, whose members start together",
             f"run: dflashctl resume -H {one.member['group']}",
         )
+    if not spec["command"]:
+        raise CheckFailed("its record is damaged", "launch it again, with its arguments")
     stored = lost.ticket["request"] if lost.ticket else laptop
     assert stored, "at boot, only launches with a ticket are chosen"
     request = stored.copy()

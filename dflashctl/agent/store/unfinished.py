@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
-from ..common.errors import HostError
-from ..common.files import read_record, write_record
+from ..common.files import read_record, sync_folder, write_record
 from ..common.messages import Place
 from ..common.requests import LaunchRequest
+from ..common.shapes import NUMBER
 from ..system.systemd import this_boot
-from .runs import ids_in
+from .index import ids_in
 from .workspace import Workspace
 
 # The rest of the agent's environment may hold anybody's secrets, so it is not stored.
@@ -35,6 +35,17 @@ class Ticket(TypedDict):
     gpus: int  # how many the host had, with `on_reboot: resume`
     claimed: bool  # a `resume` has begun on it, so the next one finishes that, whatever its age
     refusal: str | None  # why the host did not resume it at boot
+
+
+_SHAPE = {
+    "boot": str,
+    "request": {"env": {str: str}, "from_laptop": [str], "policy": dict, "stop_timeout": NUMBER},
+    "place": {"workspace": str},
+    "environment": {str: str},
+    "gpus": int,
+    "claimed": bool,
+    "refusal": (str, None),
+}
 
 
 def issue(
@@ -64,10 +75,9 @@ def save(workspace: Workspace, ticket: Ticket) -> None:
 
 
 def load(workspace: Workspace, run_id: str) -> Ticket | None:
-    ticket: Ticket | None = None
-    with suppress(HostError):  # a damaged ticket leaves a launch that has to be named
-        ticket = read_record(_path(workspace, run_id))
-    return ticket if ticket and ticket.keys() >= Ticket.__annotations__.keys() else None
+    """Return a launch's ticket. Without one, or with a damaged one, it is resumed only by name."""
+    ticket: Ticket | None = read_record(_path(workspace, run_id), shape={**_SHAPE, "id": run_id})
+    return ticket
 
 
 def tickets(workspace: Workspace) -> list[Ticket]:
@@ -78,9 +88,7 @@ def discard(workspace: Workspace, run_id: str) -> bool:
     """Remove a ticket so that no power cut brings it back. Return whether there was one."""
     with suppress(OSError):
         _path(workspace, run_id).unlink()
-        folder = os.open(_folder(workspace), os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)
+        sync_folder(_folder(workspace))
         return True
     return False
 
@@ -96,9 +104,8 @@ def ever_issued(workspace: Workspace) -> bool:
 
 
 def _boots(workspace: Workspace) -> list[str]:
-    with suppress(HostError, KeyError, TypeError):
-        return list(read_record(_boots_path(workspace))["boots"])
-    return []
+    record = read_record(_boots_path(workspace), shape={"boots": [str]})
+    return record["boots"] if record else []
 
 
 def _boots_path(workspace: Workspace) -> Path:

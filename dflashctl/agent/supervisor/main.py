@@ -136,6 +136,8 @@ class Supervisor:
                     break
             time.sleep(0 if monitor.analyzer.behind else _POLL)
         self._ending.job_ended_first = not signals.stopping()
+        if attempt.exit_code or monitor.supervision["intervention"]:
+            monitor.check_the_gpus(signals.stopping)
         self._read_to_the_end()
 
     def _obey_the_signal(self) -> None:

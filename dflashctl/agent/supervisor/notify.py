@@ -25,6 +25,7 @@ from ..common.status_text import after_state
 from ..common.text import duration, redact
 from ..logs.finding_text import paragraphs
 from ..store.runs import Run
+from ..system.detached import fork_detached
 from .handoff import Job
 
 _TIMEOUT = 30.0
@@ -55,21 +56,10 @@ class Notifier:
     def _start(self) -> int:
         reading, writing = os.pipe()
         self._done, held = os.pipe()
-        if child := os.fork():
-            os.close(reading)
-            os.close(held)
-            os.waitpid(child, 0)
-            return writing
-        try:
-            os.setsid()
-            if not os.fork():
-                os.dup2(reading, 0)
-                os.dup2(held, 1)
-                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-                os.closerange(3, 256)
-                self._serve()
-        finally:
-            os._exit(0)
+        fork_detached(self._serve, reading, held)
+        os.close(reading)
+        os.close(held)
+        return writing
 
     def _serve(self) -> None:
         threads: list[threading.Thread] = []

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import select
+import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal
 
+from ..system.detached import fork_detached
 from ..system.systemd import shutting_down
 from .stopping import STOP_SIGNAL
 
@@ -69,16 +69,9 @@ class Witness:
     def __init__(self) -> None:
         """Call this before the supervisor becomes a subreaper, so it is no part of the run."""
         reading, self._pipe = os.pipe()
-        with suppress(OSError):  # it reads until the supervisor has exited
-            subprocess.run(
-                ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"],
-                stdin=reading,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env={"PATH": os.environ.get("PATH", os.defpath)},
-                start_new_session=True,
-            )
+        # `cat` ends with the supervisor, takes little memory, and is missed by `pkill python`.
+        cat = shutil.which("cat", path=os.defpath) or "/bin/cat"
+        fork_detached(lambda: os.execve(cat, ["cat"], {}), reading)
         os.close(reading)
         self._poll = select.poll()
         self._poll.register(self._pipe, select.POLLERR)
