@@ -21,7 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..common import requests
-from ..common.errors import UsageError
+from ..common.errors import DflashctlError, HostError, UsageError
 from ..common.messages import Terminal, TerminalSize
 from ..common.protocol import write_all
 from ..common.requests import ExecuteRequest
@@ -29,6 +29,7 @@ from ..launch.takeover import supervised_run
 from ..store.context import Context, handles
 from ..store.lookup import latest_run, outputs_tag, require_run
 from ..store.runs import Run
+from ..system.env_file import with_env_file
 from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
 from ..system.paths import home
 from ..system.surroundings import prepare_job
@@ -42,6 +43,10 @@ _TERMINFO = ("/etc/terminfo", "/lib/terminfo", "/usr/share/terminfo", "~/.termin
 
 @handles(requests.EXEC)
 def execute(context: Context, request: ExecuteRequest) -> None:
+    try:
+        request = with_env_file(request, request["env_file"], context.place)
+    except DflashctlError as error:  # people create and mend that file through these commands
+        context.notice(f"going on without `env_file`: {error.message}")
     argv, folder, env = _command(context, request)
     if terminal := request["terminal"]:
         env["TERM"] = _known_term(terminal["term"])
@@ -91,6 +96,11 @@ def _attach(
     panes = tmux.panes()
     pane = next((p for p in panes if supervisor and p.pid == supervisor.pid), None)
     left = [p for p in panes if p.session == run.session]
+    if not pane and supervisor and not run.outcome():
+        raise HostError(
+            f"the run of {run.tag} is live, but no tmux server that answers has its pane",
+            "if its session was killed, it is stopping; `watch`, `shell` and `stop` need no tmux",
+        )
     if not pane and left and not any(map(supervised_run, left)):
         context.notice(f"the run of {run.tag} has ended, and other windows keep its session open")
         pane = left[0]
@@ -106,10 +116,10 @@ def _attach(
         if not any(secret in env[name] for secret in request["secrets"])
     }
     for name, value in public.items():
-        tmux.set_variable(pane.session, name, value)
+        tmux.set_variable(pane, name, value)
     folder = context.workspace.tag_folder(run.tag)
     utf8 = bool(request["terminal"] and request["terminal"]["utf8"])
-    argv = tmux.attach_command(pane.session, folder, utf8, request["read_only"])
+    argv = tmux.attach_command(pane, folder, utf8, request["read_only"])
     return argv, folder, dict(tmux.env)
 
 
