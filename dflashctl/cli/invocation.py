@@ -50,9 +50,9 @@ class Invocation:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the buffer would fail again at exit
             message = "cannot write the output: this machine's disk is full"
             _fail(CheckFailed(message, "free some space, and try again"), False)
-        except KeyboardInterrupt:
-            if self.after_ctrl_c:
-                typer.echo(self.after_ctrl_c, err=True)
+        except KeyboardInterrupt as interrupt:
+            if consequence := str(interrupt) or self.after_ctrl_c:
+                typer.echo(consequence, err=True)
             raise typer.Exit(_INTERRUPTED) from None
 
     @cached_property

@@ -41,7 +41,10 @@ def offer_rendezvous(context: Context, address: str | None) -> Offer:
 
     threading.Thread(target=answer, daemon=True).start()
     addresses = [address] if address else list(_own_addresses())
-    return {"addresses": addresses, "port": listener.getsockname()[1], "token": token}
+    port = listener.getsockname()[1]
+    with _listen() as other:
+        link_port = other.getsockname()[1]
+    return {"addresses": addresses, "port": port, "token": token, "link_port": link_port}
 
 
 @handles(requests.REACH_RENDEZVOUS)

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import HostError, NotFound
-from dflashctl.agent.common.messages import ENDED_STATES, LaunchResult, Member, RunStatus
+from dflashctl.agent.common.errors import CheckFailed, HostError, NotFound, UsageError
+from dflashctl.agent.common.messages import ENDED_STATES, LaunchResult, Link, Member, RunStatus
 from dflashctl.agent.common.requests import LaunchRequest
 from dflashctl.agent.health.startup import start_state
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations import launch as single
 from dflashctl.operations.deploy import DeployOptions
-from dflashctl.operations.group.members import each, everywhere, results
+from dflashctl.operations.group.interrupts import HeldCtrlC
+from dflashctl.operations.group.members import Answer, each, everywhere, results
 from dflashctl.operations.group.releases import deploy_group, require_one_release
 from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, GroupStatus, is_settled, survey
 from dflashctl.operations.launch import LaunchOptions
@@ -25,10 +26,34 @@ _POLL = 0.3
 
 
 def launch_group(hosts: Sequence[Host], options: LaunchOptions) -> LaunchResult:
+    """Launch on all members. A KeyboardInterrupt from here says which run they are on."""
+    after_ctrl_c = f"{_UNTOUCHED}: all are on their old run"
+    try:
+        launches, launch_id = _prepare(hosts, options)
+        with HeldCtrlC(hosts[0].notice) as ctrl_c:
+            answers = _start_all(launches, launch_id, ctrl_c)
+            if any(one.error for one in answers):
+                # A launch finishes on its host even if the connection to it was lost.
+                pairs = zip(hosts, answers, strict=True)
+                begun = [h for h, a in pairs if not a.error or isinstance(a.error, ConnectionLost)]
+                _stop(begun, launch_id, ctrl_c)
+                results(answers, "the members that had started were stopped again")
+            tag, queued = launches[hosts[0]]["tag"], options.flags["after"]
+            place = "have queued or started" if queued else "are on"
+            after_ctrl_c = f"all members {place} the new run of {tag}: see `dflashctl status`"
+        return _confirm(launches, launch_id, options)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(after_ctrl_c) from None
+
+
+def _prepare(
+    hosts: Sequence[Host], options: LaunchOptions
+) -> tuple[dict[Host, LaunchRequest], str]:
+    """Return each member's request, checked on that member, and the id of the launch."""
     launches = _requests(hosts, options)
-    members = _rendezvous(hosts)
+    members, link = _rendezvous(hosts)
     for host, member in zip(hosts, members, strict=True):
-        launches[host]["member"] = member
+        launches[host]["member"], launches[host]["policy"]["link"] = member, link
     asking = threading.Lock()
 
     def check(host: Host) -> None:
@@ -40,18 +65,39 @@ def launch_group(hosts: Sequence[Host], options: LaunchOptions) -> LaunchResult:
         single.confirmed(lambda: host.request(requests.CHECK_LAUNCH, request), request, confirm)
 
     everywhere(hosts, check, _UNTOUCHED)
-    answers = each(hosts, lambda host: host.request(requests.LAUNCH, launches[host]))
-    launch_id = members[0]["launch"]
-    if any(one.error for one in answers):
-        # A launch finishes on its host even if the connection to it was lost.
-        pairs = zip(hosts, answers, strict=True)
-        _stop([h for h, a in pairs if a.result or isinstance(a.error, ConnectionLost)], launch_id)
-        results(answers, "the members that had started were stopped again")
+    return launches, members[0]["launch"]
+
+
+def _start_all(
+    launches: dict[Host, LaunchRequest], launch_id: str, ctrl_c: HeldCtrlC
+) -> list[Answer[object]]:
+    """Start the run on every member, and once only, however often Ctrl-C cuts the connections."""
+    asked: set[Host] = set()
+
+    def start(host: Host) -> object:
+        if host in asked:
+            with suppress(CheckFailed, UsageError):  # this waits for a launch that is under way
+                host.request(requests.CHECK_LAUNCH, launches[host])
+            with suppress(NotFound):
+                return host.request(requests.LAUNCH_STATUS, launch_id)
+        asked.add(host)
+        return host.request(requests.LAUNCH, launches[host])
+
+    return ctrl_c.each(list(launches), start)
+
+
+def _confirm(
+    launches: dict[Host, LaunchRequest], launch_id: str, options: LaunchOptions
+) -> LaunchResult:
+    """Watch the run start. If it fails on a member, stop it on the others."""
+    hosts = list(launches)
     status, failed = _await_start(hosts, launch_id, options)
     if not failed:
         return {"status": status, "failed": False, "tail": []}
     states = {member["host"]: member.get("state") for member in status["members"]}
-    _stop([h for h in hosts if states[h.config.name] not in (None, *ENDED_STATES)], launch_id)
+    live = [host for host in hosts if states[host.config.name] not in (None, *ENDED_STATES)]
+    with HeldCtrlC(hosts[0].notice) as ctrl_c:
+        _stop(live, launch_id, ctrl_c)
     blamed = status["blamed"]["host"] if status["blamed"] else None
     culprits = [host for host in hosts if host.config.name == blamed]
     tails = each(culprits, lambda host: host.request(requests.LOG_TAIL, launches[host]["tag"]))
@@ -105,7 +151,7 @@ def _repeat(launches: dict[Host, LaunchRequest], options: LaunchOptions, run: st
     everywhere(hosts, repeat, _UNTOUCHED)
 
 
-def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
+def _rendezvous(hosts: Sequence[Host]) -> tuple[list[Member], Link]:
     """Pick an address of the first member that all members reach, and assign the ranks."""
     first = hosts[0]
     offer = first.request(requests.OFFER_RENDEZVOUS, first.config.settings.address)
@@ -131,7 +177,7 @@ def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
         )
     first.notice(f"the group's rendezvous is at {address}:{offer['port']}")
     launch_id = os.urandom(8).hex()
-    return [
+    members: list[Member] = [
         {
             "group": first.config.group or "",
             "launch": launch_id,
@@ -143,6 +189,7 @@ def _rendezvous(hosts: Sequence[Host]) -> list[Member]:
         }
         for rank, found in enumerate(reached)
     ]
+    return members, {"port": offer["link_port"], "key": os.urandom(32).hex()}
 
 
 def _status(hosts: Sequence[Host], launch_id: str) -> tuple[GroupStatus, bool]:
@@ -175,8 +222,8 @@ def _await_start(
         time.sleep(_POLL)
 
 
-def _stop(hosts: Sequence[Host], launch_id: str) -> None:
-    answers = each(hosts, lambda host: stop(host, {"launch": launch_id}))
+def _stop(hosts: Sequence[Host], launch_id: str, ctrl_c: HeldCtrlC) -> None:
+    answers = ctrl_c.each(hosts, lambda host: stop(host, {"launch": launch_id}))
     for one, host in zip(answers, hosts, strict=True):
         if one.error:
             host.notice(f"it may be running, and could not be stopped: {one.error.message}")
