@@ -37,7 +37,7 @@ def check_launch(context: Context, request: LaunchRequest) -> None:
 
 @handles(requests.LAUNCH)
 def launch(context: Context, request: LaunchRequest) -> LaunchResult:
-    tmux = Tmux(context.place, request["secrets"])
+    tmux = Tmux(context.place, request["secrets"], context.notice)
     started: Run | QueuedLaunch
     with exclusive(context, tmux):
         takeover = Takeover(context, tmux, request)

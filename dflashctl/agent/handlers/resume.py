@@ -28,7 +28,7 @@ def resume(context: Context, request: ResumeRequest) -> ResumeResult:
             run_or_queued(context, tag)  # a typo must not read as "nothing to resume"
     if not workspace.records.is_dir():
         return {"resumed": [], "not_resumed": [], "older": []}
-    tmux = Tmux(context.place, laptop["secrets"])
+    tmux = Tmux(context.place, laptop["secrets"], context.notice)
     with exclusive(context, tmux):
         found = find_lost(workspace, patterns)
         chosen = [lost for lost in found if patterns or lost.recent]

@@ -20,11 +20,11 @@ TAG_VARIABLE = "DFLASHCTL_TAG"
 # `pct exec` and a bare ssh command leave these off the PATH.
 _LOCAL_BINS = ["/usr/local/sbin", "/usr/local/bin"]
 # `pct exec` leaks these from the Proxmox host, where they name things that the container lacks.
-_LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "MAIL", "LXC_")
+_LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "LXC_")
 # These describe the terminal, shell, login or unit of one command, which the job outlives.
 _OF_THE_CALLER = {
     *(RUN_VARIABLE, TAG_VARIABLE, "TMUX", "TMUX_PANE", "TERM", "COLUMNS", "LINES"),
-    *("_", "OLDPWD", "SHLVL", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
+    *("_", "MAIL", "OLDPWD", "SHLVL", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
     *("INVOCATION_ID", "JOURNAL_STREAM", "MANAGERPID", "NOTIFY_SOCKET", "SYSTEMD_EXEC_PID"),
 }
 
