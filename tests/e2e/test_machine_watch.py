@@ -108,6 +108,15 @@ def test_a_hung_nvidia_smi_is_no_part_of_the_run(lab):
     assert lab.alive(pid)
 
 
+def test_a_job_that_fails_while_nvidia_smi_hangs(lab):
+    lab.set_gpus(gpus=WELL)
+    lab.launch("train", "exit:3")
+    lab.set_gpus(hang=600)
+    lab.release_job()
+    status = lab.wait_for_state("failed")
+    assert kinds(status) == [("exit-code", "error"), ("gpu-unresponsive", "warning")]
+
+
 @in_container
 def test_a_disk_that_fills_is_told_in_time_and_one_with_rotated_checkpoints_is_not(lab):
     lab.sh("mkdir /big /small; for d in /big /small; do mount -t tmpfs -o size=100m x $d; done")

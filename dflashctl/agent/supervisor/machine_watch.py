@@ -13,6 +13,7 @@ from ..health.evidence import Evidence
 from ..health.gpu_watch import GpuWatch
 from ..health.machine import with_machine_findings
 from ..health.supervisor_state import SupervisorState
+from ..logs.failures import finding
 from ..store.runs import Run
 from ..system.environment import find_program
 from ..system.nvidia import open_devices
@@ -99,7 +100,9 @@ class MachineWatch:
                 sampler.ask()
                 asked = True
             self._take_reading(sampler, timeout=0.1)
-            if time.monotonic() > deadline:
+            if sampler.busy and time.monotonic() > deadline:
+                message = f"nvidia-smi gave no answer in {_LAST_READING_SECONDS:.0f} s"
+                self._state.setdefault("warnings", []).append(finding("gpu-unresponsive", message))
                 break
         self._state["lost_gpu"] = self._gpus.lost
 
