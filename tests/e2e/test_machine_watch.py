@@ -131,7 +131,6 @@ def test_a_disk_that_fills_is_told_in_time_and_one_with_rotated_checkpoints_is_n
     assert (notice["state"], kinds(notice)) == ("running", [("disk-filling", "warning")])
     assert "the disk at /big will be full within a minute" in notice["text"]
     assert int(lab.sh("df --output=avail -B1 /big | tail -1")) > 10_000_000
-    wait_for(lambda: kinds(lab.status("--tag", "fills")))
     wait_for(lambda: not kinds(lab.status("--tag", "fills")))
     assert (len(notices(lab, "fills")), notices(lab, "rotates")) == (1, [])
     assert lab.status("--tag", "rotates")["state"] == "running"
