@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from ..common.messages import Finding, State
+from ..common.requests import LaunchRequest
 from ..health.stalls import Allowance, StallWatch
 from ..logs.failures import finding
 from ..store.runs import Run
@@ -67,3 +68,10 @@ class GroupWatch:
         """Tell the other members how the run has ended."""
         if self._link and state:
             self._link.leave(state, self._patience, cancelled)
+
+
+def leave_unstarted(request: LaunchRequest, cancelled: Callable[[], bool]) -> None:
+    """Tell the other members that this one's queued launch has failed its checks."""
+    if (member := request["member"]) and "link" in (policy := request["policy"]):
+        link = GroupLink(member, policy["host"], policy["link"])
+        link.leave("failed", request["stop_timeout"] + _LATE_START, cancelled)
