@@ -127,7 +127,7 @@ def test_a_disk_that_fills_is_told_in_time_and_one_with_rotated_checkpoints_is_n
         lab.launch(str(kept), f"{size}000000", tag=tag, flags=["--session", tag])
 
     [notice] = wait_for(lambda: notices(lab, "fills"))
-    lab.put("/big/enough", "")
+    lab.sh("touch /big/enough")
     assert (notice["state"], kinds(notice)) == ("running", [("disk-filling", "warning")])
     assert "the disk at /big will be full within a minute" in notice["text"]
     assert int(lab.sh("df --output=avail -B1 /big | tail -1")) > 10_000_000
