@@ -21,9 +21,17 @@ def pull(
     log: Annotated[bool, flag("--log", "Download the tag's log.")] = False,
 ) -> None:
     """Download a tag's outputs. It verifies each file, resumes, and skips files you have."""
+    from dflashctl.operations.pull import PullIncomplete
+    from dflashctl.views.console import show_error
     from dflashctl.views.pull import bars, pulled
 
     cli.after_ctrl_c = "pull again to resume"
-    with bars() as on_progress:
-        result = cli.client.pull(paths or (), tag=tag, to=to, log=log, on_progress=on_progress)
+    try:
+        with bars() as on_progress:
+            result = cli.client.pull(paths or (), tag=tag, to=to, log=log, on_progress=on_progress)
+    except PullIncomplete as error:
+        keys = {**error.pulled, "error": error.message, "hint": error.hint}
+        cli.show(error.pulled, pulled, lambda _: keys)
+        show_error(error)
+        raise typer.Exit(error.exit_code) from None
     cli.show(result, pulled)

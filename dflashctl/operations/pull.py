@@ -1,22 +1,26 @@
 """`pull`: fetch files of a tag's folder. Each is verified, and an interrupted one resumes."""
 
+import errno
 import hashlib
 import posixpath
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypedDict
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed, NotFound, UsageError
-from dflashctl.agent.common.requests import Output, Outputs, OutputsQuery, Wanted
-from dflashctl.agent.common.text import some
+from dflashctl.agent.common.requests import Missed, Output, Outputs, OutputsQuery, Wanted
+from dflashctl.agent.common.text import count, some
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.project.cache import JsonCache
 from dflashctl.project.pull_folder import PullFolder, default_folder
 
 _TRIES = 3
+_MAX_NAMED = 20
+# These concern the whole local disk. Any other error concerns one file, and the pull goes on.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 # Called with a host's name, the bytes received so far, and the total bytes.
 OnProgress = Callable[[str, int, int], None]
@@ -36,13 +40,33 @@ class Pulled(TypedDict):
     fetched: list[str]
     skipped: list[str]
     kept: list[str]  # the new names of local files that a download would have replaced
+    missed: list[Missed]
     bytes_received: int
+
+
+class PullIncomplete(CheckFailed):
+    """Some files could not be pulled. `pulled` is the result, which lists them under `missed`."""
+
+    def __init__(self, pulled: Pulled) -> None:
+        missed = pulled["missed"]
+        lines = [f"{_shortened(one['path'])}: {one['reason']}" for one in missed[:_MAX_NAMED]]
+        super().__init__(
+            "\n".join([f"could not pull {count(len(missed), 'path')}", *lines]),
+            "the rest is here; --json lists each of these in full",
+        )
+        self.pulled = pulled
 
 
 def pull(host: Host, options: PullOptions, on_progress: OnProgress) -> Pulled:
     outputs = list_outputs(host, options)
     require_matches(outputs["tag"], outputs["unmatched"])
-    return fetch(host, outputs, folder_for(host, options, outputs["tag"]), on_progress)
+    return complete(fetch(host, outputs, folder_for(host, options, outputs["tag"]), on_progress))
+
+
+def complete(pulled: Pulled) -> Pulled:
+    if pulled["missed"]:
+        raise PullIncomplete(pulled)
+    return pulled
 
 
 def list_outputs(host: Host, options: PullOptions) -> Outputs:
@@ -73,12 +97,15 @@ def folder_for(host: Host, options: PullOptions, tag: str) -> Path:
 
 def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -> Pulled:
     config, tag = host.config, outputs["tag"]
-    result = Pulled(tag=tag, to=str(folder), fetched=[], skipped=[], kept=[], bytes_received=0)
+    missed = list(outputs["missed"])
+    result = Pulled(
+        tag=tag, to=str(folder), fetched=[], skipped=[], kept=[], missed=missed, bytes_received=0
+    )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with JsonCache("pulled", str(folder.resolve())) as cache, ExitStack() as files:
             source = f"{config.place} {config.workspace} {tag}"
-            target = PullFolder(folder, cache, source)
+            target = PullFolder(folder, cache, source, outputs["run"])
             _Receiver(host, target, files, on_progress, result).fetch(outputs["files"])
     except OSError as error:
         raise _unwritable(error, folder) from None
@@ -89,19 +116,29 @@ def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -
 
 
 def _unwritable(error: OSError, folder: Path) -> CheckFailed:
-    remedy = "free some space there"
-    if isinstance(error, FileExistsError | NotADirectoryError):
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        remedy = "free some space there"
+    elif isinstance(error, FileExistsError | NotADirectoryError):
         remedy = "a local file has the name of a folder on the host: move that file away,"
+    elif error.errno == errno.ENAMETOOLONG:
+        remedy = "give it a shorter path on the host,"
+    else:
+        remedy = "make that folder writable,"
     return CheckFailed(
-        f"cannot write {error.filename or folder} on this machine: {error.strerror}",
+        f"cannot write {_shortened(str(error.filename or folder))} on this machine: "
+        f"{error.strerror}",
         f"{remedy} or name another folder with --to; the pull resumes where it stopped",
     )
 
 
+def _shortened(path: str) -> str:
+    return path if len(path) <= 300 else f"{path[:100]}...{path[-100:]}"
+
+
 class _Receiver:
-    # The state of the file that is arriving.
+    # The state of the file that is arriving. `_file` is None if it cannot be written.
     _output: Output
-    _file: IO[bytes]
+    _file: IO[bytes] | None
     _digest: "hashlib._Hash"
 
     def __init__(
@@ -114,18 +151,34 @@ class _Receiver:
 
     def fetch(self, outputs: list[Output]) -> None:
         for _ in range(_TRIES):
-            asked = [(output, self._target.wanted(output)) for output in outputs]
-            self._result["skipped"] += [output["path"] for output, wanted in asked if not wanted]
-            self._total += sum(output["size"] for output, wanted in asked if wanted)
-            self._torn = []
-            if wanted_files := [wanted for _, wanted in asked if wanted]:
-                self._request(wanted_files)
-            if not (outputs := self._torn):
-                return
-        raise CheckFailed(
-            f"{some([output['path'] for output in outputs])} kept changing during the pull",
-            "the rest is here; pull again once the job has finished writing",
-        )
+            wanted, self._torn = [], []
+            for output in outputs:
+                with self._passing_over(output):
+                    if one := self._target.wanted(output):
+                        wanted.append(one)
+                        self._total += output["size"]
+                    else:
+                        self._result["skipped"].append(output["path"])
+            if wanted:
+                self._request(wanted)
+            outputs = self._torn
+        reason = "it kept changing during the pull; pull again once the job has written it"
+        self._result["missed"] += [{"path": output["path"], "reason": reason} for output in outputs]
+
+    @contextmanager
+    def _passing_over(self, output: Output) -> Iterator[None]:
+        """Note a file that cannot be saved here as missed, so that the others still arrive."""
+        try:
+            yield
+            return
+        except CheckFailed as error:
+            refusal = error
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                raise
+            refusal = _unwritable(error, self._target.folder)
+        reason = f"{refusal.message}; {refusal.hint}"
+        self._result["missed"].append({"path": output["path"], "reason": reason})
 
     def _request(self, wanted: list[Wanted]) -> None:
         self._host.request(
@@ -135,38 +188,46 @@ class _Receiver:
             requests.BYTES.to(self._write),
             requests.FILE_ENDS.to(self._finish),
             requests.FILE_UNCHANGED.to(self._skip),
+            requests.FILE_UNREADABLE.to(self._result["missed"].append),
             requests.FILE_GONE.to(lambda path: self._host.notice(f"{path} is gone from the host")),
         )
 
     def _begin(self, output: Output, offset: int) -> None:
-        self._output = output
-        self._file, self._digest = self._target.open(output, offset)
-        self._files.enter_context(self._file)
+        self._files.close()
+        self._output, self._file = output, None
+        with self._passing_over(output):
+            self._file, self._digest = self._target.open(output, offset)
+            self._files.enter_context(self._file)
         self._advance(offset)
 
     def _write(self, data: bytes) -> None:
-        self._file.write(data)
-        self._digest.update(data)
+        if self._file:
+            self._file.write(data)
+            self._digest.update(data)
         self._result["bytes_received"] += len(data)
         self._advance(len(data))
 
     def _skip(self, output: Output) -> None:
         self._target.note(output)
-        self._target.discard(output)
+        with suppress(OSError):
+            self._target.discard(output)
         self._result["skipped"].append(output["path"])
         self._advance(output["size"])
 
     def _finish(self, sha256: str) -> None:
         self._files.close()
         output = self._output
-        if self._digest.hexdigest() != sha256:
-            self._target.discard(output)
-            self._torn.append(output)
+        if not self._file:
             return
-        if kept := self._target.place(output):
-            self._host.notice(f"{output['path']} here was not as a pull left it: kept as {kept}")
-            self._result["kept"].append(str(kept))
-        self._result["fetched"].append(output["path"])
+        with self._passing_over(output):
+            if self._digest.hexdigest() != sha256:
+                self._target.discard(output)
+                self._torn.append(output)
+                return
+            if kept := self._target.place(output):
+                self._host.notice(f"{output['path']} here {kept[1]}: kept as {kept[0]}")
+                self._result["kept"].append(str(kept[0]))
+            self._result["fetched"].append(output["path"])
 
     def _advance(self, size: int) -> None:
         self._done += size

@@ -9,10 +9,13 @@ from typing import IO
 from dflashctl.agent.common.errors import CheckFailed
 from dflashctl.agent.common.files import unused_path
 from dflashctl.agent.common.hashing import hash_file, hash_start
+from dflashctl.agent.common.manifest import parents
 from dflashctl.agent.common.requests import Output, Wanted
 from dflashctl.project.cache import JsonCache
 
 OUTPUTS = "outputs"
+# The limit of 255 bytes for a name, less room for `.local` and a number.
+_MAX_STEM_BYTES = 240
 
 
 def default_folder(root: Path, tag: str) -> Path:
@@ -37,17 +40,17 @@ def pulled_folders(root: Path) -> tuple[str, ...]:
 
 
 class PullFolder:
-    """A local folder. `cache` holds each pulled file's size and times, here and on the host."""
+    """A local folder. `cache` holds each pulled file's stamp here, its origin, and its run."""
 
-    def __init__(self, folder: Path, cache: JsonCache, source: str) -> None:
-        self.folder, self._cache, self._source = folder, cache, source
+    def __init__(self, folder: Path, cache: JsonCache, source: str, run: str | None) -> None:
+        self.folder, self._cache, self._source, self._run = folder, cache, source, run
         self._real = folder.resolve()
 
     def wanted(self, output: Output) -> Wanted | None:
         """Return what to ask for, or None if neither copy has changed since the last pull."""
         path = self._path(output["path"])
         here = _stamp(path)
-        if here and self._cache.known.get(output["path"]) == [here, self._origin(output)]:
+        if here and self._cache.known.get(output["path"], [])[:2] == [here, self._origin(output)]:
             return None
         whole = hash_file(path) if here and here[0] == output["size"] else None
         offset, start = 0, None
@@ -58,7 +61,9 @@ class PullFolder:
     def open(self, output: Output, offset: int) -> tuple[IO[bytes], "hashlib._Hash"]:
         """Open the partial file cut to `offset`, and return it with the hash of its content."""
         partial = _partial(self._path(output["path"]))
-        partial.parent.mkdir(parents=True, exist_ok=True)
+        if not partial.parent.is_dir():
+            for parent in parents(output["path"]):  # `parents=True` recurses, and fails when deep
+                (self.folder / parent).mkdir(exist_ok=True)
         if not offset:
             partial.unlink(missing_ok=True)
         file = partial.open("r+b" if offset else "x+b")
@@ -69,32 +74,37 @@ class PullFolder:
     def discard(self, output: Output) -> None:
         _partial(self._path(output["path"])).unlink(missing_ok=True)
 
-    def place(self, output: Output) -> Path | None:
-        """Rename the finished file into place. Return where an edited local file went."""
+    def place(self, output: Output) -> tuple[Path, str] | None:
+        """Rename the finished file into place. Return where a local file went, and why."""
         path = self._path(output["path"])
         partial, kept = _partial(path), None
         if output["executable"]:
             mode = partial.stat().st_mode
             partial.chmod(mode | (mode & 0o444) >> 2)
         os.utime(partial, ns=(output["modified"], output["modified"]))
-        if os.path.lexists(path) and not self._replaceable(output, path):
-            kept = path.rename(unused_path(path.parent, f"{path.name}.local"))
+        if os.path.lexists(path) and (why := self._why_to_keep(output, path)):
+            stem = path.name
+            while len(os.fsencode(stem)) > _MAX_STEM_BYTES:
+                stem = stem[:-1]
+            kept = path.rename(unused_path(path.parent, f"{stem}.local")), why
         partial.replace(path)
         self.note(output)
         return kept
 
     def note(self, output: Output) -> None:
-        self._cache.note(output["path"], [_stamp(self._path(output["path"])), self._origin(output)])
+        stamp = _stamp(self._path(output["path"]))
+        self._cache.note(output["path"], [stamp, self._origin(output), self._run])
 
-    def _replaceable(self, output: Output, path: Path) -> bool:
-        """Whether the local file is unedited since the last pull, or a prefix of the new one."""
-        if not (here := _stamp(path)):
-            return False
-        known = self._cache.known.get(output["path"])
-        if known and known[0] == here and known[1][0] == self._source:
-            return True
+    def _why_to_keep(self, output: Output, path: Path) -> str | None:
+        """Replace only an unedited download that its own run rewrote, or that has only grown."""
+        known, here = self._cache.known.get(output["path"]), _stamp(path)
+        if not (here and known and known[0] == here):
+            return "was not as a pull left it"
+        if self._run and known[2:] == [self._run] and known[1][0] == self._source:
+            return None
         with _partial(path).open("rb") as file:
-            return hash_start(file, here[0]).hexdigest() == hash_file(path)
+            has_grown = hash_start(file, here[0]).hexdigest() == hash_file(path)
+        return None if has_grown else "came from another run"
 
     def _origin(self, output: Output) -> list[object]:
         return [self._source, output["size"], output["modified"]]
@@ -103,7 +113,7 @@ class PullFolder:
         parts = name.split("/")
         odd = os.name == "nt" and any(letter in name for letter in '\\:*?"<>|')
         if odd or {"", ".", ".."} & set(parts) or "\0" in name:
-            raise CheckFailed(f"{name!r} cannot be a file's name here", "rename it on the host")
+            raise CheckFailed("that cannot be a file's name here", "rename it on the host")
         path = self.folder.joinpath(*parts)
         if not path.parent.resolve().is_relative_to(self._real):
             raise CheckFailed(

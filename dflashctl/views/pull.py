@@ -43,7 +43,7 @@ def bars() -> Iterator[OnProgress]:
 
 def pulled(result: Pulled) -> Text:
     fetched, skipped = result["fetched"], result["skipped"]
-    if not fetched and not skipped:
+    if not (fetched or skipped or result["missed"]):
         return plain(f"{result['tag']} has no such files yet")
     rows = first_lines([f"fetched  {path}" for path in fetched], _MAX_PATHS)
     summary = f"pulled {count(len(fetched), 'file')}, {size(result['bytes_received'])}"

@@ -1,6 +1,8 @@
 from pathlib import Path
 
-from tests.rig.kinds import on_every_host
+import pytest
+
+from tests.rig.kinds import in_container, on_every_host, under_systemd_as_a_user
 
 
 def run_once(lab, *actions, **options):
@@ -124,3 +126,39 @@ def test_private_files_stay_private(lab):
     lab.configure(files=[".env", "keys.txt", "job.py"], copy_to=lab.scratch)
     run_once(lab)
     assert [p.stat().st_mode & 0o777 for p in (replaced, lab.file("runs/tl/.env"))] == [0o600] * 2
+
+
+def test_fresh_says_that_it_moves_nothing_behind_a_link(lab):
+    model = lab.put(f"{lab.home}/disk/model", "earlier")
+    lab.configure(links={"out": str(model.parent)})
+    lab.launch("exit:0")
+    said = lab.launch("exit:0", flags=["--fresh"]).err
+    assert f"--fresh moves nothing behind `links` (out -> {model.parent})" in said
+    assert lab.file("runs/tl/out").readlink() == model.parent
+    assert model.read_text() == "earlier"
+
+
+@in_container
+@pytest.mark.parametrize(
+    ("target", "saved"),
+    [("/root/tl", "/workspace/saved"), ("/dev/shm/tl", "/dev/shm/tl/.dflashctl-saved")],
+)
+def test_fresh_keeps_a_tags_folder_that_is_a_link_and_copies_to_no_other_disk(lab, target, saved):
+    lab.sh(f"mkdir -p {target} /workspace/runs; ln -s {target} /workspace/runs/tl")
+    lab.launch("write:model", "exit:0")
+    for _ in range(2):
+        said = lab.launch("write:model", "exit:0", flags=["--fresh", "--wait"]).err
+        assert "moved the earlier outputs (model) to /workspace/" in said
+        assert f"/workspace/runs/tl stays a link to {target}" in said
+    assert lab.sh("readlink /workspace/runs/tl") == f"{target}\n"
+    assert len(lab.sh(f"ls {target}/model {saved}/tl.*/model").split()) == 3
+
+
+@under_systemd_as_a_user
+def test_an_unreadable_file_or_folder_does_not_end_a_launch(lab):
+    run_once(lab)
+    lab.sh(f"cd {lab.workspace}/runs/tl && mkdir -m 0 lost+found && chmod 0 job.py")
+    said = run_once(lab).err
+    assert "keeps its earlier outputs: lost+found/" in said
+    assert "job.py in " in said
+    assert len(list(lab.file("saved").glob("*/job.py"))) == 1

@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from tests.rig.kinds import on_both_transports, on_every_host
+from tests.rig.kinds import in_container, on_both_transports, on_every_host
 from tests.rig.waiting import wait_for
 
 NAME = '-it\'s "$(touch pwned)" é☃\nline.txt'
@@ -89,8 +89,8 @@ def test_a_cut_pull_resumes(lab):
 
 
 def test_a_copy_that_is_here_is_known_by_its_hash_and_an_edit_is_kept(lab):
-    here = finished(lab, {"same": b"equal", "notes": b"theirs", "grows": b"1\n2\n"})
-    for name, text in {"same": "equal", "notes": "MY OWN", "grows": "1\n"}.items():
+    here = finished(lab, {"same": b"equal", "notes": b"theirs"})
+    for name, text in {"same": "equal", "notes": "MY OWN"}.items():
         lab.write(f"outputs/tl/{name}", text)
     result = pull(lab)
     assert (result["skipped"], result["kept"]) == (["same"], [str(here / "notes.local")])
@@ -100,7 +100,6 @@ def test_a_copy_that_is_here_is_known_by_its_hash_and_an_edit_is_kept(lab):
         "same": b"equal",
         "notes": b"newer",
         "notes.local": b"MY OWN",
-        "grows": b"1\n2\n",
     }
 
 
@@ -159,6 +158,90 @@ def test_a_deployed_file_that_the_job_rewrote_is_an_output_and_is_not_deployed_b
 
 
 def test_a_file_here_where_the_host_has_a_folder(lab):
-    finished(lab, {"out/model": b""})
+    finished(lab, {"out/model": b"m", "rest": b"r"})
     lab.write("outputs/tl/out", "mine")
     assert "move that file away" in lab.run("pull", code=1).err
+    assert under(lab.project / "outputs/tl") == {"out": b"mine", "rest": b"r"}
+
+
+def test_only_an_unedited_download_that_its_run_rewrote_or_that_grew_is_replaced(lab):
+    long = "é" * 127 + "x"
+    here = finished(lab, {"model": b"one", "log": b"1\n", "cut": b"1\n2\n", long: b"theirs"})
+    pull(lab)
+    (here / "cut").write_text("1\n")
+    (here / long).write_text("mine")
+    lab.put("runs/tl/model", "two")
+    lab.put("runs/tl/log", "1\n2\n")
+    assert pull(lab)["kept"] == [str(here / "cut.local"), str(here / f"{long[:120]}.local")]
+
+    lab.launch("exit:0", flags=["--fresh"])
+    lab.put("runs/tl/model", "fresh")
+    lab.put("runs/tl/log", "1\n2\n3\n")
+    assert "model here came from another run: kept as" in lab.run("pull").err
+    lab.put("runs/tl/model", "fresh, later")
+    assert pull(lab)["kept"] == []
+    assert under(here) == {
+        "model": b"fresh, later",
+        "model.local": b"two",
+        "log": b"1\n2\n3\n",
+        "cut": b"1\n2\n",
+        "cut.local": b"1\n",
+        long: b"theirs",
+        f"{long[:120]}.local": b"mine",
+    }
+
+
+@in_container
+def test_what_cannot_be_read_is_named_and_the_rest_is_pulled(lab):
+    def close(name):
+        """Give it to a user outside the id map, whom not even the container's root overrides."""
+        os.chown(lab.file(f"runs/tl/{name}"), 70_000, 70_000)
+        lab.file(f"runs/tl/{name}").chmod(0o700)
+
+    lab.write("src/code.txt", "")
+    names = ["a.json", "lost+found/x", "out/closed/y.json", "out/key", "out/z.json"]
+    finished(lab, dict.fromkeys(names, b"x"))
+    close("lost+found")
+    first = lab.run("pull", "--json", "--to", "first")
+    assert (first.json["fetched"], first.json["missed"]) == ([names[0], *names[2:]], [])
+    assert "left out lost+found" in first.err
+
+    for name in ("out/closed", "out/key", "src", "job.py"):
+        close(name)
+    result = lab.run("pull", "--json", code=1)
+    assert result.json["fetched"] == ["a.json", "out/z.json"]
+    missed = sorted(one["path"] for one in result.json["missed"])
+    assert missed == ["job.py", "out/closed", "out/key", "src"]
+    assert "out/key: Permission denied on the host" in result.err
+    assert "out/closed: Permission denied" in lab.run("pull", "**/*.json", code=1).err
+    assert "y.json: Permission denied" in lab.run("pull", "out/closed/y.json", code=1).err
+
+    (lab.project / "src/code.txt").unlink()
+    lab.file("runs/tl/job.py").unlink()
+    lab.configure(exclude=["hosts.yaml", "first"])
+    assert "--fresh could not move" in lab.launch("exit:0", flags=["--fresh", "--wait"]).err
+    assert not lab.file("runs/tl/a.json").exists()
+
+
+def test_very_deep_folders_are_pulled_and_a_path_past_the_limit_is_named(lab):
+    deep = "d/" * 1100
+    here = finished(lab, {"z.txt": b"z"})
+    lab.sh(
+        f"cd {lab.workspace}/runs/tl && mkdir -p {deep} && echo deep > {deep}leaf.txt && "
+        f"for n in $(seq 20); do mkdir {'w' * 250} && cd {'w' * 250}; done && touch far.txt"
+    )
+    try:
+        for arguments in ([], ["**/*.txt"]):
+            result = lab.run("pull", "--json", *arguments, code=1).json
+            assert result["fetched"] + result["skipped"] == [f"{deep}leaf.txt", "z.txt"]
+            [missed] = result["missed"]
+            assert missed["path"].startswith("www")
+            assert "too long" in missed["reason"]
+        assert (here / deep / "leaf.txt").read_text() == "deep\n"
+
+        lab.configure(clear=[f"{lab.home}/cache"])
+        lab.sh(f"mkdir -p ~/cache/{deep}")
+        lab.launch("exit:0", flags=["--fresh", "--wait"])
+        assert not lab.file("runs/tl/d").exists()
+    finally:  # pytest could not remove them
+        subprocess.run(["rm", "-rf", here, lab.workspace, lab.home / "cache"], check=True)

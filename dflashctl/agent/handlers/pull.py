@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import errno
+import fnmatch
 import glob
 import os
+import posixpath
 import stat
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import filterfalse
 from pathlib import Path
 from typing import IO
@@ -14,13 +18,15 @@ from ..common import requests
 from ..common.errors import CheckFailed
 from ..common.files import is_temporary
 from ..common.hashing import chunks_of, hash_start
-from ..common.requests import Output, Outputs, OutputsQuery, Wanted
+from ..common.requests import Missed, Output, Outputs, OutputsQuery, Wanted
 from ..common.text import some
 from ..store.checkout import Checkout
 from ..store.context import Context, handles
 from ..store.lookup import outputs_tag
+from ..store.runs import history
 
 MAX_FILES = 200_000
+_LOST_AND_FOUND = "lost+found"
 
 
 @handles(requests.LIST_OUTPUTS)
@@ -31,40 +37,124 @@ def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
     if not paths and not query["log"]:
         checkout = Checkout(context, folder)
         paths = [path.rstrip("/") for path in checkout.outputs()] + checkout.rewritten()
-    sources: dict[str, Path] = {}
-    unmatched, left_out = [], []
+    listing, unmatched = _Listing(folder), []
     for path in paths:
-        named = [str(folder / path)] if os.path.lexists(folder / path) else []
-        matches = named or sorted(set(_matches(str(folder), path.split("/"))))
+        named = not query["paths"] or listing.may_exist(path)
+        matches = [path] if named else sorted(listing.matches(path))
         unmatched += [] if matches else [path]
         for match in matches:
             # A link to a folder is entered only when it is named: it may lead to a whole dataset.
-            for file in _walk(Path(match), follow=bool(query["paths"] and named)):
-                name = file.relative_to(folder).as_posix()
-                if file.is_file():
-                    sources[name] = file
-                else:
-                    left_out.append(name)
-                _check_count(len(sources))
+            listing.add(match, follow=bool(query["paths"] and named))
     if query["log"]:
-        sources[workspace.log(tag).name] = workspace.log(tag)
-    if left_out:
-        context.notice(f"left out {some(left_out)}: no plain file; name a link to enter it")
-    context.kept["outputs"] = sources
-    files = [_described(name, info) for name, p in sources.items() if (info := _stat(p))]
-    return {"tag": tag, "files": files, "unmatched": unmatched}
+        listing.add_file(workspace.log(tag).name, workspace.log(tag))
+    if listing.left_out:
+        context.notice(f"left out {some(listing.left_out)}: no plain file; name a link to enter it")
+    for name in [name for name in listing.missed if name.rpartition("/")[2] == _LOST_AND_FOUND]:
+        if name not in query["paths"]:
+            context.notice(f"left out {name}, the file system's own: {listing.missed.pop(name)}")
+    context.kept["outputs"] = listing.sources
+    run = next(history(workspace, tag), None)
+    return {
+        "tag": tag,
+        "run": run.id if run else None,
+        "files": list(listing.files.values()),
+        "unmatched": unmatched,
+        "missed": [{"path": name, "reason": why} for name, why in listing.missed.items()],
+    }
 
 
 @handles(requests.SEND_OUTPUTS)
 def send_outputs(context: Context, wanted: list[Wanted]) -> None:
     for one in wanted:
         try:
-            file = context.kept["outputs"][one["path"]].open("rb", buffering=0)
+            with context.kept["outputs"][one["path"]].open("rb", buffering=0) as file:
+                _send(context, one, file)
         except FileNotFoundError:  # a job removes its old checkpoints
             context.emit(requests.FILE_GONE, one["path"])
-            continue
-        with file:
-            _send(context, one, file)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            context.emit(requests.FILE_UNREADABLE, Missed(path=one["path"], reason=_reason(error)))
+
+
+class _Listing:
+    """The files under some paths, at any depth. What cannot be read is noted, and passed over."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.files: dict[str, Output] = {}
+        self.sources: dict[str, Path] = {}
+        self.left_out: list[str] = []
+        self.missed: dict[str, str] = {}
+
+    def may_exist(self, name: str) -> bool:
+        try:
+            os.lstat(self._folder / name)
+        except OSError as error:
+            return isinstance(error, PermissionError) and glob.escape(name) == name
+        return True
+
+    def matches(self, pattern: str) -> set[str]:
+        """Expand a glob, but never let a wildcard lead through a symlink."""
+        found, pending = set(), [("", pattern.split("/"))]
+        while pending:
+            prefix, (head, *rest) = pending.pop()
+            is_wild = glob.escape(head) != head
+            if head == "**" and rest:
+                pending.append((prefix, rest))
+            for name in fnmatch.filter(self._names(prefix.rstrip("/") or "."), head):
+                path = prefix + name
+                if name.startswith(".") and not head.startswith("."):
+                    continue
+                if not rest:
+                    found.add(path)
+                elif self._is_folder(path, follow=not is_wild):
+                    pending.append((f"{path}/", [head, *rest] if head == "**" else rest))
+        return found
+
+    def add(self, top: str, follow: bool) -> None:
+        pending = [top]
+        while pending:
+            name = pending.pop()
+            if self._is_folder(name, follow and name == top):
+                inside = sorted(filterfalse(is_temporary, self._names(name)), reverse=True)
+                pending += [posixpath.normpath(f"{name}/{one}") for one in inside]
+            else:
+                self.add_file(name, self._folder / name)
+
+    def add_file(self, name: str, path: Path) -> None:
+        with self._noting(name):
+            if not path.is_file():
+                self.left_out += [name] if os.path.lexists(path) else []
+                return
+            self.files[name], self.sources[name] = _described(name, path.stat()), path
+        _check_count(len(self.files))
+
+    def _names(self, folder: str) -> list[str]:
+        with self._noting(folder):
+            return os.listdir(self._folder / folder)
+        return []
+
+    def _is_folder(self, name: str, follow: bool) -> bool:
+        path = self._folder / name
+        with self._noting(name):
+            return (follow or not path.is_symlink()) and path.is_dir()
+        return False
+
+    @contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self.missed[name] = _reason(error)
+
+
+def _reason(error: OSError) -> str:
+    if error.errno == errno.ENAMETOOLONG:
+        return "its path is too long for the host to open; move it to a shorter one"
+    return f"{error.strerror} on the host"
 
 
 def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
@@ -86,35 +176,6 @@ def _send(context: Context, wanted: Wanted, file: IO[bytes]) -> None:
     if (after.st_size, after.st_mtime_ns) != (size, before.st_mtime_ns):
         digest = hash_start(file, size)
     context.emit(requests.FILE_ENDS, digest.hexdigest())
-
-
-def _matches(folder: str, parts: list[str]) -> Iterator[str]:
-    """Expand a glob, but never let a wildcard lead through a symlink."""
-    head, *rest = parts
-    found = glob.glob(f"{glob.escape(folder)}/{head}")
-    if not rest:
-        yield from found
-        return
-    if head == "**":
-        yield from _matches(folder, rest)
-    for path in filter(os.path.isdir, found):
-        if not (os.path.islink(path) and glob.escape(head) != head):
-            yield from _matches(path, parts if head == "**" else rest)
-
-
-def _walk(path: Path, follow: bool) -> Iterator[Path]:
-    if not path.is_dir() or (path.is_symlink() and not follow):
-        yield path
-    else:
-        for name in sorted(filterfalse(is_temporary, os.listdir(path))):
-            yield from _walk(path / name, follow=False)
-
-
-def _stat(path: Path) -> os.stat_result | None:
-    try:
-        return path.stat()
-    except FileNotFoundError:
-        return None
 
 
 def _described(name: str, info: os.stat_result) -> Output:

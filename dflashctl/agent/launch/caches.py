@@ -79,6 +79,8 @@ def clear_caches(context: Context, caches: Iterable[Cache], other_runs: list[Run
         except OSError as error:
             # The old run is already gone, and a stale cache is better than no run.
             context.notice(f"could not clear {folder}: {error.strerror} at {error.filename}")
+        except RecursionError:
+            context.notice(f"could not clear {folder}: its folders are nested too deeply")
 
 
 def _clear(context: Context, cache: Cache) -> None:

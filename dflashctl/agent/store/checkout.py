@@ -113,9 +113,6 @@ class Checkout:
         self._files = {}
         return saved, stuck
 
-    def move_aside(self) -> Path:
-        return self._move_entries()[0]
-
     def mirror(self, files: Manifest, links: Mapping[str, Path]) -> None:
         """Place this release and these links, and remove those of the last checkout."""
         self._remove_links(keep=links)

@@ -20,7 +20,7 @@ def test_no_name_from_a_host_leads_out_of_the_folder_of_a_pull(parts):
         folder.mkdir(parents=True)
         (folder / "out").symlink_to(top)
         output = {"path": "/".join(parts), "size": 0, "modified": 0, "executable": False}
-        target = PullFolder(folder, JsonCache(top), "")
+        target = PullFolder(folder, JsonCache(top), "", None)
         try:
             target.open(output, 0)[0].close()
             target.place(output)
