@@ -90,6 +90,7 @@ class Proxmox:
             self.close()
             raise RuntimeError("".join(log.read_text() for log in folder.glob("*.log")))
         [self._init] = _children(self._unshare.pid)
+        self.proc = Path(f"/proc/{self._init}/root/proc")
 
     def close(self):
         inits = _children(self._unshare.pid)

@@ -1,20 +1,17 @@
-"""The real command line, whose agent halts at a stage: `tripwire.py STAGE ARGUMENTS...`.
+"""Make the agent of this process's commands halt at a stage.
 
 A stage is the moment before one change to a file, a lock or a process, or before one frame to the
-CLI. The agent lists them in /tmp/trip/stages. At STAGE it writes its pid, and waits for `go`.
+CLI. The agent lists them in /trip/stages. At its stage it writes /trip/pid, and waits for /trip/go.
 """
 
-import sys
-
-from dflashctl.cli import main
 from dflashctl.host import connection
 
 HOOK = """
 def _arm(stage, os=__import__("os"), time=__import__("time")):
     events = "os.rename os.remove os.mkdir os.rmdir os.link os.symlink os.utime os.kill "
     events = (events + "fcntl.flock subprocess.Popen socket.bind").split()
-    notes = os.open("/tmp/trip/stages", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    pid = os.open("/tmp/trip/pid", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    notes = os.open("/trip/stages", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    pid = os.open("/trip/pid", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     write, passed = os.write, []
 
     def reach(name):
@@ -22,7 +19,7 @@ def _arm(stage, os=__import__("os"), time=__import__("time")):
         write(notes, name.encode() + b"\\n")
         if len(passed) == stage:
             write(pid, b"%%d" %% os.getpid())
-            while not os.path.exists("/tmp/trip/go"):
+            while not os.path.exists("/trip/go"):
                 time.sleep(0.005)
 
     def hook(event, arguments):
@@ -40,11 +37,11 @@ _arm(%d)
 """
 
 
-def armed(workspace, plain=connection.agent_payload, stage=int(sys.argv.pop(1))):  # noqa: B008
-    size, _, rest = plain(workspace).partition(b"\n")
-    hook = (HOOK % stage).encode()
-    return b"%d\n" % (len(hook) + int(size)) + hook + rest
+def arm(stage):
+    plain, hook = connection.agent_payload, (HOOK % stage).encode()
 
+    def armed(workspace):
+        size, _, rest = plain(workspace).partition(b"\n")
+        return b"%d\n" % (len(hook) + int(size)) + hook + rest
 
-connection.agent_payload = armed
-main()
+    connection.agent_payload = armed
