@@ -38,6 +38,11 @@ def pull_group(hosts: Sequence[Host], options: PullOptions, on_progress: OnProgr
         "fetched": [f"{h.config.name}/{path}" for h in hosts for path in done[h]["fetched"]],
         "skipped": [f"{h.config.name}/{path}" for h in hosts for path in done[h]["skipped"]],
         "kept": [path for one in done.values() for path in one["kept"]],
+        "missed": [
+            {**one, "path": f"{h.config.name}/{one['path']}"}
+            for h in hosts
+            for one in done[h]["missed"]
+        ],
         "bytes_received": sum(one["bytes_received"] for one in done.values()),
     }
-    return with_members(combined, hosts, list(done.values()))
+    return single.complete(with_members(combined, hosts, list(done.values())))
