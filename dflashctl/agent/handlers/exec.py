@@ -32,7 +32,7 @@ from ..store.runs import Run
 from ..system.env_file import with_env_file
 from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
 from ..system.paths import home
-from ..system.surroundings import prepare_job
+from ..system.surroundings import prepare_command
 from ..system.tmux import Tmux
 
 _CHUNK = 1 << 18
@@ -160,7 +160,7 @@ class _Command:
                 os.close(descriptor)
 
     def _prepare(self) -> None:
-        prepare_job()
+        prepare_command()
         if self._on_a_terminal:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 

@@ -1,4 +1,4 @@
-"""Give a job the limits, umask, priority and signals of a fresh login, whatever started it."""
+"""Give a job the limits, umask, priority and signals of its launch, and not of tmux."""
 
 from __future__ import annotations
 
@@ -25,14 +25,21 @@ _ENOUGH = {
 
 
 def prepare_job() -> None:
-    """Reset the signals and raise the limit on open files. This is a job's `preexec_fn`."""
-    reset_signals()
+    """The `preexec_fn` of a supervised job."""
+    prepare_command()
+    # At a shutdown, systemd follows SIGTERM with SIGHUP, which would end a job that is saving.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def prepare_command() -> None:
+    """Reset the signals and raise the limit on open files, between fork and exec."""
+    _reset_signals()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(OSError, ValueError):  # the hard limit is above the kernel's own
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MAX_OPEN_FILES), hard))
 
 
-def reset_signals() -> None:
+def _reset_signals() -> None:
     """Ignore and block no signal. Both are inherited, as from `nohup` or a systemd unit."""
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
