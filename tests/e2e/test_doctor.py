@@ -1,44 +1,26 @@
 """Each link of the chain is broken for real, and `doctor` names it with its fix."""
 
+import importlib.metadata
 import importlib.util
 import sys
 from pathlib import Path
 
 import pytest
 
-from dflashctl.operations.doctor.checklist import CHECK_IDS
 from tests.rig.damage import configure_container, files_in, on_node, remove, write_to_the_nodes_etc
+from tests.rig.fixes import Report
 from tests.rig.kinds import in_container, on, on_both_transports
 from tests.rig.proxmox import PORT, STOPPED_CONTAINER, keygen
 from tests.rig.waiting import wait_for
 
 EXEC = "ssh pve pct exec 200 --"
+UPDATE = f"{EXEC} apt-get update && {EXEC} env -u TMPDIR"
 MODULE = "550.54.14"
 CARD = {"index": 0, "name": "NVIDIA H100"}
 VERSION_FILE = (
     f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {MODULE}  Release Build  "
     "(root@pve)  Thu Feb 22 01:44:30 UTC 2024\\nGCC version:  gcc version 12.2.0\\n"
 )
-
-
-class Report(dict):
-    def __init__(self, lab, *flags, code=None):
-        report = lab.run("doctor", "--json", *flags, code=code).json
-        super().__init__((check["id"], check) for check in report["checks"])
-        assert tuple(self) == CHECK_IDS
-        assert report["fit"] == (self.errors == [])
-        for check in self.values():
-            assert bool(check["fix"]) == (check["state"] in ("error", "warning")), check
-
-    @property
-    def errors(self):
-        return [name for name, check in self.items() if check["state"] == "error"]
-
-    def finds(self, name, state, message="", fix=""):
-        check = self[name]
-        assert check["state"] == state, check
-        assert message in check["message"]
-        assert fix in (check["fix"] or "")
 
 
 @pytest.fixture(autouse=True)
@@ -150,7 +132,7 @@ def test_with_no_python3_it_still_looks_for_tmux(lab):
     remove(lab, "/usr/bin", "python3", "tmux")
     report = Report(lab, code=3)
     assert report.errors == ["python3", "tmux"]
-    fix = f"dflashctl setup -H lab\nor by hand: {EXEC} apt-get install -y"
+    fix = f"dflashctl setup -H lab --no-environment\nor by hand: {UPDATE} apt-get install -y"
     report.finds("python3", "error", "is not installed", f"{fix} python3")
     report.finds("tmux", "error", "is not installed", f"{fix} tmux")
     report.finds("disk", "skipped", "`python3` failed")
@@ -166,7 +148,7 @@ def test_it_goes_on_past_each_failure(lab):
     report = Report(lab, code=3)
     assert report.errors == ["env", "bash", "tmux", "python", "workspace"]
     report.finds("env", "error", "NOT_EXPORTED, which is not set", "export NOT_EXPORTED=")
-    report.finds("tmux", "error", "libevent_core", f"{EXEC} apt-get install -y --reinstall tmux")
+    report.finds("tmux", "error", "libevent_core", "--reinstall tmux")
     report.finds("python", "error", "/opt/gone/bin/python is not on the host", "dflashctl setup")
     report.finds("workspace", "error", "cannot write into /root/file", "another `workspace`")
     report.finds("compiler", "warning", "there is no gcc", "install -y build-essential")
@@ -186,29 +168,30 @@ def test_an_interpreter_that_does_not_start_and_the_workspace_of_another_project
 
 @in_container
 def test_disk_shared_memory_and_memory(lab):
-    lab.sh("mount -t tmpfs -o size=100m tmpfs /workspace && mount -o remount,size=64m /dev/shm")
     configure_container(lab, "memory: 512\n")
+    Report(lab, code=0).finds("shm", "warning", "count against the 536.9 MB of memory, which is")
+    lab.sh("mount -t tmpfs -o size=100m tmpfs /workspace; mount -t tmpfs -o size=64m shm /dev/shm")
     report = Report(lab, code=0)
     report.finds(
         "disk", "warning", "104.9 MB free at /workspace", "du -xh --max-depth=2 /workspace"
     )
-    report.finds("shm", "warning", "of 67.1 MB", f"{EXEC} mount -o remount,size=16G /dev/shm")
+    report.finds("shm", "warning", "of 67.1 MB", "size=16G /dev/shm")
     report.finds("memory", "warning", "536.9 MB", "ssh pve pct set 200 --memory 32768")
 
     configure_container(lab, "")
-    lab.sh("head -c 100M /dev/zero > /workspace/all; mount -o remount,ro /dev/shm")
+    lab.sh("head -c 100M /dev/zero > /workspace/all; mount -t tmpfs -o ro shm /dev/shm")
     cgroup = "mkdir -p /sys/fs/cgroup/memory; cd /sys/fs/cgroup; tee {0} memory/{0} <<< '{1}'"
     lab.sh(cgroup.format("memory.max", 2_000_000_000))
     report = Report(lab, code=3)
     report.finds("disk", "error", "0 B free at /workspace")
-    report.finds("shm", "error", "missing or read-only", "-t tmpfs -o size=16G shm /dev/shm")
+    report.finds("shm", "error", "missing or read-only", "-t tmpfs")
     report.finds("memory", "warning", "a job may use 2.0 GB, which is too little")
 
     lab.sh(cgroup.format("memory.max", "max") + ";" + cgroup.format("memory.events", "oom_kill 2"))
     Report(lab).finds("memory", "warning", "2 OOM kills")
 
 
-@in_container
+@on("container-privileged")  # for mknod
 def test_a_card_with_no_kernel_module(lab):
     lab.set_gpus(gpus=[CARD])
     Report(lab).finds("driver", "ok", "nvidia-smi lists GPUs")
@@ -222,7 +205,7 @@ def test_a_card_with_no_kernel_module(lab):
     report.finds("nvidia-smi", "error", "exit code 9", "modprobe nvidia")
 
 
-@in_container
+@on("container-privileged")  # for mknod
 def test_passthrough(lab):
     load_module(lab)
     # The node has a second card, and no nvidia-uvm, as after a reboot.
@@ -325,7 +308,8 @@ def test_no_torch_is_an_error_only_where_the_project_needs_it(lab):
 @in_container
 def test_a_torch_that_fails_crashes_or_hangs(lab, torch_folder):
     library = torch_folder / "lib/libtorch_global_deps.so"
-    reinstall = f"{EXEC} {sys.executable} -m pip install --force-reinstall torch"
+    version = importlib.metadata.version("torch").partition("+")[0]
+    reinstall = f"{sys.executable} -m pip install --force-reinstall torch=={version}"
     lab.sh(f"touch /root/cut && mount --bind /root/cut {library}")
     Report(lab, code=3).finds("torch", "error", "file too short", reinstall)
     lab.put("/root/cut", (torch_folder / "lib/libc10.so").read_bytes()[:4096])
@@ -347,7 +331,7 @@ def test_a_gpu_that_torch_cannot_use(lab, torch_folder):
         report.finds("torch-cuda", "skipped", "is built for CUDA")
 
 
-@in_container
+@on("container-privileged")  # to remove files of this machine's root from an overlay
 def test_the_compiler_and_the_headers(lab):
     version = lab.sh("python3 -c 'import sys; print(\"%d.%d\" % sys.version_info[:2])'").strip()
     remove(lab, "/usr/include", f"python{version}/pyport.h")
@@ -365,27 +349,13 @@ def test_the_compiler_and_the_headers(lab):
     report.finds("headers", "error", "no Python.h")
 
 
-@in_container
-def test_an_extension_that_does_not_load(lab):
-    lab.sh("python3 -m venv --without-pip '/opt/my env'")
-    [packages] = lab.file("/opt/my env").glob("lib/*/site-packages")
-    (packages / "causal_conv1d.so").write_bytes(b"\x7fELF")
-    lab.configure(python="/opt/my env/bin/python")
-    report = Report(lab, code=0)
-    report.finds("extensions", "warning", "import causal_conv1d: ImportError", "causal-conv1d")
-    # The fix, pasted into the laptop's shell, reaches the interpreter with a space in its path.
-    pasted = lab.terminal("-c", report["extensions"]["fix"], program=["sh"])
-    pasted.finish()
-    assert "/opt/my env/bin/python: No module named pip" in pasted.text
-
-
 @on("ssh-openssh")
 def test_a_login_shell_that_prints_and_a_node_that_setup_would_refuse(lab):
     (lab.home / ".bashrc").write_text("echo user=nobody; printf 'no line end'\n")
     on_node(lab, "mount --bind /dev/null /usr/bin/tmux")
     report = Report(lab, code=3)
     report.finds("login", "ok", "as root")
-    assert report["tmux"]["fix"] == "ssh pve apt-get install -y tmux"
+    assert report["tmux"]["fix"] == "ssh pve apt-get update && ssh pve apt-get install -y tmux"
 
 
 @on("ssh-openssh")
@@ -428,11 +398,3 @@ def test_a_connection_that_is_lost_midway(lab):
     checks = doctor.finish(code=3).json["checks"]
     assert any("lost the connection" in check["message"] for check in checks)
     assert checks[-1]["state"] == "skipped"
-
-
-@on("container-here")
-def test_a_hostname_with_no_address_is_named_and_the_fix_works(lab):
-    report = Report(lab)
-    report.finds("hostname", "warning", "the name trainbox has no address", "/etc/hosts")
-    lab.sh(report["hostname"]["fix"].removeprefix("pct exec 200 -- "))
-    Report(lab).finds("hostname", "ok", "trainbox")

@@ -40,3 +40,12 @@ def files_in(folder):
     """Each path with its size and time, to show that nothing changed."""
     stats = {path: path.lstat() for path in folder.rglob("*")}
     return {path: (s.st_size, s.st_mtime_ns) for path, s in stats.items() if not path.is_dir()}
+
+
+def mount_from_node(lab, target):
+    """Give the container a new folder of the node's root as `mp0`, and return that folder."""
+    source = lab.folder / "tank"
+    source.mkdir()
+    configure_container(lab, f"mp0: {source},mp={target},backup=0\n")
+    lab.pve.bind(source, target)
+    return source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import socket
 import sys
@@ -19,8 +20,9 @@ from ..doctor.interpreter import describe
 from ..doctor.subprocesses import probe, run
 from ..store.context import Context, handles
 from ..system.environment import find_interpreter, find_program, job_environment
+from ..system.id_map import unmapped_owner
 from ..system.nvidia import read_gpus
-from ..system.paths import home, host_path, require_writable
+from ..system.paths import home, host_path, is_read_only, require_readable, require_writable
 
 _LOOKUP_TIMEOUT = 5.0
 
@@ -47,6 +49,36 @@ def interpreter(context: Context, ask: facts.Probe) -> facts.Interpreter | None:
 def workspace(context: Context, _: facts.Probe) -> str:
     require_writable(host_path(context.place["workspace"], context.place), "workspace")
     return str(context.workspace.root)  # opening it refuses another project's workspace
+
+
+@handles(requests.WORKSPACE_PRIVACY)
+def workspace_privacy(context: Context, _: facts.Probe) -> None:
+    if error := context.workspace.unmapped_root():
+        raise error
+
+
+@handles(requests.COPY_TO)
+def copy_to(context: Context, ask: facts.Probe) -> None:
+    require_writable(host_path(ask["target"], context.place), "copy_to")
+
+
+@handles(requests.LINK_TARGET)
+def link_target(context: Context, ask: facts.Probe) -> None:
+    target = host_path(ask["target"], context.place)
+    if not target.exists():
+        message = f"one of `links` points to {target}, which is not on the host"
+        raise HostError(message, "create it there, or correct `links` in hosts.yaml")
+    require_readable(target)
+
+
+@handles(requests.LINK_OWNER)
+def link_owner(context: Context, ask: facts.Probe) -> None:
+    """Raise an error if only the container's id map keeps the job from writing through a link."""
+    target = host_path(ask["target"], context.place)
+    if os.access(target, os.W_OK) or is_read_only(target):
+        return
+    if error := unmapped_owner(target, f"the job cannot write into {target}"):
+        raise error
 
 
 @handles(requests.HOSTNAME)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict
 from dflashctl.agent.common.errors import DflashctlError
 from dflashctl.agent.common.text import redact
 from dflashctl.host.connection import ConnectionLost, Host
-from dflashctl.operations.doctor import capacity, connection, gpu, tools, torch_stack
+from dflashctl.operations.doctor import boot_unit, capacity, connection, gpu, tools, torch_stack
 from dflashctl.operations.doctor.context import CheckResult, CheckState, Checkup
 
 DEFAULT_TIMEOUT = 120.0
@@ -42,10 +42,13 @@ _CHECKS = (
     _Step("tmux", tools.tmux, "container"),
     _Step("python", tools.python, "python3"),
     _Step("workspace", capacity.workspace, "python3"),
+    _Step("copy-to", capacity.copy_to, "python3"),
+    _Step("links", capacity.links, "python3"),
     _Step("disk", capacity.disk, "python3"),
     _Step("shm", capacity.shared_memory, "python3"),
     _Step("memory", capacity.memory, "python3"),
     _Step("hostname", connection.hostname, "python3"),
+    _Step("on-reboot", boot_unit.boot_unit, "python3"),
     _Step("driver", gpu.driver, "python3"),
     _Step("devices", gpu.devices, "python3"),
     _Step("libraries", gpu.libraries, "python3"),
@@ -53,6 +56,7 @@ _CHECKS = (
     _Step("cuda", gpu.cuda, "python3"),
     _Step("torch", torch_stack.torch, "python"),
     _Step("torch-cuda", torch_stack.cuda_build, "torch"),
+    _Step("torchrun", torch_stack.torchrun, "torch"),
     _Step("compiler", tools.compiler, "python3"),
     _Step("headers", tools.headers, "python"),
     _Step("extensions", torch_stack.extensions, "torch"),

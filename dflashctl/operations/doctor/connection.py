@@ -3,7 +3,7 @@
 import shlex
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.errors import HostError, UsageError
 from dflashctl.agent.common.text import count
 from dflashctl.config.variables import expand
 from dflashctl.host.machine import PythonMissing
@@ -57,7 +57,12 @@ def pct(checkup: Checkup) -> CheckResult:
     machine = checkup.host.machine
     if not machine.pct:
         return _NO_CONTAINER
-    checkup.container = node.container_config(machine, machine.pct)
+    try:
+        checkup.container = node.container_config(machine, machine.pct)
+    except HostError as error:
+        assert checkup.node
+        error.hint = error.hint.replace("USER ALL=", f"{checkup.node.user} ALL=")
+        raise
     return CheckResult(
         "ok", "it runs through sudo" if checkup.host.config.settings.sudo else "it runs"
     )

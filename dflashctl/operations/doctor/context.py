@@ -54,16 +54,35 @@ class Checkup:
     def as_root(self, *argv: str) -> str:
         return self.inside(*argv) if self.host.machine.pct else self.outside(*argv)
 
+    def dflashctl(self, command: str, *arguments: str) -> str:
+        config = self.host.config
+        file = ["--config", str(config.file)] if config.file else []
+        return shlex.join(["dflashctl", command, *file, "-H", config.name, *arguments])
+
     def pip(self, *arguments: str) -> str:
+        """Return a pip install that runs with the job's `env`, which may name the index."""
         assert self.python
-        return self.inside(self.python["path"], "-m", "pip", "install", *arguments)
+        modules = [["pip", "install", *arguments]]
+        if "pip" not in self.python["modules"]:  # as in an environment that uv made
+            modules.insert(0, ["ensurepip"])
+        python = self.python["path"]
+        return " && ".join(self.dflashctl("exec", "--", python, "-m", *words) for words in modules)
 
     @property
     def setup(self) -> str:
-        return shlex.join(["dflashctl", "setup", "-H", self.host.config.name])
+        return self.dflashctl("setup")
+
+    def apt(self, *arguments: str) -> str:
+        """Return an apt-get install, after the update that a new container needs."""
+        # pct exec leaks the Proxmox host's TMPDIR, on which the scripts of packages fail.
+        clean = ["env", "-u", "TMPDIR"] if self.host.machine.pct else []
+        install = self.as_root(*clean, "apt-get", "install", "-y", *arguments)
+        return f"{self.as_root('apt-get', 'update')} && {install}"
 
     def install(self, *packages: str) -> str:
-        by_hand = self.as_root("apt-get", "install", "-y", *packages)
+        by_hand = self.apt(*packages)
         if self.node and self.node.is_proxmox and not self.host.machine.pct:
             return by_hand  # setup refuses a Proxmox node
-        return f"{self.setup}\nor by hand: {by_hand}"
+        # It also refuses to install the project's requirements into the system's Python.
+        flags = [] if self.host.config.settings.python else ["--no-environment"]
+        return f"{self.dflashctl('setup', *flags)}\nor by hand: {by_hand}"

@@ -28,6 +28,8 @@ def python(checkup: Checkup) -> CheckResult:
 def compiler(checkup: Checkup) -> CheckResult:
     found = checkup.ask(requests.COMPILER)
     fix = checkup.install("build-essential")
+    if found["path"]:  # its files may be damaged, which a plain install would not repair
+        fix = checkup.apt("--reinstall", "build-essential", "libc6-dev")
     if checkup.job["env"].get("CC"):
         fix = "correct or remove CC under `env` in hosts.yaml"
     if not found["path"]:
@@ -47,7 +49,9 @@ def headers(checkup: Checkup) -> CheckResult:
     assert facts
     version = ".".join(facts["version"].split(".")[:2])
     fix = f"reinstall that Python with its headers, or create a new environment: {checkup.setup}"
-    if facts["from_distribution"]:
+    if facts["from_distribution"] and facts["has_headers"]:
+        fix = checkup.apt("--reinstall", f"libpython{version}-dev")
+    elif facts["from_distribution"]:
         fix = checkup.install(f"python{version}-dev")
     if not facts["has_headers"]:
         message = f"there is no Python.h in {facts['include']}, which Triton needs"
@@ -66,7 +70,8 @@ def _program(checkup: Checkup, name: str) -> CheckResult:
         else:
             found = checkup.ask(requests.PROGRAM_VERSION, name)
     except ProbeFailed as error:
-        fix = checkup.as_root("apt-get", "install", "-y", "--reinstall", name)
+        # The damaged file is as often in a library that the program needs.
+        fix = checkup.apt("--reinstall", name, f"?installed?reverse-depends(?exact-name({name}))")
         return CheckResult("error", f"{name} does not run: {error.message}", fix)
     if found is None:
         return CheckResult("error", f"{name} is not installed", checkup.install(name))

@@ -6,10 +6,14 @@ from contextlib import suppress
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import ProbeFailed, UsageError
 from dflashctl.agent.common.host_facts import EXTENSIONS
+from dflashctl.agent.common.text import duration
 from dflashctl.operations.doctor.context import CheckResult, Checkup
 from dflashctl.project.requirements import read_requirements
 
 _REBUILD = ("--no-build-isolation", "--no-cache-dir", "--force-reinstall", "--no-deps")
+_TORCHRUN = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch))\b")
+# Before torch 2.12, torchrun ignores TORCH_ELASTIC_SHUTDOWN_TIMEOUT and waits this many seconds.
+_OLD_TORCHRUN_TIMEOUT = 30
 
 
 def torch(checkup: Checkup) -> CheckResult:
@@ -27,7 +31,9 @@ def torch(checkup: Checkup) -> CheckResult:
     try:
         checkup.torch = checkup.ask(requests.TORCH)
     except ProbeFailed as failure:
-        fix = _unless_slow(failure, checkup.pip("--force-reinstall", "torch"))
+        fix = _unless_slow(
+            checkup, failure, checkup.pip("--force-reinstall", _pinned(checkup, "torch"))
+        )
         return CheckResult("error", f"import torch: {failure.message}", fix)
     return CheckResult("ok", f"torch {checkup.torch['version']}")
 
@@ -59,6 +65,25 @@ def cuda_build(checkup: Checkup) -> CheckResult:
     return CheckResult("ok", name)
 
 
+def torchrun(checkup: Checkup) -> CheckResult:
+    settings = checkup.host.config.settings
+    if not _TORCHRUN.search(settings.command or ""):
+        return CheckResult("skipped", "`command` does not use torchrun")
+    if not checkup.torch:
+        return CheckResult("skipped", "there is no torch")
+    version, wanted = checkup.torch["version"], duration(settings.stop_timeout)
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if release >= (2, 12) or settings.stop_timeout <= _OLD_TORCHRUN_TIMEOUT:
+        return CheckResult("ok", f"its workers have {wanted} to save at a stop")
+    return CheckResult(
+        "warning",
+        f"the torchrun of torch {version} kills its workers {_OLD_TORCHRUN_TIMEOUT}s after "
+        f"SIGTERM, though `stop_timeout` is {wanted}",
+        f"if a save takes longer, upgrade: {checkup.pip('torch>=2.12')}\n"
+        f"otherwise set `stop_timeout: {_OLD_TORCHRUN_TIMEOUT}` in hosts.yaml",
+    )
+
+
 def extensions(checkup: Checkup) -> CheckResult:
     assert checkup.python
     installed = [name for name in EXTENSIONS if name in checkup.python["modules"]]
@@ -70,7 +95,8 @@ def extensions(checkup: Checkup) -> CheckResult:
             version = checkup.ask(requests.EXTENSION_VERSION, name)
         except ProbeFailed as failure:
             broken.append(f"import {name}: {failure.message}")
-            fixes.append(_unless_slow(failure, checkup.pip(*_REBUILD, EXTENSIONS[name])))
+            rebuild = checkup.pip(*_REBUILD, _pinned(checkup, EXTENSIONS[name]))
+            fixes.append(_unless_slow(checkup, failure, rebuild))
         else:
             working.append(f"{EXTENSIONS[name]} {version}".strip())
     if broken:
@@ -87,7 +113,16 @@ def _serves(architectures: list[str], gpu: int) -> bool:
     )
 
 
-def _unless_slow(failure: ProbeFailed, fix: str) -> str:
+def _pinned(checkup: Checkup, package: str) -> str:
+    """Name the installed version, so that a repair is not also an upgrade."""
+    assert checkup.python
+    folder = re.compile(rf"{package.replace('-', '_')}-([^-+]+)(\+.*)?\.dist-info")
+    found = next(filter(None, map(folder.fullmatch, checkup.python["distributions"])), None)
+    return f"{package}=={found[1]}" if found else package
+
+
+def _unless_slow(checkup: Checkup, failure: ProbeFailed, fix: str) -> str:
     if failure.hung:
-        return "look for a stuck disk or driver; on a slow disk, allow more: --patience 10m"
+        again = checkup.dflashctl("doctor", "--patience", "10m")
+        return f"look for a stuck disk or driver; on a slow disk, allow more: {again}"
     return fix

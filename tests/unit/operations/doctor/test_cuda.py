@@ -30,7 +30,7 @@ def visit():
         timeout=1,
         job={"python": "python3", "env": {}, "secrets": []},
         container={},
-        python={"path": "/opt/venv/bin/python"},
+        python={"path": "/opt/venv/bin/python", "modules": ["pip"]},
         driver={"version": "550.54.14"},
         has_gpu=True,
         states={"devices": "ok"},
