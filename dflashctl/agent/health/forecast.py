@@ -9,6 +9,8 @@ _RESOLUTION = 1 / 30
 _KEPT_LEVELS = 64
 # A job that keeps its last three checkpoints writes four before it removes one.
 _UNTYPICAL_BURSTS = 4
+# At least this share of the growth must lie in the later half of its time.
+_LATE_SHARE = 0.4
 _SLACK_SECONDS = 2.0
 
 
@@ -82,7 +84,7 @@ class Forecast:
             return rate
         halfway = (levels[0].since + last.since) / 2
         late = min(level.free for level in levels if level.since <= halfway) - last.free
-        if late < growth / 3:
+        if late < _LATE_SHARE * growth:
             return None  # it is levelling off
         typical = growth - _UNTYPICAL_BURSTS * max(bursts)
         return rate if self.free < self._reach * typical else None

@@ -56,6 +56,15 @@ def test_a_run_that_ends_first_is_left_alone():
     assert warnings(lambda now: now, 300, 280, ends=320)
 
 
+def test_an_estimate_of_the_end_that_wavers_does_not_toggle_the_warning():
+    disk, said = DiskWatch("/data"), []
+    for now in range(250):
+        disk.note(now, 300 - now, True)
+        said.append(bool(disk.warning((300 - now) * (0.9 if now % 2 else 1.1))))
+    assert said[-1]
+    assert said == sorted(said)
+
+
 def test_uneven_growth_with_temporary_files():
     noise = random.Random(1)
     extra = [noise.uniform(0, 15) for _ in range(600)]
