@@ -1,9 +1,10 @@
 """What judging a log costs, beside grep and tail: `python -m benchmarks.logs [PART...]`.
 
-The parts are `scale`, `diagnose`, `floods` and `latency`. It needs tmux and 2 GB of free disk.
-As root, `latency` runs in the test rig's container; for anyone else, on this machine.
+The parts are `scale`, `diagnose`, `floods`, `masking` and `latency`. It needs tmux and 2 GB of free
+disk. As root, `latency` runs in the test rig's container; for anyone else, on this machine.
 """
 
+import base64
 import importlib
 import json
 import os
@@ -18,8 +19,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.log_samples import FLOODS, write_log
+from dflashctl.agent.common.text import redact
 from dflashctl.agent.logs.failures import IN_THE_LOG
 from dflashctl.agent.logs.file_analyzer import FileAnalyzer
+from dflashctl.agent.logs.reader import LogReader
 from dflashctl.agent.logs.search import Search
 from dflashctl.agent.logs.signatures import regex_of
 from dflashctl.agent.system.processes import Process
@@ -158,7 +161,33 @@ def floods(folder: Path) -> None:
         print(f"{kind:24}{figures}{costs[0] / costs[-1]:7.1f}", flush=True)
 
 
-def cpu_seconds_of(work: Callable[[], None]) -> float:
+def masking(folder: Path) -> None:
+    """CPU milliseconds for each MB, to judge a log and to mask all of it. The peer is replace."""
+    log, size = folder / "log", 21
+    write_log(log, "ordinary", size * MB)
+    pieces = list(LogReader(lambda: log).read())
+    key = base64.encodebytes(os.urandom(1500)).decode()
+    cases = {
+        "none": [],
+        "3 tokens": [f"hf_{os.urandom(17).hex()}" for _ in range(3)],
+        "a key, 2 passwords": [key, "x7$K!p9@", "é☃é☃é☃é"],
+    }
+
+    def costs(secrets: list[str]) -> list[float]:
+        lines = [line for secret in secrets for line in secret.splitlines()]
+        works: list[Callable[[], object]] = [
+            lambda: FileAnalyzer(lambda: log, secrets=secrets).catch_up(final=True),
+            lambda: [redact(piece, secrets) for piece in pieces],
+            lambda: [piece.replace(line, "***") is piece for piece in pieces for line in lines],
+        ]
+        return [1000 * min(cpu_seconds_of(work) for _ in range(REPEATS)) / size for work in works]
+
+    print(f"\n{'CPU ms a MB':24}{'verdict':>9}{'mask all':>9}{'peer':>9}")
+    for name, secrets in cases.items():
+        print(f"{name:24}{''.join(f'{cost:9.1f}' for cost in costs(secrets))}", flush=True)
+
+
+def cpu_seconds_of(work: Callable[[], object]) -> float:
     began = time.process_time()
     work()
     return time.process_time() - began
@@ -189,7 +218,7 @@ def latency(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (scale, diagnose, floods, latency)}
+    parts = {part.__name__: part for part in (scale, diagnose, floods, masking, latency)}
     if unknown := set(sys.argv[1:]) - parts.keys():
         sys.exit(f"there is no part {min(unknown)!r}: pick from {', '.join(parts)}")
     for name in sys.argv[1:] or parts:

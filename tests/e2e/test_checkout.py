@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -162,3 +163,13 @@ def test_an_unreadable_file_or_folder_does_not_end_a_launch(lab):
     assert "keeps its earlier outputs: lost+found/" in said
     assert "job.py in " in said
     assert len(list(lab.file("saved").glob("*/job.py"))) == 1
+
+
+def test_a_release_may_be_nested_deeper_than_python_recurses(lab):
+    deep = "d/" * 1100
+    subprocess.run(f"mkdir -p {deep} && echo 1 > {deep}a.txt", shell=True, cwd=lab.project)
+    try:
+        run_once(lab)
+        assert lab.file(f"runs/tl/{deep}a.txt").read_text() == "1\n"
+    finally:  # pytest could not remove them
+        subprocess.run(["rm", "-rf", "d", lab.file("runs")], cwd=lab.project, check=True)

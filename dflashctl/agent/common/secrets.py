@@ -26,7 +26,7 @@ _PERCENT = "%(?:25)*"
 # Escaping adds and multiplies backslashes and quotes, so any short run of them counts as any other.
 _QUOTING = rf"(?:[\\'\"]|{_PERCENT}(?:5[Cc]|2[27])|u002[27])"
 _MAX_QUOTING = 32
-_LETTERS = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", " ": rf"\+|{_PERCENT}2b"}
+_LETTERS = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f", " ": rf"\+|{_PERCENT}2[Bb]"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # a log is read without these
 _TOKEN = re.compile(r"[\\'\"]+|.", re.DOTALL)
 _CUT = r"(?:[\\'\"%][\\'\"%\w]{0,48}|\ufffd)?\Z"  # an end, even within a character
@@ -119,13 +119,14 @@ def _spellings(char: str) -> str:
     data = char.encode(errors="surrogateescape" if is_byte else "surrogatepass")
     units = char.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
     then = f"{_QUOTING}{{1,{_MAX_QUOTING}}}"
-    escaped = [
-        "".join(f"{_PERCENT}{byte:02x}" for byte in data),
-        then.join(f"x{byte:02x}" for byte in data),
+    spellings = [
+        "".join(f"{_PERCENT}(?i:{byte:02x})" for byte in data),
+        then.join(f"x(?i:{byte:02x})" for byte in data),
         then.join(f"{byte:03o}" for byte in data),
-        then.join(f"u{unit}" for unit in units),
-        f"x{ord(char):02x}|u{ord(char):08x}",
+        then.join(f"u(?i:{unit})" for unit in units),
+        f"x{ord(char):02x}|U(?i:{ord(char):08x})",
         _LETTERS.get(char),
+        None if char in "\r\n" else re.escape(char),  # lines stay apart, and keep their numbers
+        "\ufffd" if is_byte else None,
     ]
-    plain = "" if char in "\r\n" else "|" + re.escape(char) + ("|\ufffd" if is_byte else "")
-    return f"(?i:{'|'.join(filter(None, escaped))}){plain}"
+    return "|".join(filter(None, spellings))

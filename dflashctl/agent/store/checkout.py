@@ -150,7 +150,7 @@ class Checkout:
                 self._save(path, move=not found)
         elif os.path.lexists(target):
             self._save(path, move=True)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        _make_parents(self.folder, path)
         mode = 0o777 if entry["executable"] else 0o666
         if target.name.startswith(".env") or (
             target.exists() and not target.stat().st_mode & 0o077
@@ -185,19 +185,27 @@ class Checkout:
         if not _points_to(link, target):
             if os.path.lexists(link):
                 self._save(name, move=True)
-            link.parent.mkdir(parents=True, exist_ok=True)
+            _make_parents(self.folder, name)
             link.symlink_to(target)
         self._links[name] = str(target)
 
     def _save(self, path: str, move: bool) -> None:
         copy = self._saved_folder / path
-        copy.parent.mkdir(parents=True, exist_ok=True)
+        _make_parents(self._saved_folder, path)
         (shutil.move if move else shutil.copy2)(self.folder / path, copy)
         self._saved.append(path)
 
     @cached_property
     def _saved_folder(self) -> Path:
         return self._context.workspace.new_saved_folder(self.folder.name)
+
+
+def _make_parents(folder: Path, path: str) -> None:
+    """Make the folders above a path in a loop, since `parents=True` recurses."""
+    if not (folder / path).parent.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        for parent in parents(path):
+            (folder / parent).mkdir(exist_ok=True)
 
 
 def _hash_if_readable(path: Path) -> str | None:
