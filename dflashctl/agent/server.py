@@ -6,12 +6,13 @@ import importlib
 import os
 import signal
 import sys
+import threading
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from .common.errors import DflashctlError, encode_error, explained
-from .common.protocol import HANDSHAKE, Channel, write_all
+from .common.protocol import HANDSHAKE, HEARTBEAT_SECONDS, Channel, write_all
 from .common.requests import PROGRAM_STARTED
 from .store.context import HANDLERS, Context
 
@@ -44,8 +45,19 @@ def _trace_programs(context: Context) -> None:
 
 
 def _answer(context: Context, request: dict[str, Any]) -> None:
+    answered = threading.Event()
+    with suppress(RuntimeError):  # `stop` has to work where no more threads can start
+        threading.Thread(target=_send_heartbeats, args=(context, answered), daemon=True).start()
     importlib.import_module(f".handlers.{request['module']}", __package__)  # load on demand
     try:
         context.send(result=HANDLERS[request["name"]](context, request["argument"]))
     except (DflashctlError, OSError) as error:
         context.send(error=encode_error(explained(error, context.place["workspace"])))
+    finally:
+        answered.set()
+
+
+def _send_heartbeats(context: Context, answered: threading.Event) -> None:
+    """Let the CLI tell a request that takes long from a container that is frozen."""
+    while not answered.wait(HEARTBEAT_SECONDS):
+        context.send(event="heartbeat")

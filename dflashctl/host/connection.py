@@ -1,6 +1,7 @@
 """The connection to one host's agent: start the agent, send requests, and receive replies."""
 
 import logging
+import math
 import os
 import shlex
 import threading
@@ -19,8 +20,9 @@ from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import AgentFailed, Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload
+from dflashctl.host.proxmox.pct import Frozen
 from dflashctl.host.redaction import redact_all
-from dflashctl.host.transport import Command, no_answer
+from dflashctl.host.watchdog import Watchdog
 
 # Added to `connect_timeout`, for pct to start and for a person to type a passphrase.
 _HANDSHAKE_TIMEOUT = 60
@@ -32,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 class ConnectionLost(HostError):
-    """The connection broke while the agent was working on a request."""
+    """The agent went out of reach while it was working on a request."""
 
 
 class Host:
@@ -42,10 +44,18 @@ class Host:
         self.config = config
         self._on_notice = notice
         self._agent: _Agent | None = None
+        self._deadline = math.inf
+        self._was_frozen = False
 
     @cached_property
     def machine(self) -> Machine:
-        return Machine(self.config)
+        return Machine(self.config, self.notice, self._deadline)
+
+    def set_deadline(self, deadline: float) -> None:
+        """After this time on the monotonic clock, a request fails as soon as the host is silent."""
+        self._deadline = deadline
+        if machine := vars(self).get("machine"):
+            machine.deadline = deadline
 
     def __enter__(self) -> "Host":
         return self
@@ -79,11 +89,12 @@ class Host:
         message |= {"place": self._place(), "verbose": _log.isEnabledFor(logging.DEBUG)}
         began = time.monotonic()
         try:
-            if self._agent:
-                self._agent.send(message, frames)
-            else:
-                self._agent = self._start_agent(message)
-            reply = self._await_reply(self._agent, request.verbatim, dict(listeners))
+            running = self._agent
+            agent = self._agent = running or self._start_agent(message)
+            with agent.watchdog.watching():
+                if running:
+                    agent.send(message, frames)
+                reply = self._await_reply(agent, request.verbatim, dict(listeners))
         except BaseException:
             self.disconnect()  # the agent is in the middle of a request, so it cannot be reused
             raise
@@ -140,22 +151,41 @@ class Host:
         workspace = config.root / os.path.expanduser(config.workspace) if config.is_local else None
         payload = partial(agent_payload, str(workspace or config.workspace))
         timeout = config.settings.connect_timeout + _HANDSHAKE_TIMEOUT
+        # Each try at a frozen container would leave a process in it, so look from outside first.
+        if self._was_frozen and isinstance(self.machine.find_obstacle(), Frozen):
+            raise self.machine.explain_freeze()
+        self._was_frozen = False
         failures = []
         for python in self.machine.interpreters():
             with _LOGINS.setdefault(self.config.settings.ssh, threading.Semaphore(_MAX_LOGINS)):
-                agent = _Agent(self.machine.start([python, *ARGUMENTS]))
+                agent = _Agent(Watchdog(self.machine, self.machine.start([python, *ARGUMENTS])))
                 if agent.greet(payload(), first_request, timeout):
                     return agent
+            if error := self._abandoned(agent):
+                raise error
             failures.append(self.machine.explain(*agent.command.finish(timeout=5)))
             if not isinstance(failures[-1], NoPython):
-                raise failures[-1]
-        raise failures[0]
+                break
+        failure = failures[0] if isinstance(failures[-1], NoPython) else failures[-1]
+        raise (isinstance(failure, AgentFailed) and self.machine.find_obstacle()) or failure
+
+    def _abandoned(self, agent: "_Agent") -> HostError | None:
+        """Return the reason, if the watchdog gave the agent up."""
+        if error := agent.watchdog.error:
+            self._was_frozen = isinstance(error, Frozen)
+            agent.command.finish(timeout=0)
+        return error
 
     def _receive(self, agent: "_Agent") -> Any:
-        try:
+        with suppress(EOFError, OSError):
             return agent.channel.receive()
-        except (EOFError, OSError):
-            stderr = redact(agent.command.finish(timeout=5)[1], self.config.secrets)
+        if error := self._abandoned(agent):
+            later = "what this command has asked for may still happen: see `dflashctl status` then"
+            raise ConnectionLost(error.message, f"{error.hint}\n{later}")
+        code, stderr = agent.command.finish(timeout=5)
+        if error := agent.watchdog.machine.explain_signal(code):
+            raise ConnectionLost(error.message, error.hint)
+        stderr = redact(stderr, self.config.secrets)
         ending = "".join(f"\n{line}" for line in stderr.strip().splitlines()[-20:])
         hint = "runs, and launches that have begun, continue without it: see `dflashctl status`"
         if "Traceback (most" in stderr:  # it would crash again, so this is not worth a reconnect
@@ -166,9 +196,9 @@ class Host:
 class _Agent:
     """A running agent. Failed writes are ignored, since the next read reports the cause."""
 
-    def __init__(self, command: Command) -> None:
-        self.command = command
-        self.channel = Channel(self._read, command.write)
+    def __init__(self, watchdog: Watchdog) -> None:
+        self.watchdog, self.command = watchdog, watchdog.command
+        self.channel = Channel(self._read, watchdog.write)
         self._early = b""
 
     def send(self, request: object, frames: Iterable[bytes] = ()) -> None:
@@ -178,23 +208,17 @@ class _Agent:
 
     def greet(self, payload: bytes, request: object, timeout: float) -> bool:
         """Send the agent and return whether it started. Output of a login shell is dropped."""
-        timer = threading.Timer(timeout, self.command.abandon)
-        timer.daemon = True
-        timer.start()
-        try:
+        seen = b""
+        with self.watchdog.watching(timeout):
             with suppress(OSError, EOFError):
-                self.command.write(payload)
+                self.watchdog.write(payload)
             self.send(request)
-            seen = b""
-            while HANDSHAKE not in seen and (chunk := self.command.read(4096)):
+            while HANDSHAKE not in seen and (chunk := self.watchdog.read(4096)):
                 seen = seen[-len(HANDSHAKE) :] + chunk
-            self._early = seen.partition(HANDSHAKE)[2]
-            if HANDSHAKE not in seen and timer.finished.wait(0.05):
-                raise no_answer(timeout)
-            return HANDSHAKE in seen
-        finally:
-            timer.cancel()
+        self._early = seen.partition(HANDSHAKE)[2]
+        self.watchdog.started = HANDSHAKE in seen
+        return self.watchdog.started
 
     def _read(self, size: int) -> bytes:
         data, self._early = self._early[:size], self._early[size:]
-        return data or self.command.read(size)
+        return data or self.watchdog.read(size)

@@ -1,6 +1,8 @@
 """What a transport does: start a command on a machine, and copy a file to it."""
 
 import logging
+import os
+import selectors
 import shlex
 import shutil
 import subprocess
@@ -10,11 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 from dflashctl.agent.common.errors import HostError
 
 _KEPT_ERRORS = 1 << 14
+_POLL = 0.25
 # False in background threads, where a password prompt would go unseen.
 MAY_PROMPT = ContextVar("may_prompt", default=True)
 
@@ -36,11 +39,15 @@ class Command(Protocol):
         """Close stdin and wait. Return the exit code, or None on timeout, and stderr's end."""
 
     def abandon(self) -> None:
-        """Make a blocked `read` return."""
+        """Make a blocked `read` return, and a blocked `write` fail."""
 
 
 class Transport(Protocol):
     def start(self, argv: list[str]) -> Command: ...
+
+    def start_beside(self, argv: list[str]) -> Command:
+        """Start a command on the connection that is open. It fails rather than log in again."""
+        return self.start(argv)
 
     def upload(self, source: Path, destination: str) -> None: ...
 
@@ -59,13 +66,6 @@ def can_ask() -> bool:
             return MAY_PROMPT.get()
     except OSError:
         return False
-
-
-def no_answer(timeout: float) -> HostError:
-    return HostError(
-        f"the host gave no answer in {timeout:.0f} s",
-        "check that it is up, and that its shell start-up files ask nothing",
-    )
 
 
 def trace(argv: list[str]) -> None:
@@ -120,14 +120,29 @@ class Subprocess:
         assert self._process.stderr
         self._stdin, self._stdout = self._process.stdin, self._process.stdout
         self._errors = Drain(self._process.stderr.read)
+        self._abandoned = False
+        # Killing the process may not close its pipes: a frozen child or ssh's master has them too.
+        if sys.platform != "win32":
+            os.set_blocking(self._stdin.fileno(), False)
+            os.set_blocking(self._stdout.fileno(), False)
 
     def read(self, size: int) -> bytes:
-        return self._stdout.read(size)
+        while not self._abandoned:
+            if (data := self._stdout.read(size)) is not None:
+                return data
+            _wait_for(self._stdout, selectors.EVENT_READ)
+        self._stdout.close()  # so that an agent which starts later finds nobody to work for
+        return b""
 
     def write(self, data: bytes) -> None:
         view = memoryview(data)
         while view:
-            view = view[self._stdin.write(view) :]
+            if self._abandoned:
+                raise BrokenPipeError
+            if written := self._stdin.write(view):
+                view = view[written:]
+            else:
+                _wait_for(self._stdin, selectors.EVENT_WRITE)
 
     def finish(self, timeout: float) -> tuple[int | None, str]:
         self._stdin.close()
@@ -137,8 +152,15 @@ class Subprocess:
         return code, self._errors.text(ended=code is not None)
 
     def abandon(self) -> None:
+        self._abandoned = True
         with suppress(PermissionError):  # under sudo
             self._process.kill()
+
+
+def _wait_for(pipe: IO[bytes], event: int) -> None:
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, event)
+        selector.select(_POLL)
 
 
 class Local(Transport):

@@ -43,9 +43,10 @@ def _poll_host(config: HostConfig, follow: bool, reports: "queue.Queue[HostRepor
         outage = None
         reports.put({**blank_report(config), **overview})
 
+    host = Host(config, lambda _: None)
     while True:
         try:
-            with Host(config, lambda _: None) as host:
+            with host:
                 listener = requests.OVERVIEW_CHANGED.to(on_overview)
                 on_overview(host.request(requests.OVERVIEW, follow, listener))
             return

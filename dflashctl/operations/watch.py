@@ -28,9 +28,11 @@ def watch(
     deadline = math.inf if request["timeout"] is None else time.monotonic() + request["timeout"]
     outage: Backoff | None = None
     status: RunStatus | None = None
+    cause = ""
 
     def end_outage() -> None:
         nonlocal outage
+        host.set_deadline(deadline)
         if outage:
             host.notice(f"connected again after {duration(outage.seconds)}")
             outage = None
@@ -47,25 +49,30 @@ def watch(
         on_status(status := new)
 
     listeners = requests.LOG_LINES.to(take_lines), requests.STATUS_CHANGED.to(take_status)
-    while True:
-        try:
-            return host.request(requests.WATCH, request, *listeners)
-        except HostError as error:
-            if abandoned():
-                raise
-            if not outage:
-                if not isinstance(error, ConnectionLost):
+    # However short the timeout is, the first answer gets the time that it takes to connect.
+    host.set_deadline(max(deadline, time.monotonic() + host.config.settings.connect_timeout))
+    try:
+        while True:
+            try:
+                return host.request(requests.WATCH, request, *listeners)
+            except HostError as error:
+                if abandoned() or not (outage or isinstance(error, ConnectionLost)):
                     raise
-                outage = Backoff()
-                host.notice(f"lost the connection to {host.config.place}; connecting again")
-            on_outage(error)
-            delay = outage.delay(error)
-            if delay is None or (outage.seconds > _MAX_OUTAGE and not request["forever"]):
-                raise
-            time.sleep(max(0, min(delay, deadline - time.monotonic())))
-            if time.monotonic() >= deadline:
-                if not status:
+                summary = error.message.partition("\n")[0]
+                if not outage or summary != cause:
+                    retrying = time.monotonic() < deadline
+                    host.notice(f"{summary}; connecting again" if retrying else summary)
+                outage, cause = outage or Backoff(), summary
+                on_outage(error)
+                delay = outage.delay(error)
+                if delay is None or (outage.seconds > _MAX_OUTAGE and not request["forever"]):
                     raise
-                return {"status": status, "reason": "timeout", "matched": None}
-            if request["timeout"] is not None:
-                request["timeout"] = deadline - time.monotonic()
+                time.sleep(max(0, min(delay, deadline - time.monotonic())))
+                if time.monotonic() >= deadline:
+                    if not status:
+                        raise
+                    return {"status": status, "reason": "timeout", "matched": None}
+                if request["timeout"] is not None:
+                    request["timeout"] = deadline - time.monotonic()
+    finally:
+        host.set_deadline(math.inf)

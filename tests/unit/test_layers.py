@@ -17,8 +17,8 @@ LAYERS = {
     "dflashctl": "agent head_start config project host operations api views cli",
     "dflashctl.agent": "common hook system logs doctor store health supervisor launch handlers "
     "server daemon bootstrap",
-    "dflashctl.host": "payload redaction transport ssh proxmox.pct machine shell proxmox.node "
-    "connection",
+    "dflashctl.host": "payload redaction transport ssh proxmox.pct machine watchdog shell "
+    "proxmox.node connection",
 }
 # What of the agent the laptop may load, since it works on macOS and Windows too.
 PORTABLE = ("common", "logs", "bootstrap", "health.startup", "launch.import_probe")

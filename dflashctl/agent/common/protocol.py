@@ -12,6 +12,8 @@ from typing import Any
 
 # What the agent prints first. Everything before it came from a login shell.
 HANDSHAKE = b"\x00dflashctl-agent\x00"
+# How often the agent shows that it is alive, while it works on a request.
+HEARTBEAT_SECONDS = 1.0
 
 _HEADER = struct.Struct(">cI")
 _MESSAGE, _DATA, _PACKED_DATA = b"M", b"D", b"Z"

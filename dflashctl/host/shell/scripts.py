@@ -3,7 +3,7 @@
 A script travels on the stdin of `sh`, so it shows in no command line, and pct cannot garble it.
 """
 
-import threading
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,7 +11,8 @@ from typing import NamedTuple
 from dflashctl.agent.common.errors import HostError
 from dflashctl.agent.common.text import clean_bytes
 from dflashctl.host.machine import Machine
-from dflashctl.host.transport import Command, no_answer
+from dflashctl.host.transport import Command
+from dflashctl.host.watchdog import Watchdog
 
 # A user who is not root has no /usr/sbin on the PATH.
 IS_PROXMOX = "{ command -v pct >/dev/null || test -x /usr/sbin/pct || test -d /etc/pve/nodes; }"
@@ -56,7 +57,7 @@ def run_inside(
 ) -> ScriptResult:
     """Run a script where the jobs run. With `on_line` a person watches, so it has no timeout."""
     command = machine.start([*(["sudo", "-n"] if sudo else []), "sh", "-s"])
-    return _run_script(machine, command, script, on_line, None if on_line else _TIMEOUT)
+    return _run_script(machine, command, script, on_line, math.inf if on_line else _TIMEOUT)
 
 
 def _run_script(
@@ -64,42 +65,38 @@ def _run_script(
     command: Command,
     script: str,
     on_line: Callable[[str], None] | None,
-    timeout: float | None,
+    timeout: float,
 ) -> ScriptResult:
-    timer = threading.Timer(timeout or 0, command.abandon)
-    timer.daemon = True
-    if timeout:
-        timer.start()
+    watchdog = Watchdog(machine, command)
     lines: list[str] = []
-    begun = False
     try:
-        with suppress(OSError, EOFError):  # the read that follows finds out why
-            framed = _FRAME.format(begin=_BEGIN, end=_END, script=script)
-            command.write(framed.encode(errors="surrogateescape"))
-        for line in _lines(command):
-            if not begun:  # a login shell may print first
-                begun = line.endswith(_BEGIN)
-            elif line.startswith(_END):
-                return ScriptResult(int(line.removeprefix(_END)), lines)
-            elif line.strip():
-                lines.append(line)
-                if on_line:
-                    on_line(line)
-        late = timer.finished.wait(0.05)
+        with watchdog.watching(timeout):
+            with suppress(OSError, EOFError):  # the read that follows finds out why
+                framed = _FRAME.format(begin=_BEGIN, end=_END, script=script)
+                watchdog.write(framed.encode(errors="surrogateescape"))
+            for line in _lines(watchdog):
+                if not watchdog.started:  # a login shell may print first
+                    watchdog.started = line.endswith(_BEGIN)
+                elif line.startswith(_END):
+                    return ScriptResult(int(line.removeprefix(_END)), lines)
+                elif line.strip():
+                    lines.append(line)
+                    if on_line:
+                        on_line(line)
     finally:
-        timer.cancel()
         code, errors = command.finish(timeout=1)
-    if late and timeout:
-        raise no_answer(timeout)
-    raise machine.explain_route(code, errors) or HostError(
+    if watchdog.error:
+        raise watchdog.error
+    cause = machine.explain_route(code, errors) or machine.find_obstacle()
+    raise cause or HostError(
         f"the host's shell ended early: {errors.strip() or f'exit code {code}'}",
         f"check that this works: {machine.as_typed('true')}",
     )
 
 
-def _lines(command: Command) -> Iterator[str]:
+def _lines(watchdog: Watchdog) -> Iterator[str]:
     rest = b""
     with suppress(OSError):
-        while chunk := command.read(1 << 16):
+        while chunk := watchdog.read(1 << 16):
             *whole, rest = (rest + chunk).replace(b"\r", b"\n").split(b"\n")
             yield from map(clean_bytes, whole)

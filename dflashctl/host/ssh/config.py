@@ -20,6 +20,8 @@ from dflashctl.config.values import Destination
 
 _DEFAULT_KEYS = [f"~/.ssh/id_{kind}" for kind in ("rsa", "ecdsa", "ed25519")]
 _MAX_INCLUDE_DEPTH = 16
+# ServerAliveInterval and ServerAliveCountMax. A silent peer is given up after 25 s.
+_ALIVE_INTERVAL, _ALIVE_COUNT = 5, 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,14 @@ class SshTarget:
         """The host's name in known_hosts."""
         plain = self.hostname if self.port == 22 else f"[{self.hostname}]:{self.port}"
         return (self.get("hostkeyalias") or plain).lower()
+
+    def keepalive(self) -> tuple[int, int]:
+        """Return ServerAliveInterval and ServerAliveCountMax: the user's, if they are quicker."""
+        texts = self.get("serveraliveinterval", "0"), self.get("serveralivecountmax", "3")
+        interval, count = (int(text) if text.isdecimal() else 0 for text in texts)
+        if count and 0 < interval * (count + 1) < _ALIVE_INTERVAL * (_ALIVE_COUNT + 1):
+            return interval, count
+        return _ALIVE_INTERVAL, _ALIVE_COUNT
 
     def identity_files(self) -> list[Path]:
         return [self.path(name) for name in self.options.get("identityfile", _DEFAULT_KEYS)]

@@ -8,7 +8,7 @@ from dflashctl.host.ssh.config import SshTarget
 
 
 class AuthError(HostError):
-    """A login or host key was refused. Retrying cannot help, and may get the laptop banned."""
+    """A login, account or host key was refused. Retrying cannot help, and may lead to a ban."""
 
 
 class BadHostKey(AuthError):
@@ -48,6 +48,16 @@ def login_refused(target: SshTarget) -> HostError:
         f"{target.hostname} refused the login of {target.user}",
         f"make `{target.command_line()}` work (ssh-copy-id installs a key, ssh-add unlocks one), "
         "or check `password` in hosts.yaml",
+    )
+
+
+def commands_refused(target: SshTarget, answer: str) -> HostError:
+    quoted = f" (it answers: {answer})" if answer else ""
+    return AuthError(
+        f"the account {target.user} on {target.hostname} may log in, but not run commands{quoted}",
+        "use another account in `ssh`, or give this one a shell: look for ForceCommand in "
+        "sshd_config, `command=` in its authorized_keys, a nologin shell, and an `exec` or `exit` "
+        f"in its start-up files\nthis has to print ok: {target.command_line()} echo ok",
     )
 
 

@@ -4,6 +4,7 @@ import logging
 import shlex
 import socket
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,11 @@ from dflashctl.agent.common.errors import HostError
 from dflashctl.config.values import Destination
 from dflashctl.host.ssh import errors as ssh_errors
 from dflashctl.host.ssh.config import SshTarget
+from dflashctl.host.ssh.keepalive import CountingPacketizer, keep_alive
 from dflashctl.host.ssh.known_hosts import KnownHosts
 from dflashctl.host.ssh.login import Login
 from dflashctl.host.transport import Command, Drain, Transport, UploadFailed, trace
 
-_KEEPALIVE = 10
-_DEAD_AFTER_MS = 40_000
 _MAX_JUMPS = 8
 _FAILURES = (paramiko.SSHException, OSError, EOFError)
 
@@ -88,7 +88,7 @@ class FabricSsh(Transport):
                     "sock": self._open_socket(target, gateway),
                     "banner_timeout": self._timeout,
                     "auth_strategy": Login(target, password),
-                    "transport_factory": Transport,
+                    "transport_factory": partial(Transport, packetizer_class=CountingPacketizer),
                 },
             )
             self._hops.append(connection)
@@ -98,7 +98,7 @@ class FabricSsh(Transport):
             raise ssh_errors.login_refused(target) from None
         except _FAILURES as error:
             raise ssh_errors.unreachable(target, _reason(error)) from None
-        connection.transport.set_keepalive(_KEEPALIVE)
+        keep_alive(connection.transport, *target.keepalive())
         return connection
 
     def _open_socket(self, target: SshTarget, gateway: Any) -> object:
@@ -111,8 +111,6 @@ class FabricSsh(Transport):
             return paramiko.ProxyCommand(shlex.join(["sh", "-c", f"exec {target.expand(command)}"]))
         connection = socket.create_connection(address, self._timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # paramiko's keepalive waits for no answer
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAD_AFTER_MS)
         return connection
 
 

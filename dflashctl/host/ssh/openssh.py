@@ -20,8 +20,6 @@ from dflashctl.host.transport import Command, Subprocess, Transport, UploadFaile
 
 _OPTIONS = {
     "StrictHostKeyChecking": "yes",
-    "ServerAliveInterval": "10",
-    "ServerAliveCountMax": "3",
     # Turn off what a user's config may set up for login shells, since it breaks commands.
     "ClearAllForwardings": "yes",
     "ForwardAgent": "no",
@@ -40,7 +38,12 @@ _SSH_FAILED = 255
 class OpenSsh(Transport):
     def __init__(self, target: SshTarget, connect_timeout: float) -> None:
         self._target = target
-        self._plain = _OPTIONS | {"ConnectTimeout": str(math.ceil(connect_timeout))}
+        interval, count = target.keepalive()
+        self._plain = _OPTIONS | {
+            "ConnectTimeout": str(math.ceil(connect_timeout)),
+            "ServerAliveInterval": str(interval),
+            "ServerAliveCountMax": str(count),
+        }
         options = dict(self._plain)
         self._socket = socket = _control_socket(target)
         if socket:
@@ -59,6 +62,11 @@ class OpenSsh(Transport):
         if self._socket and argv[-len(ARGUMENTS) :] == ARGUMENTS:
             return Subprocess(command, started=HEAD_START.take(self._socket, command))
         return Subprocess(command)
+
+    def start_beside(self, argv: list[str]) -> Command:
+        # With no master, ssh would connect by itself, which this ProxyCommand prevents.
+        options = ["-o", "ProxyCommand=false", "-o", "ControlMaster=no", *self._options]
+        return Subprocess(["ssh", *options, "--", self._target.destination.host, shlex.join(argv)])
 
     def upload(self, source: Path, destination: str) -> None:
         host = self._target.destination.host
