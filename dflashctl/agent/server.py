@@ -15,6 +15,7 @@ from .common.errors import DflashctlError, encode_error, explained
 from .common.protocol import HANDSHAKE, HEARTBEAT_SECONDS, Channel, write_all
 from .common.requests import PROGRAM_STARTED
 from .store.context import HANDLERS, Context
+from .system.id_map import with_unmapped_owner
 
 
 def serve() -> None:
@@ -45,6 +46,7 @@ def _trace_programs(context: Context) -> None:
 
 
 def _answer(context: Context, request: dict[str, Any]) -> None:
+    context.mask_replies(request["masking"])
     answered = threading.Event()
     with suppress(RuntimeError):  # `stop` has to work where no more threads can start
         threading.Thread(target=_send_heartbeats, args=(context, answered), daemon=True).start()
@@ -52,12 +54,14 @@ def _answer(context: Context, request: dict[str, Any]) -> None:
     try:
         context.send(result=HANDLERS[request["name"]](context, request["argument"]))
     except (DflashctlError, OSError) as error:
-        context.send(error=encode_error(explained(error, context.place["workspace"])))
+        cause = with_unmapped_owner(error) or explained(error, context.place["workspace"])
+        context.send(error=encode_error(cause))
     finally:
         answered.set()
 
 
 def _send_heartbeats(context: Context, answered: threading.Event) -> None:
     """Let the CLI tell a request that takes long from a container that is frozen."""
-    while not answered.wait(HEARTBEAT_SECONDS):
-        context.send(event="heartbeat")
+    with suppress(OSError):
+        while not answered.wait(HEARTBEAT_SECONDS):
+            context.channel.send({"event": "heartbeat"})

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any, cast
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import HostError, MissingPackage, decode_error
+from dflashctl.agent.common.errors import HostError, MissingPackage, UnmappedOwner, decode_error
 from dflashctl.agent.common.messages import Place
 from dflashctl.agent.common.protocol import HANDSHAKE, Channel
 from dflashctl.agent.common.requests import A, ExecInput, Listener, R, Request
@@ -20,8 +20,9 @@ from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
 from dflashctl.host.machine import AgentFailed, Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload
+from dflashctl.host.proxmox.ownership import ownership_hint
 from dflashctl.host.proxmox.pct import Frozen
-from dflashctl.host.redaction import redact_all
+from dflashctl.host.redaction import masking
 from dflashctl.host.watchdog import Watchdog
 
 # Added to `connect_timeout`, for pct to start and for a person to type a passphrase.
@@ -87,6 +88,7 @@ class Host:
         """
         message = {"name": request.name, "module": request.module, "argument": argument}
         message |= {"place": self._place(), "verbose": _log.isEnabledFor(logging.DEBUG)}
+        message["masking"] = masking(self.config, request)
         began = time.monotonic()
         try:
             running = self._agent
@@ -94,7 +96,7 @@ class Host:
             with agent.watchdog.watching():
                 if running:
                     agent.send(message, frames)
-                reply = self._await_reply(agent, request.verbatim, dict(listeners))
+                reply = self._await_reply(agent, dict(listeners))
         except BaseException:
             self.disconnect()  # the agent is in the middle of a request, so it cannot be reused
             raise
@@ -104,6 +106,8 @@ class Host:
         error = decode_error(reply["error"])
         if isinstance(error, MissingPackage):  # only this side knows how the host is reached
             error.hint = self.machine.install_hint(error.package)
+        if isinstance(error, UnmappedOwner):
+            error.hint = ownership_hint(self.machine, self.config.settings, error)
         raise error
 
     def send(self, message: ExecInput) -> None:
@@ -112,10 +116,9 @@ class Host:
             agent.send(message)
 
     def _await_reply(
-        self, agent: "_Agent", verbatim: bool, listeners: dict[str, Callable[[Any], object]]
+        self, agent: "_Agent", listeners: dict[str, Callable[[Any], object]]
     ) -> dict[str, Any]:
         """Pass events to their listeners until the result or the error arrives."""
-        secrets = self.config.secrets
         for_people = dict(
             [requests.NOTICE.to(self.notice), requests.PROGRAM_STARTED.to(self._trace)]
         )
@@ -125,8 +128,6 @@ class Host:
                 listeners[requests.BYTES.name](reply)
                 continue
             event = reply.pop("event", None)
-            if not verbatim or event in for_people or "error" in reply:
-                reply = redact_all(reply, secrets)
             if event is None:
                 return cast(dict[str, Any], reply)
             if listener := for_people.get(event) or listeners.get(event):

@@ -76,7 +76,8 @@ class Machine:
         return self.transport.start(self.pct.command("exec", "--", *argv) if self.pct else argv)
 
     def install_hint(self, package: str) -> str:
-        return f"install it with: {self.as_typed('apt-get', 'install', '-y', package)}"
+        update = self.as_typed("apt-get", "update")  # a new container has no package lists
+        return f"install it with: {update} && {self.as_typed('apt-get', 'install', '-y', package)}"
 
     def as_typed(self, *argv: str) -> str:
         """Return what a person would type on the laptop to run this command on the host."""
@@ -87,7 +88,9 @@ class Machine:
         line = shlex.join(argv)
         if not self._shell:
             return line
-        return f"{self._shell} {line if line == ' '.join(argv) else shlex.quote(line)}"
+        # sudo may ask for a password, except for pct, which dflashctl itself runs through it.
+        terminal = " -t" if argv[0] == "sudo" and argv[1] != "pct" else ""
+        return f"{self._shell}{terminal} {line if line == ' '.join(argv) else shlex.quote(line)}"
 
     def find_obstacle(self) -> HostError | None:
         """Look for what stops every command: the account's restrictions, or a frozen container."""

@@ -47,7 +47,8 @@ def test_no_tmux(lab):
     uninstall(lab, "tmux")
     assert lab.launch(code=3).err.endswith(
         "error: tmux is not installed\n"
-        "  install it with: ssh pve pct exec 200 -- apt-get install -y tmux\n"
+        "  install it with: ssh pve pct exec 200 -- apt-get update && "
+        "ssh pve pct exec 200 -- apt-get install -y tmux\n"
     )
 
 

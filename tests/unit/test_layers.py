@@ -18,7 +18,7 @@ LAYERS = {
     "dflashctl.agent": "common hook system logs doctor store health supervisor launch handlers "
     "server daemon bootstrap",
     "dflashctl.host": "payload redaction transport ssh proxmox.pct machine watchdog shell "
-    "proxmox.node connection",
+    "proxmox.node proxmox.ownership connection",
 }
 # What of the agent the laptop may load, since it works on macOS and Windows too.
 PORTABLE = ("common", "logs", "bootstrap", "health.startup", "launch.import_probe")

@@ -46,8 +46,8 @@ def revoked_host_key(target: SshTarget) -> HostError:
 def login_refused(target: SshTarget) -> HostError:
     return AuthError(
         f"{target.hostname} refused the login of {target.user}",
-        f"make `{target.command_line()}` work (ssh-copy-id installs a key, ssh-add unlocks one), "
-        "or check `password` in hosts.yaml",
+        f"install your key: ssh-copy-id{target.command_line().removeprefix('ssh')}\n"
+        "or unlock it with ssh-add, or check `password` in hosts.yaml",
     )
 
 
