@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from tests.rig.kinds import in_container, in_privileged_too, on, under_systemd
+from tests.rig.pair import ADDRESSES, Pair
 from tests.rig.proxmox import CONTAINER, MAPPED_ROOT
 from tests.rig.waiting import wait_for
 
@@ -66,3 +67,13 @@ def test_a_rig_whose_tests_are_killed_removes_its_own_cgroup_and_no_other(lab):
     name = subprocess.run(argv, stdout=subprocess.PIPE, text=True).stdout.strip()
     wait_for(lambda: not lab.pve.cgroup.path.with_name(name).exists())
     assert lab.sh("systemctl is-system-running") == "running\n"
+
+
+@under_systemd
+def test_a_pair_can_be_joined_again_after_a_reboot(lab):
+    pair = Pair(lab)
+    knock = f"(: < /dev/tcp/{ADDRESSES['b']}/1) 2>&1 || true"
+    lab.pve.reboot_container()
+    assert "Network is unreachable" in pair.sh("a", knock)
+    pair.reconnect()
+    assert "Connection refused" in pair.sh("a", knock)

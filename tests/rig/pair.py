@@ -14,8 +14,12 @@ class Pair:
     def __init__(self, lab):
         self.lab, self.pve = lab, lab.pve
         self.pve.add_container(NUMBERS["b"])
-        self.pve.bridge({NUMBERS[name]: ADDRESSES[name] for name in NUMBERS})
+        self.reconnect()
         self.configure()
+
+    def reconnect(self):
+        """A container loses its eth0 when it stops."""
+        self.pve.bridge({NUMBERS[name]: ADDRESSES[name] for name in NUMBERS})
 
     def configure(self, a=(), b=(), **shared):
         self.lab.settings |= shared

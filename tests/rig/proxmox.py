@@ -158,16 +158,22 @@ class Proxmox:
         self.start_container(number)
 
     def bridge(self, addresses):
-        """Join containers, each in its own network namespace: {200: "10.77.0.2", ...}."""
-        script = ["ip link add vmbr0 type bridge", "ip link set vmbr0 up"]
+        """Join containers, each in its own network namespace: {200: "10.77.0.2", ...}.
+
+        One that is already joined stays as it is.
+        """
+        script = ["ip link show vmbr0 2>&1 || ip link add vmbr0 up type bridge"]
         for number, address in addresses.items():
             pid = self.init_pid(number)
+            hardware = f"02:00:00:00:00:{number % 256:02x}"  # the same at each start
             script += [
-                f"ip link add veth{number} type veth peer name eth0 netns {pid}",
-                f"ip link set veth{number} master vmbr0 up",
+                f"if ! nsenter -t {pid} -n ip link show eth0 2>&1; then",
+                f"ip link add veth{pid} type veth peer name eth0 netns {pid}",
+                f"ip link set veth{pid} master vmbr0 up",
+                f"nsenter -t {pid} -n ip link set eth0 address {hardware} up",
                 f"nsenter -t {pid} -n ip address add {address}/24 dev eth0",
-                f"nsenter -t {pid} -n ip link set eth0 up",
                 f"nsenter -t {pid} -n ip link set lo up",
+                "fi",
             ]
         self.run("bash", "-ec", "\n".join(script))
 

@@ -13,7 +13,11 @@ from tests.rig.proxmox import CONTAINER, Proxmox
 from tests.rig.waiting import wait_for
 
 ALICE = 1000
-_PACKAGES = "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,python3,tmux,procps"
+_PACKAGES = (
+    *("systemd", "systemd-sysv", "dbus", "dbus-user-session", "libpam-systemd", "openssh-server"),
+    # With these, `setup` has nothing to install.
+    *("python3", "python3-venv", "python3-dev", "tmux", "procps", "ca-certificates", "g++"),
+)
 
 _HOST_SETUP = """
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
@@ -45,7 +49,7 @@ class SystemdProxmox(Proxmox):
     _SETUP = _HOST_SETUP
 
     def __init__(self, folder):
-        self._debian = debian.cached("systemd-1", _download) / "root"
+        self._debian = debian.cached("systemd-2", _download) / "root"
         self.cgroup = Cgroup()
         super().__init__(folder)
         self.wait_until_booted()
@@ -137,7 +141,7 @@ def _output(argv):
 
 def _download(folder):
     root = folder / "root"
-    debian.debootstrap(root, f"--include={_PACKAGES},openssh-server,ca-certificates")
+    debian.debootstrap(root, f"--include={','.join(_PACKAGES)}")
     debian.run("chroot", root, "useradd", "-m", "-u", str(ALICE), "-s/bin/bash", "-p*", "alice")
     # sshd is started for each connection. The timers would start work in the middle of a test.
     debian.run("chroot", root, "systemctl", "disable", "ssh", "e2scrub_reap")
