@@ -3,7 +3,6 @@
 from typing import Any
 
 from dflashctl.agent.common.redaction import Masking
-from dflashctl.agent.common.redaction import redact_all as redact_all
 from dflashctl.agent.common.requests import Request
 from dflashctl.config.load import HostConfig
 
