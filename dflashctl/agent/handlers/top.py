@@ -8,6 +8,7 @@ from itertools import islice
 from ..common import requests
 from ..common.errors import HostError
 from ..common.messages import Curves, GpuReport, MainCurves, Overview, Point, RunOverview, TagCurves
+from ..common.text import redact
 from ..health.gpus import gpu_report
 from ..health.judge import Judge
 from ..logs.search import Search
@@ -93,11 +94,7 @@ class _Panel:
         if (end := (reader.offset, reader.mark, reader.unfinished())) != self._tail_of:
             lines = Search(self._run.log).history(_TAIL_LINES, final=True)
             self._tail, self._tail_of = lines[-_TAIL_LINES:], end
-        # Cut at a space, since the laptop could not recognize and mask half of a secret.
-        tail = [
-            line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH].rpartition(" ")[0]
-            for line in self._tail
-        ]
+        tail = [redact(line)[:_MAX_LINE_LENGTH] for line in self._tail]
         read = self._curves.read()
         curves = MainCurves(
             loss=_thinned(read["loss"]), tokens_per_s=_thinned(read["tokens_per_s"])

@@ -15,14 +15,16 @@ from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..doctor.interpreter import interpreter_must_run
 from ..doctor.subprocesses import run
+from ..health.gpus import check_gpus
 from ..logs.patterns import compile_pattern
 from ..store.context import Context
 from ..store.releases import Releases
 from ..store.runs import Run
 from ..system.environment import find_interpreter, find_program, job_environment, with_rendezvous
-from ..system.nvidia import read_gpus
-from ..system.paths import host_path, require_space, require_writable
+from ..system.paths import host_path, require_readable
 from .caches import Cache, check_clearable, find_caches
+from .exec_limits import require_startable
+from .writable import check_overlay, check_records_and_log, check_tag_folder
 
 _USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
 _TIMEOUT = 30
@@ -47,6 +49,12 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(request["stop_timeout"])))
     if request["member"]:
         env = with_rendezvous(env, request["member"])
+    texts = {f"argument {number}": text for number, text in enumerate(request["args"], 1)}
+    texts |= {
+        "`command`": f'{request["command"]} "$@"',
+        "`notify`": request["policy"]["notify"] or "",
+    }
+    require_startable(texts, env)
     folder = context.workspace.tag_folder(request["tag"])
     links = {name: host_path(to, place) for name, to in request["links"].items()}
     clear = request["clear"]
@@ -65,12 +73,12 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         run([str(python), "-I", "-S", "-c", ""], None, _TIMEOUT)
     _check_policy(plan.argv[0], request["policy"])
     _check_links(plan)
-    _check_gpus(context, request["gpus"])
+    check_gpus(context, request["gpus"], env)
     if plan.copy_to:
         _check_copy_to(context, plan.copy_to, plan.files, other_runs)
-    for destination in filter(None, (plan.folder, plan.copy_to)):
-        require_writable(destination, "copy_to" if destination == plan.copy_to else "workspace")
-        require_space(destination, _bytes_to_write(destination, plan.files))
+        check_overlay(context, plan.copy_to, plan.files)
+    check_records_and_log(context, request["tag"])
+    check_tag_folder(context, folder, plan.files, links, request["fresh"])
     if not request["keep_cache"]:
         protected = _protected_paths(context, plan)
         for cache in plan.caches:
@@ -125,21 +133,13 @@ def _check_links(plan: Plan) -> None:
                 f"the link {name} points to {target}, which is not on the host",
                 "create it there, or correct `links` in hosts.yaml",
             )
+        require_readable(target)
         clashes = [p for p in plan.files if p == name or name in parents(p) or p in parents(name)]
         if clashes:
             raise UsageError(
                 f"the link {name} would hide {some(clashes)} of the release",
                 f"rename the link, or add {name} to `exclude` and deploy again",
             )
-
-
-def _check_gpus(context: Context, wanted: list[int] | None) -> None:
-    present = [gpu["index"] for gpu in read_gpus(context.place)] if wanted else []
-    if present and (absent := [str(index) for index in wanted or [] if index not in present]):
-        raise UsageError(
-            f"--gpus names {some(absent)}, and the host has {some(list(map(str, present)), 16)}",
-            "`dflashctl gpus` lists them",
-        )
 
 
 def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: list[Run]) -> None:
@@ -162,7 +162,8 @@ def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: 
         )
     wanted = {folder / path: entry for path, entry in files.items()}
     for live in other_runs:
-        if theirs := live.record["copy_to"]:
+        # A run whose record is damaged may use this folder.
+        if theirs := str(folder) if live.damaged else live.record["copy_to"]:
             used = Releases(live.workspace).manifest(live.record["release"])
             differing = [p for p, e in used.items() if wanted.get(Path(theirs, p), e) != e]
             if differing:
@@ -170,12 +171,6 @@ def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: 
                     f"the live run {live.tag} uses other versions of {some(differing)} in {theirs}",
                     f"stop it first (dflashctl stop --tag {live.tag}), or use another `copy_to`",
                 )
-
-
-def _bytes_to_write(folder: Path, files: Manifest) -> int:
-    """Return the space needed: all new files, plus the largest file that is replaced."""
-    sizes = {path: entry["size"] for path, entry in files.items()}
-    return sum(n for path, n in sizes.items() if not (folder / path).exists()) + max(sizes.values())
 
 
 def _protected_paths(context: Context, plan: Plan) -> dict[Path, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -84,6 +85,8 @@ class Takeover:
                 f"this command runs inside what it would stop, in session {request['session']}",
                 "run it from another terminal, or pick another --session",
             )
+        if self.leaving or self._foreign_panes:
+            self._try_tmux()
         if request["force"]:
             return
         for question, message in self._questions(foreign):
@@ -100,6 +103,11 @@ class Takeover:
             with gpu_memory_released(context, self._pane_processes(all_processes())):
                 terminate(self._pane_processes, timeout, context.notice)
         self._tmux.kill_session(self.request["session"])
+
+    def _try_tmux(self) -> None:
+        """Start a session that ends at once, to learn in time if tmux cannot start one."""
+        quiet = Tmux(self._context.place, self.request["secrets"])
+        quiet.new_session(f"dflashctl-check-{os.urandom(4).hex()}", [sys.executable, "-V"])
 
     def _questions(self, foreign: set[Process]) -> Iterator[tuple[str, str]]:
         """Yield an id and a message for each thing that the user has to agree to stop."""
