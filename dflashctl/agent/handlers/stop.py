@@ -5,9 +5,10 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..common import requests
-from ..common.errors import NotFound, UsageError
+from ..common.errors import HostError, NotFound, UsageError
 from ..common.messages import StopResult
 from ..common.requests import StopRequest
 from ..common.text import some
@@ -18,6 +19,7 @@ from ..store.lookup import by_group_launch, run_or_queued
 from ..store.queue import QueuedLaunch, waiting_launches
 from ..store.runs import Launch, Run, live_runs, runs_where
 from ..supervisor.stopping import STOP_SIGNAL, stop_run
+from ..system.tmux import Tmux
 
 
 @handles(requests.STOP)
@@ -42,6 +44,8 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         _require_one([*live(), *waiting])
     if request.get("check_only"):
         return {"status": None, "stopped": False, "cancelled": []}
+    with suppress(HostError, OSError):  # a stop itself needs no tmux
+        Tmux(context.place, []).recover_sockets()
     # Cancel the queue first, or its next launch would replace the run that is being stopped.
     _cancel(context, waiting)
     if runs := live():

@@ -21,6 +21,7 @@ from ..system.paths import require_space, require_writable
 
 _FS_IOC_GETFLAGS = 0x80086601
 _ATTRIBUTES = {0x10: ("immutable", "i"), 0x20: ("append-only", "a")}
+_SLOW_TO_HASH = 1 << 20
 _SPARE_INODES = 20  # for a run's records, their drafts and its log
 
 
@@ -46,11 +47,7 @@ def check_tag_folder(
     checkout = Checkout(context, folder)
     if checkout.outputs() and fresh:  # this also fails if a folder cannot be listed
         _require_folder(context.workspace.saved)
-        for moved in folder.iterdir() if folder.is_symlink() else [folder]:
-            _require_replaceable(moved)
-        _require_replaceable_file(checkout.ledger)
         _require_room(folder, len(files), sum(entry["size"] for entry in files.values()))
-        return
     linked = {name for name, to in links.items() if _is_link(folder / name, to)}
     others = {*checkout.written(), *links} - files.keys() - linked
     _check_checkout(context, checkout, files, others)
@@ -68,7 +65,7 @@ def _check_checkout(
     folder = checkout.folder
     _require_replaceable_file(checkout.ledger)
     new = [path for path in files if not os.path.lexists(folder / path)]
-    changed = [path for path in files.keys() - new if not _is_in_place(folder / path, files[path])]
+    changed = [path for path in files.keys() - new if _may_change(folder / path, files[path])]
     touched = [*new, *changed, *others]
     for parent in {path.rpartition("/")[0] for path in touched} - {""}:
         # A file or a link where a folder belongs is moved away.
@@ -87,11 +84,17 @@ def _check_checkout(
     _require_room(folder, len(new) + len(made), sum(sizes) + max(e["size"] for e in files.values()))
 
 
-def _is_in_place(path: Path, entry: FileEntry) -> bool:
+def _may_change(path: Path, entry: FileEntry) -> bool:
     info = path.lstat()
-    same = (info.st_size, bool(info.st_mode & 0o100)) == (entry["size"], entry["executable"])
-    # The file is read even if its size differs, since the checkout has to read it too.
-    return stat.S_ISREG(info.st_mode) and hash_file(path) == entry["sha256"] and same
+    if not stat.S_ISREG(info.st_mode):
+        return True
+    if info.st_size > _SLOW_TO_HASH and os.access(path, os.R_OK):
+        with suppress(HostError):
+            _require_replaceable(path)
+            return True
+    # This fails on an unreadable file, as the checkout would.
+    found = hash_file(path), bool(info.st_mode & 0o100)
+    return found != (entry["sha256"], entry["executable"])
 
 
 def _is_link(path: Path, target: Path) -> bool:
