@@ -25,7 +25,9 @@ def deploy(lab, version):
 
 def stored(lab):
     private = lab.file(".dflashctl")
-    return {path for name in ("records", "releases", "objects") for path in private.glob(f"{name}/*")}
+    return {
+        path for name in ("records", "releases", "objects") for path in private.glob(f"{name}/*")
+    }
 
 
 def variants(value, depth):
@@ -177,7 +179,9 @@ def test_pruning_keeps_what_an_unfinished_launch_needs(lab):
     lab.configure(keep_releases=1, keep_runs=1)
     assert "pruned 1 old release" in deploy(lab, 4).err
     kept = [(private / f"releases/{run['release']}.json").exists() for run in runs]
-    assert kept == [(private / "records" / run["run"]).exists() for run in runs] == [True, False, True]
+    assert (
+        kept == [(private / "records" / run["run"]).exists() for run in runs] == [True, False, True]
+    )
 
 
 def test_a_higher_format_is_refused_and_not_taken_for_damage(lab):

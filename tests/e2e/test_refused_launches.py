@@ -10,9 +10,19 @@ from tests.rig.kinds import in_container
 
 # What breaks the launch of the tag, what mends it, and what the error says.
 OBSTACLES = [
-    ("tl", "mount -t tmpfs -o ro tmpfs logs", "umount logs", "logs on the host: it is mounted read"),
+    (
+        "tl",
+        "mount -t tmpfs -o ro tmpfs logs",
+        "umount logs",
+        "logs on the host: it is mounted read",
+    ),
     ("tl", "rmdir logs; touch logs", "rm logs; mkdir logs", "logs on the host is not a folder"),
-    ("new", "mkdir train_new.log", "rmdir train_new.log", "train_new.log on the host is not a file"),
+    (
+        "new",
+        "mkdir train_new.log",
+        "rmdir train_new.log",
+        "train_new.log on the host is not a file",
+    ),
     ("new", "touch runs/new", "rm runs/new", "runs/new on the host is not a folder"),
     ("new", "ln -s /gone runs/new", "rm runs/new", "runs/new on the host is a link to nothing"),
     (
@@ -70,7 +80,9 @@ def test_an_immutable_file_or_folder_is_named_first(lab, need):
     files = ["train_tl.log", "runs/tl/version", "saved", record]
     for letter, name in zip("iaiaiii", folders + files, strict=True):
         path = lab.file(name)
-        need(subprocess.run(["chattr", f"+{letter}", path]).returncode and "it needs chattr to work")
+        need(
+            subprocess.run(["chattr", f"+{letter}", path]).returncode and "it needs chattr to work"
+        )
         try:
             error = refused(lab, pid)
         finally:

@@ -3,6 +3,7 @@
 A shape is one of these:
 
     str, int, None, "text"    a value of that type, or that very value
+    re.compile(...)           text that matches
     (a, b)                    either shape
     [a]                       a list of that shape; [a, b] is a pair
     {str: a}                  an object with any keys, and values of that shape
@@ -11,6 +12,7 @@ A shape is one of these:
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 NUMBER = (int, float)
@@ -19,6 +21,8 @@ NUMBER = (int, float)
 def fits(value: Any, shape: Any) -> bool:
     if isinstance(shape, type):
         return isinstance(value, shape)
+    if isinstance(shape, re.Pattern):
+        return isinstance(value, str) and bool(shape.fullmatch(value))
     if isinstance(shape, tuple):
         return any(fits(value, choice) for choice in shape)
     if isinstance(shape, list) and isinstance(value, list):

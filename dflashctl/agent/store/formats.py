@@ -5,9 +5,12 @@ Each shape accepts what every earlier dflashctl wrote, so a key that is added la
 
 from __future__ import annotations
 
+import re
+
 from ..common.shapes import NUMBER
 
 _TEXT, _TIME, _COUNT = (str, None), (int, float, None), (int, None)
+_EARLIER_RUN = (re.compile(r"\d+-\w+"), None)
 _PROCESS = {"pid": int, "started": int, "boot": str}
 _MEMBER = {"group": str, "launch": str, "node_rank": int, "nodes": int, "address": str, "port": int}
 _SPEC = {
@@ -49,8 +52,9 @@ RUN = {
     "supervisor": _PROCESS,
     "old_log": _TEXT,
     "stall_after?": _TIME,
+    "resumes?": _EARLIER_RUN,
     "clock_offset?": NUMBER,
-    **dict.fromkeys(["progress_pattern?", "resumes?", "env_file?"], _TEXT),
+    **dict.fromkeys(["progress_pattern?", "env_file?"], _TEXT),
 }
 OUTCOME = {
     "state": ("succeeded", "failed", "stopped"),
@@ -108,7 +112,7 @@ QUEUE_ENTRY = {
     "queued": NUMBER,
     "waiter": _PROCESS,
     "waits_for": str,
-    "resumes?": _TEXT,
+    "resumes?": _EARLIER_RUN,
     "ending": ({"state": str, "message": str, "hint": str}, None),
 }
 TURNS = {"turns": {str: [int, int]}}
