@@ -55,7 +55,10 @@ def workspace(source: Path, records: int, tags: int) -> Iterator[Any]:
         lab.launch("steps:3", "exit:0", tag="first")
         lab.wait_for_state("succeeded", tag="first")
         importlib.import_module("tests.rig.old_runs").add_old_runs(
-            lab.file(".dflashctl"), records - 1, lambda n: f"old{n % tags}", lambda n: f"{n % tags:012x}"
+            lab.file(".dflashctl"),
+            records - 1,
+            lambda n: f"old{n % tags}",
+            lambda n: f"{n % tags:012x}",
         )
         yield lab
     finally:
@@ -100,7 +103,9 @@ def main() -> None:
                         lab.write("version", str(number))
                     if version == "ours" or name in _OF_THE_PEER:
                         costs[name, version, size].append(cost(lab, command.format(n=number)))
-    medians = {case: [median(row) for row in zip(*all_[1:], strict=True)] for case, all_ in costs.items()}
+    medians = {
+        case: [median(row) for row in zip(*all_[1:], strict=True)] for case, all_ in costs.items()
+    }
     for (name, version, size), (seconds, cpu) in medians.items():
         few_seconds, few_cpu = medians[name, version, f"{FEW} runs"]
         print(

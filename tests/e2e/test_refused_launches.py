@@ -33,7 +33,7 @@ OBSTACLES = [
     ),
     (
         "tl",
-        "mount --bind /etc/hostname runs/tl/src/version",
+        "mount --bind /etc/passwd runs/tl/src/version",
         "umount runs/tl/src/version",
         "version on the host is a mount point",
     ),

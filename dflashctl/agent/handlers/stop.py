@@ -13,6 +13,7 @@ from ..common.messages import StopResult
 from ..common.requests import StopRequest
 from ..common.text import some
 from ..health.judge import status_of
+from ..launch.lost import give_up_lost
 from ..store.context import Context, handles
 from ..store.index import Index, Summary
 from ..store.lookup import by_group_launch, run_or_queued
@@ -25,6 +26,7 @@ from ..system.tmux import Tmux
 @handles(requests.STOP)
 def stop(context: Context, request: StopRequest) -> StopResult:
     workspace, tag, session = context.workspace, request.get("tag"), request.get("session")
+    only_queued = bool(request.get("queued"))
     _check_names(context, tag, session)
     if launch := request.get("launch"):
         by_group_launch(workspace, launch)
@@ -35,17 +37,23 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         return one.belongs(tag, context.place["group"]) and session in (None, one.session)
 
     def live() -> list[Run]:
-        runs = [] if request.get("queued") else live_runs(workspace)
+        runs = [] if only_queued else live_runs(workspace)
         runs = [run for run in runs if named(run.summary())]
         return list(filter(Run.active, runs)) or runs[:1]  # or else an ended run's leftovers
 
     waiting = [entry for entry in waiting_launches(workspace) if named(entry.summary())]
-    if not (tag or session or request.get("queued")):
+    if not (tag or session or only_queued):
         _require_one([*live(), *waiting])
     if request.get("check_only"):
         return {"status": None, "stopped": False, "cancelled": []}
     with suppress(HostError, OSError):  # a stop itself needs no tmux
         Tmux(context.place, []).recover_sockets()
+    if not launch and (tag or session or only_queued or not (waiting or live())):
+        # Or else the boot unit, which may be waiting for the GPUs, would undo this stop.
+        give_up_lost(
+            context,
+            lambda one: named(one.summary()) and (isinstance(one, QueuedLaunch) or not only_queued),
+        )
     # Cancel the queue first, or its next launch would replace the run that is being stopped.
     _cancel(context, waiting)
     if runs := live():

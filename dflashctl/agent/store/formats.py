@@ -9,7 +9,7 @@ import re
 
 from ..common.shapes import NUMBER
 
-_TEXT, _TIME, _COUNT = (str, None), (int, float, None), (int, None)
+_TEXT, _AMOUNT, _COUNT = (str, None), (int, float, None), (int, None)
 _EARLIER_RUN = (re.compile(r"\d+-\w+"), None)
 _PROCESS = {"pid": int, "started": int, "boot": str}
 _MEMBER = {"group": str, "launch": str, "node_rank": int, "nodes": int, "address": str, "port": int}
@@ -20,10 +20,17 @@ _SPEC = {
     "member?": (_MEMBER, None),
 }
 _FINDING = dict.fromkeys(["id", "severity", "message", "advice"], str)
-_EVENT = {"line": int, "last_line": int, "fatal": bool, "headway": int, "time": _TIME}
+_EVENT = {
+    **dict.fromkeys(["line", "last_line", "headway", "repeats"], int),
+    **dict.fromkeys(["id", "thread"], _TEXT),
+    **dict.fromkeys(["rank", "serial"], _COUNT),
+    "message": str,
+    "fatal": bool,
+    "time": _AMOUNT,
+}
 # The fields that health.json and supervision.json share.
 _PROGRESS = {
-    **dict.fromkeys(["first_progress?", "last_progress?", "moved?"], _TIME),
+    **dict.fromkeys(["first_progress?", "last_progress?", "moved?"], _AMOUNT),
     **dict.fromkeys(["arrivals?", "bad_losses?"], int),
     "gaps?": [NUMBER],
     "longest_pause?": NUMBER,
@@ -36,8 +43,16 @@ _SNAPSHOT = {
     **_PROGRESS,
     **dict.fromkeys(["offset", "lines", "headway?", "laps?", "strength?", "loss_strength?"], int),
     **dict.fromkeys(["mark?", "skipped_at?", "first_bad_line?", "bar_total?"], _COUNT),
-    **dict.fromkeys(["last_output?", "last_bad_loss?"], _TIME),
-    "progress": {str: (int, float, str, None)},
+    **dict.fromkeys(["last_output?", "last_bad_loss?"], _AMOUNT),
+    "progress": {
+        **dict.fromkeys(["step?", "total_steps?", "loss?", "tokens_per_s?"], _AMOUNT),
+        **dict.fromkeys(["steps_per_s?", "eta_seconds?"], _AMOUNT),
+    },
+    **dict.fromkeys(["rising?", "epoch?", "epochs?", "first_epoch?"], _COUNT),
+    **dict.fromkeys(["section?", "bad_name?"], str),
+    "printed_step?": int,
+    "columns?": [str],
+    "unnamed?": list,
     "other_bar?": [int],
     "recent?": dict,
 }
@@ -51,7 +66,7 @@ RUN = {
     "started": NUMBER,
     "supervisor": _PROCESS,
     "old_log": _TEXT,
-    "stall_after?": _TIME,
+    "stall_after?": _AMOUNT,
     "resumes?": _EARLIER_RUN,
     "clock_offset?": NUMBER,
     **dict.fromkeys(["progress_pattern?", "env_file?"], _TEXT),
@@ -67,8 +82,20 @@ SNAPSHOT = (
     {**_SNAPSHOT, "format": 1, "dead_threads": [dict], "last_exception": (dict, None)},
     {
         **_SNAPSHOT,
-        "troubles": {"found": [_EVENT], "excused_until?": int, "flooded_at?": _COUNT},
-        "tracebacks": {"open": list, "closed": list, "serial": int},
+        "troubles": {
+            "found": [_EVENT],
+            **dict.fromkeys(["excused_until?", "added?", "lines_noted?"], int),
+            **dict.fromkeys(["excused_serial?", "flooded_at?", "ended_at?"], _COUNT),
+            "overflows?": (dict, None),
+        },
+        "tracebacks": {
+            **dict.fromkeys(["open", "closed"], [dict]),
+            **dict.fromkeys(
+                ["serial", "announced?", "unnamed?", "sentences?", "paragraph_lines?"], int
+            ),
+            "gap?": _COUNT,
+            "prefix?": str,
+        },
         "ending": str,
         "pattern_too_slow": bool,
     },
@@ -86,13 +113,13 @@ SUPERVISION = {
         **_PROGRESS,
         **dict.fromkeys(["steps_seen?", "checked_serial?"], int),
         "total?": _COUNT,
-        "steps_per_s?": _TIME,
+        "steps_per_s?": _AMOUNT,
         "deaths?": [{"event": _EVENT, "steps_before": int, "role": str}],
         "refuted?": [int],
     },
     "lost_gpu?": ({"message": str, "in_use": bool}, None),
     "warnings?": [_FINDING],
-    "startup?": {"activity": _TEXT, "since": _TIME, "seconds": {str: NUMBER}},
+    "startup?": {"activity": _TEXT, "since": _AMOUNT, "seconds": {str: NUMBER}},
 }
 CURVES = {
     "hook": {str: _POINTS},
