@@ -8,6 +8,7 @@ import stat
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ..common.errors import HostError
@@ -18,11 +19,13 @@ from ..store.checkout import Checkout
 from ..store.context import Context
 from ..store.runs import history
 from ..system.paths import require_space, require_writable
+from .caches import _mount_points
 
 _FS_IOC_GETFLAGS = 0x80086601
 _ATTRIBUTES = {0x10: ("immutable", "i"), 0x20: ("append-only", "a")}
 _SLOW_TO_HASH = 1 << 20
 _SPARE_INODES = 20  # for a run's records, their drafts and its log
+_mounts = cache(_mount_points)
 
 
 def check_records_and_log(context: Context, tag: str) -> None:
@@ -45,7 +48,7 @@ def check_tag_folder(
 ) -> None:
     _require_folder(folder)
     checkout = Checkout(context, folder)
-    if checkout.outputs() and fresh:  # this also fails if a folder cannot be listed
+    if fresh and checkout.outputs():
         _require_folder(context.workspace.saved)
         _require_room(folder, len(files), sum(entry["size"] for entry in files.values()))
     linked = {name for name, to in links.items() if _is_link(folder / name, to)}
@@ -86,13 +89,12 @@ def _check_checkout(
 
 def _may_change(path: Path, entry: FileEntry) -> bool:
     info = path.lstat()
-    if not stat.S_ISREG(info.st_mode):
+    if not stat.S_ISREG(info.st_mode) or not os.access(path, os.R_OK):
         return True
-    if info.st_size > _SLOW_TO_HASH and os.access(path, os.R_OK):
+    if info.st_size > _SLOW_TO_HASH:
         with suppress(HostError):
             _require_replaceable(path)
             return True
-    # This fails on an unreadable file, as the checkout would.
     found = hash_file(path), bool(info.st_mode & 0o100)
     return found != (entry["sha256"], entry["executable"])
 
@@ -124,7 +126,7 @@ def _require_replaceable(path: Path) -> None:
     _require_folder(path.parent)
     if not path.is_symlink():
         _require_no_attribute(path)
-        if os.path.ismount(path):
+        if path.resolve() in _mounts():
             raise HostError(f"{path} on the host is a mount point", "unmount it")
     folder = path.parent.stat()
     if folder.st_mode & stat.S_ISVTX and os.getuid() not in (0, folder.st_uid, path.lstat().st_uid):

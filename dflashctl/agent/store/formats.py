@@ -89,7 +89,8 @@ SNAPSHOT = (
             "overflows?": (dict, None),
         },
         "tracebacks": {
-            **dict.fromkeys(["open", "closed"], [dict]),
+            "open": [dict],
+            "closed": [dict],
             **dict.fromkeys(
                 ["serial", "announced?", "unnamed?", "sentences?", "paragraph_lines?"], int
             ),
