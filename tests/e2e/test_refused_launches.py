@@ -59,10 +59,10 @@ def test_what_cannot_be_written_is_named_first(lab):
         assert said in refused(lab, pid, "--tag", tag)
         lab.sh(f"set -e; cd /workspace; {mends}")
 
-    # The container's root may not write what the Proxmox host's root owns.
+    # The container's root may not write what an id outside its map owns.
     for folder in map(lab.file, ("logs", "runs/tl/src")):
         owner = folder.stat()
-        os.chown(folder, 0, 0)
+        os.chown(folder, 300_000, 300_000)
         assert f"{folder.name} on the host: its owner is outside the id map" in refused(lab, pid)
         os.chown(folder, owner.st_uid, owner.st_gid)
     assert lab.run("launch", "--json").json["state"] == "running"
