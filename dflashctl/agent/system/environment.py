@@ -24,7 +24,7 @@ _LEAKED = ("SSH_", "SUDO_", "XDG_", "DBUS_", "TMPDIR", "LXC_")
 # These describe the terminal, shell, login or unit of one command, which the job outlives.
 _OF_THE_CALLER = {
     *(RUN_VARIABLE, TAG_VARIABLE, "TMUX", "TMUX_PANE", "TERM", "COLUMNS", "LINES"),
-    *("_", "MAIL", "OLDPWD", "SHLVL", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
+    *("_", "container", "MAIL", "OLDPWD", "SHLVL", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
     *("INVOCATION_ID", "JOURNAL_STREAM", "MANAGERPID", "NOTIFY_SOCKET", "SYSTEMD_EXEC_PID"),
 }
 
