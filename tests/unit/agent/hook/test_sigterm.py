@@ -1,0 +1,14 @@
+HANDLES_IT = """
+import os, signal
+def handler(number, frame):
+    print(number, frame.f_code.co_name)
+assert signal.signal(signal.SIGTERM, handler) is signal.SIG_DFL
+assert signal.getsignal(signal.SIGTERM) is handler
+assert signal.signal(signal.SIGTERM, handler) is handler
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def test_a_handled_sigterm_is_reported_and_the_job_sees_only_its_own_handler(receiver):
+    assert receiver.run("-c", HANDLES_IT).stdout == "15 <module>\n"
+    assert len(receiver.facts("sigterm")) == 1
