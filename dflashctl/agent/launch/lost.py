@@ -13,7 +13,7 @@ from ..store import unfinished
 from ..store.context import Context
 from ..store.index import Summary
 from ..store.lookup import unstarted
-from ..store.queue import QueuedLaunch
+from ..store.queue import QueuedLaunch, Turn
 from ..store.runs import Launch, Run, history, runs_where
 from ..store.unfinished import Ticket
 from ..store.workspace import Workspace
@@ -59,9 +59,9 @@ def give_up_lost(context: Context, named: Callable[[Launch], bool]) -> None:
         context.notice(f"lost, and from now on resumed only by name: {some(tags)}")
 
 
-def _turn(lost: Lost) -> tuple[bool, int]:
+def _turn(lost: Lost) -> Turn:
     one = lost.launch
-    return one.turn if isinstance(one, QueuedLaunch) else (False, one.number)
+    return one.turn if isinstance(one, QueuedLaunch) else (0, -1, one.number)
 
 
 def _matches(tag: str, patterns: list[str]) -> bool:

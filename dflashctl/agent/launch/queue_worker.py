@@ -15,7 +15,7 @@ from ..common.secrets import learn
 from ..common.text import redact
 from ..store import unfinished
 from ..store.context import Context
-from ..store.queue import Ending, QueuedLaunch, QueueRecord, waiting_launches
+from ..store.queue import Ending, QueuedLaunch, QueueRecord, Turn, waiting_launches
 from ..store.runs import Launch, Run, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
@@ -29,9 +29,7 @@ _POLL = 0.2
 _RECHECK_SECONDS = 2.0
 
 
-def obstacle(
-    workspace: Workspace, takeover: Takeover, turn: tuple[bool, int] | None = None
-) -> Obstacle | None:
+def obstacle(workspace: Workspace, takeover: Takeover, turn: Turn | None = None) -> Obstacle | None:
     for entry in reversed(_competing(workspace, takeover.request)):
         if (not turn or entry.turn < turn) and (worker := entry.waiting()):
             return Obstacle(f"the queued launch of {entry.tag}", worker)
@@ -58,7 +56,7 @@ def enqueue(
     context: Context, tmux: Tmux, request: LaunchRequest, waits_for: str, run_id: str
 ) -> QueuedLaunch:
     workspace = context.workspace
-    archive = store_agent(workspace)
+    archive, earlier = store_agent(workspace), QueuedLaunch.load(workspace, run_id)
     session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
     issue_ticket(context, run_id, request)
     with in_tmux(tmux, session, archive, "wait", run_id) as (worker, channel):
@@ -69,6 +67,7 @@ def enqueue(
             "waits_for": waits_for,
             "ending": None,
             "resumes": request["resumed"]["run"] if request["resumed"] else None,
+            "requeued": earlier.record.get("requeued", 0) + 1 if earlier else 0,
         }
         entry = QueuedLaunch(workspace, record)
         entry.save()

@@ -108,10 +108,8 @@ def _requeue(
     workspace, takeover = context.workspace, Takeover(context, tmux, request)
     plan_launch(context, takeover)
     # A queued launch keeps its id, and so its turn.
-    own = one if isinstance(one, QueuedLaunch) else None
-    waits_for = obstacle(workspace, takeover, own.turn if own else (False, one.number))
-    run_id = own.id if own else new_run_id(workspace)
-    entry = enqueue(context, tmux, request, waits_for.text if waits_for else "its turn", run_id)
-    if not own:
+    run_id = new_run_id(workspace) if isinstance(one, Run) else one.id
+    entry = enqueue(context, tmux, request, "its turn", run_id)
+    if isinstance(one, Run):
         unfinished.discard(workspace, one.id)
-    return Requeued(entry, not waits_for)
+    return Requeued(entry, not obstacle(workspace, takeover, entry.turn))

@@ -17,6 +17,8 @@ from .runs import Launch, Run
 from .salvage import daemons, salvaged_spec
 from .workspace import Workspace
 
+Turn = tuple[int, int, int]
+
 
 class Ending(TypedDict):
     state: Literal["stopped", "failed"]
@@ -26,6 +28,7 @@ class Ending(TypedDict):
 
 class _AddedKeys(TypedDict, total=False):
     resumes: str | None  # the id of the lost run that this launch continues
+    requeued: int  # how often `resume` has put this launch back in the queue
 
 
 class QueueRecord(RunSpec, _AddedKeys):
@@ -40,7 +43,9 @@ class QueuedLaunch(Launch):
         super().__init__(workspace, record)
         self.record = record
         self.path = workspace.queue / f"{self.id}.json"
-        self.turn = (not record.get("resumes"), self.number)  # a lost run goes before its queue
+        # A lost run goes before the queue that it had, even before an earlier lost run in it.
+        resumes, waited = record.get("resumes"), record.get("requeued", 0)
+        self.turn: Turn = (0, waited, self.number) if resumes else (1, 0, self.number)
 
     @classmethod
     def load(cls, workspace: Workspace, run_id: str) -> QueuedLaunch | None:

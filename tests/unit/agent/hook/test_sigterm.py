@@ -10,5 +10,5 @@ os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_a_handled_sigterm_is_reported_and_the_job_sees_only_its_own_handler(receiver):
-    assert receiver.run("-c", HANDLES_IT).stdout == "15 <module>\n"
+    assert receiver.run("-c", HANDLES_IT) == "15 <module>\n"
     assert len(receiver.facts("sigterm")) == 1
