@@ -17,6 +17,7 @@ from ..common.files import read_record, read_text, replacing, write_record
 from ..common.requests import BootUnit
 from ..doctor.subprocesses import run
 from ..store.workspace import Workspace
+from ..system.id_map import unmapped_owner
 from ..system.systemd import has_systemd, this_boot
 from .boot_guard import exposed
 
@@ -31,6 +32,7 @@ RequiresMountsFor={workspace}
 ExecStart=-{command} unit start
 ExecStop={command} unit stop
 RemainAfterExit=yes
+UMask={umask:04o}
 # Each run's supervisor enforces its own `stop_timeout`.
 TimeoutStopSec=infinity
 # The tmux server that this starts holds later runs too, and nothing may limit or end them.
@@ -90,7 +92,9 @@ class Unit:
         self.save_state(state)
         self.use_agent(archive)
         words = [os.path.realpath(sys.executable), "-I", "-S", str(self._guard), str(self._agent)]
+        os.umask(umask := os.umask(0o022))
         text = _TEXT.format(
+            umask=umask,
             workspace=_quoted(str(self._root)),
             order="" if self._user else _ORDER,
             command=" ".join(_quoted(word.replace("$", "$$")) for word in words),
@@ -135,10 +139,9 @@ class Unit:
             hint = "remove `on_reboot`, and run `dflashctl resume` after a reboot"
             raise HostError("the host does not run systemd", hint)
         if culprit := exposed(self._agent):
-            raise HostError(
-                f"another user can write {culprit}, and so choose what runs at boot",
-                f"make it this user's, and run there: chmod go-w {shlex.quote(str(culprit))}",
-            )
+            message = f"another user can write {culprit}, and so choose what runs at boot"
+            hint = f"make it this user's, and run there: chmod go-w {shlex.quote(str(culprit))}"
+            raise unmapped_owner(culprit, message) or HostError(message, hint)
 
     def _lingers(self) -> bool:
         return not self._user or os.path.exists(f"/var/lib/systemd/linger/{self._user.pw_name}")

@@ -19,6 +19,7 @@ from ..store.queue import Ending, QueuedLaunch, QueueRecord, Turn, waiting_launc
 from ..store.runs import Launch, Run, number_of, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
+from ..supervisor.group_watch import leave_unstarted
 from ..supervisor.signals import ON_PURPOSE, Signals
 from ..system.systemd import shutting_down
 from ..system.tmux import Tmux
@@ -99,6 +100,7 @@ def main(archive: Path, run_id: str) -> None:
         error = explained(raised, context.place["workspace"])
         message, hint = context.mask(error.message), context.mask(error.hint)
         _end(entry, {"state": "failed", "message": message, "hint": hint})
+        leave_unstarted(given["request"], context.signals.stopping)
 
 
 def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchRequest) -> None:

@@ -17,6 +17,8 @@ Finder = Callable[[list[Process]], set[Process]]
 _POLL = 0.05
 _NOTICE_AFTER = 1.0
 _KILL_TIMEOUT = 60.0
+# A longer turn of the wait means that the host was frozen, which gave the job no time to save.
+_LONGEST_TURN = 1.0
 
 
 def terminate(
@@ -29,21 +31,23 @@ def terminate(
         processes = all_processes()
         return with_descendants(known | find(processes), processes)
 
-    began = time.monotonic()
+    waited, looked = 0.0, time.monotonic()
     left = survivors(set())
     asked = left if signalled else set()
     announced = False
-    while left and time.monotonic() - began < timeout:
+    while left and waited < timeout:
         # What a job starts while it saves, such as an upload, is left alone until the job is gone.
         if not left & asked:
             asked = signal_next_group(left)
-        if not announced and time.monotonic() - began > _NOTICE_AFTER:
+        if not announced and waited > _NOTICE_AFTER:
             announced = True
             notice(
                 f"waiting up to {duration(timeout)} for {_labels(left & asked)} to save and exit"
             )
         time.sleep(_POLL)
         left = survivors(left)
+        now = time.monotonic()
+        waited, looked = waited + min(now - looked, _LONGEST_TURN), now
 
     if left and timeout:
         notice(f"killing {_labels(left)}: still alive {duration(timeout)} after SIGTERM")
