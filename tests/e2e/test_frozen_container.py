@@ -91,6 +91,7 @@ def test_a_long_freeze_ends_a_command_while_watch_and_top_wait_it_out(lab):
         ("container-systemd", "shut_down_container", "SIGTERM, as when the container shuts down"),
         ("container-systemd-fabric", "stop_container", "SIGKILL, as when the container is stopped"),
     ],
+    ids=["shutdown", "power-cut"],
     indirect=["lab"],
 )
 def test_the_containers_end_is_named_and_watch_gets_the_verdict(lab, end, cause):

@@ -35,32 +35,29 @@ def ended(command, code):
 
 @on_both_transports
 def test_a_frozen_sshd_is_noticed_and_a_quiet_command_is_not_cut(lab):
+    lab.launch("steps:3", "hold", "say:after", "exit:0")
+    usual = (lab.pve.ssh / "config").read_text()
     keep_alive(lab, 1, 3)
-    lab.launch("say:before", "steps:3", "hold", "say:after", "exit:0")
-    quiet = lab.start("exec", "--", "sh", "-c", "sleep 5; echo awake; sleep 600")
+    quiet = lab.start("exec", "-v", "--", "sh", "-c", "echo ready; sleep 5; echo awake; sleep 600")
     watch, top = lab.start("watch"), lab.start("top", "--json")
-    wait_for(lambda: "awake" in quiet.out and "before" in watch.out and top.out)
+    wait_for(lambda: "ready" in quiet.out)
+    probes = quiet.err.count("cgroup.freeze")
+    wait_for(lambda: "awake" in quiet.out and "step=3" in watch.out and top.out)
+    assert quiet.err.count("cgroup.freeze") == probes  # the agent's heartbeats spare them
     assert "lost" not in watch.err
+    (lab.pve.ssh / "config").write_text(usual)  # so only --timeout can end this one in 25 s
+    impatient = lab.start("watch", "--timeout", "4")
+    wait_for(lambda: "running" in impatient.err)
 
     freeze_sessions(lab)
 
+    assert "pve gave no answer" in ended(impatient, 4).err
     assert "lost the connection" in ended(quiet, 3).err
     wait_for(lambda: "connected again" in watch.err)
     lab.release_job()
     assert ended(watch, 0).out.splitlines() == lab.log().splitlines()
     wait_for(lambda: "lost the connection" in top.out)
     wait_for(lambda: json.loads(top.out.splitlines()[-1])["error"] is None)
-
-
-@on_both_transports
-def test_timeout_holds_before_ssh_notices(lab):
-    lab.launch()
-    watch = lab.start("watch", "--timeout", "4")
-    wait_for(lambda: "running" in watch.err)
-    freeze_sessions(lab)
-    result = ended(watch, 4)
-    assert "pve gave no answer" in result.err
-    assert "lost the connection" not in result.err
 
 
 @on_both_transports
