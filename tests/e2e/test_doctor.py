@@ -144,7 +144,7 @@ def test_it_goes_on_past_each_failure(lab):
     lab.put("/root/file", "")
     lab.configure(workspace="/root/file/work")
     lab.sh("mount --bind /dev/null $(realpath /usr/lib/*/libevent_core-*.so.? | head -1)")
-    remove(lab, "/usr/bin", "bash", "gcc", "-f", "clang")
+    remove(lab, "/usr/bin", "bash", "gcc", "clang")
     report = Report(lab, code=3)
     assert report.errors == ["env", "bash", "tmux", "python", "workspace"]
     report.finds("env", "error", "NOT_EXPORTED, which is not set", "export NOT_EXPORTED=")
@@ -331,7 +331,7 @@ def test_a_gpu_that_torch_cannot_use(lab, torch_folder):
         report.finds("torch-cuda", "skipped", "is built for CUDA")
 
 
-@on("container-privileged")  # to remove files of this machine's root from an overlay
+@in_container
 def test_the_compiler_and_the_headers(lab):
     version = lab.sh("python3 -c 'import sys; print(\"%d.%d\" % sys.version_info[:2])'").strip()
     remove(lab, "/usr/include", f"python{version}/pyport.h")

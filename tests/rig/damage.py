@@ -11,11 +11,13 @@ def on_node(lab, script):
 
 
 def remove(lab, folder, *names):
-    """From a folder that the container has read-only from this machine."""
+    """From a folder that the container has read-only from this machine, with overlay whiteouts."""
     lab.sh(
-        "d=$(mktemp -d /dev/shm/XXXX) && mkdir $d/upper $d/work && mount -t overlay overlay "
-        f"-o lowerdir={folder},upperdir=$d/upper,workdir=$d/work {folder} && "
-        f"cd {folder} && rm -r {' '.join(names)}"
+        f"""
+        set -e; d=$(mktemp -d /dev/shm/XXXX); mkdir $d/upper $d/work; cd $d/upper
+        for name in {" ".join(names)}; do mkdir -p $(dirname $name); mknod $name c 0 0; done
+        mount -t overlay x -o userxattr,lowerdir={folder},upperdir=$d/upper,workdir=$d/work {folder}
+        """
     )
 
 
