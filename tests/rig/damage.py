@@ -34,6 +34,11 @@ def write_to_the_nodes_etc(lab, script):
     )
 
 
+def use_the_rigs_lxc_path(lab):
+    """So that LXC's own commands find the containers with no -P, as on Proxmox."""
+    write_to_the_nodes_etc(lab, f"mkdir -p lxc; echo lxc.lxcpath={lab.pve.lxc} > lxc/lxc.conf")
+
+
 def configure_container(lab, text):
     (lab.pve.lxc / str(CONTAINER) / "pve.conf").write_text(text)
 

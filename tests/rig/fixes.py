@@ -57,6 +57,10 @@ def set_in_hosts_yaml(lab, fix):
     lab.configure(**yaml.safe_load(setting))
 
 
+def run_there(lab, fix):
+    lab.sh(fix.split("run there: ")[1])
+
+
 def add_to_sudoers(lab, fix):
     with (lab.folder / "etc/sudoers").open("a") as sudoers:
         sudoers.write(fix.partition("sudoers there: ")[2] + "\n")

@@ -8,6 +8,7 @@ from dflashctl.agent.common.text import count
 from dflashctl.config.variables import expand
 from dflashctl.host.machine import PythonMissing
 from dflashctl.host.proxmox import node
+from dflashctl.host.proxmox.pct import Frozen
 from dflashctl.host.ssh.errors import AuthError, BadHostKey
 from dflashctl.operations.doctor.context import CheckResult, Checkup
 
@@ -87,6 +88,8 @@ def container(checkup: Checkup) -> CheckResult:
     state = node.container_state(machine, machine.pct)
     if state != "running":
         return CheckResult("error", f"{name} is {state}", checkup.pct("start"))
+    if isinstance(machine.find_obstacle(), Frozen):  # pct calls it running
+        raise machine.explain_freeze()
     if lock := checkup.container.get("lock"):
         fix = f"wait for that task; if none is running: {checkup.pct('unlock')}"
         return CheckResult("warning", f"{name} is running, and locked for {lock}", fix)
