@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 import time
 
@@ -140,7 +141,7 @@ def test_a_boot_loop_ends(lab):
 
     assert [notice["state"] for notice in told] == ["running", "running", "running", "lost"]
     assert "keeps going down" in told[-1]["text"]
-    assert kinds(lab.status("--tag", "tl")) == ["lost", "resumed", "not-resumed"]
+    assert kinds(lab.status("--tag", "tl")) == ["lost", "not-resumed", "resumed"]
     assert [s["state"] for s in lab.run("resume", "--json").json["resumed"]] == [
         "running",
         "queued",
@@ -191,6 +192,10 @@ def test_nothing_that_another_user_can_write_is_run(lab):
 def test_a_user_who_is_not_root_gets_a_unit_of_their_own(lab):
     lab.configure(workspace='~/my "100%" $HOME')
     lab.workspace = f'{lab.scratch}/my "100%" $HOME'
+    lab.configure(on_reboot="resume")
+    refused = lab.run("setup", "--yes", "--no-environment", code=3).err  # there is no polkit
+    as_root = refused.strip().partition("run this there as root, and then setup again: ")[2]
+    subprocess.run([*lab.pve.in_container(), "sh", "-c", as_root], check=True)
     install(lab)
     assert units(lab, f"{lab.scratch}/.config/systemd/user")
     assert units(lab) == []

@@ -11,10 +11,10 @@ from ..common.text import some
 from ..health.judge import status_of
 from ..store import unfinished
 from ..store.context import Context
-from ..store.index import Summary
+from ..store.index import Index, number_of
 from ..store.lookup import unstarted
 from ..store.queue import QueuedLaunch, Turn
-from ..store.runs import Launch, Run, history, runs_where
+from ..store.runs import Launch, Run, history
 from ..store.unfinished import Ticket
 from ..store.workspace import Workspace
 
@@ -30,9 +30,7 @@ def find_lost(workspace: Workspace, patterns: list[str]) -> list[Lost]:
     last_boot = unfinished.last_boot(workspace)
     found = {one.id: Lost(one, None, not patterns) for one in _without_tickets(workspace, patterns)}
     for ticket in unfinished.tickets(workspace):
-        if launch := Run.load(workspace, ticket["id"]) or QueuedLaunch.load(
-            workspace, ticket["id"]
-        ):
+        if launch := _load(workspace, ticket["id"]):
             found[launch.id] = Lost(
                 launch, ticket, ticket["claimed"] or ticket["boot"] == last_boot
             )
@@ -80,17 +78,16 @@ def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run 
             yield from takewhile(lambda entry: entry.number > last.number, queue)
         return
 
-    def is_named(one: Summary) -> bool:
-        return _matches(one.tag, patterns)
+    index = Index.of(workspace)
 
-    newest: dict[str, int] = {}
-    known: list[Run | QueuedLaunch] = [
-        *runs_where(workspace, is_named),
-        *unstarted(workspace, is_named),
-    ]
-    for one in known:
-        if one.tag not in newest or (
-            isinstance(one, QueuedLaunch) and one.number > newest[one.tag]
-        ):
-            newest[one.tag] = one.number
-            yield one
+    def first_of_each_tag(ids: list[str]) -> dict[str, str]:
+        known = ((index.summaries[one].tag, one) for one in ids[::-1] if one in index.summaries)
+        return {tag: one for tag, one in known if _matches(tag, patterns)}
+
+    runs, queue = first_of_each_tag(index.runs), first_of_each_tag(index.queue)
+    later = [one for tag, one in queue.items() if number_of(one) > number_of(runs.get(tag, "0"))]
+    yield from filter(None, (_load(workspace, one) for one in (*runs.values(), *later)))
+
+
+def _load(workspace: Workspace, run_id: str) -> Run | QueuedLaunch | None:
+    return Run.load(workspace, run_id) or QueuedLaunch.load(workspace, run_id)
