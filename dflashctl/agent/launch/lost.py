@@ -74,8 +74,8 @@ def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run 
     if not patterns:
         if not unfinished.ever_issued(workspace) and (last := next(history(workspace), None)):
             yield last
-            queue = unstarted(workspace, lambda _: True)
-            yield from takewhile(lambda entry: entry.number > last.number, queue)
+            newest_first = unstarted(workspace, lambda _: True)
+            yield from takewhile(lambda entry: entry.number > last.number, newest_first)
         return
 
     index = Index.of(workspace)
