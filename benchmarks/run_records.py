@@ -4,6 +4,7 @@ The host is this machine, so no network hides the cost. The peer is the last rel
 history. docs/speed.md has the method and the results.
 """
 
+import ctypes
 import importlib
 import os
 import resource
@@ -14,7 +15,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,6 +25,7 @@ ROUNDS = 5
 PEER = "82fd7e9"  # 0.2.0
 TARGET = 1.5
 
+_PR_SET_CHILD_SUBREAPER = 36
 _ROOT = Path(__file__).parents[1]
 # A round runs these in order. {n} is the round's number.
 _COMMANDS = {
@@ -70,7 +72,14 @@ def cost(lab: Any, command: str) -> tuple[float, float]:
     """Return the seconds that a whole command takes, and the CPU seconds of its CLI and agent."""
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     result = lab.pipe(*command.split())
-    seconds, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = time.perf_counter() - began
+    # The CLI does not wait for its agent, which becomes a child of this process, as tmux does.
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            name, _, rest = stat.read_text().partition("(")[2].rpartition(") ")
+            if name.startswith("python") and int(rest.split()[1]) == os.getpid():
+                os.waitpid(int(stat.parent.name), 0)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
     if result.returncode != (2 if "unknown" in command else 0):
         sys.exit(f"{command} failed:\n{result.stderr.decode()}")
     return seconds, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
@@ -92,6 +101,7 @@ def main() -> None:
         }
         labs = {case: stack.enter_context(workspace(*how)) for case, how in cases.items()}
         os.sync()  # or else the first records to be saved would wait for all those copies
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         costs: dict[tuple[str, str, str], list[tuple[float, float]]] = defaultdict(list)
         for (version, size), lab in labs.items():
             if version == "ours":
