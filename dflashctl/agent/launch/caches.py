@@ -138,7 +138,7 @@ def _problem(context: Context, folder: Path, tag: str, protected: Mapping[Path, 
         return "it is a part of the workspace"
     if _inside(real, map(Path, _SYSTEM)) and not _inside(real, [Path("/dev/shm")]):
         return "it is a folder of the system"
-    if mounts := [mount for mount in _mount_points() if real in mount.parents]:
+    if mounts := [mount for mount in mount_points() if real in mount.parents]:
         return f"another file system is mounted in it, at {mounts[0]}"
     return None
 
@@ -156,7 +156,7 @@ def _homes(context: Context) -> list[Path]:
     return [home(context.place), *(Path(user.pw_dir) for user in people if user.pw_dir)]
 
 
-def _mount_points() -> list[Path]:
+def mount_points() -> list[Path]:
     rows = Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines()
     return [Path(re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), r.split(" ")[4])) for r in rows]
 

@@ -19,13 +19,13 @@ from ..store.checkout import Checkout
 from ..store.context import Context
 from ..store.runs import history
 from ..system.paths import require_space, require_writable
-from .caches import _mount_points
+from .caches import mount_points
 
 _FS_IOC_GETFLAGS = 0x80086601
 _ATTRIBUTES = {0x10: ("immutable", "i"), 0x20: ("append-only", "a")}
 _SLOW_TO_HASH = 1 << 20
 _SPARE_INODES = 20  # for a run's records, their drafts and its log
-_mounts = cache(_mount_points)
+_mounts = cache(mount_points)
 
 
 def check_records_and_log(context: Context, tag: str) -> None:
