@@ -64,8 +64,7 @@ def watch_group(
     try:
         # Some members may have moved on to a queued run, so use the first member's tag.
         if not (request["tag"] or request["log"] or request["forever"]):
-            [latest] = each(own_hosts[:1], lambda host: host.request(requests.STATUS, None))
-            request = request | {"tag": latest.result["tag"] if latest.result else None}
+            request = _with_latest_tag(own_hosts[0], request)
         for host in own_hosts:
             threading.Thread(target=work, args=(host,), daemon=True).start()
         return _merge(events, verdicts, len(hosts), request, on_lines, on_status)
@@ -73,6 +72,17 @@ def watch_group(
         over.set()
         for host in own_hosts:
             host.disconnect()
+
+
+def _with_latest_tag(first: Host, request: WatchRequest) -> WatchRequest:
+    """Ask for the tag within the watch's timeout, and leave the watch the rest of that time."""
+    began, timeout = time.monotonic(), request["timeout"]
+    if timeout is not None:
+        first.set_deadline(began + max(timeout, first.config.settings.connect_timeout))
+    [latest] = each([first], lambda host: host.request(requests.STATUS, None))
+    if timeout is not None:
+        timeout = max(0, began + timeout - time.monotonic())
+    return request | {"tag": latest.result["tag"] if latest.result else None, "timeout": timeout}
 
 
 def _merge(
