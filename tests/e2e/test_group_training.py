@@ -35,6 +35,16 @@ class Pausing:
 sys.stdout = Pausing()
 runpy.run_module("trainer", run_name="__main__", alter_sys=True)
 """
+# No restart cures b's error, while a only loses its peer, which a restart can cure.
+GIVING_UP = """
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+dist.barrier()
+if dist.get_rank():
+    import no_such_module
+dist.barrier()
+"""
 
 
 def losses(metrics):
@@ -116,3 +126,21 @@ def test_each_member_restarts_by_itself_and_the_run_resumes_and_finishes(lab, pa
     assert [(m["state"], m["restarts"]) for m in status["members"]] == [("succeeded", 1)] * 2
     assert re.search(r"resuming after step [46]\b", pair.log("a"))
     assert_both_trained_the_drafter(pair, project[1])
+
+
+@in_container
+def test_when_one_member_gives_up_the_other_does_not_wait_for_torchrun(lab):
+    lab.write("ranks.py", GIVING_UP)
+    pair = Pair(lab)
+    pair.configure(
+        python=sys.executable, command="torchrun --nproc-per-node 1 ranks.py", restarts=3
+    )
+    lab.launch()
+    outcome = ".dflashctl/records/*/outcome.json"
+    wait_for(lambda: all(list(pair.file(member, "").glob(outcome)) for member in "ab"), 240)
+
+    status = lab.run("status", "--json", code=1).json
+    assert [member["state"] for member in status["members"]] == ["failed"] * 2
+    assert status["blamed"]["host"] == "b"
+    gone = [(f["host"], f["message"]) for f in status["findings"] if f["id"] == "member-gone"]
+    assert gone == [("a", "the member b has failed, and will not restart")]

@@ -1,11 +1,16 @@
 """A group of two containers, with plain jobs. test_group_training.py has torchrun."""
 
 import json
+import os
 import re
+import signal
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
+from dflashctl.agent.system.processes import all_processes
 from tests.rig.kinds import in_container, on_both_transports
 from tests.rig.pair import ADDRESSES, NUMBERS, Pair
 from tests.rig.waiting import wait_for
@@ -125,7 +130,7 @@ def test_a_refused_launch_stops_nothing_on_any_member(lab, pair):
     pair.configure(b={"links": {"data": "/nowhere"}})
     assert "b: the link data" in lab.run("launch", code=2).err
     pair.configure()
-    pair.pve.run("ip", "link", "set", "veth202", "nomaster")
+    pair.pve.run("ip", "link", "set", f"veth{pair.pve.init_pid(NUMBERS['b'])}", "nomaster")
     assert f"b cannot reach a at {ADDRESSES['a']}:" in lab.run("launch", code=3).err
 
     assert [(m["state"], m["run"][:2]) for m in lab.status()["members"]] == [("running", "1-")] * 2
@@ -302,3 +307,75 @@ def test_the_rendezvous_port_closes_when_a_member_fails_during_a_launch(lab, pai
     lab.write("launch.py", LOSE_A_MEMBER)
     lab.cli = [sys.executable, "launch.py"]
     assert lab.run().out == "b: lost\n0 listening\n"
+
+
+def press_ctrl_c(command):
+    """Signal its process group, except the rig's nsenter, which has to pass on the exit code."""
+    leader = command.process.pid
+    for process in all_processes():
+        with suppress(ProcessLookupError):
+            if process.pid != leader and os.getpgid(process.pid) == leader:
+                process.signal(signal.SIGINT)
+
+
+@on_both_transports
+def test_ctrl_c_leaves_all_members_on_one_run_and_says_which(lab, pair):
+    def runs():
+        return [
+            [(run["tag"], run["state"]) for run in member["runs"]]
+            for member in lab.run("runs", "--json").json["members"]
+        ]
+
+    # b's interpreter is checked twice in a launch, and waits while the file for that turn exists.
+    gate = "echo >> /turns; while [ -e /gate$(wc -l < /turns) ]; do sleep 0.05; done"
+    pair.sh("b", f"printf '#!/bin/sh\\n%s\\n' '{gate}' > /gated; chmod +x /gated")
+    lab.launch(tag="old")
+    pair.configure(b={"python": "/gated"})
+
+    pair.sh("b", ": > /turns; touch /gate1")
+    launch = lab.start("launch", "--tag", "new")
+    wait_for(lambda: pair.sh("b", "cat /turns"))
+    press_ctrl_c(launch)
+    assert "all are on their old run" in launch.finish(130).err
+    pair.sh("b", "rm /gate1")
+    assert runs() == [[("old", "running")]] * 2
+
+    pair.sh("b", ": > /turns; touch /gate2")
+    launch = lab.start("launch", "--tag", "new")
+    wait_for(lambda: pair.log("a", "new") and pair.sh("b", "cat /turns") == "\n\n")
+    for _ in range(3):
+        press_ctrl_c(launch)
+        time.sleep(0.3)
+    pair.sh("b", "rm /gate2")
+    assert "all members are on the new run of new" in launch.finish(130).err
+    assert runs() == [[("new", "running"), ("old", "stopped")]] * 2
+
+
+@in_container
+def test_a_member_that_goes_down_ends_one_that_waits_and_a_lost_supervisor_does_not(lab, pair):
+    pair.configure(command="python3 job.py steps:3 sleep:600")
+    lab.launch(tag="well", flags=["--wait"])
+    pair.sh("b", "kill -KILL $(tmux list-panes -t =train: -F '#{pane_pid}')")
+    pair.configure(command="python3 job.py sleep:600", restarts=1)
+    lab.launch(flags=["--session", "side"])
+    wait_for(lambda: pair.sh("b", "ss -Htn state established"))
+    pair.pve.stop_container(NUMBERS["b"])
+
+    status = wait_for(lambda: (s := lab.status("-H", "a"))["state"] == "failed" and s)
+    assert (status["findings"][0]["id"], status["restarts"]) == ("member-gone", 0)
+    assert status["findings"][0]["message"].startswith("the member b has")
+    assert lab.status("-H", "a", "--tag", "well")["state"] == "running"
+
+
+@in_container
+def test_a_queued_member_that_cannot_start_ends_the_other(lab, pair):
+    lab.launch(tag="first")
+    pair.sh("b", "mkdir /data")
+    pair.configure(b={"links": {"data": "/data"}}, restarts=3)
+    lab.launch("sleep:1", f"say:{LOST_PEER}", "exit:1", flags=["--after"])
+    pair.sh("b", "rmdir /data")
+    lab.run("stop", "--tag", "first")
+
+    wait_for(lambda: pair.states("--tag", "tl") == ["failed"] * 2)
+    found = [(one["host"], one["id"]) for one in lab.status("--tag", "tl")["findings"]]
+    assert found[:3] == [("b", "not-started"), ("a", "peer-lost"), ("a", "member-gone")]
