@@ -202,7 +202,7 @@ def test_a_full_disk_is_named_though_the_log_could_not_say_so(lab):
 
 @in_container
 def test_a_full_dev_shm_is_named(lab):
-    lab.sh("mount -o remount,size=1m /dev/shm")
+    lab.sh("mount --options-mode ignore -o remount,size=1m /dev/shm")
     lab.write("share.py", "import torch\ntorch.zeros(10**6).share_memory_()")
     lab.configure(command="python share.py", python=sys.executable)
     assert kinds(lab.launch(flags=["--wait", "--json"], code=1).json)[0] == "shm-full"

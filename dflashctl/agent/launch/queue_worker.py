@@ -54,12 +54,17 @@ def _competing(workspace: Workspace, request: LaunchRequest) -> list[QueuedLaunc
 
 
 def enqueue(
-    context: Context, tmux: Tmux, request: LaunchRequest, waits_for: str, run_id: str
+    context: Context,
+    tmux: Tmux,
+    request: LaunchRequest,
+    waits_for: str,
+    run_id: str,
+    claimed: bool = False,
 ) -> QueuedLaunch:
     workspace = context.workspace
     archive, earlier = store_agent(workspace), QueuedLaunch.load(workspace, run_id)
     session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
-    issue_ticket(context, run_id, request)
+    issue_ticket(context, run_id, request, claimed)
     with in_tmux(tmux, session, archive, "wait", run_id) as (worker, channel):
         record: QueueRecord = {
             **run_spec(run_id, request),

@@ -109,7 +109,10 @@ def _requeue(
     plan_launch(context, takeover)
     # A queued launch keeps its id, and so its turn.
     run_id = new_run_id(workspace) if isinstance(one, Run) else one.id
-    entry = enqueue(context, tmux, request, "its turn", run_id)
+    # Its new ticket is of this boot, so it stays claimed until a worker holds the launch.
+    entry = enqueue(context, tmux, request, "its turn", run_id, claimed=True)
+    if ticket := unfinished.load(workspace, run_id):
+        unfinished.save(workspace, {**ticket, "claimed": False})
     if isinstance(one, Run):
         unfinished.discard(workspace, one.id)
     return Requeued(entry, not obstacle(workspace, takeover, entry.turn))

@@ -59,7 +59,9 @@ def plan_launch(context: Context, takeover: Takeover) -> Plan:
     return check_ready(context, request, takeover.staying)
 
 
-def issue_ticket(context: Context, run_id: str, request: LaunchRequest) -> None:
+def issue_ticket(
+    context: Context, run_id: str, request: LaunchRequest, claimed: bool = False
+) -> None:
     """Store the launch for `resume`. It takes the place of whatever its tag has lost."""
     workspace, tag = context.workspace, request["tag"]
     if not request["resumed"] and not QueuedLaunch.load(workspace, run_id):
@@ -68,7 +70,7 @@ def issue_ticket(context: Context, run_id: str, request: LaunchRequest) -> None:
         for one in lost:
             unfinished.discard(workspace, one.id)
     gpus = count_gpus(context.place) if request["on_reboot"] == "resume" else 0
-    unfinished.issue(workspace, run_id, request, context.place, gpus)
+    unfinished.issue(workspace, run_id, request, context.place, gpus, claimed)
 
 
 def count_gpus(place: Place) -> int:

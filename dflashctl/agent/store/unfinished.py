@@ -49,7 +49,12 @@ _SHAPE = {
 
 
 def issue(
-    workspace: Workspace, run_id: str, request: LaunchRequest, place: Place, gpus: int
+    workspace: Workspace,
+    run_id: str,
+    request: LaunchRequest,
+    place: Place,
+    gpus: int,
+    claimed: bool,
 ) -> None:
     stored = request.copy()
     stored["env"] = {n: v for n, v in request["env"].items() if n not in request["from_laptop"]}
@@ -62,7 +67,7 @@ def issue(
         place={**place, "group": None},
         environment={name: v for name, v in kept.items() if v not in request["secrets"]},
         gpus=gpus,
-        claimed=False,
+        claimed=claimed,
         refusal=None,
     )
     if (last := _boots(workspace)[-1:]) != [ticket["boot"]]:
