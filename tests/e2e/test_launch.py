@@ -114,7 +114,7 @@ def test_a_secret_reaches_the_job_and_nothing_else(lab):
         ({"command": "echo 'open"}, [], 2, "bash cannot read `command`"),
         ({"links": {"data": "/no/such"}}, [], 2, "points to /no/such"),
         ({"links": {"job.py": "/usr"}}, [], 2, "would hide job.py"),
-        ({"copy_to": "job.py/inner"}, [], 3, "cannot write into"),
+        ({"copy_to": "job.py/inner"}, [], 3, "is not a folder"),
         ({"copy_to": "."}, [], 2, "holds the project's"),
         ({}, ["--gpus", "1"], 2, "--gpus names 1, and the host has 0"),
         ({}, ["exp2"], 2, "unexpected argument 'exp2'"),
