@@ -16,15 +16,15 @@ OBSTACLES = [
         "umount logs",
         "logs on the host: it is mounted read",
     ),
-    ("tl", "rmdir logs; touch logs", "rm logs; mkdir logs", "logs on the host is not a folder"),
+    ("tl", "rmdir logs; touch logs", "rm logs; mkdir logs", "logs on the host: it is not a folder"),
     (
         "new",
         "mkdir train_new.log",
         "rmdir train_new.log",
         "train_new.log on the host is not a file",
     ),
-    ("new", "touch runs/new", "rm runs/new", "runs/new on the host is not a folder"),
-    ("new", "ln -s /gone runs/new", "rm runs/new", "runs/new on the host is a link to nothing"),
+    ("new", "touch runs/new", "rm runs/new", "runs/new on the host: it is not a folder"),
+    ("new", "ln -s /gone runs/new", "rm runs/new", "runs/new on the host: it is a link to nothing"),
     (
         "new",
         "mkdir runs/new; mount -t tmpfs -o nr_inodes=2 tmpfs runs/new",

@@ -108,7 +108,10 @@ def _require_folder(folder: Path, setting: str = "workspace") -> None:
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir():
         what = "a link to nothing" if not nearest.exists() else "not a folder"
-        raise HostError(f"{nearest} on the host is {what}", "move it away, or make it a folder")
+        raise HostError(
+            f"cannot write into {nearest} on the host: it is {what}",
+            f"move it away, or set another `{setting}`",
+        )
     _require_no_attribute(nearest)
     require_writable(nearest, setting)
 
