@@ -198,8 +198,7 @@ class Lab:
         new = [made for made in (file, *file.parents) if not made.exists()]
         _write(file, text, mode)
         for made in new if self._as_alice else []:
-            with suppress(FileNotFoundError):  # the job may have taken it already
-                os.chown(made, ALICE, ALICE)
+            os.chown(made, ALICE, ALICE)
         return file
 
     def log(self, tag="tl"):
@@ -219,7 +218,9 @@ class Lab:
 
     def release_job(self, tag="tl"):
         """Let job.py past its next `hold`."""
-        self.put(f"runs/{tag}/go", "")
+        go = self.file(f"runs/{tag}/go")
+        go.parent.mkdir(parents=True, exist_ok=True)
+        go.touch()  # in one step, since the job removes it at once
 
 
 def _write(path, text, mode):
