@@ -9,23 +9,33 @@ from tests.rig.kinds import in_container, under_systemd
 from tests.rig.trials import COMMANDS, FAULTS, Trials
 
 
-def strike(lab, command, faults):
+@pytest.fixture
+def trials(lab):
     with closing(Trials(lab)) as trials:
-        stages, dice = trials.stages(command), random.Random(command)
-        for fault in faults:
-            assert trials.run(command, dice.randint(1, len(stages) * 3 // 4), fault)
+        yield trials
+
+
+def numbers(stages, name):
+    return [number for number, stage in enumerate(stages, 1) if stage == name]
 
 
 @in_container
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_fault_at_any_stage_loses_nothing(lab, command):
-    strike(lab, command, FAULTS)
+def test_a_fault_at_any_stage_loses_nothing(trials, command):
+    stages, dice = trials.stages(command), random.Random(command)
+    for fault in FAULTS:
+        assert trials.run(command, dice.randint(1, len(stages) * 3 // 4), fault)
 
 
 @under_systemd
-@pytest.mark.parametrize(
-    ("command", "faults"),
-    [("stop", ["reboot", "freeze"]), ("resume", ["cut the power", "kill the agent"])],
-)
-def test_a_run_and_its_queue_outlast_a_fault_of_the_host_or_of_resume(lab, command, faults):
-    strike(lab, command, faults)
+def test_neither_a_freeze_nor_a_reboot_during_a_stop_costs_the_checkpoint(trials):
+    sigterm = numbers(trials.stages("stop"), "os.kill")[1]  # the first goes to the supervisor
+    assert trials.run("stop", sigterm, "freeze")
+    assert trials.run("stop", sigterm, "reboot")
+
+
+@under_systemd
+def test_the_next_resume_finishes_one_that_was_cut_short(trials):
+    first, *_, last = numbers(trials.stages("resume"), "socket.bind")  # one for each worker
+    assert trials.run("resume", last, "kill the agent")
+    assert trials.run("resume", first, "cut the power")
