@@ -3,14 +3,14 @@
 import json
 import signal
 
-from tests.rig.kinds import on, on_both_transports, on_every_host
+from tests.rig.kinds import EVERY_HOST, on, on_both_transports, on_every_host
 from tests.rig.waiting import wait_for
 
 CARD = {"index": 0, "name": "NVIDIA RTX 6000", "memory.used": 10, "memory.total": 49140}
 AWKWARD = 'it\'s "$(touch pwned)" `id`; && \\ é☃ -rf\nsecond line'
 
 
-@on_every_host
+@on(*EVERY_HOST, "container-privileged")
 def test_deploy_launch_watch_gpus_status_stop(lab):
     lab.set_gpus(gpus=[CARD])
     deployed = lab.run("deploy", "--json").json
@@ -45,7 +45,7 @@ def test_deploy_launch_watch_gpus_status_stop(lab):
     assert not lab.alive(lab.pids()[0])
 
 
-@on_every_host
+@on(*EVERY_HOST, "container-privileged")
 def test_a_relaunch_stops_only_its_own_and_keeps_checkpoint_and_log(lab):
     bystander = lab.sh(
         "python3 -c 'import time; time.sleep(600)' >/dev/null 2>&1 & echo $!"

@@ -7,9 +7,11 @@ def on(*kinds):
     return pytest.mark.parametrize("lab", kinds, indirect=True)
 
 
-on_every_host = on(
-    "local", "ssh-openssh", "ssh-fabric", "container-openssh", "container-fabric", "container-here"
+EVERY_HOST = (
+    *("local", "ssh-openssh", "ssh-fabric"),
+    *("container-openssh", "container-fabric", "container-here"),
 )
+on_every_host = on(*EVERY_HOST)
 on_both_transports = on("container-openssh", "container-fabric")
 on_plain_ssh = on("ssh-openssh", "ssh-fabric")
 in_container = on("container-openssh")

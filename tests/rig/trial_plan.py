@@ -21,7 +21,7 @@ from tests.rig.proxmox import missing_for_rig
 from tests.rig.systemd import missing_for_systemd
 from tests.rig.trials import FAULTS, HOST_FAULTS, PUSH, Trials
 
-# Commands weigh about as their stages do. Restarts weigh less, since they cost several times more.
+# A trial that restarts the container, as each of `resume` does, costs several times more.
 _COMMANDS = {"deploy": 22, "launch": 28, "stop": 10, "rollback": 14, "pull": 14, "resume": 12}
 _FAULTS = dict.fromkeys(FAULTS, 25) | {"reboot": 8, "cut the power": 8, "freeze": 9}
 _KINDS = {
