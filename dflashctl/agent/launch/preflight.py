@@ -77,8 +77,8 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     if plan.copy_to:
         _check_copy_to(context, plan.copy_to, plan.files, other_runs)
         check_overlay(context, plan.copy_to, plan.files)
-    check_records_and_log(context, request["tag"])
     check_tag_folder(context, folder, plan.files, links, request["fresh"])
+    check_records_and_log(context, request["tag"])
     if not request["keep_cache"]:
         protected = _protected_paths(context, plan)
         for cache in plan.caches:
