@@ -77,7 +77,9 @@ class Machine:
 
     def install_hint(self, package: str) -> str:
         update = self.as_typed("apt-get", "update")  # a new container has no package lists
-        return f"install it with: {update} && {self.as_typed('apt-get', 'install', '-y', package)}"
+        clean = ["env", "-u", "TMPDIR"] if self.pct else []  # pct leaks one that dpkg cannot use
+        install = self.as_typed(*clean, "apt-get", "install", "-y", package)
+        return f"install it with: {update} && {install}"
 
     def as_typed(self, *argv: str) -> str:
         """Return what a person would type on the laptop to run this command on the host."""

@@ -48,14 +48,14 @@ def test_no_tmux(lab):
     assert lab.launch(code=3).err.endswith(
         "error: tmux is not installed\n"
         "  install it with: ssh pve pct exec 200 -- apt-get update && "
-        "ssh pve pct exec 200 -- apt-get install -y tmux\n"
+        "ssh pve pct exec 200 -- env -u TMPDIR apt-get install -y tmux\n"
     )
 
 
 @on_both_transports
 def test_no_python3_unless_the_jobs_own_can_stand_in(lab):
     uninstall(lab, "python3")
-    assert "ssh pve pct exec 200 -- apt-get install -y python3\n" in lab.run("deploy", code=3).err
+    assert "200 -- env -u TMPDIR apt-get install -y python3\n" in lab.run("deploy", code=3).err
     lab.configure(python=sys.executable)
     assert lab.launch(flags=["--json"]).json["state"] == "running"
 
