@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 FEW, MANY = 10, 10_000
 ROUNDS = 5
@@ -68,17 +68,39 @@ def workspace(source: Path, records: int, tags: int) -> Iterator[Any]:
         shutil.rmtree(folder)
 
 
+class Stat(NamedTuple):
+    started: int
+    pid: int
+    parent: int
+    name: str
+
+
+def all_stats() -> Iterator[Stat]:
+    """Yield every process, zombies too."""
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            name, _, rest = path.read_text().partition("(")[2].rpartition(") ")
+            fields = rest.split()
+            yield Stat(int(fields[19]), int(path.parent.name), int(fields[1]), name)
+
+
 def cost(lab: Any, command: str) -> tuple[float, float]:
     """Return the seconds that a whole command takes, and the CPU seconds of its CLI and agent."""
+    ticks = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
     began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     result = lab.pipe(*command.split())
     seconds = time.perf_counter() - began
-    # The CLI does not wait for its agent, which becomes a child of this process, as tmux does.
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            name, _, rest = stat.read_text().partition("(")[2].rpartition(") ")
-            if name.startswith("python") and int(rest.split()[1]) == os.getpid():
-                os.waitpid(int(stat.parent.name), 0)
+    # The CLI does not wait for its agent, which becomes a child of this process. So do tmux and
+    # the supervisors, but the agent is the first Python among them that the command started.
+    orphans = [
+        process
+        for process in all_stats()
+        if process.parent == os.getpid()
+        and process.name.startswith("python")
+        and process.started >= ticks
+    ]
+    if orphans:
+        os.waitpid(min(orphans).pid, 0)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     if result.returncode != (2 if "unknown" in command else 0):
         sys.exit(f"{command} failed:\n{result.stderr.decode()}")
