@@ -44,7 +44,7 @@ def redact(text: str, secrets: Sequence[str] = KNOWN) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith("s") else "s"
+    plural = "es" if noun.endswith(("s", "ch")) else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 

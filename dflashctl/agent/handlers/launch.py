@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..common import requests
-from ..common.errors import UsageError
+from ..common.errors import CheckFailed, UsageError
 from ..common.messages import JobEnv, LaunchResult, RunSpec
 from ..common.requests import DefaultsQuery, LaunchRequest
 from ..common.text import some
@@ -16,6 +16,7 @@ from ..launch.preflight import Plan
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
 from ..launch.start import exclusive, plan_launch, replace_run, store_agent
 from ..launch.takeover import Obstacle, Takeover
+from ..launch.unattended import require_private
 from ..logs.failures import may_be_caught
 from ..logs.search import Search
 from ..store.context import Context, handles
@@ -107,6 +108,10 @@ def _prepare_for_a_reboot(context: Context, request: LaunchRequest) -> None:
         context.notice(f"{prefix}: {found['problem']}; {found['fix'] or 'run `dflashctl setup`'}")
     elif request["member"]:
         context.notice(f"{prefix}: a group is resumed from the laptop, with `dflashctl resume`")
+    try:
+        require_private(context, request)
+    except CheckFailed as error:
+        context.notice(f"{prefix}: {error.message}; `chmod go-w` prevents that")
     if lacking := [name for name in request["from_laptop"] if not at_boot["env"].get(name)]:
         context.notice(
             f"{prefix}: it takes {some(lacking)} from the laptop, whose secrets are never stored; "

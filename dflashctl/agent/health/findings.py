@@ -99,6 +99,9 @@ def lost(one: Launch, shut_down: bool = False) -> list[Finding]:
         message = "the host has restarted, and left no record of its end" if rebooted else gone
     when = "once it is up again, " if shut_down and not rebooted else ""
     advice = f"{when}`dflashctl resume {one.tag}` continues from what the job has saved"
+    automatic = ticket and ticket["request"].get("on_reboot") == "resume" and not ticket["refusal"]
+    if automatic and (shut_down or rebooted) and not one.member:
+        advice = f"the host resumes it at boot; if that does not happen: dflashctl resume {one.tag}"
     found = [finding("lost", message, advice)]
     if ticket and ticket["refusal"]:
         found.append(finding("not-resumed", ticket["refusal"]))

@@ -35,6 +35,17 @@ def _unwrapped(handler: Any) -> Any:
 
 
 def _report(*_: object) -> None:
-    with open(f"/proc/{os.getppid()}/comm", "rb") as parent:
-        if parent.read() != b"timeout\n":  # a time limit in the command is the user's own wish
-            outbox.sigterm()
+    if not _is_under_timeout():  # a time limit in the command is the user's own wish
+        outbox.sigterm()
+
+
+def _is_under_timeout() -> bool:
+    pid = os.getppid()
+    while pid > 1:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            head, _, tail = file.read().rpartition(b") ")
+        if head.endswith(b" (timeout"):
+            return True
+        fields = tail.split()
+        pid = 0 if int(fields[3]) == pid else int(fields[1])  # up to the leader of the session
+    return False

@@ -16,22 +16,19 @@ from ..common.requests import LaunchRequest, NotResumed, Resumed
 from ..common.text import count, duration, redact
 from ..doctor.subprocesses import probe
 from ..health.judge import status_of
+from ..logs.failures import finding
 from ..store import unfinished
 from ..store.context import Context
 from ..store.runs import Run, live_runs
 from ..store.workspace import Workspace
-from ..supervisor.notify import as_notice, deliver
-from ..system.env_file import secrets_in, with_env_file
-from ..system.environment import job_environment
 from ..system.nvidia import read_gpus
-from ..system.paths import host_path
 from ..system.systemd import shutting_down, this_boot
 from ..system.tmux import Tmux
-from .boot_guard import exposed
 from .boot_unit import Unit, UnitState
 from .lost import Lost, find_lost
 from .resume import request_again, requeue
 from .start import exclusive
+from .unattended import notify_unstarted, require_private
 
 _DRIVER_TIMEOUT = 10 * 60.0
 _PROBE_TIMEOUT = 60.0
@@ -68,10 +65,9 @@ def _resume(workspace: Workspace) -> None:
         return
     with suppress(OSError):
         unit.save_state(state)
-    if not (chosen := _chosen(workspace, state)):
+    chosen = _chosen(workspace, state)
+    if not (newest := next((lost.ticket for lost in reversed(chosen) if lost.ticket), None)):
         return
-    newest = chosen[-1].ticket
-    assert newest
     os.environ.clear()
     os.environ.update(newest["environment"])
     context = Context(Channel(bytes, len), newest["place"], ExitStack())
@@ -79,6 +75,7 @@ def _resume(workspace: Workspace) -> None:
 
     def request_of(lost: Lost) -> LaunchRequest:
         request = request_again(lost, None, context.place)
+        request["on_reboot"] = "resume"
         if looping := next((one for one in chosen if _is_in_a_boot_loop(one)), None):
             raise CheckFailed(
                 f"the host keeps going down after it resumes {looping.launch.tag}, "
@@ -86,7 +83,7 @@ def _resume(workspace: Workspace) -> None:
             )
         if lost.launch.id in missing_gpus:
             raise HostError(f"after {duration(_DRIVER_TIMEOUT)}, {missing_gpus[lost.launch.id]}")
-        _require_private(context, request)
+        require_private(context, request)
         request["resumed"] = _counted(lost)[0] if request["resumed"] else None
         return request
 
@@ -103,13 +100,13 @@ def _resume(workspace: Workspace) -> None:
 
 
 def _chosen(workspace: Workspace, state: UnitState) -> list[Lost]:
-    return [
-        lost
-        for lost in find_lost(workspace, [])
-        if lost.ticket and lost.recent
-        if lost.ticket["request"]["on_reboot"] == "resume"
-        or lost.launch.number <= state["installed_after"]
-    ]
+    """Include a launch with no ticket, which cannot start, so that its queue stays behind it."""
+
+    def is_covered(lost: Lost) -> bool:
+        asked = lost.ticket and lost.ticket["request"]["on_reboot"] == "resume"
+        return asked or lost.launch.number <= state["installed_after"]
+
+    return [lost for lost in find_lost(workspace, []) if lost.recent and is_covered(lost)]
 
 
 def _wait_for_gpus(chosen: list[Lost], state: UnitState, place: Place) -> dict[str, str]:
@@ -150,9 +147,9 @@ def _counted(lost: Lost) -> tuple[Resumed, bool]:
     one = lost.launch
     earlier = lost.ticket and lost.ticket["request"]["resumed"]
     counted = earlier.copy() if earlier else Resumed(run=one.id, step=None, boots=0)
-    counted["boots"] += 1
-    if not isinstance(one, Run):
+    if not isinstance(one, Run):  # it has only waited
         return counted, False
+    counted["boots"] += 1
     step, best = status_of(one)["progress"]["step"], counted["step"]
     further = step is not None and (best is None or step > best)
     counted["run"], counted["step"] = one.id, step if further else best
@@ -168,34 +165,22 @@ def _is_in_a_boot_loop(lost: Lost) -> bool:
     return counted["boots"] > (_MAX_BOOTS_WITH_PROGRESS if further else _MAX_BOOTS)
 
 
-def _require_private(context: Context, request: LaunchRequest) -> None:
-    """Nobody is watching at boot, so run nothing that another user may have put there."""
-    paths = [context.workspace.tag_folder(request["tag"])]
-    paths += [host_path(name, context.place) for name in (request["env_file"],) if name]
-    if culprit := next(filter(None, map(exposed, paths)), None):
-        raise CheckFailed(f"another user can write {culprit}")
-
-
 def _report(context: Context, chosen: list[Lost], refused: list[NotResumed]) -> None:
     """Record why each launch was not resumed, and notify of the first in each session."""
     reasons, sessions = {one["run"]: one["reason"] for one in refused}, set()
     for one, ticket, _ in chosen:
         if not ticket or one.id not in reasons:
             continue
-        request, place = ticket["request"], context.place
-        file = host_path(request["env_file"], place) if request["env_file"] else None
-        reason = redact(reasons[one.id], secrets_in(file) if file else [])
+        context.mask_replies(
+            {"secrets": [], "env_file": ticket["request"]["env_file"], "verbatim": False}
+        )
+        reason = redact(reasons[one.id])
         print(f"{one.tag}: {reason}")
         with suppress(OSError):
             unfinished.save(context.workspace, {**ticket, "claimed": False, "refusal": reason})
-        if (script := request["policy"]["notify"]) and one.session not in sessions:
+        if one.session not in sessions:
             sessions.add(one.session)
-            if file and not exposed(file):
-                with suppress(DflashctlError):
-                    request = with_env_file(request, str(file), place)
-            env = job_environment(request, None, place, one.tag)
-            notice = as_notice(request["policy"]["host"], status_of(one))
-            folder = context.workspace.tag_folder(one.tag)
-            folder = folder if folder.is_dir() and not exposed(folder) else Path("/")
-            if problem := deliver(notice, script, folder, env, request["secrets"]):
-                print(f"`notify` {problem}")
+            status = status_of(one)  # on a full disk, it lacks the reason
+            others = [found for found in status["findings"] if found["id"] != "not-resumed"]
+            status["findings"] = [*others, finding("not-resumed", reason)]
+            notify_unstarted(context, ticket["request"], status)

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import grp
 import os
+import pwd
 import stat
 import sys
 from pathlib import Path
@@ -22,9 +24,19 @@ def exposed(path: Path) -> Path | None:
     for one in filter(Path.exists, (real, *real.parents)):
         info = one.stat()
         sticky = one != real and info.st_mode & stat.S_ISVTX  # others cannot replace our entries
-        if info.st_uid not in trusted or (info.st_mode & 0o022 and not sticky):
+        others = 0o002 if _is_own_group(info.st_gid) else 0o022
+        if info.st_uid not in trusted or (info.st_mode & others and not sticky):
             return one
     return None
+
+
+def _is_own_group(number: int) -> bool:
+    """Whether the group is this user's alone, as on Ubuntu, whose umask lets the group write."""
+    try:
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.getuid())
+    except KeyError:
+        return False
+    return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
 if __name__ == "__main__":

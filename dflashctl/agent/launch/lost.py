@@ -72,10 +72,12 @@ def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run 
     With no patterns, yield what an earlier version left: its latest run, and the queue after it.
     """
     if not patterns:
-        if not unfinished.ever_issued(workspace) and (last := next(history(workspace), None)):
+        if (last := next(history(workspace), None)) and "resumes" not in last.record:
             yield last
-            newest_first = unstarted(workspace, lambda _: True)
-            yield from takewhile(lambda entry: entry.number > last.number, newest_first)
+            after = takewhile(
+                lambda e: e.number > last.number, unstarted(workspace, lambda _: True)
+            )
+            yield from (entry for entry in after if "resumes" not in entry.record)
         return
 
     index = Index.of(workspace)

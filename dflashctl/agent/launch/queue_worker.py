@@ -13,6 +13,7 @@ from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.secrets import learn
 from ..common.text import redact
+from ..health.verdict import judge_queued
 from ..store import unfinished
 from ..store.context import Context
 from ..store.queue import Ending, QueuedLaunch, QueueRecord, Turn, waiting_launches
@@ -25,6 +26,7 @@ from ..system.systemd import shutting_down
 from ..system.tmux import Tmux
 from .start import exclusive, in_tmux, issue_ticket, plan_launch, replace_run, store_agent
 from .takeover import Obstacle, Takeover
+from .unattended import notify_unstarted
 
 _POLL = 0.2
 _RECHECK_SECONDS = 2.0
@@ -105,6 +107,8 @@ def main(archive: Path, run_id: str) -> None:
         error = explained(raised, context.place["workspace"])
         message, hint = context.mask(error.message), context.mask(error.hint)
         _end(entry, {"state": "failed", "message": message, "hint": hint})
+        if given["request"]["resumed"]:
+            notify_unstarted(context, given["request"], judge_queued(entry))
         leave_unstarted(given["request"], context.signals.stopping)
 
 

@@ -77,7 +77,8 @@ def request_again(lost: Lost, laptop: LaunchRequest | None, place: Place) -> Lau
     if not spec["command"]:
         raise CheckFailed("its record is damaged", "launch it again, with its arguments")
     stored = lost.ticket["request"] if lost.ticket else laptop
-    assert stored, "at boot, only launches with a ticket are chosen"
+    if not stored:
+        raise CheckFailed("an earlier version launched it, and did not store its settings")
     request = stored.copy()
     request["release"], request["tag"], request["session"] = spec["release"], one.tag, one.session
     request["command"], request["args"] = spec["command"], spec["args"]

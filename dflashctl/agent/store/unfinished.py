@@ -103,11 +103,6 @@ def last_boot(workspace: Workspace) -> str | None:
     return next((boot for boot in _boots(workspace)[::-1] if boot != this_boot()), None)
 
 
-def ever_issued(workspace: Workspace) -> bool:
-    """False in a workspace that only earlier versions have launched in."""
-    return _folder(workspace).exists()
-
-
 def _boots(workspace: Workspace) -> list[str]:
     record = read_record(_boots_path(workspace), shape={"boots": [str]})
     return record["boots"] if record else []

@@ -80,6 +80,8 @@ class Ending:
         last = evidence.last_progress
         trainers = [sender for sender in ended if sender.stepped]
         trainers = [s for s in trainers or ended if last is None or s.ran_at(last)]
-        # A script may end a helper as it exits, or go on to another stage.
-        told = trainers and ended[-1] in trainers and all(s.sigterm_at for s in trainers)
-        return bool(told) and not evidence.finished
+        # A script may end a helper as it exits, so each of them has to have had the signal.
+        if not trainers or not all(s.sigterm_at for s in trainers) or evidence.finished:
+            return False
+        # With no total to go by, a script that went on to another stage has done its work.
+        return bool(evidence.progress["total_steps"]) or ended[-1] in trainers

@@ -33,7 +33,10 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
     with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
         if supervisor:
             supervisor.signal(STOP_SIGNAL)
-        terminate(run.job, timeout, context.notice)
+        # After a SIGTERM from elsewhere, the job is already saving.
+        outcome = run.outcome()
+        signalled = bool(supervisor and outcome and outcome["interrupted_by"] == "SIGTERM")
+        terminate(run.job, timeout, context.notice, signalled)
         if supervisor:
             _await_supervisor(supervisor, run, context)
     if not run.outcome():

@@ -28,6 +28,8 @@ def prepare_job() -> None:
     """The `preexec_fn` of a supervised job."""
     prepare_command()
     # At a shutdown, systemd follows SIGTERM with SIGHUP, which would end a job that is saving.
+    # It is blocked, since torchrun sets a handler, and its workers would not inherit SIG_IGN.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import signal
 
-from .processes import Process
+from .processes import Process, with_descendants
 
 _SHELLS = frozenset({"ash", "bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"})
 _PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
@@ -15,7 +15,9 @@ def signal_next_group(processes: set[Process]) -> set[Process]:
     """Signal and return all processes except those that another one needs in order to save."""
     shells = set(filter(_is_terminal_shell, processes))
     others = processes - shells
-    group = others - _relays(processes) - _workers(processes) or others or shells
+    group = (
+        others - _relays(processes) - _workers(processes) - _ranks(processes) or others or shells
+    )
     # When a terminal's shell dies, the kernel sends the job SIGHUP. So it has to live, but it must
     # not run on to a script's next line. tmux undoes a SIGSTOP; it does not see a tracer's stop.
     for shell in shells - group:
@@ -59,6 +61,13 @@ def _workers(processes: set[Process]) -> set[Process]:
         return helps and (parent.catches(signal.SIGTERM) or is_worker(parent))
 
     return set(filter(is_worker, processes))
+
+
+def _ranks(processes: set[Process]) -> set[Process]:
+    """Return what a torchrun among the processes has started, since it passes SIGTERM on."""
+    elastic = {process for process in processes if "TORCHELASTIC_RUN_ID" in process.environment()}
+    launchers = {p.pid for p in processes - elastic if p.is_python and p.catches(signal.SIGTERM)}
+    return with_descendants((p for p in elastic if p.parent in launchers), list(processes))
 
 
 def _ptrace(request: int, process: Process) -> None:
