@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+from tests.e2e.test_resume import as_if_launched_by_0_2_0
 from tests.e2e.test_shutdown import assert_saved_after_one_signal, start_saver
 from tests.rig.kinds import in_container, under_systemd, under_systemd_as_a_user
 from tests.rig.notices import RECORD, kinds, notices
@@ -106,6 +107,8 @@ def test_a_shutdown_waits_for_the_save_and_spares_the_pipe_that_it_needs(lab):
     lab.pve.start_container()
     assert (notices(lab, 2)[1]["state"], kinds(notices(lab)[1])) == ("running", ["resumed"])
     wait_for(lambda: lab.status("--tag", "next")["state"] == "queued")
+    lab.pve.reboot_container()
+    assert [(n["tag"], n["state"]) for n in notices(lab, 3)[2:]] == [("tl", "running")]
 
 
 @under_systemd
@@ -169,6 +172,19 @@ def test_secrets_come_from_env_file_or_the_run_stays_lost(lab):
 
 
 @under_systemd
+def test_the_queue_stays_behind_a_run_that_an_earlier_version_launched(lab):
+    lab.launch()
+    as_if_launched_by_0_2_0(lab)
+    install(lab)
+    lab.launch(tag="next", flags=["--after"])
+
+    lab.pve.reboot_container()
+
+    assert "it comes after tl, which was not resumed" in notices(lab, 1)[0]["text"]
+    assert [s["tag"] for s in lab.run("resume", "--json").json["resumed"]] == ["tl", "next"]
+
+
+@under_systemd
 def test_nothing_that_another_user_can_write_is_run(lab):
     lab.sh("chmod 777 /workspace")
     lab.configure(on_reboot="resume")
@@ -176,7 +192,7 @@ def test_nothing_that_another_user_can_write_is_run(lab):
     lab.sh("chmod 755 /workspace")
     lab.put("/root/secrets.env", "", 0o666)
     install(lab, env_file="/root/secrets.env")
-    lab.launch()
+    assert "will not resume at boot: another user can write" in lab.launch().err
 
     lab.pve.reboot_container()
     assert "another user can write /root/secrets.env" in notices(lab, 1)[0]["text"]
@@ -192,6 +208,7 @@ def test_nothing_that_another_user_can_write_is_run(lab):
 def test_a_user_who_is_not_root_gets_a_unit_of_their_own(lab):
     lab.configure(workspace='~/my "100%" $HOME')
     lab.workspace = f'{lab.scratch}/my "100%" $HOME'
+    lab.sh("sed -i '1i umask 002' ~/.bashrc", check=True)  # as on Ubuntu
     lab.configure(on_reboot="resume")
     refused = lab.run("setup", "--yes", "--no-environment", code=3).err  # there is no polkit
     as_root = refused.strip().partition("run this there as root, and then setup again: ")[2]
@@ -200,6 +217,7 @@ def test_a_user_who_is_not_root_gets_a_unit_of_their_own(lab):
     assert units(lab, f"{lab.scratch}/.config/systemd/user")
     assert units(lab) == []
     start_saver(lab)
+    assert lab.file("runs/tl").stat().st_mode & 0o020
 
     lab.pve.shut_down_container()
     assert_saved_after_one_signal(lab)

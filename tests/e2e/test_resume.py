@@ -19,6 +19,15 @@ def resume(lab, *tags, code=0):
     return [(status["tag"], status["state"]) for status in result["resumed"]]
 
 
+def as_if_launched_by_0_2_0(lab):
+    lab.sh("rm -r /workspace/.dflashctl/{unfinished,boots.json}")
+    private = lab.file(".dflashctl")
+    for path in (*private.glob("records/*/run.json"), *private.glob("queue/*.json")):
+        record = json.loads(path.read_text())
+        del record["resumes"]
+        path.write_text(json.dumps(record))
+
+
 def stored(lab, text):
     files = [path for path in lab.file(".dflashctl").rglob("*") if path.is_file()]
     return [path for path in files if text.encode() in path.read_bytes()]
@@ -122,7 +131,7 @@ def test_a_run_of_an_earlier_version_needs_no_ticket(lab):
     lab.launch("say:mine", tag="a")
     queue(lab, "b")
     lab.pve.reboot_container()
-    lab.sh("rm -r /workspace/.dflashctl/{unfinished,boots.json}")
+    as_if_launched_by_0_2_0(lab)
     assert resume(lab) == [("a", "running"), ("b", "queued")]
     assert "mine" in lab.log("a")
 

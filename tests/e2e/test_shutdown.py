@@ -1,5 +1,7 @@
 """An end that nobody asked for: a shutdown, a stranger's SIGTERM, or the OOM killer's aftermath."""
 
+import sys
+
 import pytest
 
 from tests.rig.kinds import in_container, on, under_systemd
@@ -25,6 +27,7 @@ while time.monotonic() < asked[0] + float(sys.argv[1]):
 print("saved")
 """
 SUPERVISOR = "$(tmux display -p -t =train: '#{pane_pid}')"
+TORCHRUN = "python -m torch.distributed.run --nproc-per-node 2 --master-port 29731 saver.py"
 
 
 def start_saver(lab, seconds=2, command="python3 saver.py", **settings):
@@ -88,6 +91,30 @@ def test_it_is_named_while_the_job_still_saves(lab):
     assert kinds(lab.wait_for_state("failed")) == ["terminated"]
     assert notices(lab, 1)[0]["state"] == "failed"
     assert lab.alive(lab.pids()[0])
+    stop = lab.start("stop")
+    wait_for(lambda: "to save and exit" in stop.err)
+    assert lab.log().count("got SIGTERM") == 1
+    lab.run("stop", "--now")
+
+
+def test_a_later_stage_does_not_hide_a_training_that_was_cut_short(lab):
+    start_saver(lab, 0, 'python3 saver.py "$@" && python3 job.py exit:0')
+    lab.sh(f"kill {lab.pids()[0]}")
+    assert kinds(lab.wait_for_state("failed")) == ["terminated"]
+
+
+@on("ssh-systemd")
+def test_torchruns_workers_get_one_sigterm_from_a_stop_and_save_at_a_shutdown(lab):
+    def start():
+        start_saver(lab, 2, TORCHRUN, python=sys.executable)
+        wait_for(lambda: lab.log().count("step=2/") == 2)
+
+    start()
+    lab.run("stop")
+    assert (lab.log().count("got SIGTERM"), lab.log().count("saved")) == (2, 2)
+    start()
+    lab.pve.shut_down_container()
+    assert lab.log().count("saved") == 2
 
 
 def test_a_job_that_dies_of_sigterm_is_named_too(lab):
@@ -98,7 +125,7 @@ def test_a_job_that_dies_of_sigterm_is_named_too(lab):
 @pytest.mark.parametrize(
     "command",
     [
-        "timeout --preserve-status 2 python3 saver.py",
+        "timeout --preserve-status 2 bash -c 'trap : TERM; python3 saver.py 0'",
         'python3 saver.py "$@" >/dev/null & python3 job.py steps:9 exit:0; kill $!; wait',
     ],
     ids=["a time limit", "a helper"],

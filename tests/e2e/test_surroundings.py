@@ -82,8 +82,9 @@ def test_every_route_gives_the_job_the_same_surroundings(lab):
         for key in first | dump
         if first.get(key) != dump.get(key)
     }
-    assert list(differences) == [("exec", "SigIgn")]
-    assert [int(mask, 16) & 1 for mask in differences["exec", "SigIgn"]] == [1, 0]  # SIGHUP
+    assert list(differences) == [("exec", "SigBlk"), ("exec", "SigIgn")]
+    for key in ("SigIgn", "SigBlk"):
+        assert [int(mask, 16) & 1 for mask in differences["exec", key]] == [1, 0]  # SIGHUP
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     files = min(hard, 2**20)
     assert (first["RLIMIT_NOFILE"], first["encoding"]) == ([files, hard], "UTF-8")
