@@ -33,6 +33,8 @@ def notify_unstarted(context: Context, request: LaunchRequest, status: RunStatus
         with suppress(DflashctlError):
             request = with_env_file(request, name, place)
     folder = context.workspace.tag_folder(request["tag"])
+    with suppress(OSError):  # a launch that has only waited has none yet
+        folder.mkdir(parents=True, exist_ok=True)
     folder = folder if folder.is_dir() and not exposed(folder) else Path("/")
     env = job_environment(request, None, place, request["tag"])
     notice = as_notice(request["policy"]["host"], status)

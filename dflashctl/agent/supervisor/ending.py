@@ -11,6 +11,7 @@ from ..health.verdict import exit_state
 from ..store.runs import Outcome, Run
 from ..system.systemd import has_systemd, shutting_down
 from .monitor import Monitor
+from .receiver import POLL_DELAY
 from .signals import ON_PURPOSE, TOGETHER, Signals, Witness
 
 # systemd stops a whole scope when one process in it was killed for memory. A SIGTERM this soon
@@ -79,7 +80,9 @@ class Ending:
         evidence, ended = self._monitor.evidence, self._monitor.observer.ended
         last = evidence.last_progress
         trainers = [sender for sender in ended if sender.stepped]
-        trainers = [s for s in trainers or ended if last is None or s.ran_at(last)]
+        # If the steps were only printed, any Python that was there before the last one may train.
+        trainers = trainers or [s for s in ended if not last or s.connected_at < last - POLL_DELAY]
+        trainers = [sender for sender in trainers if not last or sender.ran_at(last)]
         # A script may end a helper as it exits, so each of them has to have had the signal.
         if not trainers or not all(s.sigterm_at for s in trainers) or evidence.finished:
             return False
