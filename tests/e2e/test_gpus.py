@@ -111,3 +111,21 @@ def test_watch_keeps_reading(lab):
     assert screen.finish() == 130
     readings = [json.loads(line) for line in lines.finish(code=130).out.splitlines()]
     assert {reading["gpus"][0]["memory_used_mib"] for reading in readings} == {1111, 2222}
+
+
+def test_an_nvidia_smi_that_cannot_start_is_a_broken_driver_and_keeps_no_cpu_job_back(lab):
+    lab.set_gpus()
+    program = lab.folder / "bin/nvidia-smi"
+    program.unlink()
+    program.touch(0o755)  # as a bind mount leaves it
+    lab.launch("steps:3", "exit:0")
+    lab.wait_for_state("succeeded")
+    assert "nvidia-smi did not start" in lab.run("gpus", code=3).err
+
+
+def test_a_job_that_hides_the_gpus_is_not_told_of_a_lost_one(lab):
+    lab.set_gpus(gpus=[{"lost": "GPU0: 0000:02:00.0"}])
+    lab.configure(env={"CUDA_VISIBLE_DEVICES": "-1"})
+    lab.launch("steps:3", "hold", "exit:1")
+    lab.release_job()
+    assert "gpu-lost" not in [found["id"] for found in lab.wait_for_state("failed")["findings"]]

@@ -29,6 +29,7 @@ class GpuWatch:
         self._visible = visible
         self.opened: set[int] = set()  # the N of each /dev/nvidiaN that the job has had open
         self.lost: LostGpu | None = None
+        self.has_no_driver = False  # nvidia-smi fails, and has never listed a GPU
         # Cards are known by the first reading, since the loss of one may renumber the others.
         self._first: Reading | None = None
         self._hangs: list[DriverError] = []
@@ -47,7 +48,7 @@ class GpuWatch:
         return len(self._hangs) >= _HANGS_IN_A_ROW
 
     def note(self, reading: Reading, now: float, training: bool) -> None:
-        self._first, self._hangs = self._first or reading, []
+        self._first, self._hangs, self.has_no_driver = self._first or reading, [], False
         if training and self._first_step is None:
             self._first_step = now
         warm = training and now - (self._first_step or 0) >= _WARM_UP_SECONDS
@@ -65,6 +66,7 @@ class GpuWatch:
     def note_error(self, error: DriverError) -> None:
         """Other errors, such as libraries that an upgrade replaced, do a running job no harm."""
         self._hangs = [*self._hangs[-_HANGS_IN_A_ROW:], error] if error.hung else []
+        self.has_no_driver = not (self._first or error.hung or error.lost)
         if error.lost:  # any card may be the lost one
             has_all = bool(self._first and self._cards() == self._first["gpus"])
             self.lost = {"message": error.message, "in_use": self._in_use and has_all}

@@ -12,6 +12,9 @@ from ..system.environment import TAG_VARIABLE, find_program
 from ..system.nvidia import LOOK_FOR_XID, device_number, open_devices, read_gpus
 from ..system.processes import all_processes
 
+# The values of CUDA_VISIBLE_DEVICES that leave a job no GPU.
+NONE_VISIBLE = ("", "-1")
+
 _BUSY_PERCENT = 50
 _IDLE_PERCENT = 5
 _WITHOUT_GPUS = (
@@ -36,7 +39,7 @@ def gpu_report(place: Place) -> GpuReport:
 def check_gpus(context: Context, wanted: list[int] | None, env: dict[str, str]) -> None:
     """Refuse a launch that names a GPU which the host lacks, or would be given a lost one."""
     visible = env.get("CUDA_VISIBLE_DEVICES")
-    if visible in ("", "-1"):
+    if visible in NONE_VISIBLE:
         return
     try:
         gpus = read_gpus(context.place, processes=False)

@@ -62,8 +62,6 @@ def _serve(place: Place) -> None:
                 reply = Reading(gpus=gpus, devices=list(map(device_number, gpus)))
             except DriverError as error:
                 reply = {"error": encode_error(error)}
-            except OSError as error:  # a host that is short of memory may start it the next time
-                reply = {"error": encode_error(DriverError(f"nvidia-smi did not start: {error}"))}
         Channel(peer.recv, peer.sendall).send(reply)
 
 

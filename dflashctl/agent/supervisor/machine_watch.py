@@ -11,6 +11,7 @@ from ..common.errors import DriverError
 from ..health.disk_watch import DiskWatch
 from ..health.evidence import Evidence
 from ..health.gpu_watch import GpuWatch
+from ..health.gpus import NONE_VISIBLE
 from ..health.machine import with_machine_findings
 from ..health.supervisor_state import SupervisorState
 from ..logs.failures import finding
@@ -45,7 +46,7 @@ class MachineWatch:
     def __init__(self, run: Run, job: Job) -> None:
         """Call this before the supervisor becomes a subreaper."""
         self._run, visible = run, job["env"].get("CUDA_VISIBLE_DEVICES")
-        may_use_gpus = visible != "" and find_program("nvidia-smi", job["place"])
+        may_use_gpus = visible not in NONE_VISIBLE and find_program("nvidia-smi", job["place"])
         self._sampler = GpuSampler(job["place"]) if may_use_gpus else None
         self._gpus = GpuWatch(visible)
         self._gpus_due, self._gpu_interval = 0.0, _FIRST_GPU_INTERVAL
@@ -129,7 +130,8 @@ class MachineWatch:
             self._gpus_due = now + self._gpu_interval
             self._gpu_interval = min(2 * self._gpu_interval, _LONGEST_GPU_INTERVAL)
             self._gpus.opened.update(*map(open_devices, self._run.job(all_processes())))
-            sampler.ask()
+            if self._gpus.opened or not self._gpus.has_no_driver:
+                sampler.ask()
 
     def _take_reading(self, sampler: GpuSampler, timeout: float = 0) -> None:
         try:

@@ -41,7 +41,11 @@ def read_gpus(place: Place, processes: bool = True) -> list[Gpu]:
         return []
     deadline = time.monotonic() + _TIMEOUT
     fields = (_GPUS, _APPS) if processes else (_GPUS,)
-    queries = [Child([program, f, "--format=csv,noheader,nounits"]) for f in fields]
+    try:
+        queries = [Child([program, f, "--format=csv,noheader,nounits"]) for f in fields]
+    except OSError as error:
+        hint = f"if {program} is damaged, install the driver's tools again"
+        raise DriverError(f"nvidia-smi did not start: {error.strerror}", hint) from None
     answers = [query.finish(deadline) for query in queries]
     gpus = parse_gpus(*answers[0])
     if processes:

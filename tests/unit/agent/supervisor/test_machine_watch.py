@@ -112,3 +112,11 @@ def test_no_nvidia_smi_is_started_beside_one_that_cannot_be_killed(start, monkey
             killpg(int(pid), 9)
     machine.put(gpus=card(1))
     wait_for(lambda: machine.run(60, stride=60) == [])
+
+
+def test_without_a_driver_nvidia_smi_is_asked_again_only_once_the_job_has_a_gpu(start):
+    machine = start(exit=9, says="NVIDIA-SMI has failed because it couldn't communicate")
+    assert (machine.run(600, stride=60), machine.calls()) == ([], 1)
+    machine.put(gpus=[{"lost": "GPU0: 0000:02:00.0"}])
+    machine.watch._gpus.opened.add(0)
+    assert machine.run(120, stride=60) == ["gpu-lost"]
