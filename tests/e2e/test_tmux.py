@@ -111,3 +111,12 @@ def test_attach_says_so_when_a_live_run_is_out_of_reach(lab):
     lab.env["TMUX_TMPDIR"] = before
     assert terminal.finish() == 3
     assert "is live, but no tmux server that answers has its pane" in terminal.text
+
+
+@in_container
+def test_a_server_with_a_tmp_of_its_own_has_lost_no_socket_of_ours(lab):
+    private = f"mount -t tmpfs none $(dirname {SOCKETS}); tmux new -d -s service sleep\\ 600"
+    lab.launch()
+    lab.sh(f"unshare -m sh -ec '{private}'")
+    lab.launch(tag="next")
+    assert lab.sh(f"ls {SOCKETS}").split() == ["default"]

@@ -49,9 +49,16 @@ def _started_in(folder: Path) -> dict[Process, Path]:
     for process in processes:
         if server := running.get(process.parent):
             path = process.environment().get("TMUX", "").rpartition(f",{server.pid},")[0]
-            if path in wanted:
+            if path in wanted and not _has_another(server, folder.resolve().parent):
                 found[server] = Path(path)
     return found
+
+
+def _has_another(server: Process, folder: Path) -> bool:
+    """Whether this path means another folder to the server, as /tmp does under PrivateTmp."""
+    with suppress(OSError):
+        return not folder.samefile(f"/proc/{server.pid}/root{folder}")
+    return False
 
 
 def _rebind(server: Process, path: Path) -> None:
