@@ -10,8 +10,9 @@ from contextlib import suppress
 
 import pytest
 
+from dflashctl.agent.common.requests import LAUNCH_STATUS
 from dflashctl.agent.system.processes import all_processes
-from tests.rig.kinds import in_container, on_both_transports
+from tests.rig.kinds import in_container, on_both_transports, under_systemd
 from tests.rig.pair import ADDRESSES, NUMBERS, Pair
 from tests.rig.waiting import wait_for
 
@@ -379,3 +380,16 @@ def test_a_queued_member_that_cannot_start_ends_the_other(lab, pair):
     wait_for(lambda: pair.states("--tag", "tl") == ["failed"] * 2)
     found = [(one["host"], one["id"]) for one in lab.status("--tag", "tl")["findings"]]
     assert found[:3] == [("b", "not-started"), ("a", "peer-lost"), ("a", "member-gone")]
+
+
+@under_systemd
+def test_a_backup_that_freezes_a_member_ends_the_wait_for_the_first_step_and_not_the_run(lab, pair):
+    pair.configure(connect_timeout=2)
+    launch = lab.start("launch", "-v", "--deploy", "--tag", "tl", "--wait", "--", "hold")
+    wait_for(lambda: f"b: {LAUNCH_STATUS.name} took" in launch.err)
+    pair.pve.freeze_container(NUMBERS["b"])
+    wait_for(lambda: launch.process.poll() is not None)
+    pair.pve.thaw_container(NUMBERS["b"])
+
+    assert pair.states() == ["running"] * 2
+    assert "b: container 202 on pve is frozen" in launch.finish(3).err

@@ -38,6 +38,7 @@ class GroupWatch:
         if run.member and "link" in policy:
             self._link = GroupLink(run.member, policy["host"], policy["link"])
         self._stalls: StallWatch | None = None
+        self._left_at = math.inf
 
     def member_gone(self) -> Finding | None:
         """Return a finding if another member has left, after which no restart can succeed."""
@@ -54,6 +55,9 @@ class GroupWatch:
         assert self._link
         assert self._link.departure
         evidence, now = self._monitor.evidence, self._run.now()
+        self._left_at = min(self._left_at, now)
+        if (evidence.last_progress or 0) > self._left_at + _BUSY:
+            return None  # only the link broke, or the job can do without that member
         busy = _BUSY_AT_THE_END if evidence.finished else _BUSY
         if self._link.departure.how == "unsupervised":
             # That member's job may be well. If it is not, a job that has joined it fails by itself.

@@ -12,6 +12,7 @@ from dflashctl.agent.common.messages import ENDED_STATES, LaunchResult, Link, Me
 from dflashctl.agent.common.requests import LaunchRequest
 from dflashctl.agent.health.startup import start_state
 from dflashctl.host.connection import ConnectionLost, Host
+from dflashctl.host.proxmox.pct import Frozen
 from dflashctl.operations import launch as single
 from dflashctl.operations.deploy import DeployOptions
 from dflashctl.operations.group.interrupts import HeldCtrlC
@@ -192,16 +193,23 @@ def _rendezvous(hosts: Sequence[Host]) -> tuple[list[Member], Link]:
     return members, {"port": offer["link_port"], "key": os.urandom(32).hex()}
 
 
-def _status(hosts: Sequence[Host], launch_id: str) -> tuple[GroupStatus, bool]:
-    """Return the group's status, and whether any member has made progress."""
-    progressed = []
+def _status(hosts: Sequence[Host], launch_id: str) -> tuple[GroupStatus, bool, list[Answer[None]]]:
+    """Return the group's status, whether any member has made progress, and the frozen members."""
+    progressed, frozen = [], list[Answer[None]]()
 
     def ask(host: Host) -> RunStatus:
-        answer = host.request(requests.LAUNCH_STATUS, launch_id)
+        try:
+            try:
+                answer = host.request(requests.LAUNCH_STATUS, launch_id)
+            except ConnectionLost:  # only a new connection tells whether the member is gone
+                answer = host.request(requests.LAUNCH_STATUS, launch_id)
+        except Frozen as error:
+            frozen.append(Answer(host.config.name, None, error))
+            raise
         progressed.append(answer["progressed"])
         return answer["status"]
 
-    return survey(hosts, ask), any(progressed)
+    return survey(hosts, ask), any(progressed), frozen
 
 
 def _await_start(
@@ -210,9 +218,11 @@ def _await_start(
     """Return the group's status and whether it failed to start, once a failure's cause shows."""
     deadline = None
     while True:
-        status, progressed = _status(hosts, launch_id)
+        status, progressed, frozen = _status(hosts, launch_id)
         options.on_status(status)
         start = start_state(status, progressed)
+        if start != "failed":
+            results(frozen, "the run has started on all members, and goes on after the thaw")
         if start == "failed" or any("error" in member for member in status["members"]):
             deadline = deadline or time.monotonic() + ROOT_CAUSE_TIMEOUT
             if is_settled(status) or time.monotonic() > deadline:
