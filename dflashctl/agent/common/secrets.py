@@ -124,7 +124,8 @@ def _spellings(char: str) -> str:
         then.join(f"x(?i:{byte:02x})" for byte in data),
         then.join(f"{byte:03o}" for byte in data),
         then.join(f"u(?i:{unit})" for unit in units),
-        f"x{ord(char):02x}|U(?i:{ord(char):08x})",
+        None if char.isascii() else f"x{ord(char):02x}",  # a spelling twice takes exponential time
+        f"U(?i:{ord(char):08x})",
         _LETTERS.get(char),
         None if char in "\r\n" else re.escape(char),  # lines stay apart, and keep their numbers
         "\ufffd" if is_byte else None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
@@ -22,36 +23,23 @@ _LINE = re.compile(
           |[ \t]*'(?P<single>[^'\0]*)'
           |(?![ \t]*["'])(?P<bare>(?:[^\n\0\#]|(?<![ \t])\#)*)
         )[ \t]*
-    )?(?:\#[^\n]*)?(?:\n|\Z)""",
+    )?(?:\#[^\n]*)?(?:\n|\Z)
+    |(?P<bad>[^\n]+)""",
     re.VERBOSE | re.DOTALL,
 )
 
 
 def read_env_file(path: Path) -> dict[str, str]:
     """Return the file's variables. An error never quotes the file."""
-    try:
-        if path.exists() and (not path.is_file() or path.stat().st_size > _MAX_BYTES):
-            raise UsageError(f"`env_file` {path} is not a file of at most 1 MB", "name another")
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UsageError(f"`env_file` {path} is not UTF-8 text", "save it as UTF-8") from None
-    except OSError as error:
-        raise HostError(
-            f"cannot read `env_file` {path} on the host: {error.strerror}",
-            "create it there with mode 600, or correct `env_file` in hosts.yaml",
-        ) from None
-    variables, position = {}, 0
-    while position < len(text):
-        if not (line := _LINE.match(text, position)):
+    text, variables = _read(path, "strict"), {}
+    for position, name, value in _entries(text):
+        if not name:
             number = text.count("\n", 0, position) + 1
             raise UsageError(
                 f"line {number} of `env_file` {path} is not NAME=value",
                 "write one variable on each line, and close its quotes",
             )
-        position = line.end()
-        if line["name"]:
-            unescaped = re.sub(r'\\(["\\$`])', r"\1", line["double"] or "")
-            variables[line["name"]] = unescaped or line["single"] or (line["bare"] or "").strip()
+        variables[name] = value
     return variables
 
 
@@ -65,7 +53,30 @@ def with_env_file(job: Job, name: str | None, place: Place) -> Job:
 
 
 def secrets_in(path: Path) -> list[str]:
-    """Return the values to mask, or none if the file cannot be read."""
+    """Return all values, even superseded ones and those beside a bad line: a run may have them."""
     with suppress(DflashctlError):
-        return list(filter(None, read_env_file(path).values()))
+        return [value for _, _, value in _entries(_read(path, "replace")) if value]
     return []
+
+
+def _read(path: Path, errors: str) -> str:
+    try:
+        if path.exists() and (not path.is_file() or path.stat().st_size > _MAX_BYTES):
+            raise UsageError(f"`env_file` {path} is not a file of at most 1 MB", "name another")
+        return path.read_text("utf-8-sig", errors)
+    except UnicodeDecodeError:
+        raise UsageError(f"`env_file` {path} is not UTF-8 text", "save it as UTF-8") from None
+    except OSError as error:
+        raise HostError(
+            f"cannot read `env_file` {path} on the host: {error.strerror}",
+            "create it there with mode 600, or correct `env_file` in hosts.yaml",
+        ) from None
+
+
+def _entries(text: str) -> Iterator[tuple[int, str, str]]:
+    """Yield each variable's position, name and value. A bad line has no name and no value."""
+    for line in _LINE.finditer(text):
+        if line["name"] or line["bad"]:
+            unescaped = re.sub(r'\\(["\\$`])', r"\1", line["double"] or "")
+            value = unescaped or line["single"] or (line["bare"] or "").strip()
+            yield line.start(), line["name"] or "", value

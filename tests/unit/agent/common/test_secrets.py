@@ -99,3 +99,9 @@ def test_only_the_secret_goes(text, values, masked):
 def test_only_the_end_of_a_text_counts_as_half_a_secret():
     assert mask_half("hunter2 and hunter2h", ["hunter2hunter2"]) == "hunter2 and ***"
     assert mask_half("hunter2 and more", ["hunter2hunter2"]) == "hunter2 and more"
+
+
+def test_a_near_miss_of_many_escapes_is_passed_over():
+    """Two ways to match each escape would make this take 2 ** 50 steps."""
+    text = "GHJKLM" + "\\x2f" * 50 + "Q"
+    assert redact(text, ["GHJKLM" + "/" * 50 + "P"]) == text

@@ -1,7 +1,7 @@
 import pytest
 
 from dflashctl.agent.common.errors import DflashctlError
-from dflashctl.agent.system.env_file import read_env_file
+from dflashctl.agent.system.env_file import read_env_file, secrets_in
 
 TEXT = """# tokens
 export A=one # a comment
@@ -50,3 +50,8 @@ def test_a_bad_file_is_named_and_never_quoted(tmp_path, data, cause):
     with pytest.raises(DflashctlError, match=cause) as raised:
         read_env_file(tmp_path / "env")
     assert "hunter2" not in raised.value.message
+
+
+def test_a_superseded_value_and_those_around_a_bad_line_are_still_masked(tmp_path):
+    (tmp_path / "env").write_bytes(b"A=old\nA=new\nB two\n# caf\xe9\nC=last\nD='open")
+    assert secrets_in(tmp_path / "env") == ["old", "new", "last"]
