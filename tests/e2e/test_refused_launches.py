@@ -121,3 +121,15 @@ def test_a_tmux_that_can_start_no_session_is_noticed_first(lab):
     [pid] = lab.pids()
     lab.sh("mount --bind /dev/null /dev/ptmx")  # tmux gets no more terminals
     assert "tmux new-session failed" in refused(lab, pid)
+
+
+def test_fresh_and_clear_take_nothing_away_that_the_launch_needs(lab):
+    lab.launch()
+    [pid] = lab.pids()
+    inside = lab.put("runs/tl/own/keys.env", "A=1\n")
+    lab.configure(env_file=str(inside))
+    assert "--fresh would move `env_file`" in refused(lab, pid, "--fresh", code=2)
+    lab.configure(env_file=str(inside), clear=["own"])
+    assert "`env_file`" in refused(lab, pid, code=None)
+    lab.configure(env_file=None, clear=None, links={"data": str(inside.parent)})
+    assert "--fresh would move the target of the link" in refused(lab, pid, "--fresh", code=2)

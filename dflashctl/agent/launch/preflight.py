@@ -79,8 +79,12 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         check_overlay(context, plan.copy_to, plan.files)
     check_tag_folder(context, folder, plan.files, links, request["fresh"])
     check_records_and_log(context, request["tag"])
+    needed = _needed_paths(context, plan, request["env_file"])
+    if request["fresh"]:
+        _check_fresh(plan, needed)
     if not request["keep_cache"]:
-        protected = _protected_paths(context, plan)
+        protected = {folder / p: "files of the release" for f in plan.files for p in parents(f)}
+        protected |= needed
         for cache in plan.caches:
             check_clearable(context, cache.folder, request["tag"], protected)
     return plan
@@ -173,12 +177,25 @@ def _check_copy_to(context: Context, folder: Path, files: Manifest, other_runs: 
                 )
 
 
-def _protected_paths(context: Context, plan: Plan) -> dict[Path, str]:
-    protected = {plan.python.parent: "the job's interpreter"}
-    protected |= {target: f"the target of the link {name}" for name, target in plan.links.items()}
-    protected |= {plan.folder / p: "files of the release" for f in plan.files for p in parents(f)}
+def _check_fresh(plan: Plan, needed: dict[Path, str]) -> None:
+    folder = plan.folder.resolve()
+    inside = {path: real for path in needed if (real := path.resolve()).is_relative_to(folder)}
+    for path, real in inside.items():
+        name = str(real.relative_to(folder))
+        if not any(name == file or name in parents(file) for file in plan.files):
+            raise UsageError(
+                f"--fresh would move {needed[path]}, {path}",
+                "keep it outside the tag's folder, or launch without --fresh",
+            )
+
+
+def _needed_paths(context: Context, plan: Plan, env_file: str | None) -> dict[Path, str]:
+    needed = {plan.python.parent: "the job's interpreter"}
+    needed |= {target: f"the target of the link {name}" for name, target in plan.links.items()}
+    if env_file:
+        needed[host_path(env_file, context.place)] = "`env_file`"
     if plan.copy_to:
-        protected[plan.copy_to] = "`copy_to`"
+        needed[plan.copy_to] = "`copy_to`"
     if root := context.place["project_root"]:
-        protected[Path(root)] = "the project"
-    return protected
+        needed[Path(root)] = "the project"
+    return needed
