@@ -47,7 +47,9 @@ def test_a_live_run_a_queue_and_a_checkpoint_of_the_last_release_carry_on(lab, r
     [old_agent] = lab.file(".dflashctl/agents").glob("*.pyz")
 
     lab.cli = CLI
-    listed = lab.run("runs", "--json").json["runs"]
+    result = lab.run("runs", "--json")
+    assert "damaged" not in result.err
+    listed = result.json["runs"]
     assert [run["state"] for run in listed] == ["queued", "queued", "running"]
     assert listed[-1]["run"] == live["run"]
     lab.run("watch", "--tag", "train", "--until", "step=3/")
@@ -88,3 +90,5 @@ def test_a_supervisor_of_the_last_release_is_understood_through_a_restart(lab, r
     assert [found["id"] for found in status["findings"]] == ["restarted"]
     assert (status["progress"]["step"], status["startup"]) == (3, None)
     assert lab.run("stop", "--json").json["state"] == "stopped"
+    for command in ("status", "runs", "releases", "plot", "launch"):
+        assert "damaged" not in lab.run(command).err
