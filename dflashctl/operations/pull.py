@@ -105,7 +105,7 @@ def fetch(host: Host, outputs: Outputs, folder: Path, on_progress: OnProgress) -
         folder.mkdir(parents=True, exist_ok=True)
         with JsonCache("pulled", str(folder.resolve())) as cache, ExitStack() as files:
             source = f"{config.place} {config.workspace} {tag}"
-            target = PullFolder(folder, cache, source, outputs["run"])
+            target = PullFolder(folder, cache, source, outputs["generation"])
             _Receiver(host, target, files, on_progress, result).fetch(outputs["files"])
     except OSError as error:
         raise _unwritable(error, folder) from None

@@ -40,10 +40,10 @@ def pulled_folders(root: Path) -> tuple[str, ...]:
 
 
 class PullFolder:
-    """A local folder. `cache` holds each pulled file's stamp here, its origin, and its run."""
+    """A local folder. `cache` holds each pulled file's stamp here, its origin and generation."""
 
-    def __init__(self, folder: Path, cache: JsonCache, source: str, run: str | None) -> None:
-        self.folder, self._cache, self._source, self._run = folder, cache, source, run
+    def __init__(self, folder: Path, cache: JsonCache, source: str, generation: str | None) -> None:
+        self.folder, self._cache, self._source, self._generation = folder, cache, source, generation
         self._real = folder.resolve()
 
     def wanted(self, output: Output) -> Wanted | None:
@@ -93,18 +93,18 @@ class PullFolder:
 
     def note(self, output: Output) -> None:
         stamp = _stamp(self._path(output["path"]))
-        self._cache.note(output["path"], [stamp, self._origin(output), self._run])
+        self._cache.note(output["path"], [stamp, self._origin(output), self._generation])
 
     def _why_to_keep(self, output: Output, path: Path) -> str | None:
-        """Replace only an unedited download that its own run rewrote, or that has only grown."""
+        """Replace only an unedited download that its own tag rewrote, or that has only grown."""
         known, here = self._cache.known.get(output["path"]), _stamp(path)
         if not (here and known and known[0] == here):
             return "was not as a pull left it"
-        if self._run and known[2:] == [self._run] and known[1][0] == self._source:
+        if known[1][0] == self._source and (known[2:] or [None]) == [self._generation]:
             return None
         with _partial(path).open("rb") as file:
             has_grown = hash_start(file, here[0]).hexdigest() == hash_file(path)
-        return None if has_grown else "came from another run"
+        return None if has_grown else "came from earlier or other outputs"
 
     def _origin(self, output: Output) -> list[object]:
         return [self._source, output["size"], output["modified"]]

@@ -164,7 +164,7 @@ def test_a_file_here_where_the_host_has_a_folder(lab):
     assert under(lab.project / "outputs/tl") == {"out": b"mine", "rest": b"r"}
 
 
-def test_only_an_unedited_download_that_its_run_rewrote_or_that_grew_is_replaced(lab):
+def test_only_an_unedited_download_that_its_tag_rewrote_or_that_grew_is_replaced(lab):
     long = "é" * 127 + "x"
     here = finished(lab, {"model": b"one", "log": b"1\n", "cut": b"1\n2\n", long: b"theirs"})
     pull(lab)
@@ -174,21 +174,30 @@ def test_only_an_unedited_download_that_its_run_rewrote_or_that_grew_is_replaced
     lab.put("runs/tl/log", "1\n2\n")
     assert pull(lab)["kept"] == [str(here / "cut.local"), str(here / f"{long[:120]}.local")]
 
+    lab.launch("exit:0")
+    lab.put("runs/tl/model", "continued")
+    assert pull(lab)["kept"] == []
+
     lab.launch("exit:0", flags=["--fresh"])
     lab.put("runs/tl/model", "fresh")
     lab.put("runs/tl/log", "1\n2\n3\n")
-    assert "model here came from another run: kept as" in lab.run("pull").err
+    assert "model here came from earlier or other outputs: kept as" in lab.run("pull").err
     lab.put("runs/tl/model", "fresh, later")
     assert pull(lab)["kept"] == []
     assert under(here) == {
         "model": b"fresh, later",
-        "model.local": b"two",
+        "model.local": b"continued",
         "log": b"1\n2\n3\n",
         "cut": b"1\n2\n",
         "cut.local": b"1\n",
         long: b"theirs",
         f"{long[:120]}.local": b"mine",
     }
+
+    lab.sh(f"rm -r {lab.workspace}/runs/tl")
+    lab.launch("exit:0")
+    lab.put("runs/tl/model", "from nothing")
+    assert pull(lab)["kept"] == [str(here / "model.local-2")]
 
 
 @in_container

@@ -316,7 +316,7 @@ class Missed(TypedDict):
 
 class Outputs(TypedDict):
     tag: str
-    run: str | None  # the tag's latest
+    generation: str | None  # see `Checkout`
     missed: list[Missed]
     files: list[Output]
     unmatched: list[str]

@@ -23,7 +23,6 @@ from ..common.text import some
 from ..store.checkout import Checkout
 from ..store.context import Context, handles
 from ..store.lookup import outputs_tag
-from ..store.runs import history
 
 MAX_FILES = 200_000
 _LOST_AND_FOUND = "lost+found"
@@ -33,9 +32,8 @@ _LOST_AND_FOUND = "lost+found"
 def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
     workspace, tag = context.workspace, outputs_tag(context, query["tag"])
     folder = workspace.tag_folder(tag)
-    paths = query["paths"]
+    checkout, paths = Checkout(context, folder), query["paths"]
     if not paths and not query["log"]:
-        checkout = Checkout(context, folder)
         paths = [path.rstrip("/") for path in checkout.outputs()] + checkout.rewritten()
     listing, unmatched = _Listing(folder), []
     for path in paths:
@@ -53,10 +51,9 @@ def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
         if name not in query["paths"]:
             context.notice(f"left out {name}, the file system's own: {listing.missed.pop(name)}")
     context.kept["outputs"] = listing.sources
-    run = next(history(workspace, tag), None)
     return {
         "tag": tag,
-        "run": run.id if run else None,
+        "generation": checkout.generation,
         "files": list(listing.files.values()),
         "unmatched": unmatched,
         "missed": [{"path": name, "reason": why} for name, why in listing.missed.items()],

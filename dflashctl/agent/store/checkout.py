@@ -37,6 +37,8 @@ class Checkout:
         self._files: dict[str, str] = ledger["files"]
         self._links: dict[str, str] = ledger["links"]
         self._saved: list[str] = []
+        # It changes whenever the outputs begin anew. `pull` keeps the downloads of an earlier one.
+        self.generation: str | None = ledger.get("generation")
 
     def written(self) -> list[str]:
         """Return the files and links that the last checkout put here."""
@@ -76,6 +78,7 @@ class Checkout:
 
     def start_afresh(self, links: Mapping[str, Path]) -> None:
         """Move the earlier outputs aside. The folder stays, since it may be a link or a mount."""
+        self.generation = os.urandom(8).hex()
         if outputs := self.outputs():
             saved, stuck = self._move_entries()
             if moved := [path for path in outputs if path.partition("/")[0] not in stuck]:
@@ -122,7 +125,9 @@ class Checkout:
             # Through a link, a write would land outside the tag's folder.
             if (self.folder / folder).is_symlink() or (self.folder / folder).is_file():
                 self._save(folder, move=True)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.folder.is_dir():
+            self.generation = os.urandom(8).hex()
+            self.folder.mkdir(parents=True, exist_ok=True)
         for name, target in links.items():
             self._link(name, target)
         self.overlay(files)
@@ -132,7 +137,7 @@ class Checkout:
         for path, entry in files.items():
             self._place(path, entry)
         record = {"folder": str(self.folder), "files": self._files, "links": self._links}
-        write_record(self.ledger, record)
+        write_record(self.ledger, {**record, "generation": self.generation})
         if self._saved:
             self._context.notice(
                 f"{some(self._saved)} in {self.folder} differed from what dflashctl wrote: "

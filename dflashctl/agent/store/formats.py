@@ -144,7 +144,7 @@ QUEUE_ENTRY = {
     "ending": ({"state": str, "message": str, "hint": str}, None),
 }
 TURNS = {"turns": {str: [int, int]}}
-CHECKOUT = {"files": {str: str}, "links": {str: str}}
+CHECKOUT = {"files": {str: str}, "links": {str: str}, "generation?": _TEXT}
 RELEASE = {
     "created": NUMBER,
     "files": {str: {"sha256": str, "size": int, "executable": bool}},
