@@ -64,3 +64,16 @@ def test_no_piece_of_a_secret_is_in_any_output_record_notice_or_pane(lab):
     for name in ("pane", "status", "stacks --json", "top --once --json", "watch", *records):
         assert "***" in shown[name], name
     assert json.loads(shown["notices"].splitlines()[-1])["state"]
+
+
+def test_the_reason_for_not_resuming_is_masked(lab):
+    lab.env["CACHE"] = f"{lab.home}/cache"
+    lab.configure(env={"TORCHINDUCTOR_CACHE_DIR": "${CACHE}"})
+    lab.launch()
+    [record] = lab.file(".dflashctl/records").glob("*/run.json")
+    pids = [json.loads(record.read_text())["supervisor"]["pid"], *lab.pids()]
+    lab.sh(f"kill -KILL {' '.join(map(str, pids))} || true")
+    lab.wait_for_state("lost")
+    lab.env["CACHE"] = f"/{ON_THE_LAPTOP['TOKEN']}"
+    [refused] = lab.run("resume", "tl", "--json", code=1).json["not_resumed"]
+    assert "`clear` refuses ***" in refused["reason"]

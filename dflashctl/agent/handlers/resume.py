@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..common import requests
 from ..common.messages import RunSpec, RunStatus
 from ..common.requests import BootUnit, ResumeRequest, ResumeResult
+from ..common.text import redact
 from ..health.judge import status_of
 from ..health.reporting import await_turn
 from ..launch.boot_unit import Unit, UnitState
@@ -35,6 +36,8 @@ def resume(context: Context, request: ResumeRequest) -> ResumeResult:
         queued, refused = requeue(
             context, tmux, chosen, lambda lost: request_again(lost, laptop, context.place)
         )
+    for one in refused:  # elsewhere `reason` is a fixed word, which replies leave unmasked
+        one["reason"] = redact(one["reason"])
     older = [lost.launch.tag for lost in found if lost not in chosen]
     statuses = [_once_started(context, one) for one in queued]
     return {"resumed": statuses, "not_resumed": refused, "older": list(dict.fromkeys(older))}
