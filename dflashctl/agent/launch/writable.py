@@ -48,11 +48,13 @@ def check_tag_folder(
 ) -> None:
     _require_folder(folder)
     checkout = Checkout(context, folder)
+    written = checkout.written()
     if fresh and checkout.outputs():
+        written = []  # they go with the outputs, and any that cannot be moved stay
         _require_folder(context.workspace.saved)
         _require_room(folder, len(files), sum(entry["size"] for entry in files.values()))
     linked = {name for name, to in links.items() if _is_link(folder / name, to)}
-    others = {*checkout.written(), *links} - files.keys() - linked
+    others = {*written, *links} - files.keys() - linked
     _check_checkout(context, checkout, files, others)
 
 
