@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 _SILENCE = 3 * HEARTBEAT_SECONDS
 _TICK = 0.25
-_SECONDS_BETWEEN_PROBES = 1.0
+_MIN_PAUSE, _MAX_PAUSE = 1.0, 10.0  # between two probes
 # A command that is under way has more to lose, so it waits longer for a thaw.
 _TIMEOUTS_ONCE_STARTED = 3
 
@@ -84,7 +84,9 @@ class Watchdog:
 
     def _probe(self, over: threading.Event) -> None:
         machine, frozen_at = self.machine, 0.0
-        while not over.wait(_SECONDS_BETWEEN_PROBES):
+        while not over.wait(self._pause()):
+            if self.started and not machine.pct:
+                return  # only a container can freeze
             if self._silence() < _SILENCE:
                 self._frozen = None
                 continue
@@ -105,6 +107,11 @@ class Watchdog:
             if time.monotonic() > frozen_at + patience and not over.is_set():
                 self._give_up(self._frozen)
                 return
+
+    def _pause(self) -> float:
+        """Probe less often as a harmless silence grows, such as that of a long pip install."""
+        slower = 0 if self._frozen else min(self._silence() / _SILENCE, _MAX_PAUSE)
+        return max(_MIN_PAUSE, slower)
 
     def _give_up(self, error: HostError) -> None:
         self.error = error

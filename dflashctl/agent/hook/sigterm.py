@@ -27,7 +27,12 @@ def _set_watched_handler(number: int, handler: Any) -> Any:
         holder = SimpleNamespace(handler=handler)
         watch(holder, "handler", before=_report)
         handler = holder.handler
-    return _unwrapped(_set_handler(number, handler))
+    previous = _set_handler(number, handler)
+    # The job starts with SIGHUP blocked. torchrun's handler would only end its workers early.
+    is_torchruns = str(getattr(handler, "__module__", "")).startswith("torch.")
+    if number == _signal.SIGHUP and callable(handler) and not is_torchruns:
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
+    return _unwrapped(previous)
 
 
 def _unwrapped(handler: Any) -> Any:

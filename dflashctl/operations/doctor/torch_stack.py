@@ -114,9 +114,9 @@ def _serves(architectures: list[str], gpu: int) -> bool:
 
 
 def _pinned(checkup: Checkup, package: str) -> str:
-    """Name the installed version, so that a repair is not also an upgrade."""
+    """Name the installed version, so that a repair is no upgrade, and no other CUDA build."""
     assert checkup.python
-    folder = re.compile(rf"{package.replace('-', '_')}-([^-+]+)(\+.*)?\.dist-info")
+    folder = re.compile(rf"{package.replace('-', '_')}-([^-]+)\.dist-info")
     found = next(filter(None, map(folder.fullmatch, checkup.python["distributions"])), None)
     return f"{package}=={found[1]}" if found else package
 
