@@ -308,7 +308,7 @@ def test_no_torch_is_an_error_only_where_the_project_needs_it(lab):
 @in_container
 def test_a_torch_that_fails_crashes_or_hangs(lab, torch_folder):
     library = torch_folder / "lib/libtorch_global_deps.so"
-    version = importlib.metadata.version("torch").partition("+")[0]
+    version = importlib.metadata.version("torch")
     reinstall = f"{sys.executable} -m pip install --force-reinstall torch=={version}"
     lab.sh(f"touch /root/cut && mount --bind /root/cut {library}")
     Report(lab, code=3).finds("torch", "error", "file too short", reinstall)
