@@ -41,7 +41,7 @@ def test_the_trainer_ends_with_the_weights_of_an_unbroken_run_and_its_queue_foll
     tiny.make_target(lab.project / "target")
     tiny.write_rows(lab.project / "rows.jsonl", tiny.PAIRS)
     job = tiny.Job("target", "rows.jsonl", "out")
-    training = ["-m", "trainer", *job.arguments(steps=300, checkpoint_every=20)]
+    training = ["-m", "trainer", *job.arguments(steps=120, checkpoint_every=10)]
     install(lab, command="python", python=sys.executable, env={"OMP_NUM_THREADS": "1"})
     lab.launch(*training, tag="unbroken")
     lab.run("watch")
@@ -55,7 +55,7 @@ def test_the_trainer_ends_with_the_weights_of_an_unbroken_run_and_its_queue_foll
     wait_for(steps, 120)
     lab.pve.reboot_from_inside()
     notices(lab, 3)
-    wait_for(lambda: len(steps()) > 30, 120)
+    wait_for(lambda: len(steps()) > 12, 120)
     lab.pve.reboot_container()
     wait_for(lambda: notices(lab)[-1]["tag"] == "third", 200)
 
@@ -64,7 +64,7 @@ def test_the_trainer_ends_with_the_weights_of_an_unbroken_run_and_its_queue_foll
         ("second", "succeeded"),
         ("third", "succeeded"),
     ]
-    assert 20 < steps()[0] < 300
+    assert 10 < steps()[0] < 120
     resumed, unbroken = (job.weights(lab.file(f"runs/{tag}/out")) for tag in ("tl", "unbroken"))
     assert resumed == unbroken != []
 

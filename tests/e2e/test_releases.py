@@ -193,6 +193,9 @@ def test_the_release_of_a_lost_launch_is_kept_until_its_record_goes(lab):
     lab.launch()
     assert queued in [one["release"] for one in releases(lab)]
     deploy(lab, "4")
+    assert queued in [one["release"] for one in releases(lab)]  # `resume` could still start it
+    lab.run("stop", "--queued")
+    deploy(lab, "5")
     assert queued not in [one["release"] for one in releases(lab)]
 
 
