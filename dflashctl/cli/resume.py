@@ -14,7 +14,7 @@ def resume(
     cli: Invocation,
     tags: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[TAG or GLOB]...", help=_TAGS, autocompletion=complete_tag),
+        typer.Argument(metavar="TAG or GLOB", help=_TAGS, autocompletion=complete_tag),
     ] = None,
 ) -> None:
     """Start again, in order, the runs and the queue that a shutdown or crash of the host lost.

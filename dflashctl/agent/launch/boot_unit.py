@@ -91,7 +91,7 @@ class Unit:
         self._start_lingering()
         self.save_state(state)
         self.use_agent(archive)
-        words = [os.path.realpath(sys.executable), "-I", "-S", str(self._guard), str(self._agent)]
+        words = [sys.executable, "-I", "-S", str(self._guard), str(self._agent)]
         os.umask(umask := os.umask(0o022))
         text = _TEXT.format(
             umask=umask,
