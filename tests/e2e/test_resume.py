@@ -1,6 +1,8 @@
 """`resume`, from the laptop, and `env_file`."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 
 from tests.rig.kinds import in_container, on_both_transports
 from tests.rig.notices import kinds
@@ -29,8 +31,11 @@ def as_if_launched_by_0_2_0(lab):
 
 
 def stored(lab, text):
-    files = [path for path in lab.file(".dflashctl").rglob("*") if path.is_file()]
-    return [path for path in files if text.encode() in path.read_bytes()]
+    found = []
+    for path in filter(Path.is_file, lab.file(".dflashctl").rglob("*")):
+        with suppress(FileNotFoundError):  # a draft that was renamed meanwhile
+            found += [path] if text.encode() in path.read_bytes() else []
+    return found
 
 
 @on_both_transports
