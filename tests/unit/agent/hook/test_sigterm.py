@@ -1,5 +1,9 @@
 HANDLES_IT = """
 import os, signal
+# Like a job, it runs in a session of its own, so a `timeout` around the tests is not its limit.
+os.setsid()
+if os.fork():
+    os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
 def handler(number, frame):
     print(number, frame.f_code.co_name)
 assert signal.signal(signal.SIGTERM, handler) is signal.SIG_DFL
