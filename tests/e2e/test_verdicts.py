@@ -8,13 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.rig.kinds import in_container
+from tests.rig.notices import kinds
 from tests.rig.waiting import wait_for
 
 RIG = Path(__file__).parents[1] / "rig"
-
-
-def kinds(status):
-    return [found["id"] for found in status["findings"]]
 
 
 def innermost(processes):

@@ -76,7 +76,7 @@ def _resume(workspace: Workspace) -> None:
     def request_of(lost: Lost) -> LaunchRequest:
         request = request_again(lost, None, context.place)
         request["on_reboot"] = "resume"
-        if looping := next((one for one in chosen if _is_in_a_boot_loop(one)), None):
+        if looping:
             raise CheckFailed(
                 f"the host keeps going down after it resumes {looping.launch.tag}, "
                 "so it resumes nothing more"
@@ -91,6 +91,7 @@ def _resume(workspace: Workspace) -> None:
         tmux = Tmux(context.place, [])
         with exclusive(context, tmux):
             chosen = _chosen(workspace, state)  # someone may have launched or stopped meanwhile
+            looping = next(filter(_is_in_a_boot_loop, chosen), None)
             queued, refused = requeue(context, tmux, chosen, request_of)
     except (DflashctlError, OSError) as raised:
         queued, reason = [], explained(raised, context.place["workspace"]).message

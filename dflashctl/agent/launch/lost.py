@@ -13,7 +13,7 @@ from ..store import unfinished
 from ..store.context import Context
 from ..store.index import Index, number_of
 from ..store.lookup import unstarted
-from ..store.queue import QueuedLaunch, Turn
+from ..store.queue import QueuedLaunch, Turn, load_launch
 from ..store.runs import Launch, Run, history
 from ..store.unfinished import Ticket
 from ..store.workspace import Workspace
@@ -30,7 +30,7 @@ def find_lost(workspace: Workspace, patterns: list[str]) -> list[Lost]:
     last_boot = unfinished.last_boot(workspace)
     found = {one.id: Lost(one, None, not patterns) for one in _without_tickets(workspace, patterns)}
     for ticket in unfinished.tickets(workspace):
-        if launch := _load(workspace, ticket["id"]):
+        if launch := load_launch(workspace, ticket["id"]):
             found[launch.id] = Lost(
                 launch, ticket, ticket["claimed"] or ticket["boot"] == last_boot
             )
@@ -88,8 +88,4 @@ def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run 
 
     runs, queue = first_of_each_tag(index.runs), first_of_each_tag(index.queue)
     later = [one for tag, one in queue.items() if number_of(one) > number_of(runs.get(tag, "0"))]
-    yield from filter(None, (_load(workspace, one) for one in (*runs.values(), *later)))
-
-
-def _load(workspace: Workspace, run_id: str) -> Run | QueuedLaunch | None:
-    return Run.load(workspace, run_id) or QueuedLaunch.load(workspace, run_id)
+    yield from filter(None, (load_launch(workspace, one) for one in (*runs.values(), *later)))

@@ -105,7 +105,7 @@ def main(archive: Path, run_id: str) -> None:
         if shutting_down():
             return
         error = explained(raised, context.place["workspace"])
-        message, hint = context.mask(error.message), context.mask(error.hint)
+        message, hint = redact(error.message), redact(error.hint)
         _end(entry, {"state": "failed", "message": message, "hint": hint})
         if given["request"]["resumed"]:
             notify_unstarted(context, given["request"], judge_queued(entry))
@@ -156,14 +156,11 @@ class _Waiting(Context):
         self._shown = ""
         self.signals = Signals(self._cancel)
 
-    def mask(self, text: str) -> str:
-        return redact(text)
-
     def notice(self, text: str) -> None:
         if text != self._shown:
             self._shown = text
             with suppress(OSError):
-                os.write(1, f"{self.mask(text)}\n".encode(errors="replace"))
+                os.write(1, f"{redact(text)}\n".encode(errors="replace"))
 
     def pause(self, seconds: float) -> None:
         if self.signals.stopping():

@@ -206,7 +206,6 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         "supervisor": supervisor.identity(),
         "old_log": None,
         "resumes": request["resumed"]["run"] if request["resumed"] else None,
-        "env_file": request["env_file"],
         "stall_after": request["policy"]["stall_after"],
         "progress_pattern": request["policy"]["progress_pattern"],
     }

@@ -69,7 +69,7 @@ RUN = {
     "stall_after?": _AMOUNT,
     "resumes?": _EARLIER_RUN,
     "clock_offset?": NUMBER,
-    **dict.fromkeys(["progress_pattern?", "env_file?"], _TEXT),
+    "progress_pattern?": _TEXT,
 }
 OUTCOME = {
     "state": ("succeeded", "failed", "stopped"),

@@ -12,7 +12,7 @@ from ..common.errors import HostError, NotFound
 from ..common.text import some
 from .context import Context
 from .index import Index, Summary, number_of
-from .queue import QueuedLaunch, waiting_launches
+from .queue import QueuedLaunch, load_launch, waiting_launches
 from .runs import Launch, Run, history, runs_where
 from .workspace import Workspace
 
@@ -82,7 +82,7 @@ def by_name(workspace: Workspace, name: str) -> Launch:
     ]
     if not named:
         raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
-    found = Run.load(workspace, named[0]) or QueuedLaunch.load(workspace, named[0])
+    found = load_launch(workspace, named[0])
     if not found or not found.spec["command"]:
         raise HostError(
             f"the command of run {number_of(named[0])} is not known, since its record is damaged",

@@ -77,6 +77,11 @@ class QueuedLaunch(Launch):
         return Run.load(self.workspace, self.id) or entry or self
 
 
+def load_launch(workspace: Workspace, run_id: str) -> Run | QueuedLaunch | None:
+    """Load a launch, as a run if it has started."""
+    return Run.load(workspace, run_id) or QueuedLaunch.load(workspace, run_id)
+
+
 def entries(workspace: Workspace, tag: str | None = None) -> list[QueuedLaunch]:
     """Return the queued launches that never started, in their order, even cancelled ones."""
     index = Index.of(workspace)

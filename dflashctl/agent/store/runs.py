@@ -37,7 +37,6 @@ class _AddedKeys(TypedDict, total=False):
     progress_pattern: str | None
     clock_offset: float  # the Unix time minus the monotonic time, at the launch
     resumes: str | None  # the id of the lost run that this one continues
-    env_file: str | None
 
 
 class RunRecord(RunSpec, _AddedKeys):
