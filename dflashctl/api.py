@@ -129,6 +129,8 @@ class Client:
         now: bool = False,
         keep_cache: bool = False,
         gpus: Sequence[int] | str | None = None,
+        need_gpus: int | None = None,
+        smoke: bool = True,
         session: str | None = None,
         force: bool = False,
         confirm: Callable[[str], bool] = lambda _: False,
@@ -145,6 +147,8 @@ class Client:
             args=_words(args),
             session=parsed("--session", values.parse_session, session),
             gpus=parsed("--gpus", values.parse_gpus, listed),
+            need_gpus=_gpu_count(need_gpus),
+            smoke=smoke,
             deploy=deploy,
             from_run=None if from_run is None else str(from_run),
             flags=requests.LaunchFlags(
@@ -386,6 +390,12 @@ def _count(name: str, value: object) -> int:
     if not isinstance(value, int) or value < 0:
         raise UsageError(f"{name}={value!r} is not a count", "pass a whole number, such as 20")
     return min(value, sys.maxsize)
+
+
+def _gpu_count(value: object) -> int | None:
+    if value is not None and (not isinstance(value, int) or value < 1):
+        raise UsageError(f"--need-gpus {value} is not a count of GPUs", "give 1 or more")
+    return value
 
 
 def _words(given: object) -> list[str]:

@@ -6,7 +6,7 @@ import importlib
 import sys
 from pathlib import Path
 
-_MODULES = {"supervise": ".supervisor.main", "wait": ".launch.queue_worker", "unit": ".launch.boot"}
+_MODULES = {"supervise": ".supervisor.main", "wait": ".launch.queue_worker", "unit": ".resume.boot"}
 
 
 def main() -> None:

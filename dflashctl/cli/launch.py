@@ -7,7 +7,15 @@ import typer
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.invocation import Invocation
-from dflashctl.cli.options import NowOption, complete_tag, flag, option, tag_option
+from dflashctl.cli.options import (
+    NeedGpusOption,
+    NoSmokeOption,
+    NowOption,
+    complete_tag,
+    flag,
+    option,
+    tag_option,
+)
 
 if TYPE_CHECKING:
     from dflashctl.operations.deploy import Deployed
@@ -38,6 +46,8 @@ def launch(
     now: NowOption = False,
     keep_cache: Annotated[bool, flag("--keep-cache", "Do not clear any cache.")] = False,
     gpus: Annotated[str | None, option("LIST", "The GPUs that the job sees, such as 2,3.")] = None,
+    need_gpus: NeedGpusOption = None,
+    no_smoke: NoSmokeOption = False,
     session: Annotated[
         str | None, option("NAME", "Use this tmux session, to run beside another job.")
     ] = None,
@@ -70,6 +80,8 @@ def launch(
             now=now,
             keep_cache=keep_cache,
             gpus=gpus,
+            need_gpus=need_gpus,
+            smoke=not no_smoke,
             session=session,
             force=force,
             confirm=prompts.confirm_launch,

@@ -70,3 +70,7 @@ StrictOption = Annotated[bool, flag("--strict", "Treat the checks' warnings as e
 LimitOption = Annotated[
     int, typer.Option("--limit", "-n", metavar="N", min=1, max=100_000, help="Show the newest N.")
 ]
+NeedGpusOption = Annotated[
+    int | None, option("N", "Queue for any N free GPUs, and run in a session of its own.")
+]
+NoSmokeOption = Annotated[bool, flag("--no-smoke", "Skip the `smoke` command of hosts.yaml.")]

@@ -120,6 +120,14 @@ class Settings(BaseModel):
     """A folder that also gets the release, for start scripts with fixed paths. Default: none."""
     command: _Text | None = None
     """The job's bash command line. It runs in the tag's folder with `pipefail`. Default: none."""
+    jobs: dict[_Text, _Text] = {}
+    """More command lines by name, for `launch --job`, as in `eval: python eval.py`.
+    Default: none."""
+    smoke: _Text | None = None
+    """A short bash command line that a new release must pass before the old run is stopped.
+    Default: none."""
+    smoke_timeout: Annotated[_Duration, Field(gt=0)] = 300
+    """How long `smoke` may take. Default: 5 minutes."""
     env: dict[Annotated[str, AfterValidator(_variable_name)], _EnvValue] = {}
     """The job's [variables](#variables). `${NAME}` is read from your shell at launch, and is
     kept secret. Default: none."""
@@ -147,6 +155,8 @@ class Settings(BaseModel):
     Default: `lost`."""
     notify: _Text | None = None
     """A bash command line that [gets each verdict](restarts.md#notify) as JSON. Default: none."""
+    protect_runs: bool = False
+    """Ask before `launch`, `stop` or `rm` touches another person's run or tag. Default: false."""
     python_hook: bool = True
     """Load [the hook](verdicts.md#the-hook) that reports steps and dead threads. Default: true."""
     unchecked: _Texts = []

@@ -33,11 +33,17 @@ class LaunchOptions:
     confirm: Callable[[str], bool]
     on_deploy: Callable[[Deployed], None]
     on_status: Callable[[RunStatus], None]
+    need_gpus: int | None = None
+    smoke: bool = True
 
     def __post_init__(self) -> None:
         if self.from_run is not None and self.deploy:
             message = "--from reuses a run's release, and --deploy makes a new one"
             raise UsageError(message, "drop one of them")
+        if self.need_gpus and (self.gpus or self.session):
+            raise UsageError(
+                "--need-gpus picks the GPUs and the session itself", "drop --gpus and --session"
+            )
         if self.flags["after"] and (self.flags["now"] or self.flags["force"]):
             raise UsageError("--after stops nothing", "drop --now and --force, or --after")
         if self.flags["after"] and self.tag is None and self.from_run is None:
@@ -106,6 +112,15 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         "from_laptop": [name for name, value in settings.env.items() if secrets_in([value])],
         "on_reboot": settings.on_reboot,
         "resumed": None,
+        "owner": None,
+        "protect_runs": settings.protect_runs,
+        "job": None,
+        "variables": {},
+        "need_gpus": options.need_gpus,
+        "trial": None,
+        "smoke": {"command": settings.smoke, "timeout": settings.smoke_timeout}
+        if settings.smoke and options.smoke
+        else None,
     }
 
 

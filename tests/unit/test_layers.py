@@ -15,8 +15,8 @@ PACKAGE = ROOT / "dflashctl"
 # In each folder, an entry may import only the entries before it.
 LAYERS = {
     "dflashctl": "agent head_start config project host operations api views cli",
-    "dflashctl.agent": "common hook system logs doctor store health supervisor launch handlers "
-    "server daemon bootstrap",
+    "dflashctl.agent": "common hook system logs doctor store health supervisor launch resume "
+    "handlers server daemon bootstrap",
     "dflashctl.host": "payload redaction transport ssh proxmox.pct machine watchdog shell "
     "proxmox.node proxmox.ownership connection",
 }
@@ -84,7 +84,8 @@ def test_the_cli_and_the_trainer_never_import_each_other():
 
 
 def test_no_folder_is_crowded():
-    folders = [file.parent for file in PACKAGE.rglob("__init__.py") if file.parent.name != "cli"]
+    by_command = ("cli", "handlers", "views")  # these have one file for each command
+    folders = [f.parent for f in PACKAGE.rglob("__init__.py") if f.parent.name not in by_command]
     assert [folder for folder in folders if len([*folder.glob("*.py")]) > 20] == []
 
 

@@ -119,6 +119,11 @@ class RunStatus(TypedDict):
     restarts: int
     stacks: list[ProcessStacks]  # the stacks saved when it stalled
     member: Member | None
+    command: str | None
+    args: list[str]
+    gpu_ids: list[int] | None  # null if it named no GPUs, or still waits for them
+    owner: str | None  # who launched it, as user@laptop
+    stopped_by: str | None
     clock: float  # the host's time now, which lets a reader compare `failed_at` across hosts
     failed_at: float | None
 
@@ -218,8 +223,22 @@ class LaunchResult(TypedDict):
     tail: list[str]  # the log's last lines, when the run went wrong
 
 
+class Trial(TypedDict):
+    """A run's place in a sweep."""
+
+    sweep: str  # the sweep's tag
+    params: dict[str, str]
+
+
 class _AddedKeys(TypedDict, total=False):
-    member: Member | None  # older records lack it
+    """Keys that older records lack."""
+
+    member: Member | None
+    owner: str | None
+    job: str | None  # its name under `jobs`
+    variables: dict[str, str | None]  # from --env; None stands for a secret from the laptop
+    need_gpus: int | None  # then `gpus` holds those that the queue gave it
+    trial: Trial | None
 
 
 class RunSpec(_AddedKeys):

@@ -138,8 +138,13 @@ class Resumed(TypedDict):
     boots: int  # how many boots in a row have resumed it to no avail
 
 
+class Smoke(TypedDict):
+    command: str
+    timeout: float
+
+
 class LaunchRequest(JobEnv, LaunchFlags):
-    """A ticket stores this, so whoever adds a key must give `resume` a value for older tickets."""
+    """A ticket stores this, so a new key needs a default in store/unfinished.py."""
 
     release: str
     tag: str
@@ -158,6 +163,13 @@ class LaunchRequest(JobEnv, LaunchFlags):
     from_laptop: list[str]  # the variables of `env` that hold a secret
     on_reboot: Literal["lost", "resume"]
     resumed: Resumed | None
+    owner: str | None
+    protect_runs: bool
+    job: str | None
+    variables: dict[str, str | None]  # see `RunSpec`; `env` has their values
+    need_gpus: int | None
+    trial: messages.Trial | None
+    smoke: Smoke | None
 
 
 class DefaultsQuery(TypedDict):

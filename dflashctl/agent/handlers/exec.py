@@ -25,8 +25,8 @@ from ..common.errors import DflashctlError, HostError, UsageError
 from ..common.messages import Terminal, TerminalSize
 from ..common.protocol import write_all
 from ..common.requests import ExecuteRequest
-from ..launch.takeover import supervised_run
 from ..store.context import Context, handles
+from ..store.host_runs import supervised_run
 from ..store.lookup import latest_run, outputs_tag, require_run
 from ..store.runs import Run
 from ..system.env_file import with_env_file

@@ -9,7 +9,6 @@ from ..common.requests import DefaultsQuery, LaunchRequest
 from ..common.text import some
 from ..health.judge import status_of
 from ..health.reporting import await_turn
-from ..launch.boot_unit import Unit
 from ..launch.confirm import confirm_start
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import Plan
@@ -19,6 +18,7 @@ from ..launch.takeover import Obstacle, Takeover
 from ..launch.unattended import require_private
 from ..logs.failures import may_be_caught
 from ..logs.search import Search
+from ..resume.boot_unit import Unit
 from ..store.context import Context, handles
 from ..store.lookup import by_name, latest_run, require_run
 from ..store.queue import QueuedLaunch

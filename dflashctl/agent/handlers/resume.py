@@ -8,11 +8,11 @@ from ..common.requests import BootUnit, ResumeRequest, ResumeResult
 from ..common.text import redact
 from ..health.judge import status_of
 from ..health.reporting import await_turn
-from ..launch.boot_unit import Unit, UnitState
 from ..launch.confirm import confirm_start
-from ..launch.lost import find_lost
-from ..launch.resume import Requeued, request_again, requeue
 from ..launch.start import count_gpus, exclusive, store_agent
+from ..resume.boot_unit import Unit, UnitState
+from ..resume.lost import find_lost
+from ..resume.requeue import Requeued, request_again, requeue
 from ..store.context import Context, handles
 from ..store.lookup import run_or_queued
 from ..store.runs import Run, new_run_id, number_of

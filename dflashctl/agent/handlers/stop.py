@@ -13,7 +13,7 @@ from ..common.messages import StopResult
 from ..common.requests import StopRequest
 from ..common.text import some
 from ..health.judge import status_of
-from ..launch.lost import give_up_lost
+from ..resume.lost import give_up_lost
 from ..store.context import Context, handles
 from ..store.index import Index, Summary
 from ..store.lookup import by_group_launch, run_or_queued

@@ -36,11 +36,11 @@ def gpu_report(place: Place) -> GpuReport:
     return {"gpus": gpus, "warnings": warnings}
 
 
-def check_gpus(context: Context, wanted: list[int] | None, env: dict[str, str]) -> None:
-    """Refuse a launch that names a GPU which the host lacks, or would be given a lost one."""
+def check_gpus(context: Context, wanted: list[int] | None, env: dict[str, str]) -> list[int] | None:
+    """Return the GPUs that a launch names, if any. Refuse one that is absent or lost."""
     visible = env.get("CUDA_VISIBLE_DEVICES")
     if visible in NONE_VISIBLE:
-        return
+        return []
     try:
         gpus = read_gpus(context.place, processes=False)
     except DriverError as error:
@@ -50,7 +50,7 @@ def check_gpus(context: Context, wanted: list[int] | None, env: dict[str, str]) 
             raise
         if error.hung:  # a job that names no GPU may need none
             context.notice(f"{error.message}; {error.hint}")
-        return
+        return None
     present = [str(gpu["index"]) for gpu in gpus]
     if present and (absent := [str(index) for index in wanted or [] if str(index) not in present]):
         raise UsageError(
@@ -61,6 +61,7 @@ def check_gpus(context: Context, wanted: list[int] | None, env: dict[str, str]) 
         well = ",".join(str(gpu["index"]) for gpu in gpus if not gpu["fault"])
         other = f"to launch on the others, add --gpus {well}" if well else _WITHOUT_GPUS
         raise DriverError("; ".join(lost), f"{LOOK_FOR_XID}\n{other}", lost=True)
+    return wanted or [g["index"] for g in visible_gpus(gpus, visible) if visible] or None
 
 
 def visible_gpus(gpus: list[Gpu], visible: str | None) -> list[Gpu]:

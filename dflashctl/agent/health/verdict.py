@@ -258,6 +258,11 @@ def _status(
         "restarts": 0,
         "stacks": [],
         "member": launch.member if launch else None,
+        "command": launch.spec["command"] or None if launch else None,
+        "args": launch.spec["args"] if launch else [],
+        "gpu_ids": launch.gpu_ids if launch else None,
+        "owner": launch.owner if launch else None,
+        "stopped_by": None,
         "clock": time.time(),
         "failed_at": None,
     }

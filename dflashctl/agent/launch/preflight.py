@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     links: dict[str, Path]
     copy_to: Path | None
     caches: list[Cache]
+    gpu_ids: list[int] | None = None
 
 
 def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run]) -> Plan:
@@ -73,7 +74,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         run([str(python), "-I", "-S", "-c", ""], None, _TIMEOUT)
     _check_policy(plan.argv[0], request["policy"])
     _check_links(plan)
-    check_gpus(context, request["gpus"], env)
+    plan = plan._replace(gpu_ids=check_gpus(context, request["gpus"], env))
     if plan.copy_to:
         _check_copy_to(context, plan.copy_to, plan.files, other_runs)
         check_overlay(context, plan.copy_to, plan.files)

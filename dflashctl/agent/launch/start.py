@@ -205,6 +205,7 @@ def _record(run_id: str, request: LaunchRequest, plan: Plan, supervisor: Process
         "clock_offset": time.time() - time.monotonic(),
         "supervisor": supervisor.identity(),
         "old_log": None,
+        "gpu_ids": plan.gpu_ids,
         "resumes": request["resumed"]["run"] if request["resumed"] else None,
         "stall_after": request["policy"]["stall_after"],
         "progress_pattern": request["policy"]["progress_pattern"],

@@ -13,13 +13,12 @@ from ..common.requests import LaunchRequest
 from ..common.text import some
 from ..health.judge import Judge
 from ..store.context import Context
+from ..store.host_runs import is_in, supervised_run
 from ..store.runs import Run, live_runs, runs_where
-from ..store.salvage import daemon_of
-from ..store.workspace import Workspace
 from ..supervisor.stopping import gpu_memory_released, stop_run
 from ..system.processes import Process, all_processes, with_descendants
 from ..system.terminate import terminate
-from ..system.tmux import Pane, Tmux
+from ..system.tmux import Tmux
 
 _CONFIRM_AFTER = 30 * 60
 
@@ -38,11 +37,7 @@ class Takeover:
         panes = tmux.panes()
         own = live_runs(workspace)
         supervised = {pane: run for pane in panes if (run := supervised_run(pane))}
-        elsewhere = [
-            run
-            for run in supervised.values()
-            if not os.path.samefile(run.workspace.private, workspace.private)
-        ]
+        elsewhere = [run for run in supervised.values() if not is_in(workspace, run)]
         # Prefer the session of a run's pane to the recorded one, since sessions can be renamed.
         places = {run.id: pane.session for pane, run in supervised.items()}
         self._own = [
@@ -139,13 +134,6 @@ class Takeover:
             return (process.session in leaders or mark in marks) and process.name != "tmux: server"
 
         return with_descendants(filter(belongs, processes), processes)
-
-
-def supervised_run(pane: Pane) -> Run | None:
-    """Return the run whose supervisor is in this pane, in any workspace."""
-    process = Process.find(pane.pid)
-    found = daemon_of(process, "supervise") if process else None
-    return Run.load(Workspace.of_agent(found[0]), found[1]) if found else None
 
 
 def _is_long_running(run: Run) -> bool:

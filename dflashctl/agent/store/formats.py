@@ -18,6 +18,10 @@ _SPEC = {
     "args": [str],
     "gpus": ([int], None),
     "member?": (_MEMBER, None),
+    **dict.fromkeys(["owner?", "job?"], _TEXT),
+    "variables?": {str: _TEXT},
+    "need_gpus?": _COUNT,
+    "trial?": ({"sweep": str, "params": {str: str}}, None),
 }
 _FINDING = dict.fromkeys(["id", "severity", "message", "advice"], str)
 _EVENT = {
@@ -69,6 +73,7 @@ RUN = {
     "stall_after?": _AMOUNT,
     "resumes?": _EARLIER_RUN,
     "clock_offset?": NUMBER,
+    "gpu_ids?": ([int], None),
     "progress_pattern?": _TEXT,
 }
 OUTCOME = {

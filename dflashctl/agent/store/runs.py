@@ -37,6 +37,7 @@ class _AddedKeys(TypedDict, total=False):
     progress_pattern: str | None
     clock_offset: float  # the Unix time minus the monotonic time, at the launch
     resumes: str | None  # the id of the lost run that this one continues
+    gpu_ids: list[int] | None  # those of `gpus`, or else of the job's CUDA_VISIBLE_DEVICES
 
 
 class RunRecord(RunSpec, _AddedKeys):
@@ -67,7 +68,8 @@ class Launch:
         self.workspace, self.spec = workspace, spec
         self.id, self.tag, self.session = spec["id"], spec["tag"], spec["session"]
         self.number = number_of(self.id)
-        self.member = spec.get("member")
+        self.member, self.owner = spec.get("member"), spec.get("owner")
+        self.gpu_ids = spec["gpus"]  # None if it named no GPUs, and so may use all
         self.group_launch = self.member["launch"] if self.member else None
 
     def summary(self) -> Summary:
@@ -81,6 +83,7 @@ class Run(Launch):
     def __init__(self, workspace: Workspace, record: RunRecord, damaged: bool = False) -> None:
         super().__init__(workspace, record)
         self.record = record
+        self.gpu_ids = record.get("gpu_ids", record["gpus"])
         self.damaged = damaged  # `record` is only a stand-in, with no command or arguments
         self.folder = workspace.records / self.id
         self.snapshot_path = self.folder / "health.json"
@@ -186,6 +189,11 @@ def run_spec(run_id: str, request: LaunchRequest) -> RunSpec:
         "args": request["args"],
         "gpus": request["gpus"],
         "member": request["member"],
+        "owner": request["owner"],
+        "job": request["job"],
+        "variables": request["variables"],
+        "need_gpus": request["need_gpus"],
+        "trial": request["trial"],
     }
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from ..common.files import read_record, sync_folder, write_record
 from ..common.messages import Place
@@ -46,6 +46,12 @@ _SHAPE = {
     "claimed": bool,
     "refusal": (str, None),
 }
+# What the keys that were added to a request later mean in an older ticket.
+_DEFAULTS: dict[str, object] = {
+    **dict.fromkeys(["owner", "job", "need_gpus", "trial", "smoke"]),
+    "protect_runs": False,
+    "variables": {},
+}
 
 
 def issue(
@@ -81,8 +87,8 @@ def save(workspace: Workspace, ticket: Ticket) -> None:
 
 def load(workspace: Workspace, run_id: str) -> Ticket | None:
     """Return a launch's ticket. Without one, or with a damaged one, it is resumed only by name."""
-    ticket: Ticket | None = read_record(_path(workspace, run_id), shape={**_SHAPE, "id": run_id})
-    return ticket
+    ticket = read_record(_path(workspace, run_id), shape={**_SHAPE, "id": run_id})
+    return cast(Ticket, {**ticket, "request": _DEFAULTS | ticket["request"]}) if ticket else None
 
 
 def tickets(workspace: Workspace) -> list[Ticket]:

@@ -17,6 +17,7 @@ from ..health.verdict import live_state, may_be_a_shutdown, may_be_stopped
 from ..logs.failures import errors_in, failure_of, finding
 from ..logs.reader import RESTART_LINE
 from ..store import unfinished
+from ..store.claims import claim_gpus
 from ..store.runs import Outcome, Run
 from ..store.workspace import Workspace
 from ..system.locks import shared
@@ -49,6 +50,7 @@ def main(archive: Path, run_id: str) -> None:
         learn(job["secrets"])
         run = Run.load(Workspace.of_agent(archive), run_id)
         assert run, "launch saves the record before it hands over the job"
+        claim_gpus(run.gpu_ids)
         notifier, witness, monitor = Notifier(run, job), Witness(), Monitor(run, job)
         # Become a subreaper, so that orphaned processes of the job become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

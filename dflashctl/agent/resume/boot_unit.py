@@ -16,10 +16,10 @@ from ..common.errors import HostError, ProbeFailed
 from ..common.files import read_record, read_text, replacing, write_record
 from ..common.requests import BootUnit
 from ..doctor.subprocesses import run
+from ..launch.boot_guard import exposed
 from ..store.workspace import Workspace
 from ..system.id_map import unmapped_owner
 from ..system.systemd import has_systemd, this_boot
-from .boot_guard import exposed
 
 _HEADER = "# Written by `dflashctl setup`, which removes it once `on_reboot` is not `resume`.\n"
 _TEXT = """\

@@ -13,6 +13,9 @@ from ..common.errors import CheckFailed, DflashctlError, explained
 from ..common.messages import Place
 from ..common.requests import LaunchRequest, NotResumed
 from ..common.text import some
+from ..launch.queue_worker import enqueue, obstacle
+from ..launch.start import plan_launch
+from ..launch.takeover import Takeover
 from ..store import unfinished
 from ..store.context import Context
 from ..store.queue import QueuedLaunch
@@ -21,9 +24,6 @@ from ..system.env_file import with_env_file
 from ..system.systemd import shutting_down
 from ..system.tmux import Tmux
 from .lost import Lost
-from .queue_worker import enqueue, obstacle
-from .start import plan_launch
-from .takeover import Takeover
 
 
 class Requeued(NamedTuple):

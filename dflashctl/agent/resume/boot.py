@@ -16,6 +16,8 @@ from ..common.requests import LaunchRequest, NotResumed, Resumed
 from ..common.text import count, duration, redact
 from ..doctor.subprocesses import probe
 from ..health.judge import status_of
+from ..launch.start import exclusive
+from ..launch.unattended import notify_unstarted, require_private
 from ..logs.failures import finding
 from ..store import unfinished
 from ..store.context import Context
@@ -26,9 +28,7 @@ from ..system.systemd import shutting_down, this_boot
 from ..system.tmux import Tmux
 from .boot_unit import Unit, UnitState
 from .lost import Lost, find_lost
-from .resume import request_again, requeue
-from .start import exclusive
-from .unattended import notify_unstarted, require_private
+from .requeue import request_again, requeue
 
 _DRIVER_TIMEOUT = 10 * 60.0
 _PROBE_TIMEOUT = 60.0

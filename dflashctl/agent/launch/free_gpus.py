@@ -1,0 +1,61 @@
+"""Decide which GPUs are free, and who has the others."""
+
+from __future__ import annotations
+
+import os
+import pwd
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..common.messages import HELD_MIB, Gpu, Place
+from ..health.gpus import visible_gpus
+from ..store.claims import claimant
+from ..store.runs import Run
+from ..system.nvidia import read_gpus
+from ..system.processes import Process
+
+
+class Taken(NamedTuple):
+    """Why a GPU is not free."""
+
+    by: str  # such as "the run of lr-3e-4"
+    process: Process | None  # it stays taken at least as long as this process lives
+
+
+def usable_gpus(place: Place, env: Mapping[str, str]) -> list[Gpu]:
+    """Return the working GPUs that a job's CUDA_VISIBLE_DEVICES, if it has one, allows."""
+    gpus = visible_gpus(read_gpus(place, processes=False), env.get("CUDA_VISIBLE_DEVICES"))
+    return [gpu for gpu in gpus if not gpu["fault"]]
+
+
+def taken_gpus(
+    gpus: Sequence[Gpu], staying: Sequence[Run], leaving: Sequence[Run] = ()
+) -> dict[int, Taken]:
+    """Return the GPUs that are not free, by index. Those of `leaving` count as free."""
+    taken = {}
+    for gpu in gpus:
+        index, used = gpu["index"], gpu["memory_used_mib"] or 0
+        if holder := given_to(index, staying, leaving):
+            taken[index] = holder
+        elif used > HELD_MIB and not any(index in (run.gpu_ids or ()) for run in leaving):
+            taken[index] = Taken("a process that dflashctl did not start", None)
+    return taken
+
+
+def given_to(index: int, staying: Sequence[Run], leaving: Sequence[Run] = ()) -> Taken | None:
+    """Return the live run that has this GPU, of any workspace or user."""
+    for run in staying:
+        if (run.gpu_ids is None or index in run.gpu_ids) and run.active():
+            named = ", which named no GPUs" if run.gpu_ids is None else ""
+            return Taken(f"the run of {run.tag}{named}", run.supervisor())
+    pid = claimant(index)
+    if pid is None or any(pid == run.record["supervisor"]["pid"] for run in leaving):
+        return None
+    return Taken(f"a run of {user_of(pid)}", Process.find(pid))
+
+
+def user_of(pid: int) -> str:
+    with suppress(OSError, KeyError):
+        return f"the user {pwd.getpwuid(os.stat(f'/proc/{pid}').st_uid).pw_name} (pid {pid})"
+    return "another user"

@@ -1,0 +1,1 @@
+"""Start again what a shutdown lost, by a command or at boot."""
