@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from dflashctl import __version__
 from dflashctl.cli import COMMANDS
@@ -22,9 +23,28 @@ _SHARED = {
 _NO_JSON = ("exec", "shell", "attach")  # their output is that of another program
 
 
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> Any:
+        return _without_types(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> Any:
+        return _without_types(super().get_params(ctx))
+
+
+def _without_types(parameters: list[Any]) -> list[Any]:
+    """Keep typer's help from showing `<bool>` beside a flag, or `<list[str]>` by an argument."""
+    for one in parameters:
+        if one.param_type_name == "argument" or one.is_flag:
+            one.display_type_rich = lambda ctx: None
+    return parameters
+
+
 def build_app(only: Container[str] = ()) -> typer.Typer:
     """With `only`, just those commands are loaded."""
     app = typer.Typer(
+        cls=_Group,
         no_args_is_help=True,
         pretty_exceptions_enable=False,  # they would print local variables, secrets among them
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -33,7 +53,7 @@ def build_app(only: Container[str] = ()) -> typer.Typer:
     for heading, names in COMMANDS.items():
         for name in (name for name in names if not only or name in only):
             command = getattr(importlib.import_module(f"{__package__}.{name}"), name)
-            app.command(name, rich_help_panel=heading)(_with_shared_options(command))
+            app.command(name, cls=_Command, rich_help_panel=heading)(_with_shared_options(command))
     return app
 
 

@@ -37,6 +37,10 @@ def test_the_inductor_cache_is_cleared_unless_it_is_kept(lab):
     assert "cleared /tmp/torchinductor_root" in lab.launch("exit:0").err
     assert not kernel.parent.parent.exists()
     assert other.exists()
+    # With no cache, or only the folder that `import torch` leaves, nothing was cleared.
+    assert "cleared" not in lab.launch("exit:0").err
+    kernel.parent.mkdir(parents=True)
+    assert "cleared" not in lab.launch("exit:0").err
 
 
 def test_the_jobs_own_cache_and_listed_ones_are_cleared(lab):
