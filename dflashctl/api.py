@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dflashctl.operations.group.members import Answer
     from dflashctl.operations.pull import Pulled
     from dflashctl.operations.setup import SetupPlan, SetupResult
+    from dflashctl.operations.wait import Waited
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -196,6 +197,19 @@ class Client:
         )
         return self._dispatch(watch, watch_group, request, on_lines, on_status)
 
+    def wait(
+        self,
+        tags: Sequence[str] = (),
+        *,
+        timeout: float | str | None = None,
+        on_status: Callable[[str, RunStatus], None] = _ignore,
+    ) -> Waited:
+        """Wait for these tags or globs to end. The result has `runs`, `succeeded` and `reason`."""
+        from dflashctl.operations.wait import wait, wait_group
+
+        seconds = parsed("--timeout", values.parse_duration, timeout)
+        return self._dispatch(wait, wait_group, _patterns(tags), seconds, on_status)
+
     def status(self, tag: str | None = None) -> RunStatus:
         """Return a run's state, progress and findings. The default is the latest run."""
         return self._verdict(requests.STATUS, _tag(tag))
@@ -225,8 +239,7 @@ class Client:
         from dflashctl.operations.group.resume import resume_group
         from dflashctl.operations.resume import resume
 
-        patterns = [word if set("*?[") & set(word) else _tag(word) or "" for word in _words(tags)]
-        return self._dispatch(resume, resume_group, patterns)
+        return self._dispatch(resume, resume_group, _patterns(tags))
 
     def rollback(self, release: str | None = None, *, dry_run: bool = False) -> messages.RolledBack:
         """Make an earlier release the current one."""
@@ -378,6 +391,10 @@ class Client:
 
 def _tag(tag: str | None) -> str | None:
     return parsed("--tag", values.parse_tag, tag)
+
+
+def _patterns(tags: Sequence[str] | str) -> list[str]:
+    return [word if set("*?[") & set(word) else _tag(word) or "" for word in _words(tags)]
 
 
 def _name(release: object) -> str | None:

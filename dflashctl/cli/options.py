@@ -48,6 +48,10 @@ def tag_option(help: str) -> Any:
     return typer.Option("--tag", "-t", metavar="TAG", help=help, autocompletion=complete_tag)
 
 
+def tags_argument(help: str) -> Any:
+    return typer.Argument(metavar="[TAG or GLOB]...", help=help, autocompletion=complete_tag)
+
+
 def host_option(help: str) -> Any:
     return typer.Option("--host", "-H", metavar="NAME", help=help, autocompletion=complete_host)
 

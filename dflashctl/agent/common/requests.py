@@ -306,6 +306,22 @@ WATCH: Request[WatchRequest, messages.WatchResult] = Request("watch")
 LOG_LINES: Event[LogLines] = Event("lines")
 
 
+class WaitRequest(TypedDict):
+    patterns: list[str]
+    runs: list[str]  # after a reconnect, the keys that are not final yet, in place of `patterns`
+    timeout: float | None
+
+
+class WaitChange(TypedDict):
+    key: str  # the id that was first waited for, which a resumed run does not keep
+    status: RunStatus
+    final: bool
+
+
+WAIT: Request[WaitRequest, None] = Request("wait")
+WAIT_CHANGED: Event[list[WaitChange]] = Event("changed")  # the first one lists all the launches
+
+
 class OutputsQuery(TypedDict):
     tag: str | None
     paths: list[str]
