@@ -18,6 +18,7 @@ from dflashctl.agent.common.protocol import HANDSHAKE, Channel
 from dflashctl.agent.common.requests import A, ExecInput, Listener, R, Request
 from dflashctl.agent.common.text import redact
 from dflashctl.config.load import HostConfig
+from dflashctl.config.owner import owner_name
 from dflashctl.host.machine import AgentFailed, Machine, NoPython
 from dflashctl.host.payload import ARGUMENTS, agent_payload
 from dflashctl.host.proxmox.ownership import ownership_hint
@@ -144,6 +145,8 @@ class Host:
             "in_container": config.settings.container is not None,
             "project_root": str(config.root) if config.is_local else None,
             "group": config.group,
+            "owner": owner_name(),
+            "protect_runs": config.settings.protect_runs,
         }
 
     def _start_agent(self, first_request: object) -> "_Agent":

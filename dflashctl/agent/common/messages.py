@@ -21,7 +21,14 @@ NEARLY_FULL = 0.95
 SPARE_BYTES = 16_000_000
 
 
-class Place(TypedDict):
+class _Asker(TypedDict, total=False):
+    """Who sends a request. An older ticket's place lacks these keys."""
+
+    owner: str
+    protect_runs: bool
+
+
+class Place(_Asker):
     """The workspace and the kind of host that the agent works in. Every request carries it."""
 
     workspace: str
@@ -257,6 +264,7 @@ class StopResult(TypedDict):
     status: RunStatus | None
     stopped: bool
     cancelled: list[str]  # the tags of the queued launches
+    runs: list[RunStatus]  # each run that was stopped
 
 
 class TerminalSize(TypedDict):
@@ -315,7 +323,24 @@ class Gpu(TypedDict):
     holders: list[Holder]
 
 
-class GpuReport(TypedDict):
+class OtherRun(TypedDict):
+    """A live run of another workspace. Of another Unix user's, only `user` and the GPUs show."""
+
+    tag: str | None
+    owner: str | None
+    workspace: str | None
+    user: str | None  # such as "the user bob (pid 812)"
+    state: State | None
+    seconds: float | None
+    progress: Progress | None
+    gpu_ids: list[int] | None  # null if it named no GPUs
+
+
+class _Others(TypedDict, total=False):
+    others: list[OtherRun]
+
+
+class GpuReport(_Others):
     gpus: list[Gpu]
     warnings: list[str]
 

@@ -255,8 +255,17 @@ class StacksQuery(TypedDict):
     saved: bool
 
 
+class Consent(TypedDict):
+    """What the user has agreed to, in a request that may touch another person's run or tag."""
+
+    force: bool
+    confirmed: list[str]  # the `question` of each NeedsConfirmation that the user agreed to
+
+
 class StopRequest(TypedDict, total=False):
-    tag: str | None
+    tag: str | None  # or a glob, or a sweep's tag
+    all: bool
+    consent: Consent  # without it, nobody is asked: the command undoes its own launch
     session: str | None
     timeout: float  # the seconds between SIGTERM and SIGKILL
     queued: bool  # cancel queued launches, and stop no run

@@ -45,7 +45,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     if not (tag or session or only_queued):
         _require_one([*live(), *waiting])
     if request.get("check_only"):
-        return {"status": None, "stopped": False, "cancelled": []}
+        return {"status": None, "stopped": False, "cancelled": [], "runs": []}
     with suppress(HostError, OSError):  # a stop itself needs no tmux
         Tmux(context.place, []).recover_sockets()
     if not launch and (tag or session or only_queued or not (waiting or live())):
@@ -67,6 +67,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
         "status": status_of(shown) if shown else None,
         "stopped": bool(runs or unstarted),
         "cancelled": [entry.tag for entry in unstarted],
+        "runs": [status_of(run) for run in runs],
     }
 
 

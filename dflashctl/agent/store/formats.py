@@ -122,6 +122,7 @@ SUPERVISION = {
         "steps_per_s?": _AMOUNT,
         "deaths?": [{"event": _EVENT, "steps_before": int, "role": str}],
         "refuted?": [int],
+        "trainers?": {str: _TEXT},
     },
     "lost_gpu?": ({"message": str, "in_use": bool}, None),
     "warnings?": [_FINDING],
@@ -140,6 +141,7 @@ STACKS = {
     ],
 }
 NOTIFY = {"message": str}
+STOP = {"by": _TEXT}
 QUEUE_ENTRY = {
     **_SPEC,
     "queued": NUMBER,
@@ -154,6 +156,13 @@ RELEASE = {
     "created": NUMBER,
     "files": {str: {"sha256": str, "size": int, "executable": bool}},
     "git?": ({"commit": str, "branch": _TEXT, "dirty": bool}, None),
+    "deployers?": {str: [str]},
 }
-CURRENT = {"release": str, "activated": NUMBER, "earlier?": ([str], None), "order?": [str]}
+CURRENT = {
+    "release": str,
+    "activated": NUMBER,
+    "earlier?": ([str], None),
+    "order?": [str],
+    "by?": _TEXT,
+}
 WORKSPACE = {"project": str}

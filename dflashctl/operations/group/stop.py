@@ -33,4 +33,5 @@ def stop_group(hosts: Sequence[Host], request: StopRequest, now: bool) -> StopRe
         "status": verdicts.combined() if verdicts.answers else None,
         "stopped": any(one["stopped"] for one in done),
         "cancelled": list(dict.fromkeys(tag for one in done for tag in one["cancelled"])),
+        "runs": list({run["tag"]: run for one in done[::-1] for run in one["runs"]}.values()),
     }
