@@ -1,4 +1,4 @@
-"""The entry point of a stored agent: a supervisor, a queue worker, or the systemd unit."""
+"""The entry point of a stored agent: a supervisor, a queue worker, the unit, or a clean-up."""
 
 from __future__ import annotations
 
@@ -6,7 +6,12 @@ import importlib
 import sys
 from pathlib import Path
 
-_MODULES = {"supervise": ".supervisor.main", "wait": ".launch.queue_worker", "unit": ".resume.boot"}
+_MODULES = {
+    "supervise": ".supervisor.main",
+    "wait": ".launch.queue_worker",
+    "unit": ".resume.boot",
+    "scratch": ".launch.scratch",
+}
 
 
 def main() -> None:

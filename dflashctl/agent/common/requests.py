@@ -184,6 +184,8 @@ class LaunchStatus(TypedDict):
 
 CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
 LAUNCH: Request[LaunchRequest, messages.LaunchResult] = Request("launch")
+SMOKE_IS_DUE: Request[LaunchRequest, bool] = Request("smoke_is_due", "smoke")
+SMOKE: Request[LaunchRequest, None] = Request("smoke")
 LAUNCH_DEFAULTS: Request[DefaultsQuery, messages.RunSpec | None] = Request("defaults", "launch")
 PAST_RUN: Request[str, messages.RunSpec] = Request("past_run", "launch", verbatim=True)
 LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")

@@ -73,6 +73,8 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     with interpreter_must_run(python):
         run([str(python), "-I", "-S", "-c", ""], None, _TIMEOUT)
     _check_policy(plan.argv[0], request["policy"])
+    if request["smoke"]:
+        _check_syntax(plan.argv[0], request["smoke"]["command"], "smoke")
     _check_links(plan)
     plan = plan._replace(gpu_ids=check_gpus(context, request["gpus"], env))
     if plan.copy_to:
