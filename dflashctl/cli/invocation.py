@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import typer
 
-from dflashctl.agent.common.errors import CheckFailed, DflashctlError, HostError
+from dflashctl.agent.common.errors import CheckFailed, DflashctlError, HostError, SmokeFailed
 from dflashctl.head_start import HEAD_START
 
 if TYPE_CHECKING:
@@ -144,6 +144,12 @@ def _fail(error: DflashctlError, as_json: bool) -> NoReturn:
     if isinstance(error, FaultsFound):
         keys["faults"] = error.faults
         deploy.show_faults(error.faults, every=True)
+    if isinstance(error, SmokeFailed):
+        from dflashctl.views.status import verdict
+
+        keys |= {"smoke": error.status, "tail": error.tail}
+        console.show_tail(error.tail)
+        console.show(verdict(error.status), console.err)
     console.show_error(error)
     if as_json:
         console.show_json(keys)

@@ -52,6 +52,12 @@ def notice(text: str) -> None:
     show(plain(text, "dim"), err)
 
 
+def show_tail(lines: Sequence[str]) -> None:
+    if lines:
+        notice("the log ends with:")
+        show(plain("\n".join(f"  {line}" for line in lines)), err)
+
+
 def show_json(data: Mapping[str, object]) -> None:
     print(json.dumps(data), flush=True)
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import errno
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .messages import RunStatus
 
 
 class DflashctlError(Exception):
@@ -27,6 +30,14 @@ class NeedsConfirmation(CheckFailed):
     def __init__(self, message: str, question: str = "") -> None:
         super().__init__(message, "add --force to replace it, or run beside it with --session NAME")
         self.question = question
+
+
+class SmokeFailed(CheckFailed):
+    """A release failed its smoke test. `status` is the verdict, and `tail` the end of the log."""
+
+    def __init__(self, message: str, hint: str, status: RunStatus, tail: list[str]) -> None:
+        super().__init__(message, hint)
+        self.status, self.tail = status, tail
 
 
 class UsageError(DflashctlError):
