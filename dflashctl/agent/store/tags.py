@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from ..common.errors import NotFound
 from ..common.text import some
 from .index import Index, number_of
-from .queue import load_launch
+from .queue import QueuedLaunch, load_launch
 from .workspace import Workspace
 
 
@@ -36,6 +36,16 @@ def latest_ids(workspace: Workspace) -> dict[str, str]:
     index = Index.of(workspace)
     ids = sorted(index.summaries.keys() & {*index.runs, *index.queue}, key=number_of)
     return {index.summaries[one].tag: one for one in ids}
+
+
+def shown_ids(workspace: Workspace, tags: Iterable[str]) -> Iterator[str]:
+    """Yield each tag's latest run, or the launch that was queued after it and not cancelled."""
+    index, newest = Index.of(workspace), latest_ids(workspace)
+    ran = {known.tag: one for one in index.runs[::-1] if (known := index.summaries.get(one))}
+    for tag in filter(newest.__contains__, tags):
+        run = ran.get(tag, newest[tag])
+        later = None if run == newest[tag] else load_launch(workspace, newest[tag])
+        yield later.id if isinstance(later, QueuedLaunch) and not later.cancelled() else run
 
 
 def sweep_tags(workspace: Workspace, sweep: str) -> list[str]:
