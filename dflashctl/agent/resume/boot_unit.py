@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+from .. import launch
 from ..common.errors import HostError, ProbeFailed
 from ..common.files import read_record, read_text, replacing, write_record
 from ..common.requests import BootUnit
@@ -100,7 +101,7 @@ class Unit:
             command=" ".join(_quoted(word.replace("$", "$$")) for word in words),
             target=self._target,
         )
-        guard = pkgutil.get_data(__package__, "boot_guard.py") or b""
+        guard = pkgutil.get_data(launch.__name__, "boot_guard.py") or b""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         for path, content in ((self._guard, guard), (self._path, os.fsencode(_HEADER + text))):
             with replacing(path, 0o644) as file:
