@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dflashctl.operations.doctor.checklist import Check, DoctorReport
     from dflashctl.operations.exec import Executed, Streams
     from dflashctl.operations.group.members import Answer
+    from dflashctl.operations.logs import WholeLog
     from dflashctl.operations.pull import Pulled
     from dflashctl.operations.setup import SetupPlan, SetupResult
     from dflashctl.operations.wait import Waited
@@ -124,8 +125,12 @@ class Client:
         *,
         deploy: bool = False,
         from_run: str | int | None = None,
+        same_args: bool = False,
+        job: str | None = None,
+        env: Mapping[str, str | None] | Sequence[str] = (),
         after: bool = False,
         wait: bool = False,
+        timeout: float | str | None = None,
         fresh: bool = False,
         now: bool = False,
         keep_cache: bool = False,
@@ -138,7 +143,7 @@ class Client:
         on_deploy: Callable[[Deployed], None] = _ignore,
         on_status: Callable[[RunStatus], None] = _ignore,
     ) -> messages.LaunchResult:
-        """Start a run, or queue it. The result has `status`, `failed` and `tail`."""
+        """Start a run, or queue it. The result has `status`, `failed`, `timed_out` and `tail`."""
         from dflashctl.operations.group.launch import launch_group
         from dflashctl.operations.launch import LaunchOptions, launch
 
@@ -152,6 +157,10 @@ class Client:
             smoke=smoke,
             deploy=deploy,
             from_run=None if from_run is None else str(from_run),
+            same_args=same_args,
+            job=job,
+            variables=_variables(env),
+            timeout=parsed("--timeout", values.parse_duration, timeout),
             flags=requests.LaunchFlags(
                 now=now, keep_cache=keep_cache, fresh=fresh, force=force, wait=wait, after=after
             ),
@@ -210,13 +219,25 @@ class Client:
         seconds = parsed("--timeout", values.parse_duration, timeout)
         return self._dispatch(wait, wait_group, _patterns(tags), seconds, on_status)
 
-    def status(self, tag: str | None = None) -> RunStatus:
+    def status(self, tag: str | None = None, *, run: str | int | None = None) -> RunStatus:
         """Return a run's state, progress and findings. The default is the latest run."""
-        return self._verdict(requests.STATUS, _tag(tag))
+        return self._verdict(requests.STATUS, _which(tag, run))
 
-    def diagnose(self, tag: str | None = None) -> RunStatus:
+    def diagnose(self, tag: str | None = None, *, run: str | int | None = None) -> RunStatus:
         """Return a run's status, with added findings about its GPUs."""
-        return self._verdict(requests.DIAGNOSE, _tag(tag))
+        return self._verdict(requests.DIAGNOSE, _which(tag, run))
+
+    def logs(
+        self,
+        tag: str | None = None,
+        *,
+        run: str | int | None = None,
+        on_bytes: Callable[[str, bytes], None] | None = None,
+    ) -> WholeLog:
+        """Return a run's whole log as `text`, or pass it in pieces to `on_bytes(host, data)`."""
+        from dflashctl.operations.logs import group_logs, logs
+
+        return self._dispatch(logs, group_logs, _which(tag, run), on_bytes)
 
     def stop(
         self,
@@ -380,12 +401,13 @@ class Client:
         return on_host(self._hosts[0], *args, **kwargs)
 
     def _verdict(
-        self, request: requests.Request[str | None, RunStatus], tag: str | None
+        self, request: requests.Request[requests.Which, RunStatus], which: requests.Which
     ) -> RunStatus:
         from dflashctl.operations.group.verdict import group_status
 
         return self._dispatch(
-            lambda host: host.request(request, tag), lambda hosts: group_status(hosts, request, tag)
+            lambda host: host.request(request, which),
+            lambda hosts: group_status(hosts, request, which),
         )
 
 
@@ -395,6 +417,19 @@ def _tag(tag: str | None) -> str | None:
 
 def _patterns(tags: Sequence[str] | str) -> list[str]:
     return [word if set("*?[") & set(word) else _tag(word) or "" for word in _words(tags)]
+
+
+def _which(tag: str | None, run: str | int | None) -> requests.Which:
+    if tag is not None and run is not None:
+        raise UsageError("--tag and --run exclude each other", "drop one of them")
+    return _tag(tag) if run is None else {"run": str(run)}
+
+
+def _variables(env: Mapping[str, str | None] | Sequence[str]) -> dict[str, str | None]:
+    """Read `NAME=value` words or a mapping. A bare name, or None, is a secret from the laptop."""
+    if isinstance(env, Mapping):
+        env = [name if value is None else f"{name}={value}" for name, value in env.items()]
+    return dict(filter(None, (parsed("--env", values.parse_variable, w) for w in _words(env))))
 
 
 def _name(release: object) -> str | None:

@@ -11,7 +11,7 @@ import sys
 # The commands under each heading of --help.
 COMMANDS = {
     "Run": ("deploy", "launch", "watch", "gpus", "status", "wait", "stop", "resume", "pull"),
-    "Inspect": ("diagnose", "stacks", "top", "plot", "exec", "shell", "attach"),
+    "Inspect": ("logs", "diagnose", "stacks", "top", "plot", "exec", "shell", "attach"),
     "History": ("runs", "releases", "diff", "rollback"),
     "Set up": ("init", "setup", "doctor", "check"),
 }

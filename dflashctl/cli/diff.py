@@ -15,7 +15,7 @@ def diff(
     names_only: Annotated[bool, flag("--name-only", "List only the files' names.")] = False,
     exit_code: Annotated[bool, flag("--exit-code", "Exit 1 if any file differs.")] = False,
 ) -> None:
-    """Compare a release with the working tree, or with another release."""
+    """Compare a release with the working tree or another release, or two runs' arguments too."""
     from dflashctl.views.releases import difference
 
     found = cli.show_each(lambda host: host.diff(old, new, names_only=names_only), difference)

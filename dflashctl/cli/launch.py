@@ -8,6 +8,8 @@ import typer
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.invocation import Invocation
 from dflashctl.cli.options import (
+    EnvOption,
+    JobOption,
     NeedGpusOption,
     NoSmokeOption,
     NowOption,
@@ -19,6 +21,8 @@ from dflashctl.cli.options import (
 
 if TYPE_CHECKING:
     from dflashctl.operations.deploy import Deployed
+
+_TIMED_OUT = 4
 
 
 def launch(
@@ -36,12 +40,18 @@ def launch(
         typer.Option(
             "--from",
             metavar="RUN",
-            help="Reuse the release, command and arguments of a past run, by number or tag.",
+            help="Repeat a past run, by number or tag. With --deploy, on the new code.",
             autocompletion=complete_tag,
         ),
     ] = None,
+    same_args: Annotated[
+        bool, flag("--same-args", "Reuse the tag's last arguments, with the current release.")
+    ] = False,
+    job: JobOption = None,
+    env: EnvOption = None,
     after: Annotated[bool, flag("--after", "Queue the run until the current one ends.")] = False,
     wait: Annotated[bool, flag("--wait", "Wait until the job makes progress or ends.")] = False,
+    timeout: Annotated[str | None, option("TIME", "With --wait, exit 4 after this long.")] = None,
     fresh: Annotated[bool, flag("--fresh", "Move the tag's earlier outputs to saved/.")] = False,
     now: NowOption = False,
     keep_cache: Annotated[bool, flag("--keep-cache", "Do not clear any cache.")] = False,
@@ -74,8 +84,12 @@ def launch(
             args or (),
             deploy=deploy,
             from_run=from_run,
+            same_args=same_args,
+            job=job,
+            env=env or (),
             after=after,
             wait=wait,
+            timeout=timeout,
             fresh=fresh,
             now=now,
             keep_cache=keep_cache,
@@ -89,10 +103,12 @@ def launch(
             on_status=status_line.update,
         )
     remember_tags(cli.client.config.root, [result["status"]["tag"]])
-    if result["tail"]:
-        console.notice("the log ends with:")
-        console.show(console.plain("\n".join(f"  {line}" for line in result["tail"])), console.err)
-    cli.show(result["status"], details, lambda status: {**status, "tail": result["tail"]})
+    console.show_tail(result["tail"])
+    added = {"tail": result["tail"], "timed_out": result["timed_out"]}
+    cli.show(result["status"], details, lambda status: {**status, **added})
+    if result["timed_out"]:
+        console.notice(f"--timeout {timeout} has passed before the first step; the run goes on")
+        raise typer.Exit(_TIMED_OUT)
     raise typer.Exit(int(result["failed"]))
 
 

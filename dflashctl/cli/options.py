@@ -68,6 +68,12 @@ ConfigOption = Annotated[Path | None, option("FILE", _CONFIG)]
 JsonOption = Annotated[bool, flag("--json", "Print the result as JSON.")]
 VerboseOption = Annotated[bool, flag("--verbose", "Show each remote command on stderr.", "-v")]
 TagOption = Annotated[str | None, tag_option("The run's tag. Default: the latest run's.")]
+RunOption = Annotated[str | None, option("N", "The run's number or id, as `runs` shows it.")]
+JobOption = Annotated[str | None, option("NAME", "Run this one of `jobs` in place of `command`.")]
+EnvOption = Annotated[
+    list[str] | None,
+    option("K=V", "A variable for the job. A bare K is a secret from your shell. Repeatable."),
+]
 NowOption = Annotated[bool, flag("--now", "Kill the running job without waiting for it to save.")]
 DryRunOption = Annotated[bool, flag("--dry-run", "List what would change, and change nothing.")]
 StrictOption = Annotated[bool, flag("--strict", "Treat the checks' warnings as errors.")]

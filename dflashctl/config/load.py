@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from dflashctl.agent.common.errors import UsageError
 from dflashctl.config.settings import Settings
-from dflashctl.config.variables import secrets_in
+from dflashctl.config.variables import passed_secrets, secrets_in
 from dflashctl.config.yaml_file import Location, YamlFile
 
 MAX_MEMBERS = 128
@@ -51,8 +51,8 @@ class HostConfig:
 
     @property
     def secrets(self) -> list[str]:
-        """The values that `env` takes from the laptop's environment right now."""
-        return secrets_in(self.settings.env.values())
+        """The values that `env` and `--env NAME` take from the laptop's environment right now."""
+        return [*secrets_in(self.settings.env.values()), *passed_secrets(self.root)]
 
     @property
     def place(self) -> str:

@@ -54,6 +54,13 @@ def parse_gpus(text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
+def parse_variable(text: str) -> tuple[str, str | None]:
+    name, equals, value = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(f"{name!r} cannot name a variable: write NAME=value, or NAME for a secret")
+    return name, value if equals else None
+
+
 def parse_pattern(text: str) -> str:
     try:
         re.compile(text)

@@ -1,12 +1,14 @@
-"""`diff`: compare a release with another release or with the working tree."""
+"""`diff`: compare a release with another or with the working tree, and two runs' arguments."""
 
 import difflib
 import json
 from collections.abc import Iterable
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.manifest import FileEntry, changed_paths
+from dflashctl.agent.common.messages import RunSpec
+from dflashctl.agent.common.placeholders import program_of
 from dflashctl.agent.common.text import redact
 from dflashctl.host.connection import Host
 
@@ -22,10 +24,17 @@ class FileChange(TypedDict):
     diff: str | None  # unified; null for a binary, large or secret file, and with `names_only`
 
 
+class LaunchChange(TypedDict):
+    key: str  # of `status`: command, args, job, variables or gpu_ids
+    old: Any
+    new: Any
+
+
 class Difference(TypedDict):
     old: str
     new: str | None  # null for the working tree
     files: list[FileChange]
+    launch: list[LaunchChange]  # how two runs differ besides their files
 
 
 def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Difference:
@@ -64,7 +73,15 @@ def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Diff
             }
             for path in paths
         ],
+        "launch": _launch_changes(before["run"], after["run"] if after else None),
     }
+
+
+def _launch_changes(old: RunSpec | None, new: RunSpec | None) -> list[LaunchChange]:
+    if not old or not new:
+        return []
+    a, b = ({**program_of(spec), "gpu_ids": spec["gpus"]} for spec in (old, new))
+    return [{"key": key, "old": a[key], "new": b[key]} for key in a if a[key] != b[key]]
 
 
 def _contents(host: Host, entries: Iterable[FileEntry]) -> dict[str, bytes]:

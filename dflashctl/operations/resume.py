@@ -2,13 +2,20 @@
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.requests import ResumeRequest, ResumeResult
+from dflashctl.agent.common.text import some
+from dflashctl.config.variables import pass_secrets
 from dflashctl.host.connection import Host
 from dflashctl.operations.launch import LaunchOptions, launch_request
 
 
 def resume(host: Host, patterns: list[str]) -> ResumeResult:
+    lost = host.request(requests.LOST_LAUNCHES, patterns)
+    names = {n for spec in lost for n, value in spec.get("variables", {}).items() if value is None}
+    if variables := pass_secrets(host.config.root, sorted(names)):
+        host.notice(f"passing {some(list(variables))} from your shell, as --env did")
     settings = launch_request(host, repeating(""))
-    return host.request(requests.RESUME, ResumeRequest(patterns=patterns, settings=settings))
+    request = ResumeRequest(patterns=patterns, settings=settings, variables=variables)
+    return host.request(requests.RESUME, request)
 
 
 def repeating(run: str) -> LaunchOptions:

@@ -17,7 +17,9 @@ _MAX_LINE_LENGTH = 200
 
 def deployed(result: Deployed) -> Text:
     release, files = result["release"], count(result["files"], "file")
-    counts = f"{files}, {len(result['changed']):,} changed, {len(result['removed']):,} removed"
+    added, removed = len(result["added"]), len(result["removed"])
+    changed = len(result["changed"]) - added
+    counts = f"{files}, {added:,} added, {changed:,} changed, {removed:,} removed"
     if release == result["previous"]:
         summary = (
             f"release {release} is already current: {files}, {size(result['bytes_sent'])} sent"
@@ -66,7 +68,8 @@ def show_faults(found: list[Fault], every: bool = False) -> None:
 
 
 def _paths(result: ReleaseChange, every: bool) -> list[Text]:
-    rows = [f"changed  {path}" for path in result["changed"]]
+    new = set(result["added"])
+    rows = [f"{'added' if path in new else 'changed':8} {path}" for path in result["changed"]]
     rows += [f"removed  {path}" for path in result["removed"]]
     return first_lines(rows, len(rows) if every else _MAX_PATHS)
 

@@ -12,6 +12,7 @@ from dflashctl.agent.common.text import size, some
 from dflashctl.operations.diff import Difference, FileChange
 from dflashctl.views.console import plain, table
 from dflashctl.views.deploy import commit
+from dflashctl.views.status import launch_text
 
 _STYLES = {"+++": "bold", "---": "bold", "@@": "cyan", "+": "green", "-": "red"}
 
@@ -35,12 +36,20 @@ def release_table(releases: list[ReleaseInfo]) -> RenderableType:
 
 
 def difference(result: Difference) -> RenderableType:
+    launch = [
+        plain(f"{side} {change['key']}: {launch_text(change['key'], value) or '(none)'}", style)
+        for change in result["launch"]
+        for side, value, style in (("old", change["old"], "red"), ("new", change["new"], "green"))
+    ]
+    if launch and not result["files"]:
+        return Text("\n").join([*launch, Text(f"both have the files of release {result['old']}")])
     if not result["files"]:
         return Text(f"{result['old']} and {result['new'] or 'the working tree'} do not differ")
     if not sys.stdout.isatty():  # exact bytes, so that `patch` can apply it
-        texts = (file["diff"] or f"{_lines(file)[0].plain}\n" for file in result["files"])
+        texts = [f"{line.plain}\n" for line in launch]
+        texts += [file["diff"] or f"{_lines(file)[0].plain}\n" for file in result["files"]]
         return Segments(map(Segment, texts))
-    return Text("\n").join(line for file in result["files"] for line in _lines(file))
+    return Text("\n").join([*launch, *(line for file in result["files"] for line in _lines(file))])
 
 
 def _lines(file: FileChange) -> list[Text]:

@@ -14,7 +14,7 @@ from dflashctl.agent.common.status_text import (
     progress_parts,
     startup_text,
 )
-from dflashctl.agent.common.text import count, some
+from dflashctl.agent.common.text import count, shell_words, some
 from dflashctl.agent.logs.finding_text import paragraphs
 from dflashctl.agent.logs.progress.names import is_evaluation
 from dflashctl.views.console import plain
@@ -44,15 +44,32 @@ def verdict(status: RunStatus) -> Text:
 
 def details(status: RunStatus) -> Text:
     facts = {
+        "run": (status["run"] or "").partition("-")[0],
+        "owner": status["owner"],
+        "job": status["job"],
+        "command": launch_text("command", status["command"]),
+        "args": launch_text("args", status["args"]),
+        "env": launch_text("variables", status["variables"]),
+        "GPUs": launch_text("gpu_ids", status["gpu_ids"]),
         "release": status["release"],
         "session": status["session"],
         "folder": status["dir"],
         "log": status["log"],
+        "start-up": startup_text(status),
+        "metrics": metrics_text(status["metrics"]),
     }
-    optional = {"start-up": startup_text(status), "metrics": metrics_text(status["metrics"])}
-    facts |= {name: text for name, text in optional.items() if text}
+    facts = {name: text for name, text in facts.items() if text}
     rows = [Text(f"  {name:8} ", "dim") + plain(str(v), "not dim") for name, v in facts.items()]
     return Text("\n").join([headline(status), *rows, *_members(status), *_explanation(status)])
+
+
+def launch_text(key: str, value: Any) -> str:
+    """Return a status's `command`, `job`, `args`, `variables` or `gpu_ids` on one line."""
+    if key == "variables":
+        return shell_words([f"{name}={text}" for name, text in value.items()])
+    if key == "gpu_ids":
+        return ",".join(map(str, value or ()))
+    return shell_words(value) if key == "args" else (value or "").strip().replace("\n", "\\n")
 
 
 def diagnosis(status: RunStatus) -> Text:
@@ -86,7 +103,10 @@ def file_verdict(result: "FileDiagnosis") -> Text:
 
 def finding_lines(findings: list[Finding], host: str = "") -> list[Text]:
     rows = []
-    folded = paragraphs(findings)
+    for found in findings:
+        if found["id"] == "waiting":  # a launch that waits its turn is no cause for a warning
+            rows += [plain(host + found["message"]), plain(f"  {found['advice']}", "cyan")]
+    folded = paragraphs([found for found in findings if found["id"] != "waiting"])
     for number, (severity, title, message, advice) in enumerate(folded, 1):
         label = (f"{severity}: ", "red" if severity == "error" else "yellow")
         rows.append(Text.assemble(label, plain(host + title, "bold"), plain(message)))

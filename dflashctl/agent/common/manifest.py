@@ -24,7 +24,10 @@ def changed_paths(old: Manifest, new: Manifest) -> list[str]:
 
 def compare(release: str, files: Manifest, previous: str | None, old: Manifest) -> ReleaseChange:
     changed, removed = changed_paths(old, files), sorted(old.keys() - files.keys())
-    return {"release": release, "previous": previous, "changed": changed, "removed": removed}
+    added = [path for path in changed if path not in old]
+    return ReleaseChange(
+        release=release, previous=previous, changed=changed, added=added, removed=removed
+    )
 
 
 def parents(path: str) -> list[str]:

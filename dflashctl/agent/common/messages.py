@@ -105,7 +105,16 @@ class Startup(TypedDict):
     seconds: dict[str, float]  # by activity, with "other" for the rest
 
 
-class RunStatus(TypedDict):
+class Program(TypedDict):
+    """What a run ran, with `***` for each secret."""
+
+    command: str | None
+    args: list[str]
+    job: str | None  # its name under `jobs`
+    variables: dict[str, str]  # from --env
+
+
+class RunStatus(Program):
     """A run's verdict. For a plain log (`watch --log`), the keys about a run are null."""
 
     run: str | None
@@ -126,8 +135,6 @@ class RunStatus(TypedDict):
     restarts: int
     stacks: list[ProcessStacks]  # the stacks saved when it stalled
     member: Member | None
-    command: str | None
-    args: list[str]
     gpu_ids: list[int] | None  # null if it named no GPUs, or still waits for them
     owner: str | None  # who launched it, as user@laptop
     stopped_by: str | None
@@ -186,6 +193,7 @@ class ReleaseChange(TypedDict):
     release: str
     previous: str | None
     changed: list[str]
+    added: list[str]  # those of `changed` that are new
     removed: list[str]
 
 
@@ -228,6 +236,7 @@ class LaunchResult(TypedDict):
     status: RunStatus
     failed: bool
     tail: list[str]  # the log's last lines, when the run went wrong
+    timed_out: bool  # `timeout` passed before the job's first step
 
 
 class Trial(TypedDict):
@@ -255,7 +264,7 @@ class RunSpec(_AddedKeys):
     tag: str
     session: str
     release: str
-    command: str
+    command: str  # this and `args` may hold placeholders: see placeholders.py
     args: list[str]
     gpus: list[int] | None
 

@@ -107,6 +107,7 @@ class RollbackRequest(TypedDict):
 class NamedManifest(TypedDict):
     release: str
     files: Manifest
+    run: messages.RunSpec | None  # if the name was that of a tag or a run
 
 
 # The argument is a release whose files the CLI already knows.
@@ -115,7 +116,7 @@ RELEASES: Request[int, list[messages.ReleaseInfo]] = Request("releases", "releas
 ROLLBACK: Request[RollbackRequest, messages.RolledBack] = Request(
     "rollback", "releases", verbatim=True
 )
-# The argument names a release or a tag. None means the current release.
+# The argument names a release, a tag or a run. None means the current release.
 MANIFEST: Request[str | None, NamedManifest] = Request("manifest", "releases", verbatim=True)
 # The agent answers each hash with one BYTES event.
 CONTENTS: Request[list[str], None] = Request("contents", "releases")
@@ -170,11 +171,15 @@ class LaunchRequest(JobEnv, LaunchFlags):
     need_gpus: int | None
     trial: messages.Trial | None
     smoke: Smoke | None
+    timeout: float | None  # the limit on `wait`
 
 
-class DefaultsQuery(TypedDict):
-    tag: str | None
-    live_only: bool  # ignore runs that have ended
+class Earlier(TypedDict):
+    """What a tag was launched with before."""
+
+    run: messages.RunSpec | None  # the last to have started
+    live: bool
+    launches: list[messages.RunSpec]  # the last of each job, queued or not, the newest first
 
 
 class LaunchStatus(TypedDict):
@@ -186,8 +191,9 @@ CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
 LAUNCH: Request[LaunchRequest, messages.LaunchResult] = Request("launch")
 SMOKE_IS_DUE: Request[LaunchRequest, bool] = Request("smoke_is_due", "smoke")
 SMOKE: Request[LaunchRequest, None] = Request("smoke")
-LAUNCH_DEFAULTS: Request[DefaultsQuery, messages.RunSpec | None] = Request("defaults", "launch")
-PAST_RUN: Request[str, messages.RunSpec] = Request("past_run", "launch", verbatim=True)
+# The argument is a tag. None means the latest run's.
+EARLIER: Request[str | None, Earlier] = Request("earlier", "status", verbatim=True)
+PAST_RUN: Request[str, messages.RunSpec] = Request("past_run", "status", verbatim=True)
 LAUNCH_STATUS: Request[str, LaunchStatus] = Request("launch_status", "status")
 LOG_TAIL: Request[str, list[str]] = Request("log_tail", "launch")
 STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
@@ -196,6 +202,7 @@ STATUS_CHANGED: Event[RunStatus] = Event("status")  # during LAUNCH and WATCH
 class ResumeRequest(TypedDict):
     patterns: list[str]  # tags or globs; with none, what the last shutdown lost
     settings: LaunchRequest  # has the fresh secrets, and the rest for a launch with no ticket
+    variables: dict[str, str]  # the fresh values of the lost launches' `--env NAME`
 
 
 class NotResumed(TypedDict):
@@ -275,9 +282,21 @@ class StopRequest(TypedDict, total=False):
     check_only: bool
 
 
-# The argument of these two is a tag.
-STATUS: Request[str | None, RunStatus] = Request("status")
-DIAGNOSE: Request[str | None, RunStatus] = Request("diagnose")
+class ByNumber(TypedDict):
+    run: str  # a run's number or id, or the id of a group's launch
+
+
+class Log(TypedDict):
+    run: str
+    tag: str
+    log: str
+
+
+# A run: by its tag, by its number, or the latest.
+Which = Union[str, ByNumber, None]
+STATUS: Request[Which, RunStatus] = Request("status")
+DIAGNOSE: Request[Which, RunStatus] = Request("diagnose")
+LOGS: Request[Which, Log] = Request("logs", "status")  # the text comes in BYTES events, masked
 RUNS: Request[RunsQuery, list[RunStatus]] = Request("runs", "status")
 STACKS: Request[StacksQuery, messages.StacksReport] = Request("stacks")
 STOP: Request[StopRequest, messages.StopResult] = Request("stop")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from .secrets import KNOWN, MASK, spans
@@ -32,13 +33,13 @@ def clean_bytes(data: bytes) -> str:
     return strip_controls(text) if b"\xc2" in data else text
 
 
-def redact(text: str, secrets: Sequence[str] = KNOWN) -> str:
+def redact(text: str, secrets: Sequence[str] = KNOWN, mask: str = MASK) -> str:
     """Replace each secret with `***`. Do this before the text is cut, split or reworded."""
     pieces: list[str] = []
     done = 0
     for start, end in spans(text, secrets) if secrets else ():
         if start > done or not pieces:
-            pieces += [text[done:start], MASK]
+            pieces += [text[done:start], mask]
         done = max(done, end)
     return "".join([*pieces, text[done:]]) if pieces else text
 
@@ -52,6 +53,18 @@ def some(names: Sequence[str], limit: int = 5) -> str:
     """Join the first few names and count the rest, as in `a, b, c and 4 more`."""
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def shell_words(words: Sequence[str]) -> str:
+    """Return the words on one line, quoted so that bash reads them as they are."""
+
+    def quote(word: str) -> str:
+        if word.isprintable():
+            return word if re.fullmatch(r"(?:[\w@%+=:,./-]|\*\*\*)+", word) else shlex.quote(word)
+        data = word.encode(errors="surrogateescape")
+        return "$'" + repr(data + b'"')[2:-2] + "'"  # with both quotes, repr escapes the single one
+
+    return " ".join(map(quote, words))
 
 
 def duration(seconds: float) -> str:

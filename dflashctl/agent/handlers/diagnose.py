@@ -14,15 +14,15 @@ from ..health.reporting import settled
 from ..logs.failures import as_warning, finding, observed
 from ..logs.signatures import identify
 from ..store.context import Context, handles
-from ..store.lookup import run_or_queued
+from ..store.lookup import chosen
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.processes import all_processes
 
 
 @handles(requests.DIAGNOSE)
-def diagnose(context: Context, tag: str | None) -> RunStatus:
-    run = run_or_queued(context, tag)
+def diagnose(context: Context, which: requests.Which) -> RunStatus:
+    run = chosen(context, which)
     if not isinstance(run, Run):
         return status_of(run)
     judge = Judge(run)

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from ..common import requests
-from ..common.errors import CheckFailed, UsageError
-from ..common.messages import JobEnv, LaunchResult, RunSpec
-from ..common.requests import DefaultsQuery, LaunchRequest
+from ..common.errors import CheckFailed
+from ..common.messages import JobEnv, LaunchResult
+from ..common.requests import LaunchRequest
 from ..common.text import some
-from ..health.judge import status_of
-from ..health.reporting import await_turn
-from ..launch.confirm import confirm_start
+from ..launch.confirm import TAIL_LINES, await_start
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import Plan
 from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
 from ..launch.start import exclusive, plan_launch, replace_run, store_agent
 from ..launch.takeover import Obstacle, Takeover
 from ..launch.unattended import require_private
-from ..logs.failures import may_be_caught
 from ..logs.search import Search
 from ..resume.boot_unit import Unit
 from ..store.context import Context, handles
-from ..store.lookup import by_name, latest_run, require_run
+from ..store.lookup import require_run
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, new_run_id
 from ..system.env_file import with_env_file
 from ..system.tmux import Tmux
-
-_TAIL_LINES = 15
 
 
 @handles(requests.CHECK_LAUNCH)
@@ -52,36 +47,12 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
             started = enqueue(context, tmux, request, waits_for.text, run_id)
         else:
             started = replace_run(context, tmux, takeover, plan, run_id)
-    if isinstance(started, QueuedLaunch) and request["wait"]:
-        started = await_turn(context, started, None)
-    if isinstance(started, QueuedLaunch):
-        status = status_of(started)
-        return {"status": status, "failed": status["state"] != "queued", "tail": []}
-    status, failed = confirm_start(context, started, request["wait"])
-    after_error = failed or any(map(may_be_caught, status["findings"]))
-    tail = Search(started.log).history(_TAIL_LINES, True) if after_error else []
-    return {"status": status, "failed": failed, "tail": tail}
-
-
-@handles(requests.LAUNCH_DEFAULTS)
-def launch_defaults(context: Context, query: DefaultsQuery) -> RunSpec | None:
-    """Return the latest run, whose tag, session and GPUs a relaunch reuses."""
-    run = latest_run(context, query["tag"])
-    if run and not run.session:  # its record is damaged
-        run = None
-    if not run and not query["tag"]:
-        raise UsageError("the first launch needs a tag", "such as: dflashctl launch --tag first")
-    return run.spec if run and (not query["live_only"] or run.active()) else None
-
-
-@handles(requests.PAST_RUN)
-def past_run(context: Context, name: str) -> RunSpec:
-    return by_name(context.workspace, name).spec
+    return await_start(context, started, request["wait"], request["timeout"])
 
 
 @handles(requests.LOG_TAIL)
 def log_tail(context: Context, tag: str) -> list[str]:
-    return Search(require_run(context, tag).log).history(_TAIL_LINES, final=True)
+    return Search(require_run(context, tag).log).history(TAIL_LINES, final=True)
 
 
 def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 
 from ..common import requests
 from ..common.errors import HostError, NotFound, UsageError
 from ..common.manifest import compare
-from ..common.messages import ReleaseInfo, RolledBack
+from ..common.messages import ReleaseInfo, RolledBack, RunSpec
+from ..common.placeholders import without_secrets
 from ..common.requests import CurrentRelease, NamedManifest, RollbackRequest
 from ..common.text import some
 from ..store.context import Context, handles
 from ..store.index import Index, Summary
+from ..store.lookup import chosen, last_launches, latest_run
 from ..store.queue import waiting_launches
 from ..store.releases import Current, Releases
+from ..store.runs import Launch
 from ..store.workspace import Workspace
 from ..system.locks import locked
 
@@ -77,10 +81,14 @@ def rollback(context: Context, request: RollbackRequest) -> RolledBack:
 
 @handles(requests.MANIFEST)
 def manifest(context: Context, name: str | None) -> NamedManifest:
-    release = _current(context).release if name is None else _find(context, name)
+    run = _run_named(context, name) if name else None
+    if run:
+        release = run["release"]
+    else:
+        release = _current(context).release if name is None else _find(context, name)
     if not (files := Releases(context.workspace).manifest(release)):
         raise HostError(f"the files of release {release} are not known", "name another release")
-    return {"release": release, "files": files}
+    return {"release": release, "files": files, "run": run}
 
 
 @handles(requests.CONTENTS)
@@ -118,6 +126,27 @@ def _find(context: Context, name: str) -> str:
         f"there is no release or tag {name} in {context.workspace.root}",
         "`dflashctl releases` lists those that are kept",
     )
+
+
+def _run_named(context: Context, name: str) -> RunSpec | None:
+    """Return a tag's latest run or, if the name can be no release's, the run of that number."""
+    workspace = context.workspace
+    releases = Releases(workspace).names()
+    if name in releases:
+        return None
+    found: Launch | None = latest_run(context, name) or next(
+        iter(last_launches(workspace, name)), None
+    )
+    if not found and not (
+        len(name) >= _MIN_PREFIX_LENGTH and any(r.startswith(name) for r in releases)
+    ):
+        with suppress(NotFound):
+            found = chosen(context, {"run": name})
+    if not found or not found.spec["command"]:
+        return None
+    spec = without_secrets(found.spec)
+    spec["gpus"] = found.gpu_ids
+    return spec
 
 
 def _users(workspace: Workspace) -> list[Summary]:

@@ -30,11 +30,15 @@ def resume(context: Context, request: ResumeRequest) -> ResumeResult:
     if not workspace.records.is_dir():
         return {"resumed": [], "not_resumed": [], "older": []}
     tmux = Tmux(context.place, laptop["secrets"], context.notice)
+    variables = request["variables"]
     with exclusive(context, tmux):
         found = find_lost(workspace, patterns)
         chosen = [lost for lost in found if patterns or lost.recent]
         queued, refused = requeue(
-            context, tmux, chosen, lambda lost: request_again(lost, laptop, context.place)
+            context,
+            tmux,
+            chosen,
+            lambda lost: request_again(lost, laptop, context.place, variables),
         )
     for one in refused:  # elsewhere `reason` is a fixed word, which replies leave unmasked
         one["reason"] = redact(one["reason"])
@@ -47,7 +51,7 @@ def _once_started(context: Context, one: Requeued) -> RunStatus:
     now = (
         await_turn(context, one.entry, _START_TIMEOUT) if one.starts_now else one.entry.refreshed()
     )
-    return confirm_start(context, now, wait=False)[0] if isinstance(now, Run) else status_of(now)
+    return confirm_start(context, now)[0] if isinstance(now, Run) else status_of(now)
 
 
 @handles(requests.LOST_LAUNCHES)

@@ -9,6 +9,7 @@ from typing import Literal
 
 from ..common.files import read_record
 from ..common.messages import Finding, Progress, RunStatus, State
+from ..common.placeholders import program_of
 from ..logs.analyzer import LogAnalyzer
 from ..logs.failures import as_warning, errors_in, evidence_of, finding, may_be_caught
 from ..logs.progress.tracker import no_progress
@@ -87,7 +88,9 @@ def judge_queued(entry: QueuedLaunch) -> RunStatus:
         if state == "failed":
             found = [finding("not-started", ending["message"], ending["hint"])]
     elif entry.waiting():
-        state, found = "queued", [finding("waiting", f"it waits for {entry.record['waits_for']}")]
+        advice = f"`dflashctl stop --queued --tag {entry.tag}` cancels it"
+        message = f"it waits for {entry.record['waits_for']}"
+        state, found = "queued", [finding("waiting", message, advice)]
     else:
         state, found = "lost", findings.lost(entry)
     return _status(entry, entry.workspace.log(entry.tag), state, found, no_progress())
@@ -258,8 +261,7 @@ def _status(
         "restarts": 0,
         "stacks": [],
         "member": launch.member if launch else None,
-        "command": launch.spec["command"] or None if launch else None,
-        "args": launch.spec["args"] if launch else [],
+        **program_of(launch.spec if launch else None),
         "gpu_ids": launch.gpu_ids if launch else None,
         "owner": launch.owner if launch else None,
         "stopped_by": None,

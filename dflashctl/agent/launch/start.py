@@ -17,6 +17,7 @@ from pathlib import Path
 from ..common.errors import HostError
 from ..common.files import replacing, unused_path
 from ..common.messages import Place
+from ..common.placeholders import with_secrets
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.text import some
@@ -56,7 +57,7 @@ def plan_launch(context: Context, takeover: Takeover) -> Plan:
     """Check the launch, with the variables that `env_file` has now."""
     request = takeover.request
     request = with_env_file(request, request["env_file"], context.place)
-    return check_ready(context, request, takeover.staying)
+    return check_ready(context, with_secrets(request), takeover.staying)
 
 
 def issue_ticket(

@@ -99,7 +99,7 @@ ON_THE_HOST = (
         "fix the cause, and run: dflashctl resume",
         whole_run=True,
     ),
-    _warning("waiting", "The launch is queued.", "`dflashctl stop --queued --tag TAG` cancels it"),
+    _warning("waiting", "The launch is queued.", "`dflashctl stop --queued` cancels it"),
     _warning(
         "runs-differ",
         "The members of a group are not all in one run.",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from ..common.secrets import KNOWN, REACH, mask_half, spans
-from ..common.text import clean_bytes
+from ..common.text import clean_bytes, redact
 
 # The supervisor writes this line before each restart. Errors before it no longer count.
 RESTART_LINE = "dflashctl: restart "
@@ -40,6 +40,26 @@ def pieces_of(chunks: Iterable[bytes], secrets: Sequence[str] = KNOWN) -> Iterat
         used, text = _cut(data, True, secrets)
         data = data[used:]
         yield text
+
+
+def masked_bytes(file: IO[bytes], secrets: Sequence[str] = KNOWN) -> Iterator[bytes]:
+    """Yield what a file holds now, byte for byte but for its secrets, in pieces of whole lines."""
+    left, data = os.fstat(file.fileno()).st_size, b""
+    while left:
+        chunk = file.read(min(CHUNK, left))
+        left, data = left - len(chunk) if chunk else 0, data + chunk
+        used = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 if left else len(data)
+        if not used and len(data) > _MAX_LINE_LENGTH:
+            used = _outside_secrets(data, len(data) - _MAX_LINE_LENGTH // 2, secrets)
+        piece, data = data[:used], data[used:]
+        if secrets:
+            text = redact(piece.decode(errors="surrogateescape"), secrets)
+            piece = (text if left else mask_half(text, secrets)).encode(errors="surrogateescape")
+            # Colour codes may split a secret, and only then do they have to go.
+            if b"\x1b" in piece and spans(clean := clean_bytes(piece), secrets):
+                piece = redact(clean, secrets).encode()
+        if piece:
+            yield piece
 
 
 class LogReader:

@@ -66,7 +66,9 @@ def requeue(
     return queued, refused
 
 
-def request_again(lost: Lost, laptop: LaunchRequest | None, place: Place) -> LaunchRequest:
+def request_again(
+    lost: Lost, laptop: LaunchRequest | None, place: Place, variables: dict[str, str] | None = None
+) -> LaunchRequest:
     """Rebuild a launch's request, with fresh secrets from the laptop or from `env_file`."""
     one, spec = lost.launch, lost.launch.spec
     if one.member:
@@ -83,6 +85,11 @@ def request_again(lost: Lost, laptop: LaunchRequest | None, place: Place) -> Lau
     request["release"], request["tag"], request["session"] = spec["release"], one.tag, one.session
     request["command"], request["args"] = spec["command"], spec["args"]
     request["gpus"] = spec["gpus"]
+    request["job"], request["variables"] = spec.get("job"), spec.get("variables", {})
+    own = request["variables"]
+    request["env"] = request["env"] | {name: value or "" for name, value in own.items()}
+    request["from_laptop"] = [name for name in request["from_laptop"] if name not in own]
+    request["from_laptop"] += [name for name, value in own.items() if value is None]
     request["after"], request["confirmed"] = True, []
     request["now"] = request["force"] = request["wait"] = False
     if isinstance(one, Run):
@@ -91,14 +98,17 @@ def request_again(lost: Lost, laptop: LaunchRequest | None, place: Place) -> Lau
     elif not lost.ticket and (run := one.record.get("resumes")):
         request["resumed"] = {"run": run, "step": None, "boots": 0}
     if laptop:
-        fresh = {name: laptop["env"].get(name, "") for name in request["from_laptop"]}
+        fresh = {
+            name: (variables or {} if name in own else laptop["env"]).get(name, "")
+            for name in request["from_laptop"]
+        }
         request["env"], request["secrets"] = {**request["env"], **fresh}, laptop["secrets"]
         request["env_file"], request["on_reboot"] = laptop["env_file"], laptop["on_reboot"]
     env = with_env_file(request, request["env_file"], place)["env"]
     if lacking := [name for name in request["from_laptop"] if not env.get(name)]:
         raise CheckFailed(
             f"it took {some(lacking)} from the laptop, and `env_file` has no such value",
-            "set it on the laptop and under `env`, or in `env_file`, and run: dflashctl resume",
+            "set it on the laptop as it was then, or in `env_file`, and run: dflashctl resume",
         )
     return request
 

@@ -9,12 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from ..common.errors import HostError, NotFound
+from ..common.requests import Which
 from ..common.text import some
 from .context import Context
 from .index import Index, Summary, number_of
 from .queue import QueuedLaunch, load_launch, waiting_launches
 from .runs import Launch, Run, history, runs_where
 from .workspace import Workspace
+
+_LAUNCHES_SEARCHED = 20
 
 
 def latest_run(context: Context, tag: str | None) -> Run | None:
@@ -54,6 +57,17 @@ def run_or_queued(context: Context, tag: str | None) -> Run | QueuedLaunch:
     return run or require_run(context, tag)
 
 
+def chosen(context: Context, which: Which) -> Run | QueuedLaunch:
+    """Return the run that --run names, or else the one that --tag or its absence means."""
+    if not isinstance(which, dict):
+        return run_or_queued(context, which)
+    named = _ids_named(context.workspace, which["run"])
+    if found := named and load_launch(context.workspace, named[0]):
+        return found
+    hint = "`dflashctl runs` lists their numbers, and a tag follows --tag"
+    raise NotFound(f"there is no run {which['run']} here", hint)
+
+
 def outputs_tag(context: Context, tag: str | None) -> str:
     """Return the tag whose folder is meant. A folder that exists needs no run on record."""
     if tag and context.workspace.tag_folder(tag).is_dir():
@@ -72,14 +86,7 @@ def unstarted(workspace: Workspace, wanted: Callable[[Summary], bool]) -> Iterat
 
 def by_name(workspace: Workspace, name: str) -> Launch:
     """Find a run or a queued launch by its id, number or group launch id, or else by its tag."""
-    index = Index.of(workspace)
-    ids = [*index.runs, *index.queue]
-    named = [one for one in ids if name in (one, str(number_of(one)))] or [
-        one
-        for wanted in (_of_group_launch(name), lambda launch: launch.tag == name)
-        for one in index.where(ids, wanted)
-        if one in index.summaries
-    ]
+    named = _ids_named(workspace, name) or _ids_where(workspace, lambda one: one.tag == name)
     if not named:
         raise NotFound(f"there is no run or tag {name} here", "`dflashctl runs` lists them")
     found = load_launch(workspace, named[0])
@@ -89,6 +96,29 @@ def by_name(workspace: Workspace, name: str) -> Launch:
             "name another run, or launch it with its arguments",
         )
     return found
+
+
+def _ids_named(workspace: Workspace, name: str) -> list[str]:
+    index = Index.of(workspace)
+    numbered = [one for one in (*index.runs, *index.queue) if name in (one, str(number_of(one)))]
+    return numbered or _ids_where(workspace, _of_group_launch(name))
+
+
+def _ids_where(workspace: Workspace, wanted: Callable[[Summary], bool]) -> list[str]:
+    index = Index.of(workspace)
+    found = index.where([*index.runs, *index.queue], wanted)
+    return [one for one in found if one in index.summaries]
+
+
+def last_launches(workspace: Workspace, tag: str) -> list[Launch]:
+    """Return a tag's last launch of each job, started or not, the newest first."""
+    ids = sorted(_ids_where(workspace, lambda one: one.tag == tag), key=number_of, reverse=True)
+    found: dict[str | None, Launch] = {}
+    for one in (load_launch(workspace, run_id) for run_id in ids[:_LAUNCHES_SEARCHED]):
+        cancelled = isinstance(one, QueuedLaunch) and one.cancelled()
+        if one and one.spec["command"] and not (cancelled and any(history(workspace, tag))):
+            found.setdefault(one.spec.get("job"), one)
+    return list(found.values())
 
 
 def by_group_launch(workspace: Workspace, launch: str) -> Run | QueuedLaunch:

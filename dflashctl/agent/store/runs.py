@@ -15,7 +15,9 @@ from typing import Literal, TypedDict, cast
 
 from ..common.files import read_record, write_record
 from ..common.messages import RunSpec, StacksReport
+from ..common.placeholders import without_secrets
 from ..common.requests import LaunchRequest
+from ..common.secrets import KNOWN
 from ..system.environment import RUN_VARIABLE
 from ..system.processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from . import formats
@@ -180,6 +182,8 @@ class Run(Launch):
 
 
 def run_spec(run_id: str, request: LaunchRequest) -> RunSpec:
+    """Return what is recorded of a launch, which holds no secret."""
+    request = without_secrets(request, [*request["secrets"], *KNOWN])
     return {
         "id": run_id,
         "tag": request["tag"],

@@ -1,5 +1,6 @@
 """`launch` on a group: check every member and the network, then start all or none."""
 
+import math
 import os
 import threading
 import time
@@ -8,7 +9,14 @@ from contextlib import suppress
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed, HostError, NotFound, UsageError
-from dflashctl.agent.common.messages import ENDED_STATES, LaunchResult, Link, Member, RunStatus
+from dflashctl.agent.common.messages import (
+    ENDED_STATES,
+    LaunchResult,
+    Link,
+    Member,
+    RunSpec,
+    RunStatus,
+)
 from dflashctl.agent.common.requests import LaunchRequest
 from dflashctl.agent.health.startup import start_state
 from dflashctl.host.connection import ConnectionLost, Host
@@ -20,9 +28,14 @@ from dflashctl.operations.group.members import Answer, each, everywhere, results
 from dflashctl.operations.group.releases import deploy_group, require_one_release
 from dflashctl.operations.group.verdict import ROOT_CAUSE_TIMEOUT, GroupStatus, is_settled, survey
 from dflashctl.operations.launch import LaunchOptions
+from dflashctl.operations.smoke import smoke_test
 from dflashctl.operations.stop import stop
 
 _UNTOUCHED = "nothing was stopped or started on any member"
+_NO_FREE_GPUS = (
+    "a group cannot use --need-gpus: its members start together, and each would wait for its own",
+    "name the GPUs with --gpus, or pick one member with -H",
+)
 _POLL = 0.3
 
 
@@ -51,10 +64,11 @@ def _prepare(
     hosts: Sequence[Host], options: LaunchOptions
 ) -> tuple[dict[Host, LaunchRequest], str]:
     """Return each member's request, checked on that member, and the id of the launch."""
+    if options.need_gpus:
+        raise UsageError(*_NO_FREE_GPUS)
     launches = _requests(hosts, options)
-    members, link = _rendezvous(hosts)
-    for host, member in zip(hosts, members, strict=True):
-        launches[host]["member"], launches[host]["policy"]["link"] = member, link
+    if any(request["need_gpus"] for request in launches.values()):  # as an earlier run had
+        raise UsageError(*_NO_FREE_GPUS)
     asking = threading.Lock()
 
     def check(host: Host) -> None:
@@ -65,6 +79,10 @@ def _prepare(
         request = launches[host]
         single.confirmed(lambda: host.request(requests.CHECK_LAUNCH, request), request, confirm)
 
+    everywhere(hosts, lambda h: smoke_test(h, launches[h], check=lambda: check(h)), _UNTOUCHED)
+    members, link = _rendezvous(hosts)
+    for host, member in zip(hosts, members, strict=True):
+        launches[host]["member"], launches[host]["policy"]["link"] = member, link
     everywhere(hosts, check, _UNTOUCHED)
     return launches, members[0]["launch"]
 
@@ -92,9 +110,10 @@ def _confirm(
 ) -> LaunchResult:
     """Watch the run start. If it fails on a member, stop it on the others."""
     hosts = list(launches)
-    status, failed = _await_start(hosts, launch_id, options)
-    if not failed:
-        return {"status": status, "failed": False, "tail": []}
+    status, start = _await_start(hosts, launch_id, options)
+    if start != "failed":
+        timed_out = options.flags["wait"] and start == "starting"
+        return {"status": status, "failed": False, "timed_out": timed_out, "tail": []}
     states = {member["host"]: member.get("state") for member in status["members"]}
     live = [host for host in hosts if states[host.config.name] not in (None, *ENDED_STATES)]
     with HeldCtrlC(hosts[0].notice) as ctrl_c:
@@ -105,44 +124,66 @@ def _confirm(
     tail = [line for one in tails for line in one.result or ()]
     after = {member["host"]: member for member in _status(hosts, launch_id)[0]["members"]}
     status["members"] = [m if m["host"] == blamed else after[m["host"]] for m in status["members"]]
-    return {"status": status, "failed": True, "tail": tail}
+    return {"status": status, "failed": True, "timed_out": False, "tail": tail}
 
 
 def _requests(hosts: Sequence[Host], options: LaunchOptions) -> dict[Host, LaunchRequest]:
     """Build each member's request. The first member decides the tag and the release."""
-    launches = {host: single.launch_request(host, options) | {"wait": False} for host in hosts}
-    if options.from_run is not None:
-        _repeat(launches, options, options.from_run)
-        return launches
-    first = launches[hosts[0]]
-    if options.deploy:
-        options.on_deploy(deployed := deploy_group(hosts, DeployOptions()))
-        first["release"] = deployed["release"]
+    launches = {
+        host: single.launch_request(host, options) | {"wait": False, "timeout": None}
+        for host in hosts
+    }
+    run, lead = options.from_run, None
+    if run is not None:
+        [lead] = everywhere(hosts[:1], lambda h: h.request(requests.PAST_RUN, run), _UNTOUCHED)
+    release = "" if lead and not options.deploy else _release(hosts, options)
+    for request in launches.values():
+        request["release"] = release
+    if lead:
+        _repeat(launches, options, lead)
     else:
-        current = everywhere(hosts, lambda h: h.request(requests.CURRENT_RELEASE, None), _UNTOUCHED)
-        hint = "deploy to the whole group first, or add --deploy"
-        require_one_release(hosts, [one["release"] for one in current], hint)
-        [first["release"]] = everywhere(hosts[:1], single.announce_release, _UNTOUCHED)
-
-    def place(host: Host) -> None:
-        launches[host]["tag"], launches[host]["release"] = first["tag"], first["release"]
-        single.keep_place(host, options, launches[host])
-
-    everywhere(hosts[:1], place, _UNTOUCHED)
-    everywhere(hosts[1:], place, _UNTOUCHED)
+        _relaunch(launches, options)
     return launches
 
 
-def _repeat(launches: dict[Host, LaunchRequest], options: LaunchOptions, run: str) -> None:
+def _release(hosts: Sequence[Host], options: LaunchOptions) -> str:
+    if options.deploy:
+        options.on_deploy(deployed := deploy_group(hosts, DeployOptions()))
+        return deployed["release"]
+    current = everywhere(hosts, lambda h: h.request(requests.CURRENT_RELEASE, None), _UNTOUCHED)
+    hint = "deploy to the whole group first, or add --deploy"
+    require_one_release(hosts, [one["release"] for one in current], hint)
+    return everywhere(hosts[:1], single.announce_release, _UNTOUCHED)[0]
+
+
+def _relaunch(launches: dict[Host, LaunchRequest], options: LaunchOptions) -> None:
+    """Give each member its own earlier session and GPUs, and the first member's arguments."""
+    first, *others = launches
+    [lead] = everywhere([first], lambda h: h.request(requests.EARLIER, options.tag), _UNTOUCHED)
+    tag = lead["run"]["tag"] if lead["run"] else launches[first]["tag"]
+
+    def relaunch(host: Host) -> None:
+        request = launches[host]
+        request["tag"], own = tag, lead if host is first else host.request(requests.EARLIER, tag)
+        single.keep_place(host, options, request, own)
+        if options.same_args or host is first:
+            single.keep_arguments(host, options, request, lead["launches"])
+
+    everywhere([first], relaunch, _UNTOUCHED)
+    everywhere(others, relaunch, _UNTOUCHED)
+
+
+def _repeat(launches: dict[Host, LaunchRequest], options: LaunchOptions, lead: RunSpec) -> None:
     """Repeat each member's part in a past run. A new member keeps its own command and session."""
     hosts = list(launches)
-    [lead] = everywhere(hosts[:1], lambda h: h.request(requests.PAST_RUN, run), _UNTOUCHED)
 
     def repeat(host: Host) -> None:
         request = launches[host]
         past = lead.copy()
         if host is not hosts[0]:
-            past["command"] = host.config.settings.command or lead["command"]
+            settings, job = host.config.settings, lead.get("job")
+            own = settings.jobs.get(job) if job else settings.command
+            past["command"] = own or lead["command"]
             past["session"], past["gpus"] = request["session"], None
             if member := lead.get("member"):
                 with suppress(NotFound):
@@ -214,9 +255,10 @@ def _status(hosts: Sequence[Host], launch_id: str) -> tuple[GroupStatus, bool, l
 
 def _await_start(
     hosts: Sequence[Host], launch_id: str, options: LaunchOptions
-) -> tuple[GroupStatus, bool]:
-    """Return the group's status and whether it failed to start, once a failure's cause shows."""
+) -> tuple[GroupStatus, str]:
+    """Return the group's status and how its start went, once a failure's cause shows."""
     deadline = None
+    give_up = time.monotonic() + (math.inf if options.timeout is None else options.timeout)
     while True:
         status, progressed, frozen = _status(hosts, launch_id)
         options.on_status(status)
@@ -226,9 +268,9 @@ def _await_start(
         if start == "failed" or any("error" in member for member in status["members"]):
             deadline = deadline or time.monotonic() + ROOT_CAUSE_TIMEOUT
             if is_settled(status) or time.monotonic() > deadline:
-                return status, True
-        elif start == "started" or not options.flags["wait"]:
-            return status, False
+                return status, "failed"
+        elif start == "started" or not options.flags["wait"] or time.monotonic() > give_up:
+            return status, start
         time.sleep(_POLL)
 
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
-from dflashctl.agent.common.errors import HostError
+from dflashctl.agent.common.errors import HostError, UsageError
 from dflashctl.agent.common.messages import Finding, RunStatus, State
-from dflashctl.agent.common.requests import Request
+from dflashctl.agent.common.requests import STATUS, Request, Which
 from dflashctl.agent.logs.failures import Failure, as_warning, errors_in, failure_of, finding
 from dflashctl.host.connection import Host
-from dflashctl.operations.group.members import Answer, each, results
+from dflashctl.operations.group.members import Answer, each, everywhere, results
 
 # The first of these that any member is in is the state of the group.
 _WORST_FIRST: list[State] = [
@@ -124,11 +124,23 @@ def survey(hosts: Sequence[Host], ask: Callable[[Host], RunStatus]) -> GroupStat
     return verdicts.combined()
 
 
+def on_all_members(hosts: Sequence[Host], which: Which) -> Which:
+    """Name a run so that every member finds its part. A run's number is the first member's."""
+    if not isinstance(which, dict):
+        return which
+    [status] = everywhere(hosts[:1], lambda host: host.request(STATUS, which))
+    if not status["member"]:
+        name = hosts[0].config.name
+        raise UsageError(f"run {which['run']} of {name} is not a group's", f"add -H {name}")
+    return {"run": status["member"]["launch"]}
+
+
 def group_status(
-    hosts: Sequence[Host], request: Request[str | None, RunStatus], tag: str | None
+    hosts: Sequence[Host], request: Request[Which, RunStatus], which: Which
 ) -> GroupStatus:
     """Ask all members. If some have moved on to a queued run, use the first member's tag."""
-    found = survey(hosts, lambda host: host.request(request, tag))
+    which = on_all_members(hosts, which)
+    found = survey(hosts, lambda host: host.request(request, which))
     tags = [member["tag"] for member in found["members"] if "tag" in member]
     return group_status(hosts, request, tags[0]) if len(set(tags)) > 1 else found
 
