@@ -339,15 +339,16 @@ class Client:
         files: Sequence[PathLike] = (),
         *,
         extras: Sequence[str] = (),
+        groups: Sequence[str] = (),
         environment: bool = True,
     ) -> SetupPlan:
         """Return the plan of what `setup` would install on one host."""
         from dflashctl.operations.setup import plan
 
-        return plan(self._one, _paths(files), _words(extras), environment)
+        return plan(self._one, _paths(files), _words(extras), environment, _words(groups))
 
     def apply_setup(self, plan: SetupPlan, on_line: Callable[[str], None] = _ignore) -> SetupResult:
-        """Carry out a plan from `plan_setup`. `on_line` gets the output of apt and pip."""
+        """Carry out a plan from `plan_setup`. `on_line` gets the installers' output."""
         from dflashctl.operations.setup import apply
 
         return apply(self._one, plan, on_line)
