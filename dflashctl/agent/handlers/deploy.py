@@ -29,7 +29,7 @@ _WHOLE = "deploy the whole project: dflashctl deploy"
 def plan_deploy(context: Context, request: DeployRequest) -> DeployPlan:
     held = context.hold("deploy")
     if request["dry_run"]:
-        return _plan(Releases(context.workspace), request)[0]
+        return _plan(Releases(context.workspace, context.place), request)[0]
     deploy = context.kept["deploy"] = _Deploy(context, request, held)
     return deploy.plan
 
@@ -57,7 +57,7 @@ class _Deploy:
         workspace.create(context.place)
         if permission_warning := workspace.permission_warning():
             context.notice(f"warning: {permission_warning}")
-        self._releases = Releases(workspace)
+        self._releases = Releases(workspace, context.place)
         self._bundle = workspace.inbox / str(os.getpid()) / "bundle"
         self.close = self._held.close
         self._alone = self._held.enter_context(shared(workspace.objects))
@@ -96,8 +96,11 @@ class _Deploy:
                 self.plan, self._files = _plan(releases, self._request)
             if lost := releases.missing({p: self._files[p] for p in self.plan["missing"]}):
                 raise HostError(f"the host has lost {some(lost)}", "deploy again")
-            release = self.plan["change"]["release"]
-            releases.save(release, self._files, request["git"])
+            release, base = self.plan["change"]["release"], self.plan["change"]["previous"]
+            others = releases.other_authors(base) if base and self._request["overlay"] else []
+            if others:
+                context.notice(f"the other files are those of {some(others)}, from release {base}")
+            releases.save(release, self._files, request["git"], others)
             releases.activate(release)
             releases.hold(release, context)
             self._prune(request["keep"])

@@ -33,6 +33,7 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
         index = Index.of(workspace)
     names, current = releases.names(), releases.current()
     needed = {*names[: keep["releases"]], *releases.earlier()[:1], current and current.release}
+    needed |= releases.set_aside()
     needed |= {launch.release for launch in index.known([*index.runs, *unfinished])}
     spare = set(names) - needed
     for queued in index.where(index.queue, lambda launch: launch.release in spare):

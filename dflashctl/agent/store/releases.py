@@ -14,7 +14,7 @@ from ..common.errors import HostError
 from ..common.files import read_record, replacing, write_record
 from ..common.hashing import chunks_of, hash_file
 from ..common.manifest import FileEntry, Manifest
-from ..common.messages import GitState
+from ..common.messages import GitState, Place
 from ..common.text import some
 from ..system.locks import shared
 from . import formats
@@ -27,27 +27,52 @@ class Current(NamedTuple):
     activated: float
     earlier: list[str] | None  # the rollback targets, nearest first; older records lack it
     order: list[str]  # all other releases, the most recently current first
+    by: str | None  # who made it current
 
 
 class Release(TypedDict):
     created: float
     files: Manifest
     git: GitState | None
+    deployers: dict[str, list[str]]  # for each, the people on whose release they laid some files
 
 
 class Releases:
-    def __init__(self, workspace: Workspace) -> None:
+    """A workspace's releases. With `protect_runs` in `place`, each person has a current one."""
+
+    def __init__(self, workspace: Workspace, place: Place | None = None) -> None:
         self._workspace = workspace
+        self._person = place.get("owner") if place else None
+        self._personal = bool(place and place.get("protect_runs"))
         self._pointer = workspace.private / "current.json"
+        self._set_aside = workspace.private / "current"  # each person's, once another's replaced it
         self._objects = f"{workspace.objects}/"
 
     def current(self) -> Current | None:
-        record = read_record(self._pointer, shape=formats.CURRENT)
-        if not record:
-            return None
-        return Current(
-            record["release"], record["activated"], record.get("earlier"), record.get("order", [])
-        )
+        latest = self.latest()
+        if self._personal and self._person and latest and latest.by not in (None, self._person):
+            own = _read_pointer(self._pointer_of(self._person))
+            if own and self.manifest_path(own.release).exists():
+                return own._replace(order=[latest.release, *latest.order])
+        return latest
+
+    def latest(self) -> Current | None:
+        """Return the release that anybody last made current."""
+        return _read_pointer(self._pointer)
+
+    def set_aside(self) -> set[str]:
+        """Return the releases that may still be current for someone."""
+        pointers = map(_read_pointer, self._set_aside.glob("*.json"))
+        return {pointer.release for pointer in pointers if pointer}
+
+    def other_authors(self, release: str) -> list[str]:
+        """Return the other people whose code is in a release, unless this person sent it all."""
+        record = self.record(release)
+        deployers = record["deployers"] if record else {}
+        if self._person in deployers:
+            return deployers[self._person]
+        names = {name for one, others in deployers.items() for name in (one, *others)}
+        return sorted(name for name in names if name != self._person)
 
     def require_readable_pointer(self) -> None:
         """Tell a damaged current.json from a workspace with no release yet."""
@@ -77,6 +102,7 @@ class Releases:
         record: Release | None = read_record(self.manifest_path(release), shape=formats.RELEASE)
         if record:
             record.setdefault("git", None)
+            record.setdefault("deployers", {})
         return record
 
     def manifest(self, release: str) -> Manifest:
@@ -102,26 +128,31 @@ class Releases:
             if digest.hexdigest() != entry["sha256"]:
                 raise HostError(f"{path} arrived with the wrong hash", "deploy again")
 
-    def save(self, release: str, files: Manifest, git: GitState | None) -> None:
+    def save(self, release: str, files: Manifest, git: GitState | None, others: list[str]) -> None:
         """Save a manifest. Of several commits with these files, the first clean one is kept."""
         known = self.record(release)
-        unnamed = known and (not known["git"] or known["git"]["dirty"])
-        if not known or (unnamed and git and not git["dirty"]):
-            created = known["created"] if known else time.time()
-            record: Release = {"created": created, "files": files, "git": git}
+        record = (known or Release(created=time.time(), files=files, git=git, deployers={})).copy()
+        if (not record["git"] or record["git"]["dirty"]) and git and not git["dirty"]:
+            record["git"] = git
+        if self._person and record["deployers"].get(self._person) != []:
+            record["deployers"] = {**record["deployers"], self._person: others}
+        if record != known:
             write_record(self.manifest_path(release), record)
 
     def activate(self, release: str, rolling_back: bool = False) -> None:
         """Make a release current, by one atomic rename of the pointer file."""
-        current, earlier = self.current(), self.earlier()
-        if current and current.release == release:
+        latest, current, earlier = self.latest(), self.current(), self.earlier()
+        if self._personal and latest and latest.by and latest.by != self._person:
+            write_record(self._pointer_of(latest.by), latest._replace(order=[])._asdict())
+        elif latest and latest.release == release and (latest.by or not self._personal):
             return
         if rolling_back and release in earlier:
             earlier = earlier[earlier.index(release) + 1 :]
-        elif current:
+        elif current and current.release != release:
             earlier = [current.release, *(name for name in earlier if name != release)]
         order = [name for name in self.names() if name != release]
-        write_record(self._pointer, Current(release, time.time(), earlier, order)._asdict())
+        pointer = Current(release, time.time(), earlier, order, self._person)
+        write_record(self._pointer, pointer._asdict())
 
     def hold(self, release: str, context: Context) -> None:
         """Keep a release from being pruned until this agent holds another one or exits."""
@@ -150,6 +181,9 @@ class Releases:
             )
         return files
 
+    def _pointer_of(self, person: str) -> Path:
+        return self._set_aside / f"{hashlib.sha256(os.fsencode(person)).hexdigest()[:16]}.json"
+
     def _stored(self) -> set[str]:
         folder = self._workspace.releases
         names = os.listdir(folder) if folder.is_dir() else []
@@ -167,3 +201,8 @@ class Releases:
 
     def manifest_path(self, release: str) -> Path:
         return self._workspace.releases / f"{release}.json"
+
+
+def _read_pointer(path: Path) -> Current | None:
+    record = read_record(path, shape=formats.CURRENT)
+    return Current._make(map({"order": [], **record}.get, Current._fields)) if record else None
