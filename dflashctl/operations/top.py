@@ -23,7 +23,9 @@ class HostReport(Overview):
 
 def blank_report(host: HostConfig, error: str | None = None, hint: str | None = None) -> HostReport:
     name, place = host.name, host.place
-    return HostReport(host=name, place=place, error=error, hint=hint, runs=[], gpus=[], warnings=[])
+    return HostReport(
+        host=name, place=place, error=error, hint=hint, runs=[], gpus=[], others=[], warnings=[]
+    )
 
 
 def survey(configs: Sequence[HostConfig], follow: bool) -> "queue.Queue[HostReport]":

@@ -3,7 +3,9 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from dflashctl.agent.common.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport
+from dflashctl.agent.common.messages import HELD_MIB, NEARLY_FULL, Gpu, GpuReport, OtherRun
+from dflashctl.agent.common.status_text import progress_parts
+from dflashctl.agent.common.text import duration
 from dflashctl.views.console import out, plain, table
 
 _UNKNOWN = "?"
@@ -14,7 +16,7 @@ _WIDE = 140
 def gpu_report(report: GpuReport) -> RenderableType:
     warnings = _warnings(report)
     if not report["gpus"]:
-        return Group(*warnings) if warnings else Text("no NVIDIA GPU")
+        return Group(*(warnings or [Text("no NVIDIA GPU")]), *_others(report))
     wide = out.width >= _WIDE
     headings = ["GPU", "name", "memory (MiB)", "load", "temp", "power (W)", "processes"]
     rows = table(headings if wide else headings[:-1], ("GPU",), folding=("name", "processes"))
@@ -24,16 +26,37 @@ def gpu_report(report: GpuReport) -> RenderableType:
         rows.add_row(*_cells(gpu), *([processes] if wide else []))
         if processes and not wide:
             below.append(Text.assemble((f"GPU {gpu['index']}: ", "dim"), processes))
-    return Group(rows, *below, *warnings)
+    return Group(rows, *below, *_others(report), *warnings)
 
 
 def gpu_lines(report: GpuReport) -> list[Text]:
-    """Return one line for each GPU and each warning, for `top`."""
-    return [
+    """Return one line for each GPU, each run of others and each warning, for `top`."""
+    gpus = [
         Text.assemble("GPU ", index, " ", name, "  mem ", memory, "  load ", load, "  ", heat)
         + Text.assemble("  ", power, " W")
         for index, name, memory, load, heat, power in map(_cells, report["gpus"])
-    ] + _warnings(report)
+    ]
+    return gpus + _others(report) + _warnings(report)
+
+
+def _others(report: GpuReport) -> list[Text]:
+    label = ("also here: ", "magenta")
+    return [Text.assemble(label, plain(_other(run, report))) for run in report.get("others", ())]
+
+
+def _other(run: OtherRun, report: GpuReport) -> str:
+    """Return a line such as `tl of bob@desk on GPU 1, in /workspace/b: running for 5m 2s`."""
+    ids, gpus = run["gpu_ids"], ""
+    if ids:
+        gpus = f" on {'GPUs' if len(ids) > 1 else 'GPU'} {','.join(map(str, ids))}"
+    elif ids is None and report["gpus"]:
+        gpus = " on any GPU"
+    if not run["progress"]:
+        return f"a run of {run['user']}{gpus}"
+    owner = f" of {run['owner']}" if run["owner"] else ""
+    age = f" for {duration(run['seconds'] or 0)}" if run["state"] == "running" else ""
+    state = ", ".join([f"{run['state']}{age}", *progress_parts(run["progress"])])
+    return f"{run['tag']}{owner}{gpus}, in {run['workspace']}: {state}"
 
 
 def _warnings(report: GpuReport) -> list[Text]:

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dflashctl.agent.common.messages import RunOverview
+from dflashctl.config.owner import owner_name
 from dflashctl.operations.top import HostReport
 from dflashctl.views.console import out, plain
 from dflashctl.views.gpus import gpu_lines
@@ -29,7 +30,7 @@ def host_panel(
         rows = [Text("connecting...", "dim")] if connecting else _error(report)
         return _cut(Group(rule, *rows), height)
     runs, gpus = report["runs"], gpu_lines(report)
-    verdicts = [[headline(run), *finding_lines(run["findings"]), *_metrics(run)] for run in runs]
+    verdicts = [[_title(run), *finding_lines(run["findings"]), *_metrics(run)] for run in runs]
     room = _PRINTED_LINES
     if height is not None:
         for line in chain(gpus, *verdicts):
@@ -50,6 +51,13 @@ def needed_height(report: HostReport) -> int | None:
 def _error(report: HostReport) -> list[Text]:
     error = Text.assemble(("error: ", "bold red"), plain(report["error"] or ""))
     return [error, plain(f"  {report['hint']}", "cyan")]
+
+
+def _title(run: RunOverview) -> Text:
+    """Return the headline, which begins with the owner if that is someone else."""
+    if run["owner"] in (None, owner_name()):
+        return headline(run)
+    return Text.assemble(plain(f"{run['owner']}'s ", "magenta"), headline(run))
 
 
 def _metrics(run: RunOverview) -> list[Text]:

@@ -16,6 +16,7 @@ from ..store.context import Context, handles
 from ..store.curves import RunCurves
 from ..store.lookup import require_run
 from ..store.runs import Run, history, live_runs
+from .gpus import other_runs
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
 _POINTS = 240
@@ -37,7 +38,7 @@ def overview(context: Context, follow: bool) -> Overview:
         panels = {run.id: panels.get(run.id) or _Panel(run) for run in shown}
         runs = [panel.look() for panel in panels.values()]
         report = gpus.latest(_SECONDS_BETWEEN_OVERVIEWS if follow else None)
-        current: Overview = {"runs": runs, **report}
+        current: Overview = {"runs": runs, **report, "others": other_runs(context, report["gpus"])}
         if not follow:
             return current
         context.emit(requests.OVERVIEW_CHANGED, current)
