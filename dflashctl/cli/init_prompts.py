@@ -5,6 +5,7 @@ from dataclasses import replace
 from dflashctl.agent.common.errors import HostError
 from dflashctl.config.values import Destination
 from dflashctl.operations import init as operation
+from dflashctl.operations.free_place import find_place
 from dflashctl.operations.init import InitOptions
 from dflashctl.operations.setup import default_python
 from dflashctl.views import console, prompts
@@ -17,6 +18,7 @@ def interview(options: InitOptions) -> InitOptions:
         options = replace(options, ssh=prompts.ask(question, "", _destination))
     options = _ask_container(options)
     options = _ask_python(options)
+    options = replace(options, place=find_place(operation.draft(options), console.notice))
     if options.recipe or options.command:
         return options
     if (operation.draft(options).root / "train.py").is_file():

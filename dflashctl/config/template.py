@@ -9,7 +9,7 @@ import yaml
 from dflashctl.config.schema import SCHEMA_FILE, descriptions
 from dflashctl.config.settings import Settings
 
-_HOST_KEYS = ("ssh", "ssh_config", "container", "sudo", "python")
+_HOST_KEYS = ("ssh", "ssh_config", "container", "sudo", "python", "workspace", "session")
 _PLAIN = re.compile(r"(~/|[\w./])[\w./@=+ -]*(?<! )", re.ASCII)
 
 
@@ -28,10 +28,11 @@ def hosts_yaml(name: str, settings: Settings, files: Sequence[str] = ()) -> str:
         *("", f"# {about['command']}", command),
         *("", f"# {about['files']}", listed),
         *("", f"# {about['env']}", "# env:", "#   HF_TOKEN: ${HF_TOKEN:-}"),
+        *("", f"# {about['protect_runs'].partition('. ')[0]}.", "protect_runs: true"),
         *("", "hosts:", f"  {_scalar(name)}:{here}"),
     ]
     for key in _HOST_KEYS:
-        if value := getattr(settings, key):
+        if (value := getattr(settings, key)) != Settings.model_fields[key].default:
             lines += [f"    # {about[key].partition('. ')[0]}.", f"    {key}: {_scalar(value)}"]
     return "\n".join(lines) + "\n"
 

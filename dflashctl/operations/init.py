@@ -19,6 +19,7 @@ from dflashctl.config.template import hosts_yaml
 from dflashctl.host.connection import Host
 from dflashctl.host.proxmox import node
 from dflashctl.host.shell.pythons import Python, find_pythons
+from dflashctl.operations.free_place import FreePlace, earlier_place, named_place
 from dflashctl.operations.setup import default_python
 from dflashctl.project.bundled_trainer import bundled_trainer
 
@@ -37,6 +38,7 @@ class InitOptions:
     command: str | None = None
     recipe: str | None = None  # if set, the trainer is copied too
     force: bool = False
+    place: FreePlace | None = None  # if the host was asked
 
 
 class Initialized(TypedDict):
@@ -151,7 +153,10 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
     if not command:
         result["notes"].append(f"set `command` in {target.name}, or give it to launch after --")
     update = {"command": command, "python": options.python or default_python(config)}
-    text = hosts_yaml(config.name, config.settings.model_copy(update=update), sent)
+    place = earlier_place(target, config) or options.place or named_place(config)
+    text = hosts_yaml(
+        config.name, config.settings.model_copy(update=update | place._asdict()), sent
+    )
     # hosts.yaml comes last, so that an init that failed can be run again.
     files |= {SCHEMA_FILE.name: SCHEMA_FILE.read_bytes(), target.name: text.encode()}
     result["next"] = [setup, "dflashctl doctor", "dflashctl launch --deploy --tag first"]
