@@ -32,7 +32,11 @@ def _read(prompt: str) -> str:
 
 
 def confirm_launch(reason: str) -> bool:
-    """Ask whether to stop what is running. Return False if there is no terminal."""
+    return confirm(reason, "Replace it and launch?")
+
+
+def confirm(reason: str, question: str = "Go on?") -> bool:
+    """Give the reason for a question, and ask it. Return False if there is no terminal."""
     if can_prompt():
         show(plain(reason, "yellow"), err)
-    return can_prompt() and agree("Stop it and launch?")
+    return can_prompt() and agree(question)

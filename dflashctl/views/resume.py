@@ -19,6 +19,11 @@ def resumed(result: ResumeResult) -> Text:
         rows += [plain(f"  {one['hint']}", "cyan")] if one["hint"] else []
     rows = rows or [Text("nothing to resume")]
     if older := result["older"]:
-        rows.append(plain(f"lost, but not by the last shutdown: {some(older, 10)}", "yellow"))
+        rows.append(
+            plain(
+                f"lost, but another person's or not by the last shutdown: {some(older, 10)}",
+                "yellow",
+            )
+        )
         rows.append(plain(f"  name what you want, as in: dflashctl resume {older[0]}", "cyan"))
     return Text("\n").join(rows)

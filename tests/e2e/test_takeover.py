@@ -52,7 +52,7 @@ def test_a_terminal_is_asked(lab):
     lab.sh("tmux new -d -s train 'sleep 600'")
     for answer, code, sessions in (("n", 1, "sleep"), ("y", 0, "supervise")):
         terminal = lab.terminal("launch", "--tag", "tl")
-        terminal.expect("Stop it and launch? [y/N]")
+        terminal.expect("Replace it and launch? [y/N]")
         terminal.type(f"{answer}\n")
         assert terminal.finish() == code
         assert sessions in lab.sh("tmux list-panes -t =train: -F '#{pane_start_command}'")

@@ -1,4 +1,4 @@
-"""The host's half of `stop`: pick the run, cancel its queued launches, and stop it."""
+"""The host's half of `stop`: pick the runs, cancel their queued launches, and stop them."""
 
 from __future__ import annotations
 
@@ -11,54 +11,69 @@ from ..common import requests
 from ..common.errors import HostError, NotFound, UsageError
 from ..common.messages import StopResult
 from ..common.requests import StopRequest
-from ..common.text import some
+from ..common.text import count, some
 from ..health.judge import status_of
-from ..resume.lost import give_up_lost
+from ..resume.lost import find_lost, give_up_lost
 from ..store.context import Context, handles
 from ..store.index import Index, Summary
-from ..store.lookup import by_group_launch, run_or_queued
+from ..store.lookup import by_group_launch
+from ..store.owners import is_anothers, respect_owners
 from ..store.queue import QueuedLaunch, waiting_launches
 from ..store.runs import Launch, Run, live_runs, runs_where
-from ..supervisor.stopping import STOP_SIGNAL, stop_run
+from ..store.tags import require_tags
+from ..supervisor.stopping import STOP_SIGNAL, stop_runs
 from ..system.tmux import Tmux
 
 
 @handles(requests.STOP)
 def stop(context: Context, request: StopRequest) -> StopResult:
     workspace, tag, session = context.workspace, request.get("tag"), request.get("session")
-    only_queued = bool(request.get("queued"))
-    _check_names(context, tag, session)
+    only_queued, everything = bool(request.get("queued")), bool(request.get("all"))
+    tags = _check_names(context, tag, session)
     if launch := request.get("launch"):
         by_group_launch(workspace, launch)
+    unnamed = not (tag or session or only_queued or everything)
+    several = everything or bool(tag and tags != {tag})
 
     def named(one: Summary) -> bool:
         if launch:
             return bool(one.member and one.member["launch"] == launch)
-        return one.belongs(tag, context.place["group"]) and session in (None, one.session)
+        found = one.tag in tags if tag else everything or one.belongs(None, context.place["group"])
+        return found and session in (None, one.session)
 
     def live() -> list[Run]:
         runs = [] if only_queued else live_runs(workspace)
         runs = [run for run in runs if named(run.summary())]
+        if several:
+            return runs
         return list(filter(Run.active, runs)) or runs[:1]  # or else an ended run's leftovers
 
     waiting = [entry for entry in waiting_launches(workspace) if named(entry.summary())]
-    if not (tag or session or only_queued):
-        _require_one([*live(), *waiting])
+    runs, lost = live(), list[Launch]()
+    if unnamed:
+        _require_one(context, runs, waiting)
+    if not launch and not (unnamed and (waiting or runs)):
+        found = (one.launch for one in find_lost(workspace, []) if named(one.launch.summary()))
+        lost = [one for one in found if isinstance(one, QueuedLaunch) or not only_queued]
+    if consent := request.get("consent"):
+        touched: dict[str, Sequence[Launch]] = {"stops": runs, "cancels": [*waiting, *lost]}
+        respect_owners(context, touched, consent, "add --force to go on, or name your own --tag")
     if request.get("check_only"):
         return {"status": None, "stopped": False, "cancelled": [], "runs": []}
     with suppress(HostError, OSError):  # a stop itself needs no tmux
         Tmux(context.place, []).recover_sockets()
-    if not launch and (tag or session or only_queued or not (waiting or live())):
-        # Or else the boot unit, which may be waiting for the GPUs, would undo this stop.
-        give_up_lost(
-            context,
-            lambda one: named(one.summary()) and (isinstance(one, QueuedLaunch) or not only_queued),
-        )
+    # Or else the boot unit, which may be waiting for the GPUs, would undo this stop.
+    give_up_lost(context, lost)
     # Cancel the queue first, or its next launch would replace the run that is being stopped.
     _cancel(context, waiting)
-    if runs := live():
-        _require_one(runs)
-        stop_run(context, runs[0], request["timeout"])
+    # A queued launch may have started meanwhile. A newer launch is none that was asked about.
+    meant = {one.id for one in (*runs, *waiting, *lost)}
+    runs = [
+        run for run in live() if run.id in meant or not is_anothers(run, context.place.get("owner"))
+    ]
+    if not several:
+        _require_one(context, runs, [])
+    stop_runs(context, runs, request["timeout"])
     unstarted = [entry for entry in waiting if isinstance(entry.refreshed(), QueuedLaunch)]
     shown = (
         runs[0] if runs else unstarted[0] if unstarted else next(runs_where(workspace, named), None)
@@ -71,29 +86,44 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     }
 
 
-def _check_names(context: Context, tag: str | None, session: str | None) -> None:
-    """Refuse an unknown tag or session, so that a typo does not read as "already stopped"."""
-    if tag:
-        run_or_queued(context, tag)
+def _check_names(context: Context, tag: str | None, session: str | None) -> set[str]:
+    """Return the tags meant. Refuse unknown names, or a typo would read as "already stopped"."""
+    workspace, tags = context.workspace, []
+    if tag:  # the index lacks a live run whose record was never readable
+        tags = require_tags(workspace, [tag], (run.tag for run in live_runs(workspace)))
     if session:
-        sessions = {one.session for one in Index.of(context.workspace).summaries.values()}
+        sessions = {one.session for one in Index.of(workspace).summaries.values()}
         if sessions and session not in sessions:
             raise NotFound(
                 f"no run has used the session {session}",
                 f"these sessions have runs: {some(sorted(sessions))}",
             )
+    return set(tags)
 
 
-def _require_one(live: Sequence[Launch]) -> None:
-    if len(live) > 1:
-        queued = [one for one in live if isinstance(one, QueuedLaunch)]
+def _require_one(context: Context, runs: Sequence[Launch], queued: Sequence[Launch]) -> None:
+    if len(runs) + len(queued) < 2:
+        return
+
+    def listed(launches: Sequence[Launch], noun: str, state: str) -> str:
         names = [
-            f"{o.tag} ({'queued in ' if o in queued else ''}session {o.session})" for o in live
+            f"{one.tag} (session {one.session}"
+            + (f", {one.owner}'s)" if is_anothers(one, context.place.get("owner")) else ")")
+            for one in launches
         ]
-        hint = "pick one with --tag or --session"
-        if queued:
-            hint = "--tag stops one, --session a run and its queue, and --queued just the queue"
-        raise UsageError(f"several runs are live: {some(names, 10)}", hint)
+        return (
+            f"{count(len(names), noun)} {'is' if len(names) == 1 else 'are'} {state}: {some(names)}"
+        )
+
+    parts = [listed(runs, "run", "live")] if runs else []
+    hint = "pick one with --tag or --session, or stop them all with --all"
+    if queued:
+        parts.append(listed(queued, "launch", "queued"))
+        hint = (
+            "--tag stops one, --session a run and its queue, --queued just the queue, "
+            "and --all everything"
+        )
+    raise UsageError("; ".join(parts), hint)
 
 
 def _cancel(context: Context, waiting: list[QueuedLaunch]) -> None:

@@ -43,6 +43,8 @@ class Observations(Pace):
     # The serial numbers of tracebacks in the log that claim a dead thread, though none died.
     refuted: list[int] = field(default_factory=list)
     checked_serial: int = 0  # the last such traceback that was compared with the deaths
+    # The pids that have stepped, each with its framework if that is not set to save on SIGTERM.
+    trainers: dict[str, str | None] = field(default_factory=dict)
 
     @classmethod
     def restore(cls, stored: dict[str, Any]) -> Observations:

@@ -54,6 +54,13 @@ class Done(TypedDict):
     kind: Literal["done"]
 
 
+class Framework(TypedDict):
+    """A framework's training loop has begun, and is not set to save a checkpoint on SIGTERM."""
+
+    kind: Literal["framework"]
+    name: str  # "transformers", "lightning" or "keras"
+
+
 class Sigterm(TypedDict):
     """The job's own handler for SIGTERM is about to run."""
 
@@ -78,4 +85,4 @@ class Activity(TypedDict):
     name: str | None
 
 
-Fact = Union[Hello, Step, Logged, Life, Done, Sigterm, Death, Activity]
+Fact = Union[Hello, Step, Logged, Life, Done, Framework, Sigterm, Death, Activity]

@@ -33,6 +33,7 @@ class Outbox:
         self._alive = False
         self.on_first_fact: Callable[[], None] | None = None
         self._done = self._sigterm = False
+        self._framework: str | None = None
         self._activities: deque[str | None] = deque(maxlen=_MAX_WAITING)
         self._steps: dict[Counter, Step] = {}
         self._logged: deque[Logged | Step] = deque(maxlen=_MAX_WAITING)
@@ -68,6 +69,9 @@ class Outbox:
 
     def done(self) -> None:
         self._done = True
+
+    def will_not_save(self, framework: str) -> None:
+        self._framework = framework
 
     def sigterm(self) -> None:
         self._sigterm = True
@@ -117,6 +121,9 @@ class Outbox:
             encode({"kind": "activity", "name": self._activities.popleft()})
             for _ in range(len(self._activities))
         ]
+        if self._framework:
+            facts.append(encode({"kind": "framework", "name": self._framework}))
+            self._framework = None
         facts += self._take_logged()
         facts += [encode(self._steps.pop(counter)) for counter in list(self._steps)]
         if self._alive:

@@ -14,8 +14,9 @@ from ..common.text import some
 from ..health.judge import Judge
 from ..store.context import Context
 from ..store.host_runs import is_in, supervised_run
+from ..store.owners import is_anothers
 from ..store.runs import Run, live_runs, runs_where
-from ..supervisor.stopping import gpu_memory_released, stop_run
+from ..supervisor.stopping import gpu_memory_released, stop_runs
 from ..system.processes import Process, all_processes, with_descendants
 from ..system.terminate import terminate
 from ..system.tmux import Tmux
@@ -91,8 +92,7 @@ class Takeover:
     def stop(self) -> None:
         context = self._context
         timeout = 0 if self.request["now"] else self.request["stop_timeout"]
-        for run in self.leaving:
-            stop_run(context, run, timeout)
+        stop_runs(context, self.leaving, timeout)
         if self._foreign_panes:
             context.notice(f"stopping everything in session {self.request['session']}")
             with gpu_memory_released(context, self._pane_processes(all_processes())):
@@ -108,7 +108,9 @@ class Takeover:
         """Yield an id and a message for each thing that the user has to agree to stop."""
         session = f"the tmux session {self.request['session']}"
         for run in self._foreign_runs:
-            yield run.id, f"{session} runs {run.tag} of another workspace, {run.workspace.root}"
+            whose = f", for {run.owner}" if run.owner else ""
+            where = f"another workspace, {run.workspace.root}{whose}"
+            yield run.id, f"{session} runs {run.tag} of {where}"
         if self._foreign_panes:
             # The oldest processes are the ones that will still be there when the answer arrives.
             oldest = sorted(foreign, key=lambda process: (process.started, process.pid))
@@ -116,6 +118,8 @@ class Takeover:
             question = f"panes-{zlib.crc32(os.fsencode(labels))}"
             yield question, f"{session} holds what dflashctl did not start: {labels}"
         for run in self._own:
+            if self.request["protect_runs"] and is_anothers(run, self.request["owner"]):
+                continue  # `mind_others` has asked
             if run.tag != self.request["tag"] and _is_long_running(run):
                 progress = f"has made progress for over {_CONFIRM_AFTER // 60} minutes"
                 yield run.id, f"{session} runs {run.tag}, which is healthy and {progress}"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -13,8 +12,10 @@ from ..store import unfinished
 from ..store.context import Context
 from ..store.index import Index, number_of
 from ..store.lookup import unstarted
+from ..store.owners import is_anothers
 from ..store.queue import QueuedLaunch, Turn, load_launch
 from ..store.runs import Launch, Run, history
+from ..store.tags import find_tags
 from ..store.unfinished import Ticket
 from ..store.workspace import Workspace
 
@@ -22,23 +23,25 @@ from ..store.workspace import Workspace
 class Lost(NamedTuple):
     launch: Run | QueuedLaunch
     ticket: Ticket | None  # None if an earlier version launched it, or `stop` has named it since
-    recent: bool  # the last shutdown lost it, so it need not be named
+    recent: (
+        bool  # the last shutdown lost it, and it is not another person's, so it need not be named
+    )
 
 
-def find_lost(workspace: Workspace, patterns: list[str]) -> list[Lost]:
+def find_lost(workspace: Workspace, patterns: list[str], owner: str | None = None) -> list[Lost]:
     """Return what is lost, in the order in which it is to start. Patterns narrow it to tags."""
     last_boot = unfinished.last_boot(workspace)
-    found = {one.id: Lost(one, None, not patterns) for one in _without_tickets(workspace, patterns)}
+    tags = set(find_tags(workspace, patterns)) if patterns else None
+    found = {one.id: Lost(one, None, not patterns) for one in _without_tickets(workspace, tags)}
     for ticket in unfinished.tickets(workspace):
         if launch := load_launch(workspace, ticket["id"]):
-            found[launch.id] = Lost(
-                launch, ticket, ticket["claimed"] or ticket["boot"] == last_boot
-            )
+            recent = ticket["claimed"] or ticket["boot"] == last_boot
+            found[launch.id] = Lost(launch, ticket, recent and not is_anothers(launch, owner))
     queue = [lost.launch for lost in found.values() if isinstance(lost.launch, QueuedLaunch)]
     continued = {entry.record.get("resumes") for entry in queue if not entry.record["ending"]}
 
     def is_due(one: Run | QueuedLaunch) -> bool:
-        if patterns and not _matches(one.tag, patterns):
+        if tags is not None and one.tag not in tags:
             return False
         if isinstance(one, Run):
             latest = next(history(workspace, one.tag), one)
@@ -49,11 +52,9 @@ def find_lost(workspace: Workspace, patterns: list[str]) -> list[Lost]:
     return sorted((lost for lost in found.values() if is_due(lost.launch)), key=_turn)
 
 
-def give_up_lost(context: Context, named: Callable[[Launch], bool]) -> None:
+def give_up_lost(context: Context, chosen: Iterable[Launch]) -> None:
     """Keep a later `resume` from starting what `stop` was aimed at, unless it is named."""
-    workspace = context.workspace
-    chosen = [lost.launch for lost in find_lost(workspace, []) if named(lost.launch)]
-    if tags := [one.tag for one in chosen if unfinished.discard(workspace, one.id)]:
+    if tags := [one.tag for one in chosen if unfinished.discard(context.workspace, one.id)]:
         context.notice(f"lost, and from now on resumed only by name: {some(tags)}")
 
 
@@ -62,16 +63,12 @@ def _turn(lost: Lost) -> Turn:
     return one.turn if isinstance(one, QueuedLaunch) else (0, -1, one.number)
 
 
-def _matches(tag: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(tag, pattern) for pattern in patterns)
-
-
-def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run | QueuedLaunch]:
+def _without_tickets(workspace: Workspace, tags: set[str] | None) -> Iterator[Run | QueuedLaunch]:
     """Yield the latest run of each named tag, and its newest launch if that never started.
 
-    With no patterns, yield what an earlier version left: its latest run, and the queue after it.
+    With no tags, yield what an earlier version left: its latest run, and the queue after it.
     """
-    if not patterns:
+    if tags is None:
         if (last := next(history(workspace), None)) and "resumes" not in last.record:
             yield last
             after = takewhile(
@@ -84,7 +81,7 @@ def _without_tickets(workspace: Workspace, patterns: list[str]) -> Iterator[Run 
 
     def first_of_each_tag(ids: list[str]) -> dict[str, str]:
         known = ((index.summaries[one].tag, one) for one in ids[::-1] if one in index.summaries)
-        return {tag: one for tag, one in known if _matches(tag, patterns)}
+        return {tag: one for tag, one in known if tag in tags}
 
     runs, queue = first_of_each_tag(index.runs), first_of_each_tag(index.queue)
     later = [one for tag, one in queue.items() if number_of(one) > number_of(runs.get(tag, "0"))]

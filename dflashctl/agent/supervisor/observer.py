@@ -129,14 +129,25 @@ class Observer:
             self.seen.move(now)
         elif fact["kind"] == "done":
             self.seen.done |= sender is self._leader
+        elif fact["kind"] == "framework":
+            self._note_trainer(sender, str(fact["name"]))
         elif fact["kind"] == "activity":
             sender.activity = fact["name"]
         elif fact["kind"] == "exception":
             self._note_death(sender, fact, now)
 
+    def _note_trainer(self, sender: Sender, framework: str | None) -> None:
+        live = {str(one.process.pid) for one in self.receiver.senders if one.process}
+        known = {pid: name for pid, name in self.seen.trainers.items() if pid in live}
+        if sender.process:
+            pid = str(sender.process.pid)
+            self.seen.trainers = {**known, pid: framework or known.get(pid)}
+
     def _note_step(self, sender: Sender, fact: facts.Step, now: float) -> None:
         seen, leader, step = self.seen, self._leader, int(fact["step"])
         trust = _TRUST.index(fact["counter"]) - _TRUST.index(seen.counter)
+        if step and not sender.stepped:
+            self._note_trainer(sender, None)
         if step:
             sender.stepped, sender.activity = True, None
             seen.steps_seen += 1

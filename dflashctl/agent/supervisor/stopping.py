@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ..common.errors import HostError
+from ..common.files import write_record
 from ..common.messages import HELD_MIB, Gpu, Place
 from ..store import unfinished
 from ..store.context import Context
+from ..store.owners import stopped_by
 from ..store.runs import Outcome, Run
 from ..system.locks import shared
 from ..system.nvidia import device_number, open_devices, read_gpus
 from ..system.processes import Process, all_processes
 from ..system.terminate import terminate
+from .unsaved import why_unsaved
 
 # Tells a supervisor that its job is about to be stopped by someone else, and a queued launch that
 # it is cancelled.
@@ -25,12 +28,33 @@ _DRAIN_TIMEOUT = 5.0  # give up when the memory in use has not fallen for this l
 _MAX_DRAIN_SECONDS = 50.0
 
 
-def stop_run(context: Context, run: Run, timeout: float) -> None:
+def stop_runs(context: Context, runs: Sequence[Run], timeout: float) -> None:
+    """Stop these runs at the same time, and name those that could not save."""
+    if not runs:
+        return
+    from concurrent.futures import ThreadPoolExecutor  # no supervisor needs it
+
+    processes = all_processes()
+    jobs = {run: run.job(processes) for run in runs}
+    ending_now = [run for run in runs if timeout and not run.outcome()]
+    with gpu_memory_released(context, set().union(*jobs.values())):  # noqa: SIM117
+        with ThreadPoolExecutor(len(runs)) as threads:
+            for done in [threads.submit(_stop_run, context, run, timeout) for run in runs]:
+                done.result()
+    for run in ending_now:
+        if reason := why_unsaved(run, jobs[run]):
+            context.notice(reason)
+
+
+def _stop_run(context: Context, run: Run, timeout: float) -> None:
     """Stop a run. The lock is shared, so that `stop --now` can cut a slower stop short."""
     context.notice(f"stopping {run.tag} in session {run.session}")
     supervisor = run.supervisor()
+    if not run.outcome() and not stopped_by(run):
+        with suppress(OSError):  # a full disk must not keep a run from being stopped
+            write_record(run.folder / "stop.json", {"by": context.place.get("owner")})
     unfinished.discard(run.workspace, run.id)  # first, in case the host goes down meanwhile
-    with shared(run.folder), gpu_memory_released(context, run.job(all_processes())):
+    with shared(run.folder):
         if supervisor:
             supervisor.signal(STOP_SIGNAL)
         # After a SIGTERM from elsewhere, the job is already saving.
@@ -41,7 +65,7 @@ def stop_run(context: Context, run: Run, timeout: float) -> None:
             _await_supervisor(supervisor, run, context)
     if not run.outcome():
         outcome = Outcome(state="stopped", exit_code=None, ended=time.time(), interrupted_by=None)
-        with suppress(OSError):  # a full disk must not keep a run from being stopped
+        with suppress(OSError):
             run.save_outcome(outcome)
 
 

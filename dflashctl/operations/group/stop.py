@@ -1,6 +1,8 @@
 """`stop` on a group: the whole run, on every member that answers."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from dflashctl.agent.common.errors import HostError, NotFound
@@ -12,9 +14,22 @@ from dflashctl.operations.group.verdict import Verdicts
 from dflashctl.operations.stop import stop
 
 
-def stop_group(hosts: Sequence[Host], request: StopRequest, now: bool) -> StopResult:
+def stop_group(
+    hosts: Sequence[Host],
+    request: StopRequest,
+    now: bool,
+    confirm: Callable[[str], bool] = lambda _: False,
+) -> StopResult:
+    asking, answer = threading.Lock(), cache(confirm)
+
+    def confirm_once(reason: str) -> bool:
+        with asking:
+            return answer(reason)
+
     # Check first. This also connects, so that the members then stop at nearly the same time.
-    checked = each(hosts, lambda host: stop(host, request | {"check_only": True}))
+    checked = each(
+        hosts, lambda host: stop(host, request | {"check_only": True}, now, confirm_once)
+    )
     absent = {one.host: one for one in checked if isinstance(one.error, HostError | NotFound)}
     results([one for one in checked if one.host not in absent], "nothing was stopped on any member")
     verdicts = Verdicts(hosts)

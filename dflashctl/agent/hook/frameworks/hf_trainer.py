@@ -32,6 +32,8 @@ class _Trainer:
             self._step_end(state.global_step, state.max_steps)
         elif event in ("on_substep_end", "on_prediction_step"):
             outbox.life()
+        elif event == "on_train_begin" and not getattr(args, "enable_jit_checkpoint", False):
+            outbox.will_not_save("transformers")
         elif event == "on_train_end" and not self._interrupted:
             outbox.done()
         elif event in ("on_log", "on_predict"):

@@ -23,6 +23,7 @@ class _Fit:
         self._fitting, self._step, self._logged_step = True, 0, 0
         self._per_epoch, epochs = callbacks.params.get("steps"), callbacks.params.get("epochs")
         self._total = int(self._per_epoch * epochs) if self._per_epoch and epochs else None
+        outbox.will_not_save("keras")
 
     def epoch_begin(self, _callbacks: Any, epoch: int, *_: Any, **__: Any) -> None:
         # A resumed run starts at a later epoch.

@@ -33,6 +33,8 @@ class _Trainer:
         elif hook_name == "on_train_start":
             self._step, self._total = trainer.global_step, _total(trainer)
             self._names_seen, self._logged_loss = -1, None
+            if not any(map(_may_save_on_sigterm, trainer.callbacks)):
+                outbox.will_not_save("lightning")
         elif hook_name == "on_train_end":
             outbox.done()
 
@@ -91,6 +93,14 @@ class _Trainer:
     def _send(self, values: Mapping[str, float], loss: str | None) -> None:
         metrics.framework.gives_loss |= loss in values
         outbox.later(metrics.send, "lightning", self._step, values, loss)
+
+
+def _may_save_on_sigterm(callback: Any) -> bool:
+    """SIGTERM reaches callbacks as an exception, which the job's own may answer by saving."""
+    if not type(callback).on_exception.__module__.startswith(("lightning.", "pytorch_lightning.")):
+        return True
+    is_made_for_it = type(callback).__name__ == "OnExceptionCheckpoint"
+    return is_made_for_it or bool(getattr(callback, "save_on_exception", False))
 
 
 def _total(trainer: Any) -> int | None:
