@@ -5,6 +5,9 @@ from __future__ import annotations
 import importlib
 import sys
 from pathlib import Path
+from types import ModuleType
+
+from .bootstrap import Importer
 
 _MODULES = {
     "supervise": ".supervisor.main",
@@ -16,4 +19,16 @@ _MODULES = {
 
 def main() -> None:
     archive, mode, argument = sys.argv
-    importlib.import_module(_MODULES[mode], __package__).main(Path(archive), argument)
+    _load(Path(archive), mode).main(Path(archive), argument)
+
+
+def _load(archive: Path, mode: str) -> ModuleType:
+    """Use the agent's cached bytecode, since compiling would be most of a run's start."""
+    if mode == "unit":  # it runs from a link, which does not name its version
+        return importlib.import_module(_MODULES[mode], __package__)
+    importer = Importer(str(archive.parents[2]), archive.stem)
+    sys.meta_path.insert(0, importer)  # type: ignore[arg-type]
+    module = importlib.import_module(_MODULES[mode], __package__)
+    importer.save()
+    del sys.meta_path[0]
+    return module

@@ -16,7 +16,7 @@ PACKAGE = ROOT / "dflashctl"
 LAYERS = {
     "dflashctl": "agent head_start config project host operations api views cli",
     "dflashctl.agent": "common hook system logs doctor store health supervisor launch resume "
-    "handlers server daemon bootstrap",
+    "handlers server bootstrap daemon",
     "dflashctl.host": "payload redaction transport ssh proxmox.pct machine watchdog shell "
     "proxmox.node proxmox.ownership connection",
 }

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import time
+
 from ..common import requests
-from ..common.errors import CheckFailed
-from ..common.messages import JobEnv, LaunchResult
+from ..common.errors import UsageError
+from ..common.messages import LaunchResult, RunSpec
 from ..common.requests import LaunchRequest
-from ..common.text import some
+from ..health.judge import status_of
+from ..health.reporting import await_turn
 from ..launch.confirm import TAIL_LINES, await_start
+from ..launch.enqueue import Queued, cancel, enqueue, with_own_session
+from ..launch.free_gpus import warn_of_shared_gpus
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import Plan
-from ..launch.queue_worker import enqueue, obstacle, require_its_group_ahead
-from ..launch.start import exclusive, plan_launch, replace_run, store_agent
-from ..launch.takeover import Obstacle, Takeover
-from ..launch.unattended import require_private
+from ..launch.start import exclusive, plan_launch, replace_run
+from ..launch.takeover import Takeover
+from ..launch.turns import Seat, Wait, require_its_group_ahead, take_turn
+from ..logs.failures import may_be_caught
 from ..logs.search import Search
-from ..resume.boot_unit import Unit
+from ..resume.prepare import prepare_for_a_reboot
 from ..store.context import Context, handles
-from ..store.lookup import require_run
-from ..store.queue import QueuedLaunch
+from ..store.lookup import by_name, latest_run, require_run
+from ..store.queue import QueuedLaunch, waiting_launches
 from ..store.runs import Run, new_run_id
-from ..system.env_file import with_env_file
 from ..system.tmux import Tmux
 
 
@@ -34,18 +38,21 @@ def check_launch(context: Context, request: LaunchRequest) -> None:
 @handles(requests.LAUNCH)
 def launch(context: Context, request: LaunchRequest) -> LaunchResult:
     tmux = Tmux(context.place, request["secrets"], context.notice)
+    request = with_own_session(request)
     started: Run | QueuedLaunch
-    with exclusive(context, tmux):
+    with exclusive(context, tmux, picking=bool(request["need_gpus"])):
         takeover = Takeover(context, tmux, request)
         plan, waits_for = _check(context, takeover)
         warn_of_imports(context, request, plan)
-        if request["on_reboot"] == "resume":
-            _prepare_for_a_reboot(context, request)
+        prepare_for_a_reboot(context, request)
         run_id = new_run_id(context.workspace)
+        context.pause(0)
+        cancel(context, _superseded(context, request))
         if waits_for:
-            context.pause(0)
-            started = enqueue(context, tmux, request, waits_for.text, run_id)
+            queued = Queued(run_id, request, _replaced(takeover))
+            [started] = enqueue(context, tmux, [queued], waits_for.text)
         else:
+            warn_of_shared_gpus(context, plan.gpu_ids, takeover.staying, takeover.leaving)
             started = replace_run(context, tmux, takeover, plan, run_id)
     return await_start(context, started, request["wait"], request["timeout"])
 
@@ -55,36 +62,33 @@ def log_tail(context: Context, tag: str) -> list[str]:
     return Search(require_run(context, tag).log).history(TAIL_LINES, final=True)
 
 
-def _check(context: Context, takeover: Takeover) -> tuple[Plan, Obstacle | None]:
-    """Raise if the launch may not go ahead. With --after, also return what it has to wait for."""
+def _check(context: Context, takeover: Takeover) -> tuple[Plan, Wait | None]:
+    """Raise if the launch may not go ahead. If it queues, also return what it has to wait for."""
     request = takeover.request
     plan = plan_launch(context, takeover)
-    waits_for = obstacle(context.workspace, takeover) if request["after"] else None
-    if not waits_for:
+    if not request["after"]:
         takeover.check()
-    elif request["member"]:
+        if not request["need_gpus"]:
+            return plan, None
+    ignored = [entry.id for entry in _superseded(context, request)]
+    seat = Seat(None, time.monotonic_ns(), _replaced(takeover), ignored=ignored)
+    turn = take_turn(context, takeover, seat, plan)
+    if not isinstance(turn, Wait):
+        if request["after"]:
+            takeover.check()
+        return turn, None
+    if request["member"]:
         require_its_group_ahead(context.workspace, takeover, request["member"]["group"])
-    return plan, waits_for
+    return plan, turn
 
 
-def _prepare_for_a_reboot(context: Context, request: LaunchRequest) -> None:
-    """Update the unit's agent, and say now what would fail at boot, when nobody is there."""
-    unit, prefix = Unit(context.workspace), "this run will not resume at boot"
-    if (found := unit.describe())["installed"]:
-        unit.use_agent(store_agent(context.workspace))
-    at_boot = with_env_file(
-        JobEnv(python="", env={}, secrets=[]), request["env_file"], context.place
-    )
-    if found["problem"]:
-        context.notice(f"{prefix}: {found['problem']}; {found['fix'] or 'run `dflashctl setup`'}")
-    elif request["member"]:
-        context.notice(f"{prefix}: a group is resumed from the laptop, with `dflashctl resume`")
-    try:
-        require_private(context, request)
-    except CheckFailed as error:
-        context.notice(f"{prefix}: {error.message}; `chmod go-w` prevents that")
-    if lacking := [name for name in request["from_laptop"] if not at_boot["env"].get(name)]:
-        context.notice(
-            f"{prefix}: it takes {some(lacking)} from the laptop, whose secrets are never stored; "
-            "put that in a file on the host, and set `env_file`"
-        )
+def _superseded(context: Context, request: LaunchRequest) -> list[QueuedLaunch]:
+    """Return the queued launches of its own tag, which a launch that needs GPUs cancels."""
+    if request["after"] or not request["need_gpus"]:
+        return []
+    return waiting_launches(context.workspace, lambda one: one.tag == request["tag"])
+
+
+def _replaced(takeover: Takeover) -> list[str]:
+    """Return the runs that a launch stops when its GPUs are free: those of its tag, as of now."""
+    return [] if takeover.request["after"] else [run.id for run in takeover.leaving]

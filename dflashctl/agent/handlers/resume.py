@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import time
+
 from ..common import requests
-from ..common.messages import RunSpec, RunStatus
+from ..common.messages import RunSpec
 from ..common.requests import BootUnit, ResumeRequest, ResumeResult
 from ..common.text import redact
 from ..health.judge import status_of
-from ..health.reporting import await_turn
+from ..health.reporting import POLL
 from ..launch.confirm import confirm_start
+from ..launch.enqueue import ITS_TURN
 from ..launch.start import count_gpus, exclusive, store_agent
 from ..resume.boot_unit import Unit, UnitState
 from ..resume.lost import find_lost
-from ..resume.requeue import Requeued, request_again, requeue
+from ..resume.requeue import request_again, requeue
 from ..store.context import Context, handles
 from ..store.lookup import run_or_queued
+from ..store.queue import QueuedLaunch
 from ..store.runs import Run, new_run_id, number_of
+from ..system.processes import Process
 from ..system.tmux import Tmux
 
 _START_TIMEOUT = 60.0
@@ -42,16 +47,27 @@ def resume(context: Context, request: ResumeRequest) -> ResumeResult:
         )
     for one in refused:  # elsewhere `reason` is a fixed word, which replies leave unmasked
         one["reason"] = redact(one["reason"])
-    older = [lost.launch.tag for lost in found if lost not in chosen]
-    statuses = [_once_started(context, one) for one in queued]
+    older = [lost.launch.tag for lost in found if not (patterns or lost.recent)]
+    statuses = [
+        confirm_start(context, one)[0] if isinstance(one, Run) else status_of(one)
+        for one in _once_looked_at(context, queued)
+    ]
     return {"resumed": statuses, "not_resumed": refused, "older": list(dict.fromkeys(older))}
 
 
-def _once_started(context: Context, one: Requeued) -> RunStatus:
-    now = (
-        await_turn(context, one.entry, _START_TIMEOUT) if one.starts_now else one.entry.refreshed()
-    )
-    return confirm_start(context, now)[0] if isinstance(now, Run) else status_of(now)
+def _once_looked_at(context: Context, entries: list[QueuedLaunch]) -> list[Run | QueuedLaunch]:
+    """Wait until each launch has started, or its worker has found what holds it up."""
+    deadline = time.monotonic() + _START_TIMEOUT
+    held_up: set[Process | None] = {None}  # the workers that wait, and so look at nothing further
+    found = []
+    for entry in entries:
+        while isinstance(now := entry.refreshed(), QueuedLaunch) and now.waiting() not in held_up:
+            if now.record["waits_for"] != ITS_TURN or time.monotonic() > deadline:
+                held_up.add(now.waiting())
+            else:
+                context.pause(POLL)
+        found.append(now)
+    return found
 
 
 @handles(requests.LOST_LAUNCHES)

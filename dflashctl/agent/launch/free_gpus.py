@@ -8,12 +8,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..common.errors import DriverError, UsageError
 from ..common.messages import HELD_MIB, Gpu, Place
+from ..common.text import count
 from ..health.gpus import visible_gpus
 from ..store.claims import claimant
+from ..store.context import Context
 from ..store.runs import Run
 from ..system.nvidia import read_gpus
 from ..system.processes import Process
+
+# Where nvidia-smi is not asked, the claims on this many GPUs are looked at.
+MAX_POLLED = 16
 
 
 class Taken(NamedTuple):
@@ -27,6 +33,35 @@ def usable_gpus(place: Place, env: Mapping[str, str]) -> list[Gpu]:
     """Return the working GPUs that a job's CUDA_VISIBLE_DEVICES, if it has one, allows."""
     gpus = visible_gpus(read_gpus(place, processes=False), env.get("CUDA_VISIBLE_DEVICES"))
     return [gpu for gpu in gpus if not gpu["fault"]]
+
+
+def require_enough_gpus(place: Place, env: Mapping[str, str], needed: int) -> None:
+    """Refuse a request that would wait for ever."""
+    if (have := len(usable_gpus(place, env))) < needed:
+        limited = " that CUDA_VISIBLE_DEVICES allows" if "CUDA_VISIBLE_DEVICES" in env else ""
+        raise UsageError(
+            f"--need-gpus is {needed}, and the host has {count(have, 'working GPU')}{limited}",
+            "`dflashctl gpus` lists them",
+        )
+
+
+def warn_of_shared_gpus(
+    context: Context, wanted: list[int] | None, staying: Sequence[Run], leaving: Sequence[Run]
+) -> None:
+    """Warn a launch that chose its own GPUs, or none, of the live runs that have them."""
+    asked = range(MAX_POLLED) if wanted is None else wanted
+    held = {index: taken.by for index in asked if (taken := given_to(index, staying, leaving))}
+    if held and wanted is None:
+        present: list[int] = []
+        with suppress(DriverError):
+            present = [gpu["index"] for gpu in usable_gpus(context.place, {})]
+        held = {index: by for index, by in held.items() if index in present}
+    for by in dict.fromkeys(held.values()):
+        shared = [str(index) for index in held if held[index] == by]
+        context.notice(
+            f"warning: GPU {','.join(shared)} is also given to {by} "
+            "(--need-gpus waits for free ones)"
+        )
 
 
 def taken_gpus(

@@ -24,6 +24,7 @@ from ..system.environment import find_interpreter, find_program, job_environment
 from ..system.paths import host_path, require_readable
 from .caches import Cache, check_clearable, find_caches
 from .exec_limits import require_startable
+from .free_gpus import require_enough_gpus
 from .writable import check_overlay, check_records_and_log, check_tag_folder
 
 _USES_ARGUMENTS = re.compile(r"\$\{?[@*]")
@@ -50,12 +51,7 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     env.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(math.ceil(request["stop_timeout"])))
     if request["member"]:
         env = with_rendezvous(env, request["member"])
-    texts = {f"argument {number}": text for number, text in enumerate(request["args"], 1)}
-    texts |= {
-        "`command`": f'{request["command"]} "$@"',
-        "`notify`": request["policy"]["notify"] or "",
-    }
-    require_startable(texts, env)
+    check_arguments(request, env)
     folder = context.workspace.tag_folder(request["tag"])
     links = {name: host_path(to, place) for name, to in request["links"].items()}
     clear = request["clear"]
@@ -76,7 +72,12 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     if request["smoke"]:
         _check_syntax(plan.argv[0], request["smoke"]["command"], "smoke")
     _check_links(plan)
-    plan = plan._replace(gpu_ids=check_gpus(context, request["gpus"], env))
+    if request["need_gpus"] and request["gpus"] is None:
+        require_enough_gpus(place, env, request["need_gpus"])
+    elif request["need_gpus"]:
+        plan = plan._replace(gpu_ids=request["gpus"])
+    else:
+        plan = plan._replace(gpu_ids=check_gpus(context, request["gpus"], env))
     if plan.copy_to:
         _check_copy_to(context, plan.copy_to, plan.files, other_runs)
         check_overlay(context, plan.copy_to, plan.files)
@@ -91,6 +92,15 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
         for cache in plan.caches:
             check_clearable(context, cache.folder, request["tag"], protected)
     return plan
+
+
+def check_arguments(request: LaunchRequest, env: dict[str, str]) -> None:
+    texts = {f"argument {number}": text for number, text in enumerate(request["args"], 1)}
+    texts |= {
+        "`command`": f'{request["command"]} "$@"',
+        "`notify`": request["policy"]["notify"] or "",
+    }
+    require_startable(texts, env | request["env"])
 
 
 def _bash_command(context: Context, request: LaunchRequest) -> list[str]:

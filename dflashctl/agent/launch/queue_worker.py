@@ -1,13 +1,17 @@
-"""`launch --after`: a process in tmux that holds a launch in memory until its session is free."""
+"""A process in tmux that holds a queued launch, or a whole sweep, and starts each in its turn.
+
+It holds them in memory, since their secrets may not be stored.
+"""
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..common.errors import CheckFailed, DflashctlError, explained
+from ..common.errors import DflashctlError, explained
 from ..common.messages import Place
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
@@ -15,134 +19,143 @@ from ..common.secrets import learn
 from ..common.text import redact
 from ..health.verdict import judge_queued
 from ..store import unfinished
+from ..store.claims import claimant, take_place, waiter_ahead
 from ..store.context import Context
-from ..store.queue import Ending, QueuedLaunch, QueueRecord, Turn, waiting_launches
-from ..store.runs import Launch, Run, number_of, run_spec
+from ..store.queue import Ending, QueuedLaunch, changing_queue
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..supervisor.group_watch import leave_unstarted
 from ..supervisor.signals import ON_PURPOSE, Signals
 from ..system.systemd import shutting_down
 from ..system.tmux import Tmux
-from .start import exclusive, in_tmux, issue_ticket, plan_launch, replace_run, store_agent
-from .takeover import Obstacle, Takeover
+from .enqueue import Queued, withdraw
+from .free_gpus import MAX_POLLED
+from .start import exclusive, replace_run
+from .takeover import Takeover
+from .turns import Seat, Wait, take_turn
 from .unattended import notify_unstarted
 
-_POLL = 0.2
-_RECHECK_SECONDS = 2.0
+_POLL = 0.1
+# A stranger's memory shows only in nvidia-smi, which is asked less often the longer it stays.
+_FIRST_RECHECK, _LAST_RECHECK = 0.1, 2.0
 
 
-def obstacle(workspace: Workspace, takeover: Takeover, turn: Turn | None = None) -> Obstacle | None:
-    for entry in reversed(_competing(workspace, takeover.request)):
-        if (not turn or entry.turn < turn) and (worker := entry.waiting()):
-            return Obstacle(f"the queued launch of {entry.tag}", worker)
-    return next(iter(takeover.occupants()), None)
-
-
-def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
-    """Refuse to queue behind other work, since the members' turns would not come together."""
-    queue = _competing(workspace, takeover.request)
-    ahead: list[Launch] = [*filter(Run.active, takeover.leaving), *queue]
-    if takeover.has_foreign_panes() or not all(one.belongs(None, group) for one in ahead):
-        raise CheckFailed(
-            f"the session {takeover.request['session']} has work that is not {group}'s",
-            "a group queues only behind its own runs: wait for that work, or use --session",
-        )
-
-
-def _competing(workspace: Workspace, request: LaunchRequest) -> list[QueuedLaunch]:
-    waiting = waiting_launches(workspace)
-    return [e for e in waiting if e.session == request["session"] or e.tag == request["tag"]]
-
-
-def enqueue(
-    context: Context,
-    tmux: Tmux,
-    request: LaunchRequest,
-    waits_for: str,
-    run_id: str,
-    claimed: bool = False,
-) -> QueuedLaunch:
-    workspace = context.workspace
-    archive, earlier = store_agent(workspace), QueuedLaunch.load(workspace, run_id)
-    session = f"{request['session']}-queued-{number_of(run_id)}-{run_id[-4:]}"
-    issue_ticket(context, run_id, request, claimed)
-    with in_tmux(tmux, session, archive, "wait", run_id) as (worker, channel):
-        record: QueueRecord = {
-            **run_spec(run_id, request),
-            "queued": time.time(),
-            "waiter": worker.identity(),
-            "waits_for": waits_for,
-            "ending": None,
-            "resumes": request["resumed"]["run"] if request["resumed"] else None,
-            "requeued": earlier.record.get("requeued", 0) + 1 if earlier else 0,
-        }
-        entry = QueuedLaunch(workspace, record)
-        entry.save()
-        channel.send({"request": request, "place": context.place, "env": dict(os.environ)})
-        channel.receive()
-    return entry
-
-
-def main(archive: Path, run_id: str) -> None:
-    with handoff.connect(run_id) as channel:
+def main(archive: Path, first_id: str) -> None:
+    workspace = Workspace.of_agent(archive)
+    with handoff.connect(first_id) as channel:
         given = channel.receive()
-        entry = QueuedLaunch.load(Workspace.of_agent(archive), run_id)
-        assert entry, "launch saves the record before it hands over the request"
-        context = _Waiting(given["place"], given["request"]["secrets"])
+        try:
+            entries = [QueuedLaunch(workspace, record) for record in channel.receive()]
+        except (EOFError, ConnectionError):
+            withdraw(workspace, given["new"])
+            return
+        launches = [Queued(*fields) for fields in given["launches"]]
+        context = _Waiting(given["place"], launches[0].request["secrets"])
         # Give the job the environment of the command that queued it, and not tmux's.
         os.environ.clear()
         os.environ.update(given["env"])
-        channel.send("waiting")
+        place = time.monotonic_ns()
+        take_place(place if launches[0].request["need_gpus"] else None)
+        with suppress(OSError):
+            channel.send("waiting")
+    left = {entry.id: entry for entry in entries}
+    try:
+        for entry, one in zip(entries, launches):
+            seat = Seat(entry.turn, place, one.replaces, one.prefers, left.keys())
+            _serve(context, entry, one.request, seat)
+            del left[entry.id]
+    except _Cancelled:
+        if context.signals.cause() in ON_PURPOSE:
+            _end(workspace, [*left.values()], {"state": "stopped", "message": "", "hint": ""})
+    except _ShuttingDown:
+        pass  # what is left is lost, and `resume` brings it back
+
+
+def _serve(context: _Waiting, entry: QueuedLaunch, request: LaunchRequest, seat: Seat) -> None:
+    """Start one launch in its turn, or record why it could not start."""
     try:
         context.cancellable = True
         context.pause(0)
-        _launch_in_turn(context, entry, given["request"])
-    except _Cancelled:
-        if context.signals.cause() in ON_PURPOSE:
-            _end(entry, {"state": "stopped", "message": "", "hint": ""})
+        _launch_in_turn(context, entry, request, seat)
     except (DflashctlError, OSError) as raised:
+        context.cancellable = False
         if shutting_down():
-            return
+            raise _ShuttingDown from None
         error = explained(raised, context.place["workspace"])
         message, hint = redact(error.message), redact(error.hint)
-        _end(entry, {"state": "failed", "message": message, "hint": hint})
-        if given["request"]["resumed"]:
-            notify_unstarted(context, given["request"], judge_queued(entry))
-        leave_unstarted(given["request"], context.signals.stopping)
+        _end(context.workspace, [entry], {"state": "failed", "message": message, "hint": hint})
+        if request["resumed"]:
+            notify_unstarted(context, request, judge_queued(entry))
+        leave_unstarted(request, context.signals.stopping)
 
 
-def _launch_in_turn(context: _Waiting, entry: QueuedLaunch, request: LaunchRequest) -> None:
-    tmux = Tmux(context.place, request["secrets"])
-    while True:
-        with exclusive(context, tmux):
+def _launch_in_turn(
+    context: _Waiting, entry: QueuedLaunch, request: LaunchRequest, seat: Seat
+) -> None:
+    tmux, recheck = Tmux(context.place, request["secrets"]), _FIRST_RECHECK
+    while _is_wanted(entry):
+        with exclusive(context, tmux, picking=bool(request["need_gpus"])):
+            claims = _claims(seat)
             takeover = Takeover(context, tmux, request)
-            if not (waits_for := obstacle(context.workspace, takeover, entry.turn)):
-                if shutting_down():
-                    return  # the run ahead has ended only for that, so this launch is lost with it
-                plan = plan_launch(context, takeover)
-                context.cancellable = False
-                replace_run(context, tmux, takeover, plan, entry.id)
-                entry.path.unlink()
-                return
-        if waits_for.text != entry.record["waits_for"]:
-            entry.record["waits_for"] = waits_for.text
-            with suppress(OSError):
-                entry.save()
-        context.notice(f"{entry.tag} waits for {waits_for.text}")
-        if not waits_for.process:
-            context.pause(_RECHECK_SECONDS)
-        while waits_for.process and waits_for.process.alive():
+            wait = take_turn(context, takeover, seat)
+            with changing_queue(context.workspace):
+                if not _is_wanted(entry):
+                    return
+                if not isinstance(wait, Wait):
+                    if shutting_down():  # the run ahead has ended only for that
+                        raise _ShuttingDown
+                    context.cancellable = False
+                    replace_run(context, tmux, takeover, wait, entry.id)
+                    entry.path.unlink(missing_ok=True)
+                    return
+                take_place(seat.place if wait.for_gpus else None)
+                recheck = min(recheck * 1.2, _LAST_RECHECK)
+                if wait.text != entry.record["waits_for"]:
+                    entry.record["waits_for"], recheck = wait.text, _FIRST_RECHECK
+                    with suppress(OSError):
+                        entry.save()
+        context.notice(f"{entry.tag} waits for {wait.text}")
+        over = _end_of(wait, seat, claims, recheck)
+        while not over() and _is_wanted(entry):
             context.pause(_POLL)
 
 
-def _end(entry: QueuedLaunch, ending: Ending) -> None:
-    unfinished.discard(entry.workspace, entry.id)
-    entry.record["ending"] = ending
-    entry.save()
+def _end_of(wait: Wait, seat: Seat, claims: object, recheck: float) -> Callable[[], bool]:
+    """Return a cheap test of whether the launch should look at its turn again."""
+    due = time.monotonic() + recheck
+    if wait.for_gpus and wait.processes == [None] and waiter_ahead(seat.place) is not None:
+        return lambda: waiter_ahead(seat.place) is None
+    return lambda: (
+        any(not one.alive() if one else time.monotonic() > due for one in wait.processes)
+        or (wait.for_gpus and _claims(seat) != claims)
+    )
+
+
+def _claims(seat: Seat) -> object:
+    return waiter_ahead(seat.place), *map(claimant, range(MAX_POLLED))
+
+
+def _is_wanted(entry: QueuedLaunch) -> bool:
+    """Whether nobody has cancelled it. On a full disk, `stop` does so by removing its record."""
+    stored = QueuedLaunch.load(entry.workspace, entry.id)
+    return not stored.record["ending"] if stored else entry.path.exists()
+
+
+def _end(workspace: Workspace, entries: list[QueuedLaunch], ending: Ending) -> None:
+    with changing_queue(workspace):
+        entries = list(filter(_is_wanted, entries))
+        unfinished.discard(workspace, *(entry.id for entry in entries))
+        for entry in entries:
+            entry.record["ending"] = ending
+            with suppress(OSError):
+                entry.save()
 
 
 class _Cancelled(BaseException):
+    pass
+
+
+class _ShuttingDown(BaseException):
     pass
 
 

@@ -9,9 +9,8 @@ import shutil
 import sys
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 
 from ..common.errors import HostError
@@ -25,8 +24,9 @@ from ..hook.sitecustomize import PACKAGE as HOOK_PACKAGE
 from ..store import unfinished
 from ..store.checkout import Checkout
 from ..store.context import Context
-from ..store.queue import QueuedLaunch, entries
-from ..store.runs import Launch, Run, RunRecord, history, record_start_order, run_spec
+from ..store.index import Index
+from ..store.queue import QueuedLaunch, load_launch
+from ..store.runs import Run, RunRecord, history, record_start_order, run_spec
 from ..store.workspace import Workspace
 from ..supervisor import handoff
 from ..system.env_file import with_env_file
@@ -39,18 +39,24 @@ from .caches import clear_caches
 from .preflight import Plan, check_ready
 from .takeover import Takeover
 
+_HOST = Path("/proc")  # every user can open it, and each container has its own
+
 
 @contextmanager
-def exclusive(context: Context, tmux: Tmux) -> Iterator[None]:
-    """Allow one launch at a time in a workspace, and on the tmux server that workspaces share."""
+def exclusive(context: Context, tmux: Tmux, picking: bool = False) -> Iterator[None]:
+    """Allow one launch at a time in a workspace, and on the tmux server that workspaces share.
+
+    While a launch is `picking` free GPUs, no other user of the host launches either.
+    """
 
     def waiting() -> None:
         context.notice("waiting for another launch on this host to finish")
 
     workspace = context.workspace
     with locked(workspace.records, waiting), locked(tmux.socket_folder(), waiting):  # noqa: SIM117
-        with shared(workspace.objects):  # keeps the release from being pruned
-            yield
+        with locked(_HOST, waiting) if picking else shared(_HOST):
+            with shared(workspace.objects):  # keeps the release from being pruned
+                yield
 
 
 def plan_launch(context: Context, takeover: Takeover) -> Plan:
@@ -60,18 +66,20 @@ def plan_launch(context: Context, takeover: Takeover) -> Plan:
     return check_ready(context, with_secrets(request), takeover.staying)
 
 
-def issue_ticket(
-    context: Context, run_id: str, request: LaunchRequest, claimed: bool = False
-) -> None:
-    """Store the launch for `resume`. It takes the place of whatever its tag has lost."""
-    workspace, tag = context.workspace, request["tag"]
-    if not request["resumed"] and not QueuedLaunch.load(workspace, run_id):
-        lost: list[Launch] = [e for e in entries(workspace, tag) if not e.waiting()]
-        lost += [run for run in islice(history(workspace, tag), 1) if not run.supervisor()]
-        for one in lost:
-            unfinished.discard(workspace, one.id)
-    gpus = count_gpus(context.place) if request["on_reboot"] == "resume" else 0
-    unfinished.issue(workspace, run_id, request, context.place, gpus, claimed)
+def forget_lost(workspace: Workspace, tags: Collection[str], new: Collection[str]) -> None:
+    """Keep `resume` from starting what these tags have lost, since `new` takes its place."""
+    index = Index.of(workspace)
+    older = [*{*unfinished.ids(workspace)}.difference(new)]
+    for run_id in list(index.where(older, lambda one: one.tag in tags)):
+        one = load_launch(workspace, run_id)
+        holder = one.supervisor() if isinstance(one, Run) else one and one.waiting()
+        if one and one.tag in tags and not holder:
+            unfinished.discard(workspace, run_id)
+
+
+def gpus_to_await(request: LaunchRequest, place: Place) -> int:
+    """Return how many GPUs the host must have again before it resumes this launch at boot."""
+    return count_gpus(place) if request["on_reboot"] == "resume" else 0
 
 
 def count_gpus(place: Place) -> int:
@@ -90,7 +98,10 @@ def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, ru
         clear_caches(context, plan.caches, takeover.staying)
     _keep_old_log(context, request["tag"])
     job = _job(context, archive, request, plan)
-    issue_ticket(context, run_id, request)
+    workspace, place = context.workspace, context.place
+    if not QueuedLaunch.load(workspace, run_id) and not request["resumed"]:
+        forget_lost(workspace, [request["tag"]], ())
+    unfinished.issue(workspace, {run_id: request}, place, gpus_to_await(request, place))
     with in_tmux(tmux, request["session"], archive, "supervise", run_id) as (supervisor, channel):
         record_start_order(context.workspace, run_id)
         run = Run(context.workspace, _record(run_id, request, plan, supervisor))

@@ -28,7 +28,7 @@ from ..system.systemd import shutting_down, this_boot
 from ..system.tmux import Tmux
 from .boot_unit import Unit, UnitState
 from .lost import Lost, find_lost
-from .requeue import request_again, requeue
+from .requeue import line_of, request_again, requeue
 
 _DRIVER_TIMEOUT = 10 * 60.0
 _PROBE_TIMEOUT = 60.0
@@ -167,8 +167,8 @@ def _is_in_a_boot_loop(lost: Lost) -> bool:
 
 
 def _report(context: Context, chosen: list[Lost], refused: list[NotResumed]) -> None:
-    """Record why each launch was not resumed, and notify of the first in each session."""
-    reasons, sessions = {one["run"]: one["reason"] for one in refused}, set()
+    """Record why each launch was not resumed, and notify of the first in each line."""
+    reasons, lines = {one["run"]: one["reason"] for one in refused}, set()
     for one, ticket, _ in chosen:
         if not ticket or one.id not in reasons:
             continue
@@ -179,8 +179,8 @@ def _report(context: Context, chosen: list[Lost], refused: list[NotResumed]) -> 
         print(f"{one.tag}: {reason}")
         with suppress(OSError):
             unfinished.save(context.workspace, {**ticket, "claimed": False, "refusal": reason})
-        if one.session not in sessions:
-            sessions.add(one.session)
+        if line_of(one) not in lines:
+            lines.add(line_of(one))
             status = status_of(one)  # on a full disk, it lacks the reason
             others = [found for found in status["findings"] if found["id"] != "not-resumed"]
             status["findings"] = [*others, finding("not-resumed", reason)]

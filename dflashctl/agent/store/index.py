@@ -6,6 +6,7 @@ listings. So it stays right whoever writes or removes records, and it is rebuilt
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import zlib
@@ -120,6 +121,13 @@ class Index:
 
 
 _OPEN: dict[Path, Index] = {}
+
+
+def new_run_ids(workspace: Workspace) -> Iterator[str]:
+    """Yield new ids: a counter, which orders runs whatever the clock does, and a random part."""
+    index = Index.of(workspace)
+    last = max(map(number_of, [*index.runs, *index.queue]), default=0)
+    return (f"{number}-{os.urandom(8).hex()}" for number in itertools.count(last + 1))
 
 
 def ids_in(folder: Path) -> list[str]:

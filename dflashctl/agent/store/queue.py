@@ -1,18 +1,20 @@
 """Queued launches. When one starts, it becomes a run with the same id.
 
-`launch` writes the record, and from then on only its queue worker does.
+`launch` writes the record. From then on its queue worker and `stop` do, in `changing_queue`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
 from typing import Literal, TypedDict, cast
 
 from ..common.files import read_record, write_record
 from ..common.messages import RunSpec
+from ..system.locks import locked
 from ..system.processes import Process, ProcessId, all_processes
-from . import formats
-from .index import Index
+from . import formats, unfinished
+from .index import Index, Summary
 from .runs import Launch, Run
 from .salvage import daemons, salvaged_spec
 from .workspace import Workspace
@@ -20,7 +22,11 @@ from .workspace import Workspace
 Turn = tuple[int, int, int]
 
 
-class Ending(TypedDict):
+class _CancelledBy(TypedDict, total=False):
+    by: str | None
+
+
+class Ending(_CancelledBy):
     state: Literal["stopped", "failed"]
     message: str
     hint: str
@@ -89,10 +95,24 @@ def entries(workspace: Workspace, tag: str | None = None) -> list[QueuedLaunch]:
     return [entry for entry in found if entry.belongs(tag, None)]
 
 
-def waiting_launches(workspace: Workspace) -> list[QueuedLaunch]:
+def waiting_launches(
+    workspace: Workspace,
+    wanted: Callable[[Summary], bool] = lambda _: True,
+    ignored: Collection[str] = (),
+) -> list[QueuedLaunch]:
     """Return the queued launches that still wait for their turn, the next one first."""
-    ids = daemons("wait", all_processes()).keys() & Index.of(workspace).queue
-    return [entry for entry in _in_order(workspace, ids) if entry.waiting()]
+    if not (workers := daemons("wait", all_processes())):
+        return []
+    # A worker's command line names only its first launch. The others are found by their tickets.
+    index = Index.of(workspace)
+    ids = {*workers, *unfinished.ids(workspace)}.intersection(index.queue).difference(ignored)
+    found = _in_order(workspace, index.where([*ids], wanted))
+    return [entry for entry in found if wanted(entry.summary()) and entry.waiting()]
+
+
+def changing_queue(workspace: Workspace) -> AbstractContextManager[None]:
+    """Hold the lock under which a queued launch is either started or cancelled, never both."""
+    return locked(workspace.queue, lambda: None)
 
 
 def _in_order(workspace: Workspace, ids: Iterable[str]) -> list[QueuedLaunch]:

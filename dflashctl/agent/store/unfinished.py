@@ -7,6 +7,7 @@ A launch has a ticket from its start or its queueing until it ends, is stopped, 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict, cast
@@ -56,29 +57,33 @@ _DEFAULTS: dict[str, object] = {
 
 def issue(
     workspace: Workspace,
-    run_id: str,
-    request: LaunchRequest,
+    requests: Mapping[str, LaunchRequest],
     place: Place,
     gpus: int,
-    claimed: bool,
+    claimed: bool = False,
 ) -> None:
-    stored = request.copy()
-    stored["env"] = {n: v for n, v in request["env"].items() if n not in request["from_laptop"]}
-    stored["secrets"], stored["command"], stored["args"] = [], "", []
+    """Store a ticket for each of these launches, by its id."""
+    boot = this_boot()
+    if (last := _boots(workspace)[-1:]) != [boot]:
+        write_record(_boots_path(workspace), {"boots": [*last, boot]})
     kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    ticket = Ticket(
-        id=run_id,
-        boot=this_boot(),
-        request=stored,
-        place={**place, "group": None},
-        environment={name: v for name, v in kept.items() if v not in request["secrets"]},
-        gpus=gpus,
-        claimed=claimed,
-        refusal=None,
-    )
-    if (last := _boots(workspace)[-1:]) != [ticket["boot"]]:
-        write_record(_boots_path(workspace), {"boots": [*last, ticket["boot"]]})
-    save(workspace, ticket)
+    for run_id, request in requests.items():
+        stored = request.copy()
+        stored["env"] = {n: v for n, v in request["env"].items() if n not in request["from_laptop"]}
+        stored["secrets"], stored["command"], stored["args"] = [], "", []
+        ticket = Ticket(
+            id=run_id,
+            boot=boot,
+            request=stored,
+            place={**place, "group": None},
+            environment={name: v for name, v in kept.items() if v not in request["secrets"]},
+            gpus=gpus,
+            claimed=claimed,
+            refusal=None,
+        )
+        write_record(_path(workspace, run_id), ticket, durable=False)
+    for folder in (_folder(workspace), workspace.private):
+        sync_folder(folder)
 
 
 def save(workspace: Workspace, ticket: Ticket) -> None:
@@ -91,17 +96,24 @@ def load(workspace: Workspace, run_id: str) -> Ticket | None:
     return cast(Ticket, {**ticket, "request": _DEFAULTS | ticket["request"]}) if ticket else None
 
 
+def ids(workspace: Workspace) -> list[str]:
+    return ids_in(_folder(workspace))
+
+
 def tickets(workspace: Workspace) -> list[Ticket]:
-    return list(filter(None, (load(workspace, name) for name in ids_in(_folder(workspace)))))
+    return list(filter(None, (load(workspace, name) for name in ids(workspace))))
 
 
-def discard(workspace: Workspace, run_id: str) -> bool:
-    """Remove a ticket so that no power cut brings it back. Return whether there was one."""
-    with suppress(OSError):
-        _path(workspace, run_id).unlink()
+def discard(workspace: Workspace, *run_ids: str) -> bool:
+    """Remove tickets so that no power cut brings them back. Return whether there was one."""
+    removed = False
+    for run_id in run_ids:
+        with suppress(OSError):
+            _path(workspace, run_id).unlink()
+            removed = True
+    if removed:
         sync_folder(_folder(workspace))
-        return True
-    return False
+    return removed
 
 
 def last_boot(workspace: Workspace) -> str | None:

@@ -21,4 +21,6 @@ if writer:
     writer.add_scalar("Loss/val", 0.5, 1)
     writer.close()
     scenario.save_digest(model)
+# While the model holds the group, gloo's threads live on, and one may abort Python as it exits.
+del model, loss
 torch.distributed.destroy_process_group()
