@@ -5,11 +5,8 @@ from __future__ import annotations
 import time
 
 from ..common import requests
-from ..common.errors import UsageError
-from ..common.messages import LaunchResult, RunSpec
+from ..common.messages import LaunchResult
 from ..common.requests import LaunchRequest
-from ..health.judge import status_of
-from ..health.reporting import await_turn
 from ..launch.confirm import TAIL_LINES, await_start
 from ..launch.enqueue import Queued, cancel, enqueue, with_own_session
 from ..launch.free_gpus import warn_of_shared_gpus
@@ -18,11 +15,10 @@ from ..launch.preflight import Plan
 from ..launch.start import exclusive, plan_launch, replace_run
 from ..launch.takeover import Takeover
 from ..launch.turns import Seat, Wait, require_its_group_ahead, take_turn
-from ..logs.failures import may_be_caught
 from ..logs.search import Search
 from ..resume.prepare import prepare_for_a_reboot
 from ..store.context import Context, handles
-from ..store.lookup import by_name, latest_run, require_run
+from ..store.lookup import require_run
 from ..store.queue import QueuedLaunch, waiting_launches
 from ..store.runs import Run, new_run_id
 from ..system.tmux import Tmux

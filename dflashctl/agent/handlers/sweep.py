@@ -18,9 +18,9 @@ from ..launch.takeover import Takeover
 from ..launch.writable import check_records_and_log, check_tag_folder
 from ..resume.prepare import prepare_for_a_reboot
 from ..store.context import Context, handles
+from ..store.index import new_run_ids
 from ..store.queue import waiting_launches
 from ..store.runs import Launch, Run, live_runs, runs_where
-from ..store.index import new_run_ids
 from ..system.paths import require_space
 from ..system.tmux import Tmux
 

@@ -18,9 +18,9 @@ from ..launch.start import plan_launch
 from ..launch.takeover import Takeover
 from ..store import unfinished
 from ..store.context import Context
+from ..store.index import new_run_ids
 from ..store.queue import QueuedLaunch
 from ..store.runs import Launch, Run
-from ..store.index import new_run_ids
 from ..system.env_file import with_env_file
 from ..system.systemd import shutting_down
 from ..system.tmux import Tmux
