@@ -11,12 +11,12 @@ from ..common.messages import Curves, GpuReport, MainCurves, Overview, Point, Ru
 from ..common.text import redact
 from ..health.gpus import gpu_report
 from ..health.judge import Judge
+from ..launch.elsewhere import other_runs
 from ..logs.search import Search
 from ..store.context import Context, handles
 from ..store.curves import RunCurves
 from ..store.lookup import require_run
 from ..store.runs import Run, history, live_runs
-from .gpus import other_runs
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
 _POINTS = 240
