@@ -1,7 +1,7 @@
 """The name under which this person's runs, stops and releases are recorded."""
 
+import getpass
 import os
-import pwd
 import socket
 from contextlib import suppress
 
@@ -20,8 +20,8 @@ def owner_name() -> str:
                 "set it to a name such as alice@laptop, or unset it",
             )
         return name
-    user = str(os.getuid())
-    with suppress(KeyError):  # a container's user may have no name
-        user = pwd.getpwuid(os.getuid()).pw_name
+    user = "unknown"
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        user = getpass.getuser()
     # The domain is left out, since it changes with the network.
     return f"{user}@{socket.gethostname().partition('.')[0]}"

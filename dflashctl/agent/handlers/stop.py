@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -13,6 +11,7 @@ from ..common.messages import StopResult
 from ..common.requests import StopRequest
 from ..common.text import count, some
 from ..health.judge import status_of
+from ..launch.enqueue import cancel
 from ..resume.lost import find_lost, give_up_lost
 from ..store.context import Context, handles
 from ..store.index import Index, Summary
@@ -21,7 +20,7 @@ from ..store.owners import is_anothers, respect_owners
 from ..store.queue import QueuedLaunch, waiting_launches
 from ..store.runs import Launch, Run, live_runs, runs_where
 from ..store.tags import require_tags
-from ..supervisor.stopping import STOP_SIGNAL, stop_runs
+from ..supervisor.stopping import stop_runs
 from ..system.tmux import Tmux
 
 
@@ -48,7 +47,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
             return runs
         return list(filter(Run.active, runs)) or runs[:1]  # or else an ended run's leftovers
 
-    waiting = [entry for entry in waiting_launches(workspace) if named(entry.summary())]
+    waiting = waiting_launches(workspace, named)
     runs, lost = live(), list[Launch]()
     if unnamed:
         _require_one(context, runs, waiting)
@@ -65,7 +64,7 @@ def stop(context: Context, request: StopRequest) -> StopResult:
     # Or else the boot unit, which may be waiting for the GPUs, would undo this stop.
     give_up_lost(context, lost)
     # Cancel the queue first, or its next launch would replace the run that is being stopped.
-    _cancel(context, waiting)
+    cancel(context, waiting)
     # A queued launch may have started meanwhile. A newer launch is none that was asked about.
     meant = {one.id for one in (*runs, *waiting, *lost)}
     runs = [
@@ -124,14 +123,3 @@ def _require_one(context: Context, runs: Sequence[Launch], queued: Sequence[Laun
             "and --all everything"
         )
     raise UsageError("; ".join(parts), hint)
-
-
-def _cancel(context: Context, waiting: list[QueuedLaunch]) -> None:
-    """Cancel queued launches from last to first, so that none starts in a freed turn."""
-    for entry in reversed(waiting):
-        if worker := entry.waiting():
-            context.notice(f"cancelling the queued launch of {entry.tag}")
-            worker.signal(STOP_SIGNAL)
-            worker.signal(signal.SIGCONT)
-            while worker.alive():  # it exits at once, unless it has begun to launch
-                time.sleep(0.02)

@@ -6,7 +6,6 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from ..common.errors import NeedsConfirmation, UsageError
 from ..common.requests import LaunchRequest
@@ -22,11 +21,6 @@ from ..system.terminate import terminate
 from ..system.tmux import Tmux
 
 _CONFIRM_AFTER = 30 * 60
-
-
-class Obstacle(NamedTuple):
-    text: str
-    process: Process | None  # the obstacle lasts at least as long as this process
 
 
 class Takeover:
@@ -59,15 +53,6 @@ class Takeover:
         self._foreign_panes = [
             p for p in panes if p.session == session and p.pid not in supervisors
         ]
-
-    def occupants(self) -> list[Obstacle]:
-        """Describe what a queued launch has to wait for, which is not an ended run's leftovers."""
-        found = [
-            Obstacle(f"the run of {r.tag}", r.supervisor()) for r in self.leaving if r.active()
-        ]
-        if self.has_foreign_panes():
-            found.append(Obstacle(f"the end of the tmux session {self.request['session']}", None))
-        return found
 
     def has_foreign_panes(self) -> bool:
         return any(not pane.dead for pane in self._foreign_panes)

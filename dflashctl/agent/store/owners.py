@@ -57,7 +57,7 @@ def tag_holders(workspace: Workspace, tags: Sequence[str]) -> list[Launch]:
     runs = (
         Run.load(workspace, one) for t, one in latest.items() if workspace.tag_folder(t).exists()
     )
-    return [*filter(None, runs), *(one for one in waiting_launches(workspace) if one.tag in wanted)]
+    return [*filter(None, runs), *waiting_launches(workspace, lambda one: one.tag in wanted)]
 
 
 def stopped_by(run: Run) -> str | None:
