@@ -22,7 +22,8 @@ from ..common.requests import Missed, Output, Outputs, OutputsQuery, Wanted
 from ..common.text import some
 from ..store.checkout import Checkout
 from ..store.context import Context, handles
-from ..store.lookup import outputs_tag
+from ..store.lookup import latest_run, outputs_tag
+from ..store.tag_files import require_not_removed
 
 MAX_FILES = 200_000
 _LOST_AND_FOUND = "lost+found"
@@ -32,6 +33,8 @@ _LOST_AND_FOUND = "lost+found"
 def list_outputs(context: Context, query: OutputsQuery) -> Outputs:
     workspace, tag = context.workspace, outputs_tag(context, query["tag"])
     folder = workspace.tag_folder(tag)
+    if not folder.is_dir() and (run := latest_run(context, tag)):
+        require_not_removed(run, "folder")
     checkout, paths = Checkout(context, folder), query["paths"]
     if not paths and not query["log"]:
         paths = [path.rstrip("/") for path in checkout.outputs()] + checkout.rewritten()

@@ -16,6 +16,7 @@ from ..store.context import Context, handles
 from ..store.lookup import require_run, run_or_queued
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, history
+from ..store.tag_files import is_removed
 from ..system.paths import host_path
 
 # A user who waited for a queued run to start wants its log from the first line.
@@ -34,6 +35,8 @@ def watch(context: Context, request: WatchRequest) -> WatchResult:
         if request["timeout"] is not None:
             request["timeout"] -= time.monotonic() - began
     if isinstance(one, Run):
+        if is_removed(one):
+            context.notice(f"the log of {one.tag} was removed by `dflashctl rm`")
         return _Watch(context, request, one).run()
     status = status_of(one)
     if request["once"]:

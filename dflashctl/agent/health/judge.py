@@ -13,6 +13,7 @@ from ..logs.reader import LogReader
 from ..store import formats
 from ..store.queue import QueuedLaunch
 from ..store.runs import SCRATCH_DISKS, Run
+from ..store.tag_files import with_saved_verdict
 from ..system.processes import all_processes
 from ..system.resources import full_disks
 from . import findings
@@ -66,7 +67,7 @@ class Judge:
             for found in status["findings"]:
                 found["line"] = found["line"] if (found["line"] or 0) <= last_known else None
             status["findings"].append(findings.log_skipped())
-        return status
+        return with_saved_verdict(self.run, status) if self.run and not self._log else status
 
     def _status_of(self, run: Run) -> RunStatus:
         deadline = time.monotonic() + _SUPERVISOR_TIMEOUT
