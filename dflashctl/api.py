@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
     from dflashctl.operations.diff import Difference
     from dflashctl.operations.doctor.checklist import Check, DoctorReport
     from dflashctl.operations.exec import Executed, Streams
+    from dflashctl.operations.forward import Forwarded
     from dflashctl.operations.group.members import Answer
     from dflashctl.operations.logs import WholeLog
     from dflashctl.operations.pull import Pulled
+    from dflashctl.operations.rm import Removed
     from dflashctl.operations.setup import SetupPlan, SetupResult
     from dflashctl.operations.wait import Waited
 
@@ -305,6 +308,41 @@ class Client:
         from dflashctl.operations.diff import diff
 
         return diff(self._one, _name(old), _name(new), names_only)
+
+    def du(self) -> requests.DiskUsage:
+        """Return what takes the space in one host's workspace, and what its disks have free."""
+        return self._one.request(requests.DISK_USAGE, None)
+
+    def rm(
+        self,
+        tags: Sequence[str],
+        *,
+        keep: Sequence[str] = (),
+        keep_best: str | None = None,
+        desc: bool = False,
+        force: bool = False,
+        dry_run: bool = False,
+        confirm: Callable[[Removed], bool] = lambda _: False,
+    ) -> Removed:
+        """Delete these tags' folders and logs, with `force` or if `confirm` agrees."""
+        from dflashctl.operations.rm import remove, remove_group
+
+        query = requests.RemovalQuery(
+            tags=_patterns(tags), keep=_patterns(keep), keep_best=keep_best, desc=desc
+        )
+        return self._dispatch(remove, remove_group, query, dry_run, lambda p: force or confirm(p))
+
+    def forward(
+        self,
+        ports: Sequence[str | int],
+        *,
+        on_ready: Callable[[list[Forwarded]], None] = _ignore,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """Carry each `[LOCAL:]PORT` to one host's loopback. It blocks until `stop` is set."""
+        from dflashctl.operations.forward import forward
+
+        forward(self._one, _words(ports), on_ready, stop or threading.Event())
 
     def gpus(self) -> messages.GpuReport:
         """Return one host's GPUs, and warnings about them."""

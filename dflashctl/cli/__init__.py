@@ -11,8 +11,8 @@ import sys
 # The commands under each heading of --help.
 COMMANDS = {
     "Run": ("deploy", "launch", "watch", "gpus", "status", "wait", "stop", "resume", "pull"),
-    "Inspect": ("logs", "diagnose", "stacks", "top", "plot", "exec", "shell", "attach"),
-    "History": ("runs", "releases", "diff", "rollback"),
+    "Inspect": ("logs", "diagnose", "stacks", "top", "plot", "exec", "shell", "attach", "forward"),
+    "History": ("runs", "releases", "diff", "rollback", "du", "rm"),
     "Set up": ("init", "setup", "doctor", "check"),
 }
 _NO_HEAD_START = ("check", "diagnose", "doctor", "init", "setup", "top")

@@ -418,6 +418,66 @@ COMMAND_EXITED: Event[int] = Event("exited")
 ExecInput = Union[bytes, TerminalSize, None]
 
 
+class ForwardRequest(TypedDict):
+    network: str | None  # the laptop's `network_id`
+    own_ports: list[int]  # the host's ports whose numbers the laptop listens on too
+
+
+# Both ends send the frames of common/tunnel.py as BYTES, until the CLI sends None.
+FORWARD: Request[ForwardRequest, None] = Request("forward")
+FORWARDING: Event[list[int]] = Event("forwarding")  # with the ports that have a listener
+
+
+class TagUsage(TypedDict):
+    tag: str
+    bytes: int  # of its folder
+    log_bytes: int
+    live: bool
+
+
+class PathUsage(TypedDict):
+    path: str
+    bytes: int
+
+
+class DiskSpace(PathUsage):
+    free: int
+
+
+class DiskUsage(TypedDict):
+    workspace: str
+    bytes: int
+    parts: dict[str, int]  # tags, logs, saved, data, releases, records and other
+    tags: list[TagUsage]  # the largest first
+    other: list[PathUsage]
+    skipped: list[Missed]
+    disks: list[DiskSpace]
+
+
+class RemovalQuery(TypedDict):
+    tags: list[str]  # tags or globs, as in `keep`
+    keep: list[str]
+    keep_best: str | None  # a metric
+    desc: bool
+
+
+class Removal(TypedDict):
+    tag: str
+    run: str  # its newest launch; REMOVE refuses a tag that has had another since
+    bytes: int
+    owner: str | None
+
+
+class RemovalPlan(TypedDict):
+    tags: list[Removal]
+    kept: list[str]
+
+
+DISK_USAGE: Request[None, DiskUsage] = Request("du", verbatim=True)
+PLAN_REMOVAL: Request[RemovalQuery, RemovalPlan] = Request("plan_removal", "rm", verbatim=True)
+REMOVE: Request[list[Removal], None] = Request("remove", "rm")
+
+
 def _fact(name: str) -> Request[facts.Probe, R]:
     """Declare a request of `doctor`, which judges the true facts and masks its own report."""
     return Request(name, "doctor", verbatim=True)

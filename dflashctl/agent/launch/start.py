@@ -37,6 +37,7 @@ from ..system.processes import Process
 from ..system.tmux import Tmux
 from .caches import clear_caches
 from .preflight import Plan, check_ready
+from .removal import finish_removals
 from .takeover import Takeover
 
 _HOST = Path("/proc")  # every user can open it, and each container has its own
@@ -93,6 +94,7 @@ def replace_run(context: Context, tmux: Tmux, takeover: Takeover, plan: Plan, ru
     archive = store_agent(context.workspace)
     context.pause(0)  # the last moment at which Ctrl-C leaves everything as it was
     takeover.stop()
+    finish_removals(context, request["tag"])
     _check_out(context, request, plan)
     if not request["keep_cache"]:
         clear_caches(context, plan.caches, takeover.staying)
