@@ -249,14 +249,25 @@ class Client:
         session: str | None = None,
         now: bool = False,
         queued: bool = False,
+        all: bool = False,
+        force: bool = False,
+        confirm: Callable[[str], bool] = lambda _: False,
     ) -> messages.StopResult:
-        """Stop a run and cancel its queue. The result has `status`, `stopped` and `cancelled`."""
+        """Stop runs and their queue. The result has `status`, `stopped`, `cancelled` and `runs`."""
         from dflashctl.operations.group.stop import stop_group
         from dflashctl.operations.stop import stop
 
         session = parsed("--session", values.parse_session, session)
-        request = requests.StopRequest(tag=_tag(tag), session=session, queued=queued)
-        return self._dispatch(stop, stop_group, request, now)
+        if all and (tag is not None or session):
+            raise UsageError("--all goes with neither --tag nor --session", "drop one of them")
+        request = requests.StopRequest(
+            tag=None if tag is None else _patterns([tag])[0],
+            session=session,
+            queued=queued,
+            all=all,
+            consent={"force": force, "confirmed": []},
+        )
+        return self._dispatch(stop, stop_group, request, now, confirm)
 
     def resume(self, tags: Sequence[str] = ()) -> requests.ResumeResult:
         """Start again what a shutdown lost. The result has `resumed`, `not_resumed` and `older`."""

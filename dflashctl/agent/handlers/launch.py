@@ -11,6 +11,7 @@ from ..launch.confirm import TAIL_LINES, await_start
 from ..launch.enqueue import Queued, cancel, enqueue, with_own_session
 from ..launch.free_gpus import warn_of_shared_gpus
 from ..launch.import_check import warn_of_imports
+from ..launch.others import mind_others
 from ..launch.preflight import Plan
 from ..launch.start import exclusive, plan_launch, replace_run
 from ..launch.takeover import Takeover
@@ -62,6 +63,7 @@ def _check(context: Context, takeover: Takeover) -> tuple[Plan, Wait | None]:
     """Raise if the launch may not go ahead. If it queues, also return what it has to wait for."""
     request = takeover.request
     plan = plan_launch(context, takeover)
+    mind_others(context, request, [request["tag"]], [] if request["after"] else takeover.leaving)
     if not request["after"]:
         takeover.check()
         if not request["need_gpus"]:

@@ -37,7 +37,7 @@ def resume(context: Context, request: ResumeRequest) -> ResumeResult:
     tmux = Tmux(context.place, laptop["secrets"], context.notice)
     variables = request["variables"]
     with exclusive(context, tmux):
-        found = find_lost(workspace, patterns)
+        found = find_lost(workspace, patterns, context.place.get("owner"))
         chosen = [lost for lost in found if patterns or lost.recent]
         queued, refused = requeue(
             context,
@@ -73,7 +73,7 @@ def _once_looked_at(context: Context, entries: list[QueuedLaunch]) -> list[Run |
 @handles(requests.LOST_LAUNCHES)
 def lost_launches(context: Context, patterns: list[str]) -> list[RunSpec]:
     """Return what `resume` would start of the group that the command named."""
-    found = find_lost(context.workspace, patterns)
+    found = find_lost(context.workspace, patterns, context.place.get("owner"))
     chosen = [lost.launch for lost in found if patterns or lost.recent]
     return [one.spec for one in chosen if one.belongs(None, context.place["group"])]
 

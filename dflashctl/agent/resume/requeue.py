@@ -104,6 +104,7 @@ def request_again(
     request["from_laptop"] = [name for name in request["from_laptop"] if name not in own]
     request["from_laptop"] += [name for name, value in own.items() if value is None]
     request["need_gpus"], request["trial"] = spec.get("need_gpus"), spec.get("trial")
+    request["owner"] = one.owner
     request["gpus"] = None if request["need_gpus"] else spec["gpus"]
     request["after"], request["confirmed"] = True, []
     request["now"] = request["force"] = request["wait"] = False
