@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from dflashctl.operations.pull import Pulled
     from dflashctl.operations.rm import Removed
     from dflashctl.operations.setup import SetupPlan, SetupResult
+    from dflashctl.operations.sweep import Swept
     from dflashctl.operations.wait import Waited
 
 T = TypeVar("T")
@@ -150,12 +151,11 @@ class Client:
         from dflashctl.operations.group.launch import launch_group
         from dflashctl.operations.launch import LaunchOptions, launch
 
-        listed = None if gpus is None else ",".join(_words(gpus))
         options = LaunchOptions(
             tag=_tag(tag),
             args=_words(args),
             session=parsed("--session", values.parse_session, session),
-            gpus=parsed("--gpus", values.parse_gpus, listed),
+            gpus=_gpus(gpus),
             need_gpus=_gpu_count(need_gpus),
             smoke=smoke,
             deploy=deploy,
@@ -172,6 +172,51 @@ class Client:
             on_status=on_status,
         )
         return self._dispatch(launch, launch_group, options)
+
+    def sweep(
+        self,
+        tag: str,
+        params: Mapping[str, Sequence[object]],
+        args: Sequence[str] = (),
+        *,
+        deploy: bool = False,
+        job: str | None = None,
+        env: Mapping[str, str | None] | Sequence[str] = (),
+        need_gpus: int | None = None,
+        gpus: Sequence[int] | str | None = None,
+        session: str | None = None,
+        fresh: bool = False,
+        keep_cache: bool = False,
+        smoke: bool = True,
+        force: bool = False,
+        dry_run: bool = False,
+        confirm: Callable[[str], bool] = lambda _: False,
+        on_deploy: Callable[[Deployed], None] = _ignore,
+    ) -> Swept:
+        """Queue a run for each combination, with `{name}` filled in. The result has `trials`."""
+        from dflashctl.operations.launch import LaunchOptions
+        from dflashctl.operations.sweep import refuse_group, sweep
+
+        options = LaunchOptions(
+            tag=_tag(str(tag)),
+            args=_words(args),
+            session=parsed("--session", values.parse_session, session),
+            gpus=_gpus(gpus),
+            need_gpus=_gpu_count(need_gpus),
+            smoke=smoke,
+            deploy=deploy,
+            from_run=None,
+            job=job,
+            variables=_variables(env),
+            flags=requests.LaunchFlags(
+                now=False, keep_cache=keep_cache, fresh=fresh, force=force, wait=False, after=False
+            ),
+            confirm=confirm,
+            on_deploy=on_deploy,
+            on_status=_ignore,
+        )
+        listed = {name: _words(given) for name, given in params.items()}
+        return self._dispatch(sweep, refuse_group, options, listed, dry_run)
 
     def watch(
         self,
@@ -492,6 +537,10 @@ def _count(name: str, value: object) -> int:
     if not isinstance(value, int) or value < 0:
         raise UsageError(f"{name}={value!r} is not a count", "pass a whole number, such as 20")
     return min(value, sys.maxsize)
+
+
+def _gpus(gpus: object) -> list[int] | None:
+    return parsed("--gpus", values.parse_gpus, None if gpus is None else ",".join(_words(gpus)))
 
 
 def _gpu_count(value: object) -> int | None:

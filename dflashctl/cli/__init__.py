@@ -10,9 +10,12 @@ import sys
 
 # The commands under each heading of --help.
 COMMANDS = {
-    "Run": ("deploy", "launch", "watch", "gpus", "status", "wait", "stop", "resume", "pull"),
-    "Inspect": ("logs", "diagnose", "stacks", "top", "plot", "exec", "shell", "attach", "forward"),
-    "History": ("runs", "releases", "diff", "rollback", "du", "rm"),
+    "Main": ("deploy", "launch", "watch", "gpus"),
+    "Control runs": ("sweep", "status", "wait", "stop", "resume"),
+    "Inspect": ("logs", "diagnose", "stacks", "top", "plot"),
+    "Reach the host": ("exec", "shell", "attach", "forward"),
+    "Files": ("push", "pull", "du", "rm"),
+    "History": ("runs", "releases", "diff", "rollback"),
     "Set up": ("init", "setup", "doctor", "check"),
 }
 _NO_HEAD_START = ("check", "diagnose", "doctor", "init", "setup", "top")

@@ -1,11 +1,12 @@
 """The options that several commands take, and their completion in a shell."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dflashctl.agent.common.errors import DflashctlError
+from dflashctl.agent.common.errors import DflashctlError, UsageError
 
 
 def complete_host(context: typer.Context, incomplete: str) -> list[str]:
@@ -46,6 +47,14 @@ def option(metavar: str, help: str, *names: str) -> Any:
 
 def tag_option(help: str) -> Any:
     return typer.Option("--tag", "-t", metavar="TAG", help=help, autocompletion=complete_tag)
+
+
+def job_arguments(args: list[str] | None) -> list[str]:
+    """Return what follows `--`. `launch exp2` must not relaunch with the argument `exp2`."""
+    if args and sys.argv[-len(args) - 1 :] != ["--", *args]:
+        hint = "a tag follows --tag, and the job's arguments follow --"
+        raise UsageError(f"unexpected argument {args[0]!r}", hint)
+    return args or []
 
 
 def tags_argument(help: str) -> Any:

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_DAYS = 1000
+MAX_TAG_LENGTH = 50
 
 
 def parsed(flag: str, parse: Callable[[str], T], text: object) -> T | None:
@@ -30,7 +31,7 @@ def parse_duration(text: object) -> float:
 
 
 def parse_tag(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.+=@,-]{0,49}", text):
+    if not re.fullmatch(r"\w[\w.+=@,-]*", text) or len(text) > MAX_TAG_LENGTH:
         raise ValueError(
             f"{text!r} cannot be a tag, which names a folder and a log: use up to 50 letters, "
             "digits and _ . + = @ , - and start with a letter or digit"

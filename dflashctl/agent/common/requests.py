@@ -189,7 +189,8 @@ class LaunchStatus(TypedDict):
 
 CHECK_LAUNCH: Request[LaunchRequest, None] = Request("check_launch", "launch")
 LAUNCH: Request[LaunchRequest, messages.LaunchResult] = Request("launch")
-SWEEP: Request[list[LaunchRequest], list[RunStatus]] = Request("sweep")
+CHECK_SWEEP: Request[list[LaunchRequest], None] = Request("check_sweep", "sweep")
+SWEEP: Request[list[LaunchRequest], list[str]] = Request("sweep", verbatim=True)  # the ids
 SMOKE_IS_DUE: Request[LaunchRequest, bool] = Request("smoke_is_due", "smoke")
 SMOKE: Request[LaunchRequest, None] = Request("smoke")
 # The argument is a tag. None means the latest run's.

@@ -6,10 +6,8 @@ import os
 
 from ..common import requests
 from ..common.errors import CheckFailed
-from ..common.messages import RunStatus
 from ..common.requests import LaunchRequest
 from ..common.text import count, some
-from ..health.verdict import judge_queued
 from ..launch.enqueue import Queued, enqueue, with_own_session
 from ..launch.import_check import warn_of_imports
 from ..launch.preflight import Plan, check_arguments
@@ -19,26 +17,41 @@ from ..launch.writable import check_records_and_log, check_tag_folder
 from ..resume.prepare import prepare_for_a_reboot
 from ..store.context import Context, handles
 from ..store.index import new_run_ids
+from ..store.owners import respect_owners, say_once, tag_holders
 from ..store.queue import waiting_launches
 from ..store.runs import Launch, Run, live_runs, runs_where
 from ..system.paths import require_space
 from ..system.tmux import Tmux
 
 
+@handles(requests.CHECK_SWEEP)
+def check_sweep(context: Context, trials: list[LaunchRequest]) -> None:
+    tmux = Tmux(context.place, trials[0]["secrets"])
+    with exclusive(context, tmux):
+        _check(context, tmux, trials)
+
+
 @handles(requests.SWEEP)
-def sweep(context: Context, trials: list[LaunchRequest]) -> list[RunStatus]:
-    trials = list(map(with_own_session, trials))
+def sweep(context: Context, trials: list[LaunchRequest]) -> list[str]:
     first = trials[0]
     tmux = Tmux(context.place, first["secrets"], context.notice)
     with exclusive(context, tmux):
-        _require_idle_tags(context, {trial["tag"] for trial in trials})
-        plan = plan_launch(context, Takeover(context, tmux, first))
-        _check_trials(context, trials, plan)
-        warn_of_imports(context, first, plan)
+        warn_of_imports(context, first, _check(context, tmux, trials))
         prepare_for_a_reboot(context, first)
         context.pause(0)  # the last moment at which Ctrl-C leaves everything as it was
-        launches = list(map(Queued, new_run_ids(context.workspace), trials))
-        return list(map(judge_queued, enqueue(context, tmux, launches)))
+        launches = list(map(Queued, new_run_ids(context.workspace), map(with_own_session, trials)))
+        entries = enqueue(context, tmux, launches)
+    return [entry.id for entry in entries]
+
+
+def _check(context: Context, tmux: Tmux, trials: list[LaunchRequest]) -> Plan:
+    first, tags = trials[0], [trial["tag"] for trial in trials]
+    _require_idle_tags(context, {*tags})
+    plan = plan_launch(context, Takeover(context, tmux, with_own_session(first)))
+    holders = {"uses the folder of": tag_holders(context.workspace, tags)}
+    respect_owners(context, holders, first, "give the sweep another --tag, or add --force")
+    _check_trials(context, trials, plan)
+    return plan
 
 
 def _require_idle_tags(context: Context, tags: set[str]) -> None:
@@ -72,9 +85,10 @@ def _check_trials(context: Context, trials: list[LaunchRequest], plan: Plan) -> 
     require_space(workspace.tags, size * (len(trials) - len(used)))
     if used and not fresh:
         _require_the_same_values(context, used)
-        context.notice(
+        say_once(
+            context,
             f"{count(len(used), 'trial')} ran before, and will start from the earlier outputs: "
-            f"{some(list(used))} (--fresh moves them aside)"
+            f"{some(list(used))} (--fresh moves them aside)",
         )
 
 
