@@ -31,7 +31,11 @@ if TYPE_CHECKING:
     from dflashctl.operations.group.members import Answer
     from dflashctl.operations.logs import WholeLog
     from dflashctl.operations.pull import Pulled
+<<<<<<< ours
     from dflashctl.operations.rm import Removed
+=======
+    from dflashctl.operations.push import Pushed
+>>>>>>> theirs
     from dflashctl.operations.setup import SetupPlan, SetupResult
     from dflashctl.operations.sweep import Swept
     from dflashctl.operations.wait import Waited
@@ -346,6 +350,21 @@ class Client:
 
         options = PullOptions(_tag(tag), _words(paths), log, Path(to) if to else None)
         return self._dispatch(pull, pull_group, options, on_progress)
+
+    def push(
+        self,
+        paths: Sequence[PathLike],
+        *,
+        to: str = "data",
+        force: bool = False,
+        on_progress: Callable[[str, int, int], None] = _ignore,
+    ) -> Pushed:
+        """Upload into a folder of the workspace, calling `on_progress` as `pull` does."""
+        from dflashctl.operations.group.push import push_group
+        from dflashctl.operations.push import PushOptions, push
+
+        options = PushOptions(_words(paths), _words([to])[0], force)
+        return self._dispatch(push, push_group, options, on_progress)
 
     def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
         """Return one host's runs and queued launches, the newest first."""

@@ -368,7 +368,7 @@ class Output(TypedDict):
 
 
 class Missed(TypedDict):
-    """A file or folder that `pull` could not fetch."""
+    """A file or folder that `pull` or `push` could not transfer."""
 
     path: str
     reason: str
@@ -400,6 +400,48 @@ FILE_GONE: Event[str] = Event("gone")
 FILE_UNREADABLE: Event[Missed] = Event("unreadable")
 FILE_BEGINS: Event[tuple[Output, int]] = Event("begins")  # with the offset that it resumes at
 FILE_ENDS: Event[str] = Event("ends")  # with its SHA-256
+
+
+class PushPlace(TypedDict):
+    """The folder that `push` writes into, and `links`. In a result, the paths are resolved."""
+
+    to: str
+    links: dict[str, str]
+
+
+class PushSurvey(TypedDict):
+    """What the destination has at some paths. A path that is free appears nowhere."""
+
+    files: dict[str, tuple[int, int]]  # the size and the stamp
+    partials: dict[str, int]  # the bytes that an interrupted push has left
+    obstacles: dict[str, str]  # why nothing can be put there
+
+
+class PushStart(TypedDict):
+    folders: list[str]  # each after its parent
+    files: int
+    size: int
+    force: bool
+
+
+class Placed(TypedDict):
+    stamps: dict[str, int]
+    missed: list[Missed]
+
+
+# This locks the destination until END_PUSH. The paths of the others start there.
+BEGIN_PUSH: Request[PushPlace, PushPlace] = Request("begin_push", "push", verbatim=True)
+# A folder's path ends in a slash.
+SURVEY_PUSH: Request[list[str], PushSurvey] = Request("survey_push", "push", verbatim=True)
+# Return the SHA-256 of each file or, where the flag is set, of its partial file.
+HASH_PUSHED: Request[list[tuple[str, bool]], list[str]] = Request("hash", "push", verbatim=True)
+# After READY_FOR_FILES, the CLI sends frames, and an empty one at the end. A frame is a line with a
+# JSON list of pieces, and then their bytes. A piece is a path, an offset, a length, the file's mode
+# and time, and the file's SHA-256 if this is its last piece.
+RECEIVE_FILES: Request[PushStart, None] = Request("receive_files", "push", verbatim=True)
+END_PUSH: Request[None, None] = Request("end_push", "push")
+READY_FOR_FILES: Event[None] = Event("ready")
+FILES_PLACED: Event[Placed] = Event("placed")
 
 
 class ExecuteRequest(JobEnv):
