@@ -63,6 +63,18 @@ need_references() {
     pip install -q --no-deps dflash==0.1.0 specforge==0.2.0
 }
 
+# need_micromamba: puts micromamba on the PATH. Debian 12 has none, so a conda or mamba fetches it.
+need_micromamba() {
+    local conda prefix=$PWD/.venv-micromamba
+    export PATH=$PATH:$prefix/bin
+    command -v micromamba >/dev/null && return
+    if conda=$(command -v mamba || command -v conda); then
+        "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge micromamba >&2
+    else
+        echo "note: install micromamba or conda, or the test of environment.yml cannot run" >&2
+    fi
+}
+
 # need_rig: the programs of the tests.
 need_rig() {
     need_packages tmux:tmux git:git g++:g++ curl:curl faketime:faketime openssh-client:ssh
@@ -72,5 +84,6 @@ need_rig() {
             openssl:openssl debootstrap:debootstrap dpkg-dev:dpkg-scanpackages \
             python3-dev:/usr/bin/python3-config
         /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv:python3-venv
+        need_micromamba
     fi
 }

@@ -68,6 +68,9 @@ def test_the_requirements_of_a_project(lab):
     assert "requirements" in lab.run("setup", "--dry-run", "--json").json["steps"]
     lab.write("requirements.txt", "-e .\nbeta  # why\n")
     assert lab.run("setup", "--dry-run", "--json").json["requirements"] == ["alpha>=1", "beta"]
+    lab.write("pyproject.toml", "[dependency-groups]\na = [{include-group = 'b'}]\nb = ['gamma']\n")
+    plan = lab.run("setup", "--group", "a", "--dry-run", "--json").json
+    assert plan["requirements"] == ["beta", "gamma"]
     lab.write("pyproject.toml", "[project\n")
     assert "pyproject.toml" in lab.run("setup", "--dry-run", code=2).err
 

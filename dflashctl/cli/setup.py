@@ -9,8 +9,12 @@ from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.cli.invocation import Invocation
 from dflashctl.cli.options import flag, option
 
-_AFTER_CTRL_C = "an apt-get or pip that has begun finishes on the host: run setup again to continue"
-_FROM = "A requirements file or pyproject.toml. Repeatable. Default: the project's own."
+_AFTER_CTRL_C = "an install that has begun finishes on the host: run setup again to continue"
+_FROM = (
+    "A requirements file, uv.lock, environment.yml or pyproject.toml. Repeatable. "
+    "Default: the project's own."
+)
+_GROUP = "Also install this dependency group of pyproject.toml. Repeatable."
 _EXTRA = "Also install this extra of pyproject.toml. Repeatable."
 
 
@@ -18,6 +22,7 @@ def setup(
     cli: Invocation,
     files: Annotated[list[Path] | None, option("FILE", _FROM, "--from")] = None,
     extras: Annotated[list[str] | None, option("NAME", _EXTRA, "--extra")] = None,
+    groups: Annotated[list[str] | None, option("NAME", _GROUP, "--group")] = None,
     no_environment: Annotated[bool, flag("--no-environment", "Install only apt packages.")] = False,
     yes: Annotated[bool, flag("--yes", "Carry out the plan without asking.", "-y")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Show the plan, and change nothing.")] = False,
@@ -27,17 +32,25 @@ def setup(
     It shows its plan and asks first. It never changes a Proxmox node or a GPU driver.
 
     The requirements go into the environment of `python` in hosts.yaml, which is created if needed.
+
+    A uv.lock is installed by uv, an environment.yml by micromamba or conda, and the rest by pip.
     """
     from dflashctl.views import console, prompts
     from dflashctl.views.setup import setup_plan, setup_result
 
     cli.after_ctrl_c = _AFTER_CTRL_C
     client, labels = cli.client, cli.labels
-    if no_environment and (files or extras):
-        raise UsageError("--no-environment installs no requirements", "drop --from and --extra")
-    names = [name.strip() for extra in extras or () for name in extra.split(",")]
+    if no_environment and (files or extras or groups):
+        raise UsageError(
+            "--no-environment installs no requirements", "drop --from, --extra and --group"
+        )
     plans = client.everywhere(
-        lambda one: one.plan_setup(files or (), extras=names, environment=not no_environment)
+        lambda one: one.plan_setup(
+            files or (),
+            extras=_names(extras),
+            groups=_names(groups),
+            environment=not no_environment,
+        )
     )
     for name, plan in plans.items():
         label = console.plain(labels[name], "bold")
@@ -59,3 +72,7 @@ def setup(
     if wanted and not agreed:
         console.notice("nothing was changed: --yes carries out this plan")
         raise typer.Exit(CheckFailed.exit_code)
+
+
+def _names(values: list[str] | None) -> list[str]:
+    return [name.strip() for value in values or () for name in value.split(",")]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import CheckFailed, HostError, UsageError
+from dflashctl.agent.common.errors import CheckFailed, DflashctlError, HostError, UsageError
 from dflashctl.agent.common.host_facts import EnvironmentRequest, EnvironmentState
 from dflashctl.agent.common.messages import JobEnv
 from dflashctl.agent.common.text import redact, some
@@ -17,7 +17,8 @@ from dflashctl.host.connection import Host
 from dflashctl.host.machine import AgentFailed
 from dflashctl.host.shell import packages as system
 from dflashctl.operations.job_env import job_env
-from dflashctl.project.requirements import Requirements, read_requirements
+from dflashctl.project.declared import read_requirements
+from dflashctl.project.requirements import Requirements
 
 # A package, and the programs that show that it is not needed.
 _PACKAGES = {
@@ -39,13 +40,17 @@ class SetupPlan(TypedDict):
     packages: list[str]
     sudo: bool
     python: str
-    requirements: list[str]
+    installer: Literal["pip", "uv", "conda"]
+    program: str | None  # the path of uv or conda, or None if pip must first fetch uv
+    declared: list[str]  # what the project asks of uv or conda
+    requirements: list[str]  # what it asks of pip
     sources: list[str]
     notes: list[str]
     boot_unit: str | None  # the path of the unit of `on_reboot`, if the host has a Python to ask
     # `apply` reads the requirements again from these, and checks that their hash is unchanged.
     files: list[str]
     extras: list[str]
+    groups: list[str]
     digest: str
 
 
@@ -54,10 +59,18 @@ class SetupResult(TypedDict):
     python: str
 
 
-def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: bool) -> SetupPlan:
+def plan(
+    host: Host,
+    files: Sequence[Path],
+    extras: Sequence[str],
+    environment: bool,
+    groups: Sequence[str] = (),
+) -> SetupPlan:
     """Plan without changing anything. Without `environment`, plan only system packages."""
     config = host.config
-    wanted = read_requirements(config.root, files, extras) if environment else Requirements()
+    wanted = (
+        read_requirements(config.root, files, extras, groups) if environment else Requirements()
+    )
     job = job_env(config)
     found = system.survey(host.machine)
     if found.is_proxmox:
@@ -65,10 +78,21 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
             f"{config.place} is a Proxmox node, and setup never changes one",
             "give this host a `container` in hosts.yaml",
         )
-    packages = [name for name, programs in _PACKAGES.items() if not programs <= found.programs]
-    if "git" not in found.programs and any("git+" in line for line in wanted.lines):
-        packages.append("git")
+    program = _program(job, found, wanted)
     state = _state(host, job if environment else _existing(config, job), wanted, found)
+    if wanted.installer == "conda" and (
+        obstacle := _conda_obstacle(config, wanted, program, state)
+    ):
+        others = read_requirements(config.root, (), extras, groups, conda=False)
+        if files or not others.lines:
+            raise obstacle
+        others.notes.append(f"{wanted.sources[0]} is not used: {obstacle.message}")
+        wanted, program = others, None
+        state = _state(host, job, wanted, found)
+    packages = [name for name, programs in _PACKAGES.items() if not programs <= found.programs]
+    needs_git = wanted.needs_git or any("git+" in line for line in wanted.lines)
+    if needs_git and "git" not in found.programs:
+        packages.append("git")
     unit = host.request(requests.BOOT_UNIT, None) if state else None
     if state is None:
         packages = [*_PYTHON_PACKAGES, *packages]
@@ -79,11 +103,17 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
     notes = list(wanted.notes)
     if environment and not state["exists"]:
         steps.append("environment")
-    if wanted.lines and not state["installed"]:
+    if (wanted.lines or wanted.tool) and not state["installed"]:
         _require_isolated(config, state, wanted)
         steps.append("requirements")
         if tags := state["live_tags"]:
-            notes.append(f"a live run uses this environment, and pip may break it: {some(tags)}")
+            risk = f"{wanted.installer} may break it"
+            notes.append(f"a live run uses this environment, and {risk}: {some(tags)}")
+        if wanted.tool and state["foreign"]:
+            notes.append(
+                f"setup did not build this environment: {wanted.installer} may change the versions "
+                "in it, and keeps the packages that the project does not name"
+            )
     if config.settings.on_reboot == "resume" and (not unit or unit["problem"]):
         steps.append("boot-unit")
         if unit and unit["fix"]:
@@ -91,8 +121,11 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
     elif config.settings.on_reboot != "resume" and unit and unit["installed"]:
         steps.append("remove-boot-unit")
     if environment and not wanted.sources:
-        notes.append("the project has no requirements.txt or pyproject.toml, so pip has no work")
-    elif environment and not wanted.lines:
+        notes.append(
+            "the project has no requirements.txt, uv.lock, environment.yml or pyproject.toml, "
+            "so there are no requirements to install"
+        )
+    elif environment and not wanted.lines and not wanted.tool:
         notes.append(f"{wanted.sources[0]} names no package, so pip has no work")
     return {
         "system": found.name,
@@ -100,22 +133,27 @@ def plan(host: Host, files: Sequence[Path], extras: Sequence[str], environment: 
         "packages": packages,
         "sudo": bool(packages) and _needs_sudo(host, found, packages),
         "python": state["python"] if environment else job["python"],
+        "installer": wanted.installer,
+        "program": program,
+        "declared": [_masked(config, line) for line in wanted.listed],
         "requirements": [_masked(config, line) for line in wanted.lines],
         "sources": wanted.sources,
         "notes": notes,
         "boot_unit": unit["path"] if unit else None,
         "files": [str(file.absolute()) for file in files],
         "extras": list(extras),
+        "groups": list(groups),
         "digest": _digest(wanted),
     }
 
 
 def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None]) -> SetupResult:
-    """Carry out a plan. `on_line` gets what apt and pip print, with secrets masked."""
+    """Carry out a plan. `on_line` gets what the installers print, with secrets masked."""
     config, steps = host.config, plan["steps"]
     job, wanted = job_env(config), Requirements()
     if "requirements" in steps:
-        wanted = read_requirements(config.root, list(map(Path, plan["files"])), plan["extras"])
+        files, conda = list(map(Path, plan["files"])), plan["installer"] == "conda"
+        wanted = read_requirements(config.root, files, plan["extras"], plan["groups"], conda)
         if _digest(wanted) != plan["digest"]:
             raise CheckFailed(
                 f"{some(plan['sources'])} changed after the plan was made", "run setup again"
@@ -128,7 +166,8 @@ def apply(host: Host, plan: SetupPlan, on_line: Callable[[str], None]) -> SetupR
         if "packages" in steps:
             _install_packages(host, plan, job, tell)
         if "environment" in steps or "requirements" in steps:
-            host.request(requests.INSTALL, _request(job, wanted), requests.INSTALL_OUTPUT.to(tell))
+            request = _request(job, wanted, plan["program"])
+            host.request(requests.INSTALL, request, requests.INSTALL_OUTPUT.to(tell))
         if "boot-unit" in steps or "remove-boot-unit" in steps:
             host.request(requests.SET_BOOT_UNIT, "boot-unit" in steps)
     except HostError as error:
@@ -141,8 +180,39 @@ def _existing(config: HostConfig, job: JobEnv) -> JobEnv:
     return job if config.is_local and not config.settings.python else {**job, "python": "python3"}
 
 
-def _request(job: JobEnv, wanted: Requirements) -> EnvironmentRequest:
-    return {"job": job, "requirements": wanted.lines, "constraints": wanted.constraints}
+def _request(job: JobEnv, wanted: Requirements, program: str | None) -> EnvironmentRequest:
+    return {
+        "job": job,
+        "tool": wanted.tool,
+        "program": program,
+        "requirements": wanted.lines,
+        "constraints": wanted.constraints,
+    }
+
+
+def _program(job: JobEnv, found: system.System, wanted: Requirements) -> str | None:
+    """Return the path of the uv or conda that the project needs, if the host has one."""
+    named = job["env"].get("CONDA_EXE") if wanted.installer == "conda" else None
+    return named or found.tools.get(wanted.installer) or None
+
+
+def _conda_obstacle(
+    config: HostConfig, wanted: Requirements, program: str | None, state: EnvironmentState | None
+) -> DflashctlError | None:
+    if state and state["exists"] and state["isolated"] and not state["is_conda"]:
+        return UsageError(
+            f"{state['python']} is not in a conda environment",
+            f"{wanted.sources[0]} needs one: point `python` in hosts.yaml at a new folder, such as "
+            "~/conda-env/bin/python, and setup makes it",
+        )
+    if not program:
+        return HostError(
+            f"{config.place} has no micromamba, mamba or conda",
+            f"{wanted.sources[0]} needs one: put micromamba, which is a single file, in "
+            "/usr/local/bin there\n"
+            "or give the path of yours as CONDA_EXE under `env` in hosts.yaml",
+        )
+    return None
 
 
 def _state(
@@ -153,7 +223,9 @@ def _state(
     if not has_python3 and job["python"] == "python3":
         return None
     try:
-        return host.request(requests.ENVIRONMENT, _request(job, wanted))
+        return host.request(
+            requests.ENVIRONMENT, _request(job, wanted, _program(job, found, wanted))
+        )
     except AgentFailed:
         # Without a complete python3, the agent is expected to fail.
         if has_python3:
@@ -168,6 +240,8 @@ def _state_of_a_bare_host(python: str) -> EnvironmentState:
         "python": python,
         "exists": is_the_systems,  # it will exist once apt has run
         "isolated": not is_the_systems,
+        "is_conda": False,
+        "foreign": False,
         "installed": False,
         "packages": [],
         "live_tags": [],
@@ -237,4 +311,5 @@ def _masked(config: HostConfig, text: str) -> str:
 
 
 def _digest(wanted: Requirements) -> str:
-    return hashlib.sha256(json.dumps([wanted.lines, wanted.constraints]).encode()).hexdigest()
+    asked = [wanted.lines, wanted.constraints, *filter(None, [wanted.tool])]
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()

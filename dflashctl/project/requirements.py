@@ -11,12 +11,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.common.host_facts import ToolInput
 from dflashctl.agent.common.text import some
 from dflashctl.config.text_file import read_at_most
 
@@ -41,51 +42,57 @@ _LOCAL = re.compile(
 @dataclass
 class Requirements:
     sources: list[str] = field(default_factory=list)  # the files that were read
-    lines: list[str] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)  # for pip
     constraints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    tool: ToolInput | None = None  # for uv or conda, which runs before pip
+    listed: list[str] = field(default_factory=list)  # what the project asks of that tool
+    needs_git: bool = False
 
-    def names(self, package: str) -> bool:
-        firsts = (re.match(r"[\w.-]*", line) for line in self.lines)
-        return any(first and canonicalize_name(first[0]) == package for first in firsts)
+    @property
+    def installer(self) -> Literal["pip", "uv", "conda"]:
+        return self.tool["name"] if self.tool else "pip"
 
-
-def read_requirements(
-    root: Path, files: Sequence[Path] = (), extras: Sequence[str] = ()
-) -> Requirements:
-    """Read `files`, or else requirements.txt, or else pyproject.toml, and then add `extras`."""
-    reader = _Reader(root)
-    usual = [root / name for name in ("requirements.txt", "pyproject.toml")]
-    for path in files or [path for path in usual if os.path.lexists(path)][:1]:
-        if path.suffix.lower() == ".toml":
-            reader.add_project(path, extras, reader.found.lines)
-            extras = ()
-        else:
-            reader.add_file(path, reader.found.lines, ())
-    if extras:
-        reader.add_project(usual[1], extras, reader.found.lines)
-    found = reader.found
-    found.lines = list(dict.fromkeys(found.lines))
-    if all(line.startswith("-") and not line.startswith("-r ") for line in found.lines):
-        found.lines = []  # options alone ask for nothing
-    return found
+    def names(self, *packages: str) -> bool:
+        firsts = (re.match(r"(?:[\w/-]+::)?([\w.-]*)", line) for line in self.listed + self.lines)
+        return any(first and canonicalize_name(first[1]) in packages for first in firsts)
 
 
-class _Reader:
+class Reader:
+    """Reads a project's files into `found`."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.found = Requirements()
         self._done: set[tuple[Path, int]] = set()
 
+    def hand_to(
+        self, tool: Literal["uv", "conda"], files: dict[str, str], folder: str, arguments: list[str]
+    ) -> None:
+        if self.found.tool:
+            raise UsageError(
+                "an environment is built from one uv.lock or environment.yml, and --from names two",
+                "drop one of them",
+            )
+        self.found.tool = ToolInput(
+            name=tool, files=files, folder=folder, arguments=arguments, check=True
+        )
+
     def add_file(self, path: Path, into: list[str], parents: tuple[Path, ...]) -> None:
         real = Path(os.path.realpath(path))
         if real in parents:
-            raise UsageError(f"{self._name(path)} includes itself", "remove that -r or -c line")
+            raise UsageError(f"{self.name(path)} includes itself", "remove that -r or -c line")
         if (real, id(into)) in self._done:
             return
         self._done.add((real, id(into)))
-        for number, line, wanted, options in _parse_lines(self._read(path)):
-            where = f"{self._name(path)}:{number}"
+        self.add_lines(self.read(path), path, into, (*parents, real))
+
+    def add_lines(
+        self, text: str, path: Path, into: list[str], parents: tuple[Path, ...], first: int = 1
+    ) -> None:
+        """Add requirements in pip's format, which start at line `first` of the file `path`."""
+        for number, line, wanted, options in _parse_lines(text):
+            where = f"{self.name(path)}:{number + first - 1}"
             included = options.requirements + options.constraints
             if included and not _URL.match(included[0]):
                 file = path.parent / included[0].replace("\\", "/")
@@ -93,7 +100,7 @@ class _Reader:
                     message = f"{where}: there is no file {included[0]}"
                     raise UsageError(message, "correct that line")
                 target = into if options.requirements else self.found.constraints
-                self.add_file(file, target, (*parents, real))
+                self.add_file(file, target, parents)
             elif own := _THE_PROJECT.fullmatch(wanted):
                 self._add_own(where, re.findall(r"[\w.-]+", own[1] or ""), into)
             else:
@@ -106,16 +113,16 @@ class _Reader:
                 # An editable one would be cloned into whichever folder pip runs in.
                 into.append(wanted if options.editables else line)
 
-    def add_project(self, path: Path, extras: Sequence[str], into: list[str]) -> None:
-        where = self._name(path)
-        try:
-            project = tomllib.loads(self._read(path)).get("project")
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise UsageError(
-                f"{where}: {error}", "correct it, or name another with --from"
-            ) from None
+    def add_project(
+        self, path: Path, extras: Sequence[str], into: list[str], lines: Sequence[str] | None = None
+    ) -> None:
+        """Add a pyproject.toml's dependencies, or else these `lines` of it, and its extras."""
+        where = self.name(path)
+        data = self.read_toml(path)
+        project = data.get("project")
         project = project if isinstance(project, dict) else {}
-        if not project or "dependencies" in _texts(project.get("dynamic", []), where, "dynamic"):
+        dynamic = _texts(project.get("dynamic", []), where, "dynamic")
+        if lines is None and (not project or "dependencies" in dynamic):
             self.found.notes.append(
                 f"{where} lists no dependencies under [project]: "
                 "if a tool keeps them, export them to requirements.txt"
@@ -132,6 +139,8 @@ class _Reader:
             name = canonicalize_name(extra)
             if name not in groups:
                 known = f"it has {some(sorted(groups), 20)}" if groups else "it has none"
+                if name in _group_names(data):
+                    known = f"that is a dependency group: use --group {extra}"
                 raise UsageError(f"{where} has no extra {extra!r}", known)
             if (name, marker) not in seen:
                 seen.add((name, marker))
@@ -156,9 +165,40 @@ class _Reader:
                 else:
                     into.append(line.strip())
 
-        add_all(_texts(project.get("dependencies", []), where, "dependencies"), "")
+        dependencies = _texts(project.get("dependencies", []), where, "dependencies")
+        add_all(dependencies if lines is None else list(lines), "")
         for extra in extras:
             add_extra(extra, "")
+
+    def add_groups(self, path: Path, groups: Sequence[str], into: list[str]) -> None:
+        """Add these `[dependency-groups]` of a pyproject.toml. Name the others in a note."""
+        from packaging.dependency_groups import resolve_dependency_groups
+        from packaging.errors import ExceptionGroup
+
+        where, data = self.name(path), self.read_toml(path)
+        known = _group_names(data)
+        for group in groups:
+            if canonicalize_name(group) not in known:
+                hint = f"it has {some(known, 20)}" if known else "it has none"
+                raise UsageError(f"{where} has no dependency group {group!r}", hint)
+        if unused := sorted({*known} - {*map(canonicalize_name, groups)}):
+            note = f"--group NAME adds a dependency group of {where}: {some(unused, 20)}"
+            self.found.notes.append(note)
+        if groups:
+            try:
+                lines = resolve_dependency_groups(data["dependency-groups"], *groups)
+            except (ExceptionGroup, ValueError, TypeError, RecursionError) as error:
+                cause = str(getattr(error, "exceptions", [error])[0]).splitlines()[0]
+                raise UsageError(f"{where}: {cause}", "correct [dependency-groups]") from None
+            self.add_project(path, (), into, lines)
+
+    def read_toml(
+        self, path: Path, hint: str = "correct it, or name another with --from"
+    ) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self.read(path))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise UsageError(f"{self.name(path)}: {error}", hint) from None
 
     def _add_own(self, where: str, extras: list[str], into: list[str]) -> None:
         pyproject = self.root / "pyproject.toml"
@@ -171,9 +211,9 @@ class _Reader:
             f"{where} names the project itself. `deploy` sends its code, {what}"
         )
 
-    def _read(self, path: Path) -> str:
-        name = self._name(path)
-        data = read_at_most(MAX_BYTES, path, name, "check --from and --extra")
+    def read(self, path: Path) -> str:
+        name = self.name(path)
+        data = read_at_most(MAX_BYTES, path, name, "check --from, --extra and --group")
         # In a legacy encoding, the characters that do not decode are most likely in comments.
         text = data.decode(json.detect_encoding(data), errors="replace")
         if "\0" in text:
@@ -183,9 +223,14 @@ class _Reader:
         # What editors and `cat` leave behind.
         return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
 
-    def _name(self, path: Path) -> str:
+    def name(self, path: Path) -> str:
         path = Path(os.path.abspath(path))
         return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+
+
+def _group_names(pyproject: dict[str, Any]) -> list[str]:
+    table = pyproject.get("dependency-groups")
+    return sorted(map(canonicalize_name, table)) if isinstance(table, dict) else []
 
 
 def _parse_lines(text: str) -> Iterator[tuple[int, str, str, Any]]:

@@ -26,11 +26,10 @@ def setup_plan(plan: SetupPlan) -> Text:
         sudo = "sudo " if plan["sudo"] else ""
         rows.append(plain(f"  {sudo}apt-get install {' '.join(plan['packages'])}"))
     if "environment" in steps:
-        rows.append(plain(f"  make a virtual environment for {plan['python']}"))
+        kind = "conda" if plan["installer"] == "conda" else "virtual"
+        rows.append(plain(f"  make a {kind} environment for {plan['python']}"))
     if "requirements" in steps:
-        rows.append(plain(f"  pip install for {plan['python']}, from {some(plan['sources'])}:"))
-        lines = [line.partition(" --hash")[0].strip() for line in plan["requirements"]]
-        rows += first_lines(lines, _MAX_REQUIREMENTS, "    ")
+        rows += _requirements(plan)
     unit = f"the systemd unit {plan['boot_unit'] or 'of `on_reboot`'}"
     if "boot-unit" in steps:
         rows.append(
@@ -40,6 +39,20 @@ def setup_plan(plan: SetupPlan) -> Text:
         rows.append(plain(f"  remove {unit}, since `on_reboot` is not `resume`"))
     rows += [plain(f"note: {note}", "yellow") for note in plan["notes"]]
     return Text("\n").join(rows)
+
+
+def _requirements(plan: SetupPlan) -> list[Text]:
+    rows, tool, program = [], plan["installer"], plan["program"]
+    what = f"for {plan['python']}, from {some(plan['sources'])}:"
+    if tool != "pip":
+        if not program:
+            rows.append(plain("  pip install uv into a temporary folder, since the host has none"))
+        rows.append(plain(f"  {program or tool} {'sync' if tool == 'uv' else 'env update'} {what}"))
+        rows += first_lines(plan["declared"], _MAX_REQUIREMENTS, "    ")
+    if lines := [line.partition(" --hash")[0].strip() for line in plan["requirements"]]:
+        rows.append(plain(f"  pip install {what}" if tool == "pip" else "  then pip install:"))
+        rows += first_lines(lines, _MAX_REQUIREMENTS, "    ")
+    return rows
 
 
 def setup_result(result: SetupResult) -> Text:

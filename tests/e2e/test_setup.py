@@ -1,7 +1,6 @@
 """`setup` installs only in containers here, so no test can change the machine that runs it."""
 
 import signal
-import zipfile
 
 import pytest
 
@@ -12,6 +11,7 @@ from dflashctl.operations import setup as operation
 from tests.rig.bare import downloaded, make_bare, missing_for_bare
 from tests.rig.damage import files_in, on_node, remove
 from tests.rig.kinds import in_container, on
+from tests.rig.packages import write_wheel
 from tests.rig.waiting import wait_for
 
 PYTHON = "/opt/venv/bin/python"
@@ -29,15 +29,7 @@ def bare(lab, need):
 
 def publish(lab, name, version="1.0"):
     """A wheel with one module, where the container's pip looks."""
-    info = f"{name}-{version}.dist-info"
-    file = lab.put(f"/root/wheels/{name}-{version}-py3-none-any.whl", "")
-    with zipfile.ZipFile(file, "w") as wheel:
-        wheel.writestr(f"{name}.py", f"print('{name} {version}')")
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
-        )
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr(f"{info}/RECORD", f"{name}.py,,\n{info}/METADATA,,\n{info}/WHEEL,,\n")
+    write_wheel(lab.file("/root/wheels"), name, version)
     lab.configure(python=PYTHON, env={"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/root/wheels"})
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from .messages import JobEnv
 
@@ -96,8 +96,20 @@ class Compiler(TypedDict):
     has_cxx: bool
 
 
+class ToolInput(TypedDict):
+    """The project's files for uv or conda to read on the host, in a temporary folder."""
+
+    name: Literal["uv", "conda"]
+    files: dict[str, str]  # the text at each relative path
+    folder: str  # where among them the tool runs
+    arguments: list[str]  # more for `uv sync`
+    check: bool  # whether uv can compare the lock with pyproject.toml
+
+
 class EnvironmentRequest(TypedDict):
     job: JobEnv
+    tool: ToolInput | None
+    program: str | None  # the path of that tool, if the host has it
     requirements: list[str]
     constraints: list[str]
 
@@ -106,6 +118,8 @@ class EnvironmentState(TypedDict):
     python: str
     exists: bool
     isolated: bool
+    is_conda: bool
+    foreign: bool  # it has packages, and `setup` has never installed into it
     installed: bool  # these requirements were installed, and no package has gone since
     packages: list[str]  # the system packages that this Python lacks
     live_tags: list[str]

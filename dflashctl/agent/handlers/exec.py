@@ -30,7 +30,13 @@ from ..store.host_runs import supervised_run
 from ..store.lookup import latest_run, outputs_tag, require_run
 from ..store.runs import Run
 from ..system.env_file import with_env_file
-from ..system.environment import TAG_VARIABLE, find_interpreter, find_program, job_environment
+from ..system.environment import (
+    TAG_VARIABLE,
+    find_interpreter,
+    find_program,
+    job_environment,
+    with_src_layout,
+)
 from ..system.paths import home
 from ..system.surroundings import prepare_command
 from ..system.tmux import Tmux
@@ -81,6 +87,7 @@ def _command(context: Context, request: ExecuteRequest) -> tuple[list[str], Path
         context.notice(f"there is no tag's folder yet, so this runs in {folder}")
     python = find_interpreter(request["python"], place)
     env = job_environment(request, python, place, tag, run.record["gpus"] if run else None)
+    env = with_src_layout(env, folder) if tag else env
     if run and request["kind"] == "attach":
         return _attach(context, request, run, env)
     if request["kind"] == "shell":

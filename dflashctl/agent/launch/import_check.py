@@ -42,7 +42,7 @@ def warn_of_imports(context: Context, request: LaunchRequest, plan: Plan) -> Non
     named = list(_named_in(context, text, plan.files, set()))
     entries = [path for path in named if path.endswith(".py")]
     on_the_path = plan.env.get("PYTHONPATH", "").split(":")
-    roots = ["", *(os.path.dirname(path) for path in entries), *on_the_path]
+    roots = ["", "src", *(os.path.dirname(path) for path in entries), *on_the_path]
     if entries:
         question = {
             "entries": entries,
@@ -61,7 +61,7 @@ def _named_in(context: Context, text: str, files: Manifest, seen: set[str]) -> I
     for word in words:
         parts = word.split("/")  # with `copy_to`, /root/train.py is the release's train.py
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        path = next((tail for tail in tails if tail in files), None)
+        path = next((tail for tail in (*tails, f"src/{word}") if tail in files), None)
         if path and path not in seen:
             seen.add(path)
             yield path

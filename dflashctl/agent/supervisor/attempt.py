@@ -14,7 +14,7 @@ from ..common.secrets import learn
 from ..hook.facts import SOCKET_VARIABLE
 from ..store.runs import Run
 from ..system.env_file import read_env_file
-from ..system.environment import RUN_VARIABLE
+from ..system.environment import RUN_VARIABLE, with_src_layout
 from ..system.surroundings import prepare_job
 from .handoff import Job
 
@@ -61,7 +61,7 @@ class Attempt:
         """Start the command. It writes to the log itself, so its output outlives the supervisor."""
         run, job = self._run, self._job
         folder = run.workspace.tag_folder(run.tag)
-        env = {**job["env"], RUN_VARIABLE: run.id, "PWD": str(folder)}
+        env = {**with_src_layout(job["env"], folder), RUN_VARIABLE: run.id, "PWD": str(folder)}
         if job["hook"]:
             env["PYTHONPATH"] = ":".join(filter(None, [job["hook"], env.get("PYTHONPATH")]))
             env[SOCKET_VARIABLE] = facts_socket

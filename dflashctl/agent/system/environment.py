@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,8 @@ _OF_THE_CALLER = {
     *("_", "container", "MAIL", "OLDPWD", "SHLVL", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
     *("INVOCATION_ID", "JOURNAL_STREAM", "MANAGERPID", "NOTIFY_SOCKET", "SYSTEMD_EXEC_PID"),
 }
+# Python 3.9 has no reader of TOML.
+_IS_A_PACKAGE = re.compile(rb"\[ *(build-system|tool\.setuptools)|\bpackage *= *true")
 
 
 def base_environment(place: Place) -> dict[str, str]:
@@ -67,6 +70,28 @@ def job_environment(
         # By default CUDA numbers the fastest GPU first, unlike nvidia-smi and `gpus`.
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     return env
+
+
+def with_src_layout(env: dict[str, str], folder: Path) -> dict[str, str]:
+    """Put the src/ of a checked-out release first on PYTHONPATH, if that is its import root."""
+    with suppress(OSError):
+        if _has_src_layout(folder):
+            src = "src" if ":" in str(folder) else str(folder / "src")
+            return {**env, "PYTHONPATH": ":".join(filter(None, [src, env.get("PYTHONPATH")]))}
+    return env
+
+
+def _has_src_layout(folder: Path) -> bool:
+    """Tell a src layout from a plain folder, whose src/datasets must not hide a library."""
+    src, pyproject = folder / "src", folder / "pyproject.toml"
+    if not src.is_dir() or (src / "__init__.py").exists():
+        return False
+    if (folder / "setup.py").is_file():
+        return True
+    if pyproject.is_file() and _IS_A_PACKAGE.search(pyproject.read_bytes()):
+        return True
+    modules = [path for path in src.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))]
+    return len(modules) == 1 and modules[0].is_dir()
 
 
 def with_rendezvous(env: dict[str, str], member: Member) -> dict[str, str]:

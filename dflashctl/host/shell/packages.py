@@ -18,6 +18,14 @@ for p in apt-get bash tmux gcc g++ git; do command -v $p >/dev/null && echo "pro
 test -e /usr/include/stdio.h && echo program=libc-headers
 # python3-minimal alone lacks most of the standard library.
 python3 -B -c 'import ctypes, json' 2>/dev/null && echo program=python3
+# Their installers add these folders to the PATH of a login shell only.
+home=$(getent passwd "$(id -u)" | cut -d: -f6)
+for d in .local/bin .cargo/bin bin; do PATH=$PATH:$home/$d; done
+for d in "$home"/ /opt/; do
+    for n in conda miniforge3 mambaforge miniconda3 anaconda3; do PATH=$PATH:$d$n/bin; done
+done
+echo "uv=$(command -v uv)"
+echo "conda=$(command -v micromamba || command -v mamba || command -v conda)"
 """
 # A mirror that is down only warns at `update`, so the failure that counts is that of `install`.
 _INSTALL = f"""
@@ -34,6 +42,7 @@ class System(NamedTuple):
     is_root: bool
     is_proxmox: bool
     programs: frozenset[str]
+    tools: dict[str, str]  # the paths of `uv` and of a `conda`, empty for one that is missing
 
 
 def survey(machine: Machine) -> System:
@@ -43,6 +52,7 @@ def survey(machine: Machine) -> System:
         answer.value("uid") == "0",
         bool(answer.value("proxmox")),
         frozenset(answer.values("program")),
+        {tool: answer.value(tool) for tool in ("uv", "conda")},
     )
 
 

@@ -8,7 +8,7 @@ from dflashctl.agent.common.errors import ProbeFailed, UsageError
 from dflashctl.agent.common.host_facts import EXTENSIONS
 from dflashctl.agent.common.text import duration
 from dflashctl.operations.doctor.context import CheckResult, Checkup
-from dflashctl.project.requirements import read_requirements
+from dflashctl.project.declared import read_requirements
 
 _REBUILD = ("--no-build-isolation", "--no-cache-dir", "--force-reinstall", "--no-deps")
 _TORCHRUN = re.compile(r"\b(torchrun|torch\.distributed\.(run|launch))\b")
@@ -20,13 +20,14 @@ def torch(checkup: Checkup) -> CheckResult:
     assert checkup.python
     if "torch" not in checkup.python["modules"]:
         message = f"torch is not installed in {checkup.python['path']}"
+        source = "requirements.txt"
         with suppress(UsageError):  # `setup` reports a file that it cannot read
             wanted = read_requirements(checkup.host.config.root)
-            if wanted.names("torch"):
-                return CheckResult(
-                    "error", f"{message}; {wanted.sources[0]} names it", checkup.setup
-                )
-        fix = f"if the job needs it, add it to requirements.txt, then: {checkup.setup}"
+            source = next(iter(wanted.sources), source)
+            if wanted.names("torch", "pytorch", "pytorch-gpu", "pytorch-cpu"):
+                return CheckResult("error", f"{message}; {source} names it", checkup.setup)
+        add = "run `uv add torch`" if source == "uv.lock" else f"add it to {source}"
+        fix = f"if the job needs it, {add}, then: {checkup.setup}"
         return CheckResult("warning", message, fix)
     try:
         checkup.torch = checkup.ask(requests.TORCH)

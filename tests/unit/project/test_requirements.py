@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from dflashctl.agent.common.errors import UsageError
-from dflashctl.project.requirements import read_requirements
+from dflashctl.project.declared import read_requirements
 from tests.unit.test_layers import imports
 
 ROOT = Path(__file__).parents[3]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from dflashctl.agent.system.environment import job_environment
+from dflashctl.agent.system.environment import job_environment, with_src_layout
 
 PLACE = {"in_container": False, "workspace": "w", "project_root": None}
 UTF8 = {"LANG": "C.UTF-8"}
@@ -26,3 +26,29 @@ def test_the_locale_exists_or_is_the_users_choice(monkeypatch, inherited, chosen
     monkeypatch.setattr(os, "environ", {"HOME": "/", **inherited})
     env = job_environment({"env": chosen}, None, PLACE)
     assert {name: env[name] for name in env if name.startswith(("LANG", "LC_"))} == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "pyproject", "is_src_layout"),
+    [
+        ("src/demo/__init__.py src/demo.egg-info/PKG-INFO", "[project]", True),
+        ("src/demo/no_init.py", None, True),
+        ("src/a/__init__.py src/b.py", "[build-system]", True),
+        ("src/a/__init__.py src/b.py", "[tool.setuptools.packages.find]", True),
+        ("src/a/__init__.py src/b.py", "[tool.uv]\npackage = true", True),
+        ("src/a/__init__.py src/b.py setup.py", None, True),
+        ("src/datasets/__init__.py src/models/__init__.py", "[project]\n[tool.ruff]", False),
+        ("src/datasets.py src/models/__init__.py", None, False),
+        ("src/datasets.py", None, False),
+        ("src/__init__.py src/datasets/__init__.py", "[build-system]", False),
+        ("src demo/__init__.py", "[build-system]", False),
+    ],
+)
+def test_only_a_src_layout_goes_on_the_path(tmp_path, files, pyproject, is_src_layout):
+    for name in files.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    if pyproject:
+        (tmp_path / "pyproject.toml").write_text(pyproject)
+    path = with_src_layout({"PYTHONPATH": "/mine"}, tmp_path)["PYTHONPATH"]
+    assert path == (f"{tmp_path}/src:/mine" if is_src_layout else "/mine")
