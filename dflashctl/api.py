@@ -31,11 +31,8 @@ if TYPE_CHECKING:
     from dflashctl.operations.group.members import Answer
     from dflashctl.operations.logs import WholeLog
     from dflashctl.operations.pull import Pulled
-<<<<<<< ours
-    from dflashctl.operations.rm import Removed
-=======
     from dflashctl.operations.push import Pushed
->>>>>>> theirs
+    from dflashctl.operations.rm import Removed
     from dflashctl.operations.setup import SetupPlan, SetupResult
     from dflashctl.operations.sweep import Swept
     from dflashctl.operations.wait import Waited

@@ -84,7 +84,7 @@ def test_the_cli_and_the_trainer_never_import_each_other():
 
 
 def test_no_folder_is_crowded():
-    by_command = ("cli", "handlers", "views")  # these have one file for each command
+    by_command = ("cli", "handlers", "operations", "views")  # one file for each command
     folders = [f.parent for f in PACKAGE.rglob("__init__.py") if f.parent.name not in by_command]
     assert [folder for folder in folders if len([*folder.glob("*.py")]) > 20] == []
 

@@ -10,6 +10,7 @@ from ..common.requests import LaunchRequest
 from ..common.text import count, some
 from ..launch.enqueue import Queued, enqueue, with_own_session
 from ..launch.import_check import warn_of_imports
+from ..launch.others import mind_others
 from ..launch.preflight import Plan, check_arguments
 from ..launch.start import exclusive, plan_launch
 from ..launch.takeover import Takeover
@@ -17,7 +18,7 @@ from ..launch.writable import check_records_and_log, check_tag_folder
 from ..resume.prepare import prepare_for_a_reboot
 from ..store.context import Context, handles
 from ..store.index import new_run_ids
-from ..store.owners import respect_owners, say_once, tag_holders
+from ..store.owners import say_once
 from ..store.queue import waiting_launches
 from ..store.runs import Launch, Run, live_runs, runs_where
 from ..system.paths import require_space
@@ -48,8 +49,7 @@ def _check(context: Context, tmux: Tmux, trials: list[LaunchRequest]) -> Plan:
     first, tags = trials[0], [trial["tag"] for trial in trials]
     _require_idle_tags(context, {*tags})
     plan = plan_launch(context, Takeover(context, tmux, with_own_session(first)))
-    holders = {"uses the folder of": tag_holders(context.workspace, tags)}
-    respect_owners(context, holders, first, "give the sweep another --tag, or add --force")
+    mind_others(context, first, tags)
     _check_trials(context, trials, plan)
     return plan
 
