@@ -65,7 +65,7 @@ def _start(context: Context, scratch: Scratch, request: LaunchRequest, smoke: Sm
     """Start the test. The locks are held until its supervisor has claimed its GPUs."""
     tmux, inside = Tmux(context.place, request["secrets"]), copy.copy(context)
     inside.workspace = scratch
-    with exclusive(context, tmux):
+    with exclusive(context, tmux, picking=True):
         gpus, where = _pick_gpus(context, tmux, request)
         context.notice(f"running the smoke test of release {request['release']}{where}")
         takeover = Takeover(inside, tmux, _as_a_launch(request, smoke, scratch, gpus))

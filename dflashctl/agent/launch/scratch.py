@@ -6,7 +6,6 @@ That process waits for the agent to close a pipe, so it does its work however th
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 
 from ..common.errors import HostError
+from ..common.trees import delete_tree
 from ..store.runs import Run
 from ..store.salvage import daemons
 from ..store.workspace import Workspace
@@ -36,12 +36,8 @@ class Scratch(Workspace):
     def remove(self) -> None:
         if run := Run.load(self, self.run_id):
             _end(run)
-        for parent, folders, _ in os.walk(self.root):  # the job may have made them read-only
-            for folder in (Path(parent, name) for name in folders):
-                with suppress(OSError):
-                    if not folder.is_symlink():
-                        folder.chmod(0o700)
-        shutil.rmtree(self.root, ignore_errors=True)
+        with suppress(OSError):  # the next scratch workspace tries again
+            delete_tree(self.root)
 
 
 @contextmanager
