@@ -48,13 +48,16 @@ class PullIncomplete(CheckFailed):
     """Some files could not be pulled. `pulled` is the result, which lists them under `missed`."""
 
     def __init__(self, pulled: Pulled) -> None:
-        missed = pulled["missed"]
-        lines = [f"{_shortened(one['path'])}: {one['reason']}" for one in missed[:_MAX_NAMED]]
         super().__init__(
-            "\n".join([f"could not pull {count(len(missed), 'path')}", *lines]),
+            could_not("pull", pulled["missed"]),
             "the rest is here; --json lists each of these in full",
         )
         self.pulled = pulled
+
+
+def could_not(verb: str, missed: Sequence[Missed]) -> str:
+    lines = [f"{_shortened(one['path'])}: {one['reason']}" for one in missed[:_MAX_NAMED]]
+    return "\n".join([f"could not {verb} {count(len(missed), 'path')}", *lines])
 
 
 def pull(host: Host, options: PullOptions, on_progress: OnProgress) -> Pulled:

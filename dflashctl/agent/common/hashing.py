@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,11 @@ def release_id(files: Manifest) -> str:
     """Return a release's id: a hash of its paths, contents and executable bits."""
     rows = sorted((path, entry["sha256"], entry["executable"]) for path, entry in files.items())
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:12]
+
+
+def stamp_of(info: os.stat_result) -> int:
+    """Return a number that changes when a file is written or replaced, even with its old date."""
+    return hash((info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino))
 
 
 def hash_file(path: Path) -> str:
