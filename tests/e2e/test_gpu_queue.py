@@ -34,7 +34,7 @@ def waits_for(lab, tag, text):
 
 
 def workers(lab):
-    return lab.sh("grep -lsP '[.]pyz\\0wait\\0' /proc/[0-9]*/cmdline", check=False).split()
+    return [name for name in lab.sh("tmux ls -F '#S'", check=False).split() if "-queued-" in name]
 
 
 @in_container
@@ -70,7 +70,7 @@ def test_free_gpus_are_given_in_order_and_never_twice(lab):
     assert (lab.status("--run", queued["run"])["state"], again["state"]) == ("stopped", "queued")
 
 
-@in_container
+@on("container-here")  # where `pct` passes TMUX_TMPDIR on
 def test_racing_workspaces_that_share_no_tmux_server_share_the_gpus(lab):
     lab.set_gpus(gpus=cards(0, 0))
     other = {**lab.settings, "workspace": "/root/other"}
