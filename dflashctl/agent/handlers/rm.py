@@ -15,8 +15,8 @@ from ..common.files import sync_folder
 from ..common.requests import Removal, RemovalPlan, RemovalQuery
 from ..common.text import some
 from ..common.trees import Meter, delete_tree
+from ..health.removal import empty, finish
 from ..launch.caches import mount_points
-from ..launch.removal import empty, finish
 from ..store import unfinished
 from ..store.context import Context, handles
 from ..store.curves import RunCurves

@@ -20,6 +20,7 @@ from ..common.placeholders import with_secrets
 from ..common.protocol import Channel
 from ..common.requests import LaunchRequest
 from ..common.text import some
+from ..health.removal import finish_removals
 from ..hook.sitecustomize import PACKAGE as HOOK_PACKAGE
 from ..store import unfinished
 from ..store.checkout import Checkout
@@ -37,7 +38,6 @@ from ..system.processes import Process
 from ..system.tmux import Tmux
 from .caches import clear_caches
 from .preflight import Plan, check_ready
-from .removal import finish_removals
 from .takeover import Takeover
 
 _HOST = Path("/proc")  # every user can open it, and each container has its own

@@ -13,13 +13,13 @@ from pathlib import Path
 from ..common.files import read_record, write_record
 from ..common.redaction import redact_all
 from ..common.trees import delete_tree
-from ..health.judge import Judge
 from ..store import formats, unfinished
 from ..store.checkout import Checkout
 from ..store.context import Context
 from ..store.curves import RunCurves
 from ..store.runs import Run, history
 from ..store.tag_files import Trash, all_trash, has_verdict, logs_by_tag, save_verdict
+from .judge import Judge
 
 # For the part of a log that its supervisor never read. Launches wait meanwhile.
 _CPU_SECONDS = 20.0
