@@ -93,7 +93,7 @@ def _any_of(texts: dict[str, tuple[str, ...]]) -> str:
 
 def _commands() -> str:
     group: Any = typer.main.get_command(build_app())
-    shared = [p for p in group.commands["status"].params if p.name != "tag"]
+    shared = [p for p in group.commands["status"].params if p.name not in ("tag", "run")]
     parts = [_table("option | meaning", map(_row, shared))]
     for name, command in group.commands.items():
         own = [row for row in map(_row, command.params) if row not in map(_row, shared)]
