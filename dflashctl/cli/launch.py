@@ -1,11 +1,9 @@
 """`dflashctl launch`."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dflashctl.agent.common.errors import UsageError
 from dflashctl.cli.invocation import Invocation
 from dflashctl.cli.options import (
     EnvOption,
@@ -15,6 +13,7 @@ from dflashctl.cli.options import (
     NowOption,
     complete_tag,
     flag,
+    job_arguments,
     option,
     tag_option,
 )
@@ -62,7 +61,7 @@ def launch(
         str | None, option("NAME", "Use this tmux session, to run beside another job.")
     ] = None,
     force: Annotated[
-        bool, flag("--force", "Stop what runs in the session without asking.")
+        bool, flag("--force", "Replace what runs in the session, or another's tag, without asking.")
     ] = False,
 ) -> None:
     """Stop the old run, clear the compile cache, start the job in tmux, and confirm it started."""
@@ -74,14 +73,11 @@ def launch(
     cli.after_ctrl_c = (
         "a launch that has begun to stop the old run continues: see `dflashctl status`"
     )
-    # `launch exp2` must not be taken as a relaunch of the live tag with the argument `exp2`.
-    if args and sys.argv[-len(args) - 1 :] != ["--", *args]:
-        hint = "a tag follows --tag, and the job's arguments follow --"
-        raise UsageError(f"unexpected argument {args[0]!r}", hint)
+    args = job_arguments(args)
     with StatusLine() as status_line:
         result = cli.client.launch(
             tag,
-            args or (),
+            args,
             deploy=deploy,
             from_run=from_run,
             same_args=same_args,

@@ -25,7 +25,7 @@ class FileChange(TypedDict):
 
 
 class LaunchChange(TypedDict):
-    key: str  # of `status`: command, args, job, variables or gpu_ids
+    key: str  # of `status`: command, args, job, variables, gpu_ids or owner
     old: Any
     new: Any
 
@@ -80,7 +80,10 @@ def diff(host: Host, old: str | None, new: str | None, names_only: bool) -> Diff
 def _launch_changes(old: RunSpec | None, new: RunSpec | None) -> list[LaunchChange]:
     if not old or not new:
         return []
-    a, b = ({**program_of(spec), "gpu_ids": spec["gpus"]} for spec in (old, new))
+    a, b = (
+        {**program_of(spec), "gpu_ids": spec["gpus"], "owner": spec.get("owner")}
+        for spec in (old, new)
+    )
     return [{"key": key, "old": a[key], "new": b[key]} for key in a if a[key] != b[key]]
 
 

@@ -14,6 +14,7 @@ from dflashctl.agent.common.placeholders import program_of, without_secrets
 from dflashctl.agent.common.requests import Earlier, LaunchFlags, LaunchRequest
 from dflashctl.agent.common.secrets import spans
 from dflashctl.agent.common.text import count, duration, shell_words, some
+from dflashctl.config.owner import owner_name
 from dflashctl.config.settings import Settings
 from dflashctl.config.variables import pass_secrets, secrets_in
 from dflashctl.host.connection import Host
@@ -56,8 +57,8 @@ class LaunchOptions:
             raise UsageError(
                 "--need-gpus picks the GPUs and the session itself", "drop --gpus and --session"
             )
-        if self.flags["after"] and (self.flags["now"] or self.flags["force"]):
-            raise UsageError("--after stops nothing", "drop --now and --force, or --after")
+        if self.flags["after"] and self.flags["now"]:
+            raise UsageError("--after stops nothing", "drop --now, or --after")
         if self.flags["after"] and self.tag is None and self.from_run is None:
             raise UsageError("--after needs a tag", "such as: dflashctl launch --after --tag next")
 
@@ -136,7 +137,7 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         "from_laptop": [name for name, value in settings.env.items() if secrets_in([value])],
         "on_reboot": settings.on_reboot,
         "resumed": None,
-        "owner": None,
+        "owner": owner_name(),
         "protect_runs": settings.protect_runs,
         "job": options.job,
         "variables": {},

@@ -30,7 +30,7 @@ def repeating(run: str) -> LaunchOptions:
         flags=requests.LaunchFlags(
             now=False, keep_cache=False, fresh=False, force=False, wait=False, after=True
         ),
-        confirm=lambda _: False,
+        confirm=lambda _: True,  # it stops no run, and another person's tag was named
         on_deploy=lambda _: None,
         on_status=lambda _: None,
     )

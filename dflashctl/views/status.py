@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dflashctl.operations.diagnose import FileDiagnosis
 
 _MAX_METRICS = 24
+_REMOVED = "its folder and log were removed by `dflashctl rm`"
 _STYLES = {"stopped": "bold", "queued": "bold yellow"} | dict.fromkeys(BAD_STATES, "bold red")
 
 
@@ -43,9 +44,11 @@ def verdict(status: RunStatus) -> Text:
 
 
 def details(status: RunStatus) -> Text:
+    paths = {"folder": status["dir"], "log": status["log"]}
     facts = {
         "run": (status["run"] or "").partition("-")[0],
         "owner": status["owner"],
+        "stopped": status["stopped_by"] and f"by {status['stopped_by']}",
         "job": status["job"],
         "command": launch_text("command", status["command"]),
         "args": launch_text("args", status["args"]),
@@ -53,8 +56,7 @@ def details(status: RunStatus) -> Text:
         "GPUs": launch_text("gpu_ids", status["gpu_ids"]),
         "release": status["release"],
         "session": status["session"],
-        "folder": status["dir"],
-        "log": status["log"],
+        **({"files": _REMOVED} if status.get("removed") else paths),
         "start-up": startup_text(status),
         "metrics": metrics_text(status["metrics"]),
     }
@@ -64,7 +66,7 @@ def details(status: RunStatus) -> Text:
 
 
 def launch_text(key: str, value: Any) -> str:
-    """Return a status's `command`, `job`, `args`, `variables` or `gpu_ids` on one line."""
+    """Return a status's `command`, `args`, `variables`, `gpu_ids` or the like on one line."""
     if key == "variables":
         return shell_words([f"{name}={text}" for name, text in value.items()])
     if key == "gpu_ids":

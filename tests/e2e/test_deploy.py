@@ -73,7 +73,7 @@ def test_all_faults_are_reported_before_any_connection(lab):
 
 def test_a_dry_run_touches_nothing(lab):
     result = lab.run("deploy", "--dry-run")
-    assert "changed  job.py\nwould deploy release" in result.out
+    assert "added    job.py\nwould deploy release" in result.out
     assert not lab.file("").exists()
 
 

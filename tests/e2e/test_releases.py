@@ -129,7 +129,7 @@ def test_from_reuses_release_command_and_arguments_and_reads_secrets_afresh(lab)
     assert lab.file("runs/copy/version.txt").read_text() == "1"
     assert lab.run("launch", "--from", "tl", "--json").json["tag"] == "tl"
     assert "no run or tag 9" in lab.run("launch", "--from", "9", code=2).err
-    assert "drop one" in lab.run("launch", "--from", "1", "--deploy", code=2).err
+    assert "already repeats" in lab.run("launch", "--from", "1", "--same-args", code=2).err
 
 
 def test_pruning_spares_what_a_run_or_the_queue_needs_and_all_outputs(lab):
@@ -217,5 +217,11 @@ def test_a_tag_named_current_does_not_stand_in_for_the_current_release(lab):
     old = lab.launch("exit:0", tag="current", flags=["--json"]).json["release"]
     lab.write("new.py", "")
     new = lab.run("deploy", "--json").json["release"]
-    assert lab.run("diff", "--json").json == {"host": "lab", "old": new, "new": None, "files": []}
+    assert lab.run("diff", "--json").json == {
+        "host": "lab",
+        "old": new,
+        "new": None,
+        "files": [],
+        "launch": [],
+    }
     assert lab.run("diff", "current", "--json").json["old"] == old

@@ -27,7 +27,7 @@ _MIN_PREFIX_LENGTH = 4
 @handles(requests.CURRENT_RELEASE)
 def current_release(context: Context, known: str | None) -> CurrentRelease:
     current = _current(context)
-    stored = Releases(context.workspace)
+    stored = Releases(context.workspace, context.place)
     stored.hold(current.release, context)
     files = None if current.release == known else stored.manifest(current.release)
     return {"release": current.release, "age": time.time() - current.activated, "files": files}
@@ -35,7 +35,7 @@ def current_release(context: Context, known: str | None) -> CurrentRelease:
 
 @handles(requests.RELEASES)
 def releases(context: Context, limit: int) -> list[ReleaseInfo]:
-    stored = Releases(context.workspace)
+    stored = Releases(context.workspace, context.place)
     current = stored.current()
     tags: dict[str, set[str]] = {}
     for user in _users(context.workspace):
@@ -57,7 +57,7 @@ def releases(context: Context, limit: int) -> list[ReleaseInfo]:
 
 @handles(requests.ROLLBACK)
 def rollback(context: Context, request: RollbackRequest) -> RolledBack:
-    workspace, stored = context.workspace, Releases(context.workspace)
+    workspace, stored = context.workspace, Releases(context.workspace, context.place)
     if not workspace.releases.is_dir():
         _current(context)
     # Pruning takes this lock too.
@@ -86,7 +86,7 @@ def manifest(context: Context, name: str | None) -> NamedManifest:
         release = run["release"]
     else:
         release = _current(context).release if name is None else _find(context, name)
-    if not (files := Releases(context.workspace).manifest(release)):
+    if not (files := Releases(context.workspace, context.place).manifest(release)):
         raise HostError(f"the files of release {release} are not known", "name another release")
     return {"release": release, "files": files, "run": run}
 
@@ -98,7 +98,7 @@ def contents(context: Context, hashes: list[str]) -> None:
 
 
 def _current(context: Context) -> Current:
-    stored = Releases(context.workspace)
+    stored = Releases(context.workspace, context.place)
     if current := stored.current():
         return current
     stored.require_readable_pointer()
@@ -110,7 +110,7 @@ def _current(context: Context) -> Current:
 
 def _find(context: Context, name: str) -> str:
     """Resolve a release id, a tag that ran it, the word `current`, or the start of an id."""
-    names, users = Releases(context.workspace).names(), _users(context.workspace)
+    names, users = Releases(context.workspace, context.place).names(), _users(context.workspace)
     if name in names:
         return name
     if release := next((one.release for one in users if one.tag == name), None):

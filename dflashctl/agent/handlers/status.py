@@ -23,6 +23,7 @@ from ..store.lookup import (
 )
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, history
+from ..store.tag_files import require_not_removed
 
 
 @handles(requests.STATUS)
@@ -38,6 +39,7 @@ def logs(context: Context, which: Which) -> Log:
     if not isinstance(one, Run):
         hint = f"see why with: dflashctl status --run {one.number}"
         raise NotFound(f"run {one.number} of {one.tag} has not started, so it has no log", hint)
+    require_not_removed(one, "log")
     path = one.log()
     if not path.is_file():
         hint = f"its record stays: dflashctl status --run {one.number}"

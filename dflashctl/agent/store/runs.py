@@ -21,7 +21,7 @@ from ..common.secrets import KNOWN
 from ..system.environment import RUN_VARIABLE
 from ..system.processes import Process, ProcessId, all_processes, boot_id, with_descendants
 from . import formats
-from .index import Index, Summary
+from .index import Index, Summary, new_run_ids
 from .index import ids_in as ids_in
 from .index import number_of as number_of
 from .salvage import daemons, job_variables, salvaged_spec
@@ -226,10 +226,7 @@ def live_runs(workspace: Workspace) -> list[Run]:
 
 
 def new_run_id(workspace: Workspace) -> str:
-    """Return a new id: a counter, which orders runs whatever the clock does, and a random part."""
-    index = Index.of(workspace)
-    taken = [*index.runs, *index.queue]
-    return f"{max(map(number_of, taken), default=0) + 1}-{os.urandom(8).hex()}"
+    return next(new_run_ids(workspace))
 
 
 def record_start_order(workspace: Workspace, run_id: str) -> None:
