@@ -15,6 +15,7 @@ from ..store.lookup import unstarted
 from ..store.owners import is_anothers
 from ..store.queue import QueuedLaunch, Turn, load_launch
 from ..store.runs import Launch, Run, history
+from ..store.tag_files import is_removed
 from ..store.tags import find_tags
 from ..store.unfinished import Ticket
 from ..store.workspace import Workspace
@@ -45,7 +46,7 @@ def find_lost(workspace: Workspace, patterns: list[str], owner: str | None = Non
             return False
         if isinstance(one, Run):
             latest = next(history(workspace, one.tag), one)
-            if one.supervisor() or one.id in continued or latest.id != one.id:
+            if one.supervisor() or one.id in continued or latest.id != one.id or is_removed(one):
                 return False
         return status_of(one)["state"] == "lost"
 
