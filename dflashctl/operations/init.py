@@ -22,6 +22,7 @@ from dflashctl.host.shell.pythons import Python, find_pythons
 from dflashctl.operations.free_place import FreePlace, earlier_place, named_place
 from dflashctl.operations.setup import default_python
 from dflashctl.project.bundled_trainer import bundled_trainer
+from dflashctl.project.declared import USUAL
 
 DEFAULT_RECIPE = "smollm2"
 
@@ -137,7 +138,7 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
         files |= bundled.files
         result["notes"] += _notes_on_older_copy(config.root, files)
         name = "requirements.txt"
-        theirs = (config.root / "pyproject.toml").exists() or (config.root / name).exists()
+        theirs = any((config.root / usual).exists() for usual in USUAL)
         if theirs and _read(config.root / name) != bundled.requirements:
             name = "requirements-trainer.txt"
             setup += f" --from {name}"
