@@ -77,5 +77,6 @@ def test_a_users_text_stays_text(tmp_path_factory, text):
     assert yaml.safe_load(written) == {
         "command": text,
         "files": [text],
+        "protect_runs": True,
         "hosts": {"no": {"python": text}},
     }
