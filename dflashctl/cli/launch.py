@@ -95,7 +95,7 @@ def launch(
             session=session,
             force=force,
             confirm=prompts.confirm_launch,
-            on_deploy=_show_deploy,
+            on_deploy=show_deploy,
             on_status=status_line.update,
         )
     remember_tags(cli.client.config.root, [result["status"]["tag"]])
@@ -108,7 +108,7 @@ def launch(
     raise typer.Exit(int(result["failed"]))
 
 
-def _show_deploy(result: "Deployed") -> None:
+def show_deploy(result: "Deployed") -> None:
     from dflashctl.views import console
     from dflashctl.views.deploy import deployed, show_faults
 

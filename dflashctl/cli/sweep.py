@@ -40,7 +40,7 @@ def sweep(
     dry_run: Annotated[bool, flag("--dry-run", "List the trials, without connecting.")] = False,
 ) -> None:
     """Queue one run for each combination of values, all on one release."""
-    from dflashctl.cli.launch import _show_deploy as show_deploy
+    from dflashctl.cli.launch import show_deploy
     from dflashctl.operations.sweep import parse_params
     from dflashctl.project.cache import remember_tags
     from dflashctl.views import prompts
