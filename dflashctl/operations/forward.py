@@ -1,7 +1,6 @@
 """`forward`: listen on the laptop's loopback, and keep a tunnel to the host's open."""
 
 import errno
-import os
 import re
 import socket
 import threading
@@ -126,7 +125,7 @@ def _listen(local: int, port: int, stack: ExitStack) -> list[socket.socket]:
             taken = error.errno == errno.EADDRINUSE
             if listeners and not (taken and local):
                 continue  # this machine has no IPv6
-            reason = "another program has it" if taken else os.strerror(error.errno or 0)
+            reason = "another program has it" if taken else str(error.strerror).partition(" (")[0]
             raise CheckFailed(
                 f"cannot listen on port {number} of this machine: {reason}",
                 f"write another local port before it, or 0 for any free one: 0:{port}",

@@ -153,22 +153,23 @@ class _Connection:
     async def carry(self, peer: socket.socket) -> None:
         """Relay both directions until each has ended, or until either side is reset."""
         reading, writing = map(asyncio.create_task, (self._read(peer), self._write(peer)))
-        reset = asyncio.create_task(self._reset.wait())
+        reset, whole = asyncio.create_task(self._reset.wait()), False
         try:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Any end but a clean one is a reset, so that no cut answer looks whole.
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(1, 0))
             pending = {reading, writing, reset}
             while pending != {reset}:
                 done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
                 if reset in done or any(task.exception() for task in done):
                     await asyncio.wait([writing if reset.done() else reading], timeout=_GRACE)
                     raise ConnectionResetError
-            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(0, 0))
+            whole = True
         except OSError:
             self.send(_RESET, b"")
         finally:
             self.forget()
+            if not whole:  # close it with a reset, so that no cut answer looks whole
+                with suppress(OSError):
+                    peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _LINGER.pack(1, 0))
             for task in (reading, writing, reset):
                 task.cancel()
             with peer:  # close it only once the loop no longer watches it
