@@ -15,6 +15,7 @@ from ..logs.failures import as_warning, errors_in, evidence_of, finding, may_be_
 from ..logs.progress.tracker import no_progress
 from ..logs.reader import RESTART_LINE
 from ..store import formats
+from ..store.owners import stopped_by
 from ..store.queue import QueuedLaunch
 from ..store.runs import Launch, Outcome, Run
 from . import findings
@@ -76,6 +77,7 @@ def judge_run(
         else None,
         "restarts": len(supervision["restarts"]),
         "stacks": stacks["processes"] if stacks else [],
+        "stopped_by": stopped_by(run) if state == "stopped" else None,
         "failed_at": _failed_at(found, evidence, supervision, outcome),
     }
 
@@ -93,7 +95,8 @@ def judge_queued(entry: QueuedLaunch) -> RunStatus:
         state, found = "queued", [finding("waiting", message, advice)]
     else:
         state, found = "lost", findings.lost(entry)
-    return _status(entry, entry.workspace.log(entry.tag), state, found, no_progress())
+    status = _status(entry, entry.workspace.log(entry.tag), state, found, no_progress())
+    return {**status, "stopped_by": ending.get("by") if ending else None}
 
 
 def judge_log(log: Path, analyzer: LogAnalyzer) -> RunStatus:
