@@ -138,6 +138,7 @@ class RunStatus(Program):
     gpu_ids: list[int] | None  # null if it named no GPUs, or still waits for them
     owner: str | None  # who launched it, as user@laptop
     stopped_by: str | None
+    removed: bool  # `rm` has deleted its folder and its log
     clock: float  # the host's time now, which lets a reader compare `failed_at` across hosts
     failed_at: float | None
 

@@ -268,6 +268,7 @@ def _status(
         "gpu_ids": launch.gpu_ids if launch else None,
         "owner": launch.owner if launch else None,
         "stopped_by": None,
+        "removed": False,
         "clock": time.time(),
         "failed_at": None,
     }
