@@ -11,7 +11,7 @@ from dflashctl.agent.common.files import unused_path
 from dflashctl.agent.common.hashing import hash_file, hash_start
 from dflashctl.agent.common.manifest import parents
 from dflashctl.agent.common.requests import Output, Wanted
-from dflashctl.project.cache import JsonCache
+from dflashctl.config.cache import JsonCache
 
 OUTPUTS = "outputs"
 # The limit of 255 bytes for a name, less room for `.local` and a number.

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from dflashctl import __version__
 from dflashctl.agent.common.hashing import CHUNK
 from dflashctl.agent.common.manifest import Manifest
+from dflashctl.config.cache import JsonCache
 from dflashctl.config.load import HostConfig
-from dflashctl.project.cache import JsonCache
 from dflashctl.project.checks.data import check_yaml
 from dflashctl.project.checks.faults import Fault
 from dflashctl.project.checks.python import check_python, is_python

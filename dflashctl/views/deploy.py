@@ -46,7 +46,7 @@ def rolled_back(result: RolledBack, dry_run: bool) -> Text:
     if release == previous:
         summary = f"release {release} is already current"
     elif not dry_run:
-        summary += "; `dflashctl launch` runs it"
+        summary += "; `dflashctl launch --same-args` runs it"
     return Text("\n").join([*_paths(result, dry_run), plain(summary, "green")])
 
 

@@ -100,15 +100,22 @@ def test_a_secret_in_a_variable_or_an_argument_is_repeated_and_resumed_but_never
     lab.env["TOKEN"] = SECRET
     assert ran(lab.run("launch", "--from", "1", "--json").json) == ran(first)
     lab.wait_for_log(printed)
+    lab.put("keys.txt", "KEY=from-the-env-file\n")
+    lab.configure(env_file="/workspace/keys.txt")
+    lab.run("launch", "--after", "--tag", "next", "--", "say:from-the-env-file", "exit:0")
     lab.pve.reboot_container()
     lab.wait_for_state("lost")
     del lab.env["TOKEN"]
-    assert "it took TOKEN from the laptop" in (lambda r: r.out + r.err)(lab.run("resume", code=1))
+    assert "it took TOKEN from the laptop" in lab.run("resume", "--json", code=1).out
     lab.env["TOKEN"] = SECRET
-    [resumed] = lab.run("resume", "--json").json["resumed"]
+    resumed, queued = lab.run("resume", "--json").json["resumed"]
     assert ran(resumed) == ran(first)
     lab.wait_for_log(printed)
+    lab.run("stop", "--tag", "tl")
+    lab.wait_for_log("\nfrom-the-env-file\n", "next")
+    assert queued["args"] == ["say:***", "exit:0"]
     assert stored(lab, SECRET) == []
+    assert stored(lab, "from-the-env-file") == [lab.file("keys.txt")]
 
 
 @in_container

@@ -37,7 +37,7 @@ ON_THE_HOST = (
     Failure(
         "not-started",
         "A queued launch failed its checks when its turn came.",
-        "fix the cause, and launch again",
+        "fix the cause, and launch again with --same-args",
     ),
     Failure(
         "unreachable",
@@ -47,7 +47,7 @@ ON_THE_HOST = (
     Failure(
         "member-gone",
         "Another member of the group has left the run for good, so this one's job was ended.",
-        "see why with `dflashctl status` on the group, and launch the group again",
+        "see why with `dflashctl status` on the group, and launch it again with --same-args",
         from_peer=True,
     ),
     _warning(
@@ -108,7 +108,7 @@ ON_THE_HOST = (
     _warning(
         "not-restarted",
         "`restarts` is set, and the supervisor gave up.",
-        "fix the cause, and launch again",
+        "fix the cause, and launch again with --same-args",
         whole_run=True,
     ),
     _warning(

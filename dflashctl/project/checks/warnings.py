@@ -4,8 +4,8 @@ import sys
 from typing import Any
 
 from dflashctl import __version__
+from dflashctl.config.cache import JsonCache
 from dflashctl.config.load import HostConfig
-from dflashctl.project.cache import JsonCache
 from dflashctl.project.checks.data import check_json, check_secret, check_weights, check_yaml
 from dflashctl.project.checks.faults import Fault
 from dflashctl.project.checks.imports import LeftOut

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflashctl.agent.common.errors import CheckFailed
-from dflashctl.project.cache import JsonCache
+from dflashctl.config.cache import JsonCache
 from dflashctl.project.pull_folder import PullFolder
 from tests.unit.strategies import names, seeded
 
