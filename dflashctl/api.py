@@ -362,12 +362,26 @@ class Client:
 
         options = PushOptions(_words(paths), _words([to])[0], force)
         return self._dispatch(push, push_group, options, on_progress)
-
-    def runs(self, tag: str | None = None, *, limit: int = 20) -> list[RunStatus]:
-        """Return one host's runs and queued launches, the newest first."""
-        return self._one.request(
-            requests.RUNS, requests.RunsQuery(tag=_tag(tag), limit=_count("limit", limit))
+    def runs(
+        self,
+        tag: str | Sequence[str] | None = None,
+        *,
+        limit: int = 20,
+        metrics: Sequence[str] = (),
+        sort: str | None = None,
+        desc: bool = False,
+    ) -> list[messages.ListedRun]:
+        """Return one host's runs and queued launches: the newest first, or the best by `sort`."""
+        if desc and not sort:
+            raise UsageError("--desc needs a metric to sort by", "add one, as in: --sort accuracy")
+        query = requests.RunsQuery(
+            patterns=[] if tag is None else _patterns(tag),
+            limit=_count("limit", limit),
+            metrics=_words(metrics),
+            sort=sort,
+            desc=desc,
         )
+        return self._one.request(requests.RUNS, query)
 
     def releases(self, *, limit: int = 20) -> list[messages.ReleaseInfo]:
         """Return one host's releases, the most recently current first."""
@@ -424,14 +438,16 @@ class Client:
         """Return the stack of each thread of the job on one host."""
         return self._one.request(requests.STACKS, requests.StacksQuery(tag=_tag(tag), saved=saved))
 
-    def curves(self, tags: Sequence[str] = ()) -> list[messages.TagCurves]:
-        """Return the curves of every metric of these tags, or of the latest run's tag."""
+    def curves(
+        self, tags: Sequence[str] = (), *, metric: str | None = None
+    ) -> list[messages.TagCurves]:
+        """Return the curves of these tags or globs, or the latest run's: all, or one `metric`."""
         from dflashctl.operations.group.curves import group_curves
 
-        wanted = [_tag(tag) or "" for tag in dict.fromkeys(_words(tags))]
+        query = requests.CurvesQuery(patterns=_patterns(tags), metric=metric)
         return self._dispatch(
-            lambda host: host.request(requests.CURVES, wanted),
-            lambda hosts: group_curves(hosts, wanted),
+            lambda host: host.request(requests.CURVES, query),
+            lambda hosts: group_curves(hosts, query),
         )
 
     def doctor(

@@ -100,11 +100,11 @@ def test_runs_lists_the_history(lab):
     release = lab.wait_for_state("failed")["release"]
     lab.launch(*lines(1.25), "hold", tag="next", flags=["--wait"])
 
-    rows = [row.split() for row in lab.run("runs").out.splitlines()[2:]]
+    halves = [row.split(release) for row in lab.run("runs").out.splitlines()[2:]]
 
-    assert [(*row[:3], *row[6:]) for row in rows] == [
-        ("2", "next", release, "1", "1.25", "running"),
-        ("1", "tl", release, "2", "2.5", "failed:", "disk-full"),
+    assert [(*before.split()[:2], *after.split()[3:]) for before, after in halves] == [
+        ("2", "next", "1", "1.25", "running"),
+        ("1", "tl", "2", "2.5", "failed:", "disk-full"),
     ]
     assert [run["tag"] for run in lab.run("runs", "-n", "1", "--json").json["runs"]] == ["next"]
     assert [run["tag"] for run in lab.run("runs", "-t", "tl", "--json").json["runs"]] == ["tl"]

@@ -143,6 +143,13 @@ class RunStatus(Program):
     failed_at: float | None
 
 
+class ListedRun(RunStatus):
+    """A row of `runs`."""
+
+    trial: Trial | None
+    best: float | None  # the lowest or highest value ever of the metric that the runs are sorted by
+
+
 def verdict_of(status: RunStatus) -> object:
     """Return the part of a status that is worth reporting when it changes."""
     return status["run"], status["state"], status["findings"]
@@ -170,6 +177,7 @@ class Curves(MainCurves):
 
 class TagCurves(Curves):
     tag: str
+    diverged: bool  # its loss became NaN or infinite, which no curve can hold
 
 
 class GitState(TypedDict):

@@ -257,8 +257,16 @@ CLOSE_RENDEZVOUS: Request[None, None] = Request("close", "rendezvous")
 
 
 class RunsQuery(TypedDict):
-    tag: str | None
+    patterns: list[str]
     limit: int
+    metrics: list[str]  # names that some run must report
+    sort: str | None
+    desc: bool
+
+
+class CurvesQuery(TypedDict):
+    patterns: list[str]
+    metric: str | None  # leave the other curves empty
 
 
 class StacksQuery(TypedDict):
@@ -299,11 +307,11 @@ Which = Union[str, ByNumber, None]
 STATUS: Request[Which, RunStatus] = Request("status")
 DIAGNOSE: Request[Which, RunStatus] = Request("diagnose")
 LOGS: Request[Which, Log] = Request("logs", "status")  # the text comes in BYTES events, masked
-RUNS: Request[RunsQuery, list[RunStatus]] = Request("runs", "status")
+RUNS: Request[RunsQuery, list[messages.ListedRun]] = Request("runs")
 STACKS: Request[StacksQuery, messages.StacksReport] = Request("stacks")
 STOP: Request[StopRequest, messages.StopResult] = Request("stop")
 GPUS: Request[None, messages.GpuReport] = Request("gpus")
-CURVES: Request[list[str], list[messages.TagCurves]] = Request("curves", "top")
+CURVES: Request[CurvesQuery, list[messages.TagCurves]] = Request("curves", "runs")
 # With the argument True, the agent sends OVERVIEW_CHANGED every second and never returns.
 OVERVIEW: Request[bool, messages.Overview] = Request("overview", "top")
 OVERVIEW_CHANGED: Event[messages.Overview] = Event("overview")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import islice
-
 from ..common import requests
 from ..common.errors import NotFound, UsageError
 from ..common.messages import RunSpec, RunStatus
 from ..common.placeholders import without_secrets
-from ..common.requests import Earlier, LaunchStatus, Log, RunsQuery, Which
+from ..common.requests import Earlier, LaunchStatus, Log, Which
 from ..health.judge import Judge, status_of
 from ..logs.reader import masked_bytes
 from ..store.context import Context, handles
@@ -18,12 +16,14 @@ from ..store.lookup import (
     chosen,
     last_launches,
     latest_run,
-    run_or_queued,
-    unstarted,
 )
+<<<<<<< HEAD
 from ..store.queue import QueuedLaunch
 from ..store.runs import Run, history
 from ..store.tag_files import require_not_removed
+=======
+from ..store.runs import Run
+>>>>>>> 382aa32 (wip)
 
 
 @handles(requests.STATUS)
@@ -76,14 +76,3 @@ def launch_status(context: Context, launch: str) -> LaunchStatus:
         return {"status": status_of(one), "progressed": False}
     judge = Judge(one)
     return {"status": judge.status(), "progressed": judge.evidence.progressed}
-
-
-@handles(requests.RUNS)
-def runs(context: Context, query: RunsQuery) -> list[RunStatus]:
-    workspace, tag, limit = context.workspace, query["tag"], query["limit"]
-    if tag:
-        run_or_queued(context, tag)  # an unknown tag is an error
-    queued = islice(unstarted(workspace, lambda entry: entry.belongs(tag, None)), limit)
-    listed: list[Run | QueuedLaunch] = [*queued, *islice(history(workspace, tag), limit)]
-    listed.sort(key=lambda one: one.number, reverse=True)
-    return [{**status_of(one), "stacks": []} for one in listed[:limit]]

@@ -7,7 +7,7 @@ from itertools import islice
 
 from ..common import requests
 from ..common.errors import HostError
-from ..common.messages import Curves, GpuReport, MainCurves, Overview, Point, RunOverview, TagCurves
+from ..common.messages import GpuReport, MainCurves, Overview, Point, RunOverview
 from ..common.text import redact
 from ..health.gpus import gpu_report
 from ..health.judge import Judge
@@ -15,14 +15,12 @@ from ..launch.elsewhere import other_runs
 from ..logs.search import Search
 from ..store.context import Context, handles
 from ..store.curves import RunCurves
-from ..store.lookup import require_run
 from ..store.runs import Run, history, live_runs
 
 _SECONDS_BETWEEN_OVERVIEWS = 1.0
 _POINTS = 240
 _TAIL_LINES = 30
 _MAX_LINE_LENGTH = 500
-_MAX_EARLIER_RUNS = 20
 
 
 @handles(requests.OVERVIEW)
@@ -43,40 +41,6 @@ def overview(context: Context, follow: bool) -> Overview:
             return current
         context.emit(requests.OVERVIEW_CHANGED, current)
         context.pause(_SECONDS_BETWEEN_OVERVIEWS)
-
-
-@handles(requests.CURVES)
-def curves(context: Context, tags: list[str]) -> list[TagCurves]:
-    tags = [require_run(context, tag).tag for tag in tags or [""]]
-    return [_of_a_tag(context, tag) for tag in tags]
-
-
-def _of_a_tag(context: Context, tag: str) -> TagCurves:
-    """Join the curves of a tag's latest run that trained and of the runs that it resumed."""
-    joined: TagCurves = {"tag": tag, "loss": [], "tokens_per_s": [], "metrics": {}}
-    for run in islice(history(context.workspace, tag), _MAX_EARLIER_RUNS):
-        context.pause(0)
-        own = RunCurves(run).read(final=bool(run.outcome()))
-        start, own_start = _first_step(joined), _first_step(own)
-        if own_start is None:
-            continue
-        if start is not None and own_start >= start:
-            break
-        pairs = [(joined["loss"], own["loss"]), (joined["tokens_per_s"], own["tokens_per_s"])]
-        pairs += [(joined["metrics"].setdefault(n, []), p) for n, p in own["metrics"].items()]
-        for later, earlier in pairs:
-            later[:0] = [point for point in earlier if start is None or point[0] < start]
-        loss = joined["loss"]
-        if len(loss) > 1 and loss[0][0] <= loss[1][0] - loss[0][0]:
-            break  # this run started from the first step
-    return joined
-
-
-def _first_step(curves: Curves) -> int | None:
-    main = [points for points in (curves["loss"], curves["tokens_per_s"]) if points]
-    return min(
-        (points[0][0] for points in main or curves["metrics"].values() if points), default=None
-    )
 
 
 def _thinned(points: list[Point]) -> list[Point]:

@@ -9,6 +9,7 @@ from ..common.files import read_record
 from ..common.messages import Curves, Point
 from ..common.series import Series
 from ..logs.progress.curves import CurveReader
+from ..logs.progress.extremes import Extremes, widen
 from . import formats
 from .runs import Run
 
@@ -26,6 +27,7 @@ class CurvesRecord(TypedDict):
 class HookCurves:
     def __init__(self) -> None:
         self.changed = False
+        self.extremes: Extremes = {}  # which the averaging of a long curve would lose
         self._series: dict[str, Series] = {}
         self._last_steps: dict[str, int] = {}
         self._earlier_steps: dict[str, int] = {}  # of earlier phases that counted from 0 too
@@ -45,6 +47,7 @@ class HookCurves:
         elif step < last:
             earlier = self._earlier_steps[name] = earlier + last
         series.add(earlier + step, value)
+        widen(self.extremes, name, value)
         self._last_steps[name], self.changed = step, True
 
     def points(self) -> dict[str, list[Point]]:

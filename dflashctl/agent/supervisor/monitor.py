@@ -16,12 +16,14 @@ from ..common.messages import Curves, RunStatus
 from ..common.text import redact
 from ..health.evidence import Evidence
 from ..health.findings import redirections
+from ..health.ranking import save_extremes
 from ..health.stacks import take_stacks
 from ..health.stalls import StallWatch
 from ..health.supervisor_state import initial_state, note_activity
 from ..health.verdict import allowance_of, judge_run, lasting_stall
 from ..logs.file_analyzer import SNAPSHOT_FORMAT, FileAnalyzer
 from ..logs.progress.curves import CurveReader
+from ..logs.progress.extremes import Extremes, ExtremesReader
 from ..store.curves import POINTS, CurvesRecord
 from ..store.runs import Outcome, Run
 from ..system.processes import Process, all_processes
@@ -34,8 +36,10 @@ _SECONDS_BETWEEN_SNAPSHOTS = 2.0
 _SECONDS_BETWEEN_STATES = 0.5
 _SECONDS_BETWEEN_REDIRECTION_CHECKS = 5.0
 _CPU_SECONDS_FOR_ONE_READ = 0.2
-# Saving the curves of hundreds of metrics takes at most this share of a core.
+# Saving curves and reading every line for the extremes each take at most this share of a core.
 _SHARE_FOR_CURVES = 0.01
+_SECONDS_BETWEEN_EXTREMES = 10.0
+_CPU_SECONDS_FOR_EXTREMES = 0.05
 _PANE_BYTES = 1 << 14
 
 
@@ -50,6 +54,7 @@ class Monitor:
         pattern = job["policy"]["progress_pattern"]
         self.analyzer = FileAnalyzer(self._log, None, pattern, job["secrets"], run.now)
         self.analyzer.trusts_restart_lines = False
+        self._extremes = ExtremesReader(self._log, pattern, None, job["secrets"])
         self.observer = Observer(job["secrets"])
         self._written: dict[Path, str] = {}
         self._due: dict[str, float] = {}
@@ -103,6 +108,11 @@ class Monitor:
             began = time.process_time()
             self._save_curves(None)
             self._due["curves"] += (time.process_time() - began) / _SHARE_FOR_CURVES
+        unread = self._extremes.reader.offset != analyzer.reader.offset
+        if unread and not analyzer.behind and self._is_due("extremes", _SECONDS_BETWEEN_EXTREMES):
+            began = time.process_time()
+            self._read_extremes(final=False)
+            self._due["extremes"] += (time.process_time() - began) / _SHARE_FOR_CURVES
 
     def check_for_a_stall(self) -> None:
         supervision, evidence = self.supervision, self.evidence
@@ -155,6 +165,7 @@ class Monitor:
         with suppress(OSError, UsageError):
             if self.evidence.progressed or self.evidence.metrics:
                 self._save_curves(reader.curves(final=True))
+        self._read_extremes(final=True)
 
     def show(self, text: str) -> None:
         """Print text in the tmux pane, with secrets masked."""
@@ -204,6 +215,20 @@ class Monitor:
         with suppress(OSError):
             write_record(self._run.curves_path, record, durable=False)
             curves.changed = False
+        self._save_extremes()
+
+    def _read_extremes(self, final: bool) -> None:
+        """Read a piece of the log. Of a flood, the command that ranks the run reads the rest."""
+        with suppress(OSError, UsageError):
+            self._save_extremes(self._extremes.catch_up(final, _CPU_SECONDS_FOR_EXTREMES) and final)
+
+    def _save_extremes(self, complete: bool = False) -> None:
+        seen, log = self.observer.seen, self._extremes.snapshot()
+        hook: Extremes = {name: [] for name in seen.metrics}  # some may have been only NaN
+        hook |= self.observer.curves.extremes
+        save_extremes(
+            self._run, {"hook": hook, "loss_name": seen.loss_name, "log": log, "complete": complete}
+        )
 
     def _write(self, path: Path, record: Any, version: int) -> None:
         with suppress(OSError):  # a full disk must not end the supervision
