@@ -17,13 +17,8 @@ from ..store.lookup import (
     last_launches,
     latest_run,
 )
-<<<<<<< HEAD
-from ..store.queue import QueuedLaunch
-from ..store.runs import Run, history
-from ..store.tag_files import require_not_removed
-=======
 from ..store.runs import Run
->>>>>>> 382aa32 (wip)
+from ..store.tag_files import require_not_removed
 
 
 @handles(requests.STATUS)
