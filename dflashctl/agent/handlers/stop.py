@@ -104,20 +104,18 @@ def _require_one(context: Context, runs: Sequence[Launch], queued: Sequence[Laun
     if len(runs) + len(queued) < 2:
         return
 
-    def listed(launches: Sequence[Launch], noun: str, state: str) -> str:
-        names = [
-            f"{one.tag} (session {one.session}"
-            + (f", {one.owner}'s)" if is_anothers(one, context.place.get("owner")) else ")")
-            for one in launches
-        ]
-        return (
-            f"{count(len(names), noun)} {'is' if len(names) == 1 else 'are'} {state}: {some(names)}"
-        )
+    def name(run: Launch) -> str:
+        whose = f", {run.owner}'s" if is_anothers(run, context.place.get("owner")) else ""
+        return f"{run.tag} (session {run.session}{whose})"
 
-    parts = [listed(runs, "run", "live")] if runs else []
+    def listed(names: list[str], noun: str, state: str) -> str:
+        verb = "is" if len(names) == 1 else "are"
+        return f"{count(len(names), noun)} {verb} {state}: {some(names)}"
+
+    parts = [listed(list(map(name, runs)), "run", "live")] if runs else []
     hint = "pick one with --tag or --session, or stop them all with --all"
     if queued:
-        parts.append(listed(queued, "launch", "queued"))
+        parts.append(listed([one.tag for one in queued], "launch", "queued"))
         hint = (
             "--tag stops one, --session a run and its queue, --queued just the queue, "
             "and --all everything"

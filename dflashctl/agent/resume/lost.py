@@ -55,8 +55,10 @@ def find_lost(workspace: Workspace, patterns: list[str], owner: str | None = Non
 
 def give_up_lost(context: Context, chosen: Iterable[Launch]) -> None:
     """Keep a later `resume` from starting what `stop` was aimed at, unless it is named."""
-    if tags := [one.tag for one in chosen if unfinished.discard(context.workspace, one.id)]:
-        context.notice(f"lost, and from now on resumed only by name: {some(tags)}")
+    with_tickets = set(unfinished.ids(context.workspace))
+    if tags := {one.id: one.tag for one in chosen if one.id in with_tickets}:
+        unfinished.discard(context.workspace, *tags)
+        context.notice(f"lost, and from now on resumed only by name: {some([*tags.values()])}")
 
 
 def _turn(lost: Lost) -> Turn:
