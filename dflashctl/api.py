@@ -362,6 +362,7 @@ class Client:
 
         options = PushOptions(_words(paths), _words([to])[0], force)
         return self._dispatch(push, push_group, options, on_progress)
+
     def runs(
         self,
         tag: str | Sequence[str] | None = None,
