@@ -26,11 +26,11 @@ def test_arguments_jobs_and_variables_are_shown_compared_and_repeated(lab):
     assert "  args     'say:two words' env:SEED exit:0\n  env      'SEED=1 2'\n" in first.out
 
     lab.write("new.py", "")
-    same = lab.run("launch", "--same-args", "--deploy", "--json").json
+    same = lab.run("launch", "--same-args", "--deploy", "--wait", "--json").json
     assert ran(same) == [None, "python3 job.py", args, {"SEED": "1 2"}]
     assert same["release"] not in first.out
 
-    evaluated = lab.run("launch", "--job", "eval", "--json", "--", "exit:0").json
+    evaluated = lab.run("launch", "--job", "eval", "--wait", "--json", "--", "exit:0").json
     assert ran(evaluated) == ["eval", JOBS["eval"], ["exit:0"], {}]
     assert "evaluating" in lab.log()
 
@@ -47,7 +47,7 @@ def test_arguments_jobs_and_variables_are_shown_compared_and_repeated(lab):
 
     lab.write("newer.py", "")
     flags = ["--from", "1", "--deploy", "--tag", "b", "--session", "b", "--env", "SEED=3"]
-    again = lab.run("launch", *flags, "--json").json
+    again = lab.run("launch", *flags, "--wait", "--json").json
     assert ran(again) == [None, "python3 job.py", args, {"SEED": "3"}]
     assert lab.file("runs/b/newer.py").exists()
 
