@@ -27,6 +27,7 @@ _PACKAGES = {
     "build-essential": {"gcc", "g++", "libc-headers"},
 }
 _PYTHON_PACKAGES = ["python3", "python3-venv", "python3-dev", "ca-certificates"]
+_PIP_INDEX = re.compile("PIP_(EXTRA_)?INDEX_URL")
 _CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/@\s]+@")
 
 Step = Literal["packages", "environment", "requirements", "boot-unit", "remove-boot-unit"]
@@ -109,6 +110,11 @@ def plan(
         if tags := state["live_tags"]:
             risk = f"{wanted.installer} may break it"
             notes.append(f"a live run uses this environment, and {risk}: {some(tags)}")
+        if wanted.installer == "uv" and any(map(_PIP_INDEX.fullmatch, job["env"])):
+            notes.append(
+                "uv downloads from the indexes in uv.lock, and not from pip's in `env`: "
+                "--from pyproject.toml uses pip, without the pins"
+            )
         if wanted.tool and state["foreign"]:
             notes.append(
                 f"setup did not build this environment: {wanted.installer} may change the versions "

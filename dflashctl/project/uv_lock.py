@@ -32,7 +32,8 @@ def add_uv_lock(reader: Reader, path: Path, extras: Sequence[str], groups: Seque
                 raise UsageError(
                     f"{name}: {package} comes from {place}, a path on this machine, "
                     "and uv runs on the host",
-                    "name it by a URL or by its absolute path on the host, and run `uv lock`",
+                    "name it by a URL or by its absolute path on the host, and run `uv lock`\n"
+                    "or use pip, without the pins: --from pyproject.toml",
                 )
     found.listed += _direct_pins(reader, pyproject, extras, groups, packages, own)
     found.notes += [

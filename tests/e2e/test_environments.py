@@ -109,8 +109,8 @@ def test_a_uv_lock_is_installed_by_uv(lab, uv):
 
     lab.write("pyproject.toml", PYPROJECT.replace('"alpha"', '"alpha>=2"'))
     assert "run `uv lock` and then setup again" in lab.run("setup", "--yes", code=3).err
-    lab.configure(env=OFFLINE | {"UV_FROZEN": "1"})
-    lab.run("setup", "--yes")
+    lab.configure(env=OFFLINE | {"UV_FROZEN": "1", "PIP_INDEX_URL": "file:///root/index"})
+    assert "uv downloads from the indexes in uv.lock" in lab.run("setup", "--yes").out
     assert installed(lab) == everything
 
     # uv replaces an environment whose Python was upgraded in place.
@@ -186,3 +186,11 @@ def test_each_tag_imports_the_src_layout_of_its_own_release(lab):
     logs = [lab.log(tag) for tag in ("old", "new", "again")]
     assert logs == ["the old code\n", "the new code\n", "the old code\n"]
     assert lab.run("exec", "--tag", "new", "--", "python3", "-m", "demo").out == "the new code\n"
+
+
+def test_init_writes_no_requirements_txt_that_would_come_before_an_environment_yml(lab):
+    (lab.project / "hosts.yaml").unlink()
+    lab.write("environment.yml", "dependencies: [python]\n")
+    result = lab.run("init", "--local", "--trainer", "--json").json
+    assert result["next"][0] == "dflashctl setup --from requirements-trainer.txt"
+    assert not (lab.project / "requirements.txt").exists()

@@ -27,3 +27,8 @@ def test_no_help_shows_a_python_type(command):
 
 def test_an_option_still_names_its_value():
     assert re.search(r"--host +-H +NAME ", help_of("status"))
+
+
+def test_the_first_panel_of_commands_has_only_the_four_main_ones():
+    first = help_of().split("╭")[2]
+    assert re.findall(r"(?m)^│ (\w+)", first) == ["deploy", "launch", "watch", "gpus"]
