@@ -1,8 +1,9 @@
 """`push` beside `tar` through `ssh` and `pct exec`: `python -m benchmarks.push [PART...]`.
 
-It needs root and 3 GB of free disk. docs/data.md has the method and the results.
+It needs root, a loop device and 3 GB of free disk. docs/data.md has the method and the results.
 """
 
+import importlib
 import os
 import random
 import shutil
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ import yaml
 
 from benchmarks.distant_rig import DistantRig, distant_rig
 
+MAPPED_ROOT = importlib.import_module("tests.rig.proxmox").MAPPED_ROOT
 MAX_RATIO, MAX_MEGABYTES = 1.2, 150
 
 
@@ -49,8 +50,17 @@ def small(folder: Path) -> int:
     return 5
 
 
+def add_disk(rig: DistantRig) -> Path:
+    """Give the container an ext4 image, as Proxmox does. It also goes away in one step."""
+    pve, image, disk = rig.lab.pve, rig.lab.folder / "disk.img", rig.lab.folder / "disk"
+    pve.run("mkfs.ext4", "-q", "-E", f"root_owner={MAPPED_ROOT}:{MAPPED_ROOT}", image, "4G")
+    pve.run("mount", "-o", "loop,X-mount.mkdir", image, disk)
+    pve.bind(disk, "/workspace")
+    return Path(pve.proc.parent, disk.relative_to("/"))
+
+
 def measure(rig: DistantRig, argv: list[str]) -> Sample:
-    os.sync()
+    rig.lab.pve.run("sync", "-f", rig.lab.folder / "disk")
     peaks, done = [0.0], threading.Event()
 
     def watch_agent() -> None:
@@ -83,21 +93,22 @@ def cpu_seconds(rig: DistantRig) -> float:
     return ticks / os.sysconf("SC_CLK_TCK") + ours.children_user + ours.children_system
 
 
-def compare(rig: DistantRig, name: str, make: Callable[[Path], int]) -> bool:
-    (source := rig.project / name).mkdir()
-    rounds = make(source)
+def compare(rig: DistantRig, disk: Path, name: str) -> bool:
+    (source := disk / name).mkdir()
+    rounds = PARTS[name](source)
     time.sleep(2)  # `push` does not trust the dates of newer files
-    tar = f"tar c {name} | ssh pve pct exec 200 -- tar x --no-same-owner -C /workspace/{{to}}"
+    tar = f"tar c -C ../disk {name} | ssh pve pct exec 200 -- tar x --no-same-owner -C /workspace/{{to}}"
     contenders = {
         "tar": ["bash", "-eo", "pipefail", "-c", tar],
-        "push": [*rig.cli, "push", name, "--to", "{to}", "-H", "openssh"],
-        "fabric": [*rig.cli, "push", name, "--to", "{to}", "-H", "fabric"],
+        "push": [*rig.cli, "push", f"../disk/{name}", "--to", "{to}", "-H", "openssh"],
+        "fabric": [*rig.cli, "push", f"../disk/{name}", "--to", "{to}", "-H", "fabric"],
     }
     samples: dict[str, list[Sample]] = {way: [] for way in [*contenders, "rerun"]}
     for number in range(rounds):
         for way, argv in contenders.items():
             # Files are removed only at the end: ext4 is slow to reuse inodes that were just freed.
-            (copy := rig.lab.file(f"{name}-{way}-{number}")).mkdir()
+            (copy := disk / f"{name}-{way}-{number}").mkdir()
+            os.chown(copy, MAPPED_ROOT, MAPPED_ROOT)
             run = partial(measure, rig, [word.format(to=copy.name) for word in argv])
             samples[way].append(run())
             if way == "push":
@@ -122,12 +133,13 @@ def main() -> None:
     if unknown := set(sys.argv[1:]) - PARTS.keys():
         sys.exit(f"error: there is no part {min(unknown)}; the parts are {', '.join(PARTS)}")
     with distant_rig() as rig:
+        disk = add_disk(rig)
         hosts = {way: {"transport": way} for way in ("openssh", "fabric")}
         settings = {"ssh": "pve", "container": 200, "hosts": hosts}
         (rig.project / "hosts.yaml").write_text(yaml.safe_dump(settings))
         for _ in range(2):  # open the connection, and cache the agent's bytecode
             rig.ours("push", "hosts.yaml", "-H", "openssh")
-        missed = [name for name in sys.argv[1:] or PARTS if not compare(rig, name, PARTS[name])]
+        missed = [name for name in sys.argv[1:] or PARTS if not compare(rig, disk, name)]
     if missed:
         sys.exit(f"missed the target of {MAX_RATIO} and {MAX_MEGABYTES} MB: {', '.join(missed)}")
 
