@@ -97,7 +97,8 @@ def compare(rig: DistantRig, disk: Path, name: str) -> bool:
     (source := disk / name).mkdir()
     rounds = PARTS[name](source)
     time.sleep(2)  # `push` does not trust the dates of newer files
-    tar = f"tar c -C ../disk {name} | ssh pve pct exec 200 -- tar x --no-same-owner -C /workspace/{{to}}"
+    unpack = "tar x --no-same-owner -C /workspace/{to}"
+    tar = f"tar c -C ../disk {name} | ssh pve pct exec 200 -- {unpack}"
     contenders = {
         "tar": ["bash", "-eo", "pipefail", "-c", tar],
         "push": [*rig.cli, "push", f"../disk/{name}", "--to", "{to}", "-H", "openssh"],

@@ -2,15 +2,17 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed, UsageError
+from dflashctl.agent.common.manifest import parents
 from dflashctl.agent.common.requests import Missed, Placed, PushPlace, PushStart
 from dflashctl.agent.common.text import count, some
 from dflashctl.host.connection import ConnectionLost, Host
@@ -19,10 +21,8 @@ from dflashctl.operations.pull import OnProgress, could_not
 from dflashctl.project.cache import JsonCache
 from dflashctl.project.push_files import LocalFile, Sources, Start, frames, list_sources
 
-T = TypeVar("T")
-
 _TRIES = 3
-_BATCH = 20_000
+_BATCH = 10_000
 _MAX_LINKS = 5
 
 
@@ -113,11 +113,18 @@ def _links(place: PushPlace, tops: dict[str, str], root: Path) -> tuple[list[str
             lacking[here.relative_to(root).as_posix() if root in here.parents else name] = target
     if len(lacking) > _MAX_LINKS:
         lacking = {PurePosixPath(place["to"]).name: PurePosixPath(place["to"])}
-    return linked, {name: str(target) for name, target in lacking.items()}
+    return linked, {_free_name(name, place["links"]): str(to) for name, to in lacking.items()}
 
 
-def _batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
-    return (items[at : at + _BATCH] for at in range(0, len(items), _BATCH))
+def _free_name(name: str, links: Collection[str]) -> str:
+    """Return this name for a new link, unless it would be, hold or lie in one that exists."""
+    clashes = any(link in (name, *parents(name)) or name in parents(link) for link in links)
+    return f"pushed/{name}" if clashes else name
+
+
+def _key(file: LocalFile) -> str:
+    """Return a file's short name in the cache. Two files that share one are only hashed again."""
+    return f"{zlib.crc32(os.fsencode(file.path)):x}"
 
 
 class _Sender:
@@ -150,12 +157,13 @@ class _Sender:
 
     def send(self) -> None:
         files, folders = self._sources.files, self._sources.folders
-        for batch in _batches(folders):
-            self._survey([f"{folder}/" for folder in batch])
         for _ in range(_TRIES):
             self._done, self._total = 0, sum(file.size for file in files)
             self._starts = {}
-            wanted = {file.path: file for batch in _batches(files) for file in self._lacking(batch)}
+            wanted: dict[str, LocalFile] = {}
+            for at in range(0, len(files) or 1, _BATCH):
+                lacking = self._lacking([] if at else folders, files[at : at + _BATCH])
+                wanted |= {file.path: file for file in lacking}
             if self._different and not self._force:
                 raise CheckFailed(
                     f"{self.result['to']} has {count(len(self._different), 'file')} with the same "
@@ -188,9 +196,9 @@ class _Sender:
             )
         return found
 
-    def _lacking(self, files: Sequence[LocalFile]) -> list[LocalFile]:
+    def _lacking(self, folders: list[str], files: list[LocalFile]) -> list[LocalFile]:
         """Return the files that the host lacks. Hash only those that no earlier push has seen."""
-        found = self._survey([file.path for file in files])
+        found = self._survey([f"{name}/" for name in folders] + [file.path for file in files])
         there, partials = found["files"], found["partials"]
         same, unsure = set(), []
         for file in files:
@@ -290,11 +298,11 @@ class _Sender:
         return self._caches[folder]
 
     def _recall(self, file: LocalFile) -> object:
-        return self._cache(file).known.get(file.path)
+        return self._cache(file).known.get(_key(file))
 
     def _remember(self, file: LocalFile, stamp_there: int) -> None:
         if file.settled:
-            self._cache(file).note(file.path, hash((file.stamp, stamp_there)))
+            self._cache(file).note(_key(file), hash((file.stamp, stamp_there)))
 
     def _advance(self, size: int) -> None:
         if self._stopped.is_set():

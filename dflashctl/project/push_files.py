@@ -140,7 +140,7 @@ def _pieces(local: str, file: LocalFile, start: Start | None) -> Iterator[tuple[
             stream.seek(offset)
         while True:
             chunk = stream.read(min(_FRAME_BYTES, file.size - offset))
-            info, end = os.fstat(stream.fileno()), offset + len(chunk)
+            info, end = os.stat(local), offset + len(chunk)
             if stamp_of(info) != file.stamp or (not chunk and end < file.size):
                 return
             digest.update(chunk)

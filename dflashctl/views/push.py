@@ -10,6 +10,7 @@ from dflashctl.operations.push import Pushed
 from dflashctl.views.console import first_lines, plain
 
 _MAX_PATHS = 10
+_ADVICE = "keep that out of git, and add to hosts.yaml:"
 
 
 def pushed(result: Pushed) -> Text:
@@ -30,6 +31,6 @@ def _one(result: Pushed) -> Text:
         rows.append(plain(f"through `links`, each job reads {some(result['linked'])}"))
     if links := result["links_to_add"]:
         entry = yaml.safe_dump(links, default_flow_style=True, width=1 << 20, allow_unicode=True)
-        rows.append(plain(f"to let each job read {some(list(links))}, add this to hosts.yaml:"))
+        rows.append(plain(f"for each job to read {some(list(links))}, {_ADVICE}"))
         rows.append(plain(f"  links: {entry.strip()}"))
     return Text("\n").join(rows)

@@ -9,6 +9,20 @@ from tests.rig.kinds import in_container, on_both_transports, on_every_host
 from tests.rig.waiting import wait_for
 
 NAME = '-it\'s "$(touch pwned)" é☃\n[red]line\udcff.txt'
+FILL_THE_DISK = """
+import dflashctl
+from dflashctl.agent.common.errors import HostError
+
+client, other, commands = dflashctl.connect(), dflashctl.connect(), ["fallocate -l 26M set/fill"]
+try:
+    client.push(["set/big"], to="set", on_progress=lambda *_: commands and other.exec(
+        commands.pop().split()
+    ))
+except HostError as error:
+    print(error.message)
+other.exec(["rm", "set/fill"])
+print(client.push(["set/big"], to="set")["bytes_sent"] < 12_000_000)
+"""
 
 
 def push(lab, *arguments, code=0):
@@ -94,7 +108,7 @@ def test_it_resumes_after_a_cut_connection_a_killed_client_and_a_killed_agent(la
 
 
 @in_container
-def test_a_full_disk_and_a_mount_are_refused_before_anything_is_sent(lab):
+def test_a_disk_that_is_too_small_or_fills_up(lab):
     lab.sh("mkdir -p /workspace/set; mount -t tmpfs -o size=30m,nr_inodes=9 tmpfs /workspace/set")
     lab.write("set/big", bytes(40_000_000))
     for number in range(10):
@@ -103,6 +117,12 @@ def test_a_full_disk_and_a_mount_are_refused_before_anything_is_sent(lab):
     assert "free inodes" in push(lab, "many", "--to", "/workspace/set", code=3)["error"]
     assert "another disk mounted" in push(lab, "set", "--to", ".", code=1)["error"]
     assert lab.sh("ls -A /workspace/set") == ""
+
+    # Another writer fills the disk once the push has begun. The client can then try again.
+    lab.write("set/big", bytes(12_000_000))
+    lab.cli = [lab.cli[0], "-c", FILL_THE_DISK]
+    assert lab.run().out == "the disk is full at /workspace/set\nTrue\n"
+    assert lab.sh("cd /workspace/set; ls -A; wc -c <big") == "big\n12000000\n"
 
 
 def test_what_cannot_be_read_is_named_and_the_rest_arrives(lab):

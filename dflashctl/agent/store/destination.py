@@ -46,17 +46,22 @@ class Destination:
     def survey(self, paths: Iterable[str]) -> PushSurvey:
         found = PushSurvey(files={}, partials={}, obstacles={})
         partials, disk = self.partials(), self.folder.stat().st_dev
+        base, absent = str(self.folder).rstrip("/"), set()
         for path in paths:
-            target = os.path.join(self.folder, path.rstrip("/"))
+            target = f"{base}/{path.rstrip('/')}"
             parent = target.rpartition("/")[0]
             is_tag = parent == self._tags and not (path.endswith("/") and os.path.isdir(target))
             if is_tag or target in self._own or self._is_log(target):
                 raise _reserved(target)
             if partials and (size := partials.get(self.partial(path))):
                 found["partials"][path] = size
+            if parent in absent:
+                absent.add(target)
+                continue
             try:
                 info = os.lstat(target)
             except (FileNotFoundError, NotADirectoryError):
+                absent.add(target)
                 continue
             except OSError as error:
                 found["obstacles"][path] = f"{error.strerror} on the host"
@@ -71,8 +76,7 @@ class Destination:
         """Return the size of each partial file. Small ones are not worth resuming, so they go."""
         if not os.path.lexists(self.staging):
             return {}
-        info = self.staging.lstat()
-        if not stat.S_ISDIR(info.st_mode) or (info.st_mode & 0o022 and info.st_uid != os.getuid()):
+        if not stat.S_ISDIR(self.staging.lstat().st_mode):
             raise HostError(f"{self.staging} is not a folder that a push made", "move it away")
         sizes = {entry.path: entry.stat().st_size for entry in os.scandir(self.staging)}
         for path in [path for path, size in sizes.items() if size < CHUNK]:
@@ -131,9 +135,8 @@ class Destination:
         return left
 
     def _is_log(self, path: str) -> bool:
-        return path.startswith(f"{self._root}/train_") and (
-            path.endswith(".log") and os.path.dirname(path) == self._root
-        )
+        folder, _, name = path.rpartition("/")
+        return folder == self._root and name.startswith("train_") and name.endswith(".log")
 
 
 def _obstacle(info: os.stat_result, for_folder: bool, disk: int) -> str | None:

@@ -222,3 +222,14 @@ def test_bad_paths_are_refused_before_connecting(client, monkeypatch):
     with pytest.raises(CheckFailed, match="at most 2 files"):
         client.push(["b"])
     assert not DATA.parent.exists()
+
+
+def test_the_advice_for_links_fits_beside_those_that_exist():
+    def advice(links, *paths):
+        tops = {Path(path).name: path for path in paths}
+        return push._links({"to": "/w/data", "links": links}, tops, Path("/project"))
+
+    assert advice({"in": "/w"}, "/x/a") == (["in/data/a"], {})
+    assert advice({}, "/x/a", "/project/d/b") == ([], {"a": "/w/data/a", "d/b": "/w/data/b"})
+    assert advice({"d": "/mnt"}, "/project/d/b") == ([], {"pushed/d/b": "/w/data/b"})
+    assert advice({}, *"abcdef") == ([], {"data": "/w/data"})
