@@ -37,7 +37,6 @@ def comparing(rig: DistantRig) -> None:
         "runs --tag old-* --sort eval_loss",
         "wait old-*",
         "plot old-[01]* --metric eval_loss",
-        "plot old-* --metric eval_loss",
         "plot old-* -o loss.png",
     )
     contenders = {line: partial(rig.ours, *line.split()) for line in commands}

@@ -13,6 +13,7 @@ A shape is one of these:
 from __future__ import annotations
 
 import re
+from itertools import chain
 from typing import Any
 
 NUMBER = (int, float)
@@ -40,6 +41,10 @@ def fits(value: Any, shape: Any) -> bool:
 
 
 def _all_fit(values: Any, shape: Any) -> bool:
-    if isinstance(shape, type):  # many times as fast, for the long lists of ids
+    """The first two cases are many times as fast, for long lists of ids and of a curve's points."""
+    if isinstance(shape, type) or shape == NUMBER:
         return all(issubclass(kind, shape) for kind in set(map(type, values)))
+    if shape == [NUMBER, NUMBER]:
+        pairs = _all_fit(values, list) and set(map(len, values)) <= {2}
+        return pairs and _all_fit(chain.from_iterable(values), NUMBER)
     return all(fits(value, shape) for value in values)

@@ -9,11 +9,10 @@ from ..common import requests
 from ..common.messages import Curves, ListedRun, TagCurves
 from ..common.metric_names import find_metric, unknown_metric
 from ..common.requests import CurvesQuery, RunsQuery
-from ..common.series import Series
 from ..health.judge import status_of
 from ..health.ranking import ranked
 from ..store.context import Context, handles
-from ..store.curves import POINTS, RunCurves
+from ..store.curves import RunCurves
 from ..store.index import Summary
 from ..store.lookup import require_run, unstarted
 from ..store.queue import QueuedLaunch
@@ -92,11 +91,10 @@ def _only(curves: TagCurves, metric: str, limit: int) -> TagCurves:
     kept = list(among.get(name, ()))
     for points in (*main.values(), *curves["metrics"].values()):
         points.clear()
-    if len(kept) > limit and limit < POINTS:
-        series = Series(limit)
-        for step, value in kept[1:]:
-            series.add(step, value)
-        kept[1:] = series.points()
+    if len(kept) > limit:
+        width = len(kept) // limit + 1
+        groups = (kept[start : start + width] for start in range(1, len(kept), width))
+        kept[1:] = [(one[-1][0], sum(p[1] / len(one) for p in one)) for one in groups]
     if kept:
         among[name] += kept
     return curves

@@ -16,6 +16,7 @@ from ..common.shapes import NUMBER
 from ..logs.progress.extremes import Extremes, ExtremesReader
 from ..store import formats
 from ..store.runs import Launch, Run
+from ..store.tag_files import is_removed
 
 L = TypeVar("L", bound=Launch)
 
@@ -44,7 +45,7 @@ def extremes_of(
 
     The log is left unread if the hook reports `metric`. A long one calls `on_delay` each second.
     """
-    ended = not run.supervisor() and run.outcome()
+    ended = not run.supervisor() and (run.outcome() or is_removed(run))
     record = _stored(run) or _from_curves(run)
     if not record["complete"] and metric not in record["hook"]:
         reader = ExtremesReader(run.log, run.record.get("progress_pattern"), record["log"])
@@ -64,6 +65,7 @@ def ranked(
     metric: str,
     highest: bool,
     on_delay: Callable[[Run], None] = lambda _: None,
+    flag: str = "--sort",
 ) -> list[tuple[L, float | None]]:
     """Return each launch with its best value, the best first and those with none last."""
     values: list[tuple[L, float | None]] = []
@@ -74,7 +76,7 @@ def ranked(
         values.append((one, bounds[highest] if bounds else None))
         names.update(found)
     if names and not find_metric(metric, names):
-        raise unknown_metric("--sort", metric, names)
+        raise unknown_metric(flag, metric, names)
     sign = -1 if highest else 1
     return sorted(values, key=lambda pair: (pair[1] is None, sign * (pair[1] or 0)))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import compress, count, islice
 
 _FOLDED = bytes(range(256)).lower().replace(b"\r", b"\n")
@@ -46,6 +47,12 @@ class _Hints:
                     yield shapes[shapes.rfind(b"\n", 0, at) + 1 : end]
 
 
+@lru_cache
+def _hints(*texts: str) -> _Hints:
+    """Share them, since a command may judge a thousand runs."""
+    return _Hints(texts)
+
+
 class Prefilter:
     def __init__(
         self,
@@ -59,7 +66,7 @@ class Prefilter:
         A line that contains one of `loose_texts` is selected if `confirms` accepts it. That gets
         the line with a 9 for each digit, so that it is asked once about many lines.
         """
-        self._hints, self._loose_hints = _Hints(texts), _Hints(loose_texts)
+        self._hints, self._loose_hints = _hints(*texts), _hints(*loose_texts)
         self._patterns, self._confirms = list(map(re.compile, patterns)), confirms
         self._harmless: set[bytes] = set()
         self._remembered = 0

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dflashctl.agent.common.errors import UsageError
+from dflashctl.agent.handlers.runs import _only
 from dflashctl.agent.health.ranking import extremes_of, ranked
 from dflashctl.agent.logs.progress.extremes import ExtremesReader
 from dflashctl.agent.store.curves import HookCurves, RunCurves
@@ -98,3 +99,12 @@ def test_a_misspelt_metric_gets_the_nearest_names_first(workspace):
     with pytest.raises(UsageError) as raised:
         ranked([silent, run], "eval_loss", False)
     assert raised.value.hint == "pick one of these: val_loss, loss"
+
+
+def test_a_plot_of_many_runs_gets_one_metric_averaged_and_the_names_of_the_rest():
+    points = [(step, float(step % 2)) for step in range(2001)]
+    curves = {"loss": points[:], "tokens_per_s": [], "metrics": {"val/acc": points, "lr": [(1, 1)]}}
+    kept = _only(curves, "val_acc", 201)
+    assert (kept["loss"], kept["metrics"]["lr"]) == ([], [])
+    averages = [(step, pytest.approx(0.5)) for step in range(10, 2001, 10)]
+    assert kept["metrics"]["val/acc"] == [(0, 0), *averages]
