@@ -18,6 +18,11 @@ LOSSES = {
     "keras": ("loss", "val_loss"),
 }
 KNOW_THEIR_TOTAL = ("hf-trainer", "lightning", "keras")
+HOW_TO_SAVE = {
+    "hf-trainer": "enable_jit_checkpoint=True",
+    "lightning": "save_on_exception=True",
+    "keras": "BackupAndRestore",
+}
 
 
 def launch(lab, name, mode, **settings):
@@ -64,10 +69,14 @@ def test_healthy(lab, name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_hung(lab, name):
-    launch(lab, name, "hang", stall_after="3s")
+    launch(lab, name, "hang", stall_after="3s", stop_timeout="2s")
     # On a loaded machine, the start-up can look like a stall too.
     [stall] = errors(wait_for_status(lab, lambda s: progress(s) == ("stalled", 5, "hook")))
     assert (stall["id"], stall["evidence"]) == ("stalled", "observed")
+
+    said = lab.run("stop").err
+    assert "nothing was saved when tl stopped at step 5" in said
+    assert HOW_TO_SAVE.get(name, "handle SIGTERM") in said
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -164,6 +164,15 @@ def gpu_with_a_logger():
 @case
 def gpu_with_a_bar():
     as_on_a_gpu(), fit(Model(prog_bar=True, on_epoch=True), logger=False)
+@case
+def saves_on_exception():
+    fit(Model(), logger=False, callbacks=[pl.callbacks.ModelCheckpoint(save_on_exception=True)])
+@case
+def own_on_exception():
+    class Saver(pl.Callback):
+        def on_exception(self, trainer, *_):
+            trainer.save_checkpoint("last.ckpt")
+    fit(Model(), logger=False, callbacks=[Saver()])
 """
 HF_TRAINER = """
 import signal, threading
@@ -301,3 +310,13 @@ def test_the_hf_trainers_summary_is_not_the_loss(hf_trainer):
 def test_the_hf_trainer_is_not_done_when_sigterm_ends_it(hf_trainer):
     assert hf_trainer("nan_between_logs").facts("done")
     assert not hf_trainer("sigterm").facts("done")
+
+
+def test_a_framework_is_named_only_if_it_is_not_set_to_save(hf_trainer, lightning):
+    def named(facts):
+        return [fact["name"] for fact in facts.facts("framework")]
+
+    assert named(hf_trainer("recovery")) == ["transformers"]
+    assert named(hf_trainer("sigterm")) == []
+    assert named(lightning("nothing_logged")) == ["lightning"]
+    assert named(lightning("saves_on_exception")) == named(lightning("own_on_exception")) == []
