@@ -15,7 +15,7 @@ _BEST = "Leave out the tag that reached the lowest value of this metric."
 def rm(
     cli: Invocation,
     tags: Annotated[
-        list[str], typer.Argument(metavar="TAG or GLOB...", help=_TAGS, autocompletion=complete_tag)
+        list[str], typer.Argument(metavar="TAG or GLOB", help=_TAGS, autocompletion=complete_tag)
     ],
     keep: Annotated[list[str] | None, option("TAG", _KEEP)] = None,
     keep_best: Annotated[str | None, option("METRIC", _BEST)] = None,

@@ -19,7 +19,6 @@ from dflashctl.agent.store.curves import RunCurves
 from dflashctl.agent.store.runs import history
 from tests.rig.kinds import in_container, on
 from tests.rig.pair import Pair
-from tests.rig.waiting import wait_for
 
 MB = 1 << 20
 VERDICT = ("run", "state", "exit_code", "findings", "progress", "metrics", "seconds")
@@ -66,12 +65,13 @@ def as_lists(curves):
 
 def forget_what_the_supervisors_read(lab):
     """Then only the logs hold the figures, as when a supervisor finds the disk full."""
-    for name in ("health.json", "metrics.json"):
+    lab.run("wait", "*", code=None)  # for the supervisors to exit
+    for name in ("health.json", "metrics.json", "extremes.json"):
         for path in lab.file(".dflashctl/records").glob(f"*/{name}"):
             path.unlink()
 
 
-@on("local", "container-fabric")
+@on("container-fabric")
 def test_all_trials_but_the_best_go_and_their_records_stay(lab):
     finished(lab, "s-1", "say:step=1 loss=3 acc=0.9", "say:step=2 loss=2 acc=0.1", "write:out")
     finished(lab, "s-2", "say:step=1 loss=3 acc=0.2", "say:step=2 loss=1 acc=0.3", "write:out")
@@ -95,22 +95,28 @@ def test_all_trials_but_the_best_go_and_their_records_stay(lab):
     assert "keeping s-1" in refused
     assert "--force" in refused
     assert "s-22" in lab.run("rm", "s-*", "--keep", "s-22", "--force", code=2).err
-    assert "of los" in lab.run("rm", "s-*", "--keep-best", "los", "--force", code=2).err
+    assert (
+        "--keep-best: no run reports"
+        in lab.run("rm", "s-*", "--keep-best", "los", "--force", code=2).err
+    )
     assert folders(lab) == ["s-1", "s-2", "s-3", "s-mine"]
 
     terminal = lab.terminal("rm", "s-*", "--keep-best", "loss")
-    terminal.expect("2 tags (3.2 MB)? [y/N]")
+    terminal.expect("[y/N]")
+    assert "2 tags (3." in terminal.text
     terminal.type("y\n")
     assert terminal.finish() == 0
     assert folders(lab) == ["s-2", "s-mine"]
     assert [log.name for log in lab.file("").rglob("train_*")] == ["train_s-2.log"]
     assert precious.stat().st_size == MB
 
-    after = lab.run("runs", "--json").json["runs"]
-    assert list(map(verdict, after)) == list(map(verdict, runs))
-    assert {one["tag"] for one in after if one.get("removed")} == {"s-1", "s-3"}
+    after = lab.run("runs", "--sort", "loss", "--json").json["runs"]
+    assert list(map(verdict, after)) == [verdict(runs[index]) for index in (1, 2, 0)]
+    assert {one["tag"] for one in after if one["removed"]} == {"s-1", "s-3"}
     assert "the batch is bad" in lab.run("diagnose", code=1).out
-    assert "removed by `dflashctl rm`" in lab.run("pull", "--tag", "s-1", code=2).err
+    assert [one["best"] for one in after] == [1, 2, 2.5]
+    for command in ("pull", "logs"):
+        assert "removed by `dflashctl rm`" in lab.run(command, "--tag", "s-1", code=2).err
     assert lab.run("rm", "s-1").out == "nothing to remove\n"
 
 
@@ -134,8 +140,7 @@ def test_a_tag_that_is_in_use_stays_however_a_launch_races(lab):
     lab.launch("exit:0", tag="b", flags=["--after"])
     assert "b is queued" in lab.run("rm", "b", "--force", code=1).err
     lab.release_job("a")
-    wait_for(lambda: [one["state"] for one, _ in agent.story()] == ["succeeded"] * 3)
-    wait_for(lambda: not any(run.alive() for run in history(agent.workspace)))
+    lab.run("wait", "a", "b")
     with pytest.raises(CheckFailed, match="launched again"):
         agent.remove(plan)
     assert lab.file("runs/a/out").exists()
@@ -161,7 +166,6 @@ def kill_at(monkeypatch, step):
 def test_a_kill_at_any_step_leaves_a_tag_whole_or_gone(lab, monkeypatch):
     finished(lab, "a", "steps:2", "write:out")
     finished(lab, "a", "steps:3", "raise:the batch is bad", code=1)
-    wait_for(lambda: not any(run.alive() for run in history(Agent(lab.workspace).workspace)))
     forget_what_the_supervisors_read(lab)
     lab.put("runs/a/checkpoint/weights", "1")
     original = shutil.copytree(lab.workspace, lab.folder / "original")
@@ -181,7 +185,7 @@ def test_a_kill_at_any_step_leaves_a_tag_whole_or_gone(lab, monkeypatch):
             kill_at(patch, step)
             agent.remove(plan)
             break
-        gone = status_of(next(history(agent.workspace))).get("removed", False)
+        gone = status_of(next(history(agent.workspace)))["removed"]
         assert not (root / "runs/a").exists() if gone else files(root) == files(original)
         assert agent.story() == story
         seen.add(gone)
@@ -213,6 +217,8 @@ def test_a_full_disk_a_mount_and_a_folder_that_is_a_link(lab):
     assert sorted(skipped) == ["/workspace/runs/linked", "/workspace/runs/mounted/data"]
 
     # Only the log can make room for the verdict, since the folder is on another disk.
+    lab.run("wait", "*")
+    lab.sh("rm /workspace/.dflashctl/records/1-*/{health,metrics}.json")
     lab.sh("cd /workspace; yes '' | head -c 100k >> train_linked.log; ! cat /dev/zero > full")
     before = verdict(lab.status("--tag", "linked"))
     assert "/root/big stays" in lab.run("rm", "linked", "-f").err

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -15,11 +16,11 @@ from ..common.files import sync_folder
 from ..common.requests import Removal, RemovalPlan, RemovalQuery
 from ..common.text import some
 from ..common.trees import Meter, delete_tree
+from ..health.ranking import ranked
 from ..health.removal import empty, finish
 from ..launch.caches import mount_points
 from ..store import unfinished
 from ..store.context import Context, handles
-from ..store.curves import RunCurves
 from ..store.index import Index
 from ..store.owners import respect_owners, tag_holders
 from ..store.queue import entries, waiting_launches
@@ -28,6 +29,8 @@ from ..store.tag_files import Trash, all_trash, is_removed, logs_by_tag, trash_o
 from ..store.tags import latest_ids, require_tags
 from ..store.workspace import Workspace
 from ..system.locks import locked
+
+_SUPERVISOR_TIMEOUT = 10.0
 
 
 @handles(requests.PLAN_REMOVAL)
@@ -105,29 +108,24 @@ def _no_launch(context: Context) -> AbstractContextManager[None]:
 
 def _best(context: Context, tags: list[str], metric: str, highest: bool) -> str:
     """Return the best of the tags that still have their outputs, by each one's latest run."""
-    values = {}
-    for tag, run in _latest_runs(context.workspace, tags).items():
-        context.pause(0)
-        if not is_removed(run) and (value := best_value(run, metric, highest)) is not None:
-            values[tag] = value
-    if not values:
+    runs = [run for run in _latest_runs(context.workspace, tags).values() if not is_removed(run)]
+    ranking = ranked(runs, metric, highest, lambda _: context.pause(0), flag="--keep-best")
+    if not ranking or (value := ranking[0][1]) is None:
         raise UsageError(
-            f"nothing was removed, since none of these tags has a value of {metric}",
-            f"`dflashctl status --tag {tags[-1]} --json` lists a run's metrics",
+            f"nothing was removed, since none of these tags has both outputs and a {metric}",
+            "name the tags to leave out with --keep",
         )
-    best = (max if highest else min)(values, key=values.__getitem__)
-    context.notice(
-        f"{best} has the {'highest' if highest else 'lowest'} {metric}: {values[best]:g}"
-    )
+    best = ranking[0][0].tag
+    context.notice(f"{best} has the {'highest' if highest else 'lowest'} {metric}: {value:g}")
     return best
 
 
-def best_value(run: Run, metric: str, highest: bool) -> float | None:
-    points = RunCurves(run).read(final=True)["metrics"].get(metric, [])
-    return (max if highest else min)((value for _, value in points), default=None)
-
-
 def _require_ended(workspace: Workspace, tags: list[str]) -> None:
+    # A supervisor stores the curves and calls `notify` after its run reads as ended.
+    ending = [run for run in live_runs(workspace) if run.tag in tags and run.outcome()]
+    deadline = time.monotonic() + _SUPERVISOR_TIMEOUT
+    while any(run.supervisor() for run in ending) and time.monotonic() < deadline:
+        time.sleep(0.05)
     # The queue is read first, since a queued launch may become a run meanwhile.
     states = {entry.tag: "queued" for entry in waiting_launches(workspace)}
     states |= {run.tag: "live" for run in live_runs(workspace)}

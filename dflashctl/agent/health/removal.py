@@ -20,6 +20,7 @@ from ..store.curves import RunCurves
 from ..store.runs import Run, history
 from ..store.tag_files import Trash, all_trash, has_verdict, logs_by_tag, save_verdict
 from .judge import Judge
+from .ranking import extremes_of
 
 # For the part of a log that its supervisor never read. Launches wait meanwhile.
 _CPU_SECONDS = 20.0
@@ -63,13 +64,14 @@ def finish(context: Context, trash: Trash, logs: list[Path]) -> str | None:
 
 
 def _outlive_the_log(run: Run) -> None:
-    """Store the run's curves and verdict. Its supervisor may have died, or found the disk full."""
+    """Store what the log says of the run. Its supervisor may have died, or found the disk full."""
     writes: list[Callable[[], None]] = []
     stored = read_record(run.curves_path, shape=formats.CURVES)
     if not (stored and stored["log"]):
         record = stored or {"hook": {}, "loss_name": None, "hook_leads": False}
         record["log"] = redact_all(RunCurves(run).read(final=True))
         writes.append(partial(write_record, run.curves_path, record))
+    extremes_of(run)
     judge = Judge(run)
     judge.cpu_seconds = _CPU_SECONDS
     writes.append(partial(save_verdict, run, judge.status()))
