@@ -14,7 +14,7 @@ from ..common.requests import LaunchRequest
 from ..common.text import count
 from ..store import unfinished
 from ..store.context import Context
-from ..store.index import Index
+from ..store.index import DRAFT, Index, drafts
 from ..store.queue import QueuedLaunch, QueueRecord, changing_queue, waiting_launches
 from ..store.runs import number_of, run_spec
 from ..store.workspace import Workspace
@@ -55,6 +55,8 @@ def enqueue(
     session = f"{first['session']}-queued-{number_of(first_id)}-{first_id[-4:]}"
     gpus = gpus_to_await(first, context.place)
     workspace.queue.mkdir(exist_ok=True)
+    _withdraw_drafts(workspace)
+    mark = workspace.queue / f"{DRAFT}{number_of(first_id)}"
     with in_tmux(tmux, session, store_agent(workspace), "wait", first_id) as (worker, channel):
         waiter = worker.identity()
         records = [
@@ -66,6 +68,9 @@ def enqueue(
         place, env = context.place, dict(os.environ)
         channel.send({"launches": launches, "new": new, "place": place, "env": env})
         try:
+            if len(new) > 1:  # the host may go down before the last record is written
+                mark.touch()
+                sync_folder(workspace.queue)
             unfinished.issue(workspace, {q.id: q.request for q in launches}, place, gpus, resuming)
             entries = [QueuedLaunch(workspace, record) for record in records]
             for entry in entries:
@@ -73,6 +78,7 @@ def enqueue(
         except OSError:
             withdraw(workspace, new)
             raise
+        mark.unlink(missing_ok=True)
         for folder in (workspace.queue, workspace.private):
             sync_folder(folder)
         channel.send(records)
@@ -88,6 +94,12 @@ def withdraw(workspace: Workspace, ids: Sequence[str]) -> None:
     for run_id in ids:
         (workspace.queue / f"{run_id}.json").unlink(missing_ok=True)
     unfinished.discard(workspace, *ids)
+
+
+def _withdraw_drafts(workspace: Workspace) -> None:
+    withdraw(workspace, drafts(os.listdir(workspace.queue)))
+    for mark in workspace.queue.glob(f"{DRAFT}*"):
+        mark.unlink()
 
 
 def cancel(context: Context, entries: Sequence[QueuedLaunch]) -> None:

@@ -34,8 +34,10 @@ def find_lost(workspace: Workspace, patterns: list[str], owner: str | None = Non
     last_boot = unfinished.last_boot(workspace)
     tags = set(find_tags(workspace, patterns)) if patterns else None
     found = {one.id: Lost(one, None, not patterns) for one in _without_tickets(workspace, tags)}
+    index = Index.of(workspace)
+    listed = {*index.runs, *index.queue}  # which leaves out a sweep that is not whole
     for ticket in unfinished.tickets(workspace):
-        if launch := load_launch(workspace, ticket["id"]):
+        if ticket["id"] in listed and (launch := load_launch(workspace, ticket["id"])):
             recent = ticket["claimed"] or ticket["boot"] == last_boot
             found[launch.id] = Lost(launch, ticket, recent and not is_anothers(launch, owner))
     queue = [lost.launch for lost in found.values() if isinstance(lost.launch, QueuedLaunch)]

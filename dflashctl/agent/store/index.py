@@ -20,6 +20,9 @@ from ..common.messages import Member
 from . import formats
 from .workspace import Workspace
 
+# While the queue has a file of this name and a number, no record from that number on counts.
+DRAFT = ".draft-"
+
 
 class Summary(NamedTuple):
     tag: str
@@ -85,7 +88,7 @@ class Index:
             self._listed = queue, runs, stamp
             record = read_record(self._turns_path, shape=formats.TURNS)
             self._turns = record["turns"] if record else {}
-            self.queue = sorted(_ids(queue), key=number_of, reverse=True)
+            self.queue = sorted({*_ids(queue)} - {*drafts(queue)}, key=number_of, reverse=True)
             self.runs = sorted(_ids(runs), key=self.turn if record else number_of, reverse=True)
             self._unread = {*self.queue, *self.runs}
             for gone in self.summaries.keys() - self._unread:
@@ -132,6 +135,12 @@ def new_run_ids(workspace: Workspace) -> Iterator[str]:
 
 def ids_in(folder: Path) -> list[str]:
     return _ids(_names(folder))
+
+
+def drafts(names: list[str]) -> list[str]:
+    """Return the ids in a listing of the queue that belong to a sweep that is not whole."""
+    marks = [int(name.removeprefix(DRAFT)) for name in names if name.startswith(DRAFT)]
+    return [one for one in _ids(names) if number_of(one) >= min(marks)] if marks else []
 
 
 def number_of(run_id: str) -> int:
