@@ -41,6 +41,8 @@ def test_push_sweep_wait_pick_pull_and_remove(lab):
     losses = {f"lr-{rate}": lowest_eval_loss(lab.file(f"runs/lr-{rate}")) for rate in RATES}
     assert [(run["tag"], run["best"]) for run in runs] == sorted(losses.items(), key=lambda x: x[1])
     best = runs[0]["tag"]
+    headings, _, first, *_ = map(str.split, lab.run(*ranking).out.splitlines())
+    assert (headings[1:3], first[1:3]) == (["tag", "lr"], [best, best.removeprefix("lr-")])
 
     def overlap(a, b):
         first, second = sorted((a, b), key=lambda run: run["started"])
@@ -54,7 +56,6 @@ def test_push_sweep_wait_pick_pull_and_remove(lab):
     weights = lab.file(f"runs/{best}/out/model.safetensors").read_bytes()
     assert (lab.project / "best/out/model.safetensors").read_bytes() == weights
 
-    table = lab.run(*ranking).out
     lab.run("rm", "lr-*", "--keep", best, "--force")
     assert [folder.name for folder in lab.file("runs").iterdir()] == [best]
     assert lab.file("data/corpus/train.jsonl").exists()
@@ -62,4 +63,3 @@ def test_push_sweep_wait_pick_pull_and_remove(lab):
     assert [(run["state"], run["best"]) for run in after] == [
         ("succeeded", r["best"]) for r in runs
     ]
-    assert "learning_rate" in table
