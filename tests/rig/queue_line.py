@@ -19,7 +19,7 @@ class QueueLine:
 
     def check(self, *states):
         """Each tag's latest launch has its state, and still the release that it was given."""
-        listed = self._cli.run("runs", "--json", "--limit", "30").json["runs"]
+        listed = self._cli.run("runs", "--json", "--limit", "100").json["runs"]
         live = [run["tag"] for run in listed if run["state"] in ("running", "queued")]
         assert len(live) == len(set(live)), f"launched twice: {live}"
         latest = {run["tag"]: run for run in reversed(listed)}
@@ -51,7 +51,7 @@ class QueueLine:
 
     def _enqueue(self):
         self.tags.append(tag := f"q{len(self._releases) + 1}")
-        flags = ["--tag", tag, "--session", "line", "--after", "--json"]
+        flags = ["--tag", tag, "--session", "line", "--gpus", "3", "--after", "--json"]
         job = ["checkpoint", f"say:this is {tag}.", "hold", "exit:0"]
         self._releases[tag] = self._cli.run("launch", *flags, "--", *job).json["release"]
 

@@ -1,8 +1,9 @@
 """Draw trials from a seed, and run them in several rigs at once: `scripts/faults` is this.
 
-A trial depends on nothing but the seed and its number, so a failed one can be run again alone.
+A trial depends on nothing but the seed, its number and --only, so it can be run again alone.
 """
 
+import argparse
 import math
 import random
 import shutil
@@ -23,6 +24,7 @@ from tests.rig.trials import FAULTS, HOST_FAULTS, PUSH, Trials
 
 # A trial that restarts the container, as each of `resume` does, costs several times more.
 _COMMANDS = {"deploy": 22, "launch": 28, "stop": 10, "rollback": 14, "pull": 14, "resume": 12}
+_COMMANDS |= {"smoke": 8, "push": 14, "sweep": 14, "rm": 12}  # `smoke` is a launch that has one
 _FAULTS = dict.fromkeys(FAULTS, 25) | {"reboot": 8, "cut the power": 8, "freeze": 9}
 _KINDS = {
     False: ("container-openssh", "container-fabric"),
@@ -40,11 +42,12 @@ class Trial(NamedTuple):
     position: float  # of its stage, from 0 to 1
 
 
-def draw(count, seed):
+def draw(count, seed, only):
     dice = random.Random(seed)
+    commands = {name: weight for name, weight in _COMMANDS.items() if not only or name in only}
     positions = {command: dice.random() for command in _COMMANDS}
     for number in range(1, count + 1):
-        [command], [fault] = (dice.choices([*of], of.values()) for of in (_COMMANDS, _FAULTS))
+        [command], [fault] = (dice.choices([*of], of.values()) for of in (commands, _FAULTS))
         kind = dice.choice(_KINDS[command == "resume" or fault in HOST_FAULTS])
         positions[command] = (positions[command] + _GOLDEN) % 1
         yield Trial(number, kind, command, fault, positions[command])
@@ -61,7 +64,7 @@ def _rig(kind):
         shutil.rmtree(folder)
 
 
-def _run_share(share, seed):
+def _run_share(share, seed, only):
     """Returns the stage of each trial that passed. A trial that fails costs its rig."""
     passed, counts, left = {}, {}, list(share)
     while left:
@@ -80,6 +83,7 @@ def _run_share(share, seed):
                         assert stage >= first, "the fault never struck"
                 except Exception:  # noqa: BLE001
                     again = f"scripts/faults {trial.number} {seed} {trial.number}"
+                    again += "".join(f" --only {command}" for command in only)
                     text = f"FAILED {name} at stage {stage} in {trial.kind}; run it again: {again}"
                     print(f"{text}\n{traceback.format_exc()}", flush=True)
                     break
@@ -97,14 +101,14 @@ def _shares(trials):
         yield from (same[start::rigs] for start in range(rigs))
 
 
-def main(count=200, seed=0, first=1):
+def main(count, seed, first, only):
     if lacking := missing_for_rig() or missing_for_systemd():
         sys.exit(f"error: {lacking}")
-    trials = list(draw(count, seed))[first - 1 :]
+    trials = list(draw(count, seed, only))[first - 1 :]
     if not trials:
-        sys.exit("error: no trial is left to run: scripts/faults [TRIALS [SEED [FIRST]]]")
+        sys.exit("error: no trial is left to run: FIRST is above TRIALS")
     with ProcessPoolExecutor(_RIGS) as pool:
-        shares = [pool.submit(_run_share, share, seed) for share in _shares(trials)]
+        shares = [pool.submit(_run_share, share, seed, only) for share in _shares(trials)]
         passed = {trial: stage for share in shares for trial, stage in share.result().items()}
     if failed := [trial.number for trial in trials if trial not in passed]:
         sys.exit(f"error: with seed {seed}, these trials failed: {failed}")
@@ -114,5 +118,14 @@ def main(count=200, seed=0, first=1):
         print(dict(Counter(getattr(trial, field) for trial in passed).most_common()))
 
 
+def _arguments():
+    parser = argparse.ArgumentParser("scripts/faults")
+    parser.add_argument("count", metavar="TRIALS", type=int, nargs="?", default=200)
+    parser.add_argument("seed", metavar="SEED", type=int, nargs="?", default=0)
+    parser.add_argument("first", metavar="FIRST", type=int, nargs="?", default=1)
+    parser.add_argument("--only", action="append", default=[], choices=_COMMANDS, help="repeatable")
+    return vars(parser.parse_args())
+
+
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(**_arguments())

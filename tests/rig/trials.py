@@ -5,6 +5,7 @@ A trial is a command, a stage (see tripwire.py) and a fault. trial_plan.py draws
 
 import fcntl
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -13,12 +14,15 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 
+from tests.rig import push_trial, rm_trial, sweep_trial
 from tests.rig.forked_cli import ForkedCli
 from tests.rig.queue_line import QueueLine
 from tests.rig.systemd import SystemdProxmox
 from tests.rig.waiting import wait_for
 
 COMMANDS = ("deploy", "launch", "stop", "rollback", "pull")
+# These commands bring their own files and checks.
+OWN_TRIALS = {"push": push_trial.PushTrial, "sweep": sweep_trial.SweepTrial, "rm": rm_trial.RmTrial}
 FAULTS = ("kill the agent", "cut the connection", "kill the CLI")
 # These, and the command `resume`, need the container with systemd.
 RESTARTS = ("reboot", "cut the power")
@@ -29,12 +33,15 @@ _FREEZE_SECONDS = _STOP_TIMEOUT + 1  # as a backup outlasts any deadline
 
 
 class Trials:
-    """The commands act on the tag `tl`. Under systemd, a run and its queue stand by."""
+    """The commands act on the tag `tl`. Under systemd, a run and its queue stand by.
+
+    GPUs 0 and 1 are free for a sweep. `tl` has GPU 2 and the queue GPU 3, which always look busy.
+    """
 
     def __init__(self, lab):
         self.lab, self.private = lab, lab.file(".dflashctl")
         self.cli, self.trip = ForkedCli(lab), lab.file("/trip")
-        self.version, self.launches = 0, 0
+        self.version, self.launches, self._numbers = 0, 0, itertools.count(1)
         self.outputs = {"out/model": random.Random(0).randbytes(3_500_000), "out/notes": b"kept"}
         lab.configure(
             keep_releases=2,
@@ -42,6 +49,10 @@ class Trials:
             clear="/tmp/cache",
             exclude=["*.yaml", "here"],
         )
+        lab.set_gpus(
+            gpus=[{"index": index, "memory.used": 5000 * (index > 1)} for index in range(4)]
+        )
+        lab.write("sweep_job.py", sweep_trial.JOB)
         self._edit()
         self.cli.run("deploy")
         for name, data in self.outputs.items():
@@ -59,18 +70,29 @@ class Trials:
     def run(self, command, stage, fault):
         """Returns whether the fault struck. A command may take fewer stages than it did before."""
         self._odd = stage % 2
-        arguments, allowed = getattr(self, f"_prepare_{command}")()
+        self.lab.configure(smoke="sleep 0.1" if command == "smoke" else None)
+        command, own = "launch" if command == "smoke" else command, None
+        if command in OWN_TRIALS:
+            self._prepare_stop()  # so that a live run stands by
+            own = OWN_TRIALS[command](self.lab, self.cli, next(self._numbers), self._odd)
+            arguments, allowed = own.arguments, [self._current()]
+        else:
+            arguments, allowed = getattr(self, f"_prepare_{command}")()
         said, jobs = self._logged(), self._jobs_by_tag()
         starts = self.line and self.line.starts()
         struck, result = self._disturb(arguments, stage, fault)
         self._restarted = fault if struck and fault in RESTARTS else None
         self._check(allowed, said, command)
+        if own:
+            own.check_cut_short(result, bool(self._restarted))
         if self._restarted:
             self._recover(command, result, "tl" in jobs)
         elif command != "resume":
             self._check_untouched(jobs, command)
         if fault:
-            self.cli.run(*arguments)
+            own.run_again() if own else self.cli.run(*arguments)
+        if own:
+            own.check_finished()
         if self.line:
             self._check_line(starts, command)
         self._check(allowed[-1:], said, command)
@@ -116,7 +138,7 @@ class Trials:
     def _launch(self):
         self.launches += 1
         job = ["checkpoint", f"say:launch {self.launches}."]
-        return ["launch", "--tag", "tl", "--session", "train", "--", *job]
+        return ["launch", "--tag", "tl", "--session", "train", "--gpus", "2", "--", *job]
 
     def _edit(self):
         self.version += 1
@@ -254,6 +276,8 @@ class Trials:
             f"only_{self.version}"
         ]
         self.lab.wait_for_log(f"launch {self.launches}.")
+        wait_for(lambda: not list(self.private.glob("scratch/*")))  # of a smoke test
+        wait_for(lambda: not self._in_the_container(b"scratch"))
 
     def _check_checkpoint(self):
         if self._restarted != "cut the power":
@@ -274,8 +298,9 @@ class Trials:
         return json.loads((self.private / "current.json").read_text())["release"]
 
     def _logged(self):
-        """Each job's first lines, which hold its pid, from every log."""
+        """Each job's first lines, which hold its pid, from every log that `rm` is not to take."""
         logs = [*self.lab.file("").glob("*.log"), *self.lab.file("").glob("logs/*")]
+        logs = [log for log in logs if not log.name.startswith(f"train_{rm_trial.PREFIX}")]
         return {line for log in logs for line in log.read_text().splitlines()[:2]}
 
     def _agents(self):
@@ -289,7 +314,8 @@ class Trials:
         for process in self._in_the_container(b"python3\0job.py"):
             with suppress(OSError):
                 tag = (process / "cwd").readlink().name
-                jobs.setdefault(tag, []).append(process.name)
+                if not tag.startswith(sweep_trial.PREFIX):  # those come and go by themselves
+                    jobs.setdefault(tag, []).append(process.name)
         return jobs
 
     def _in_the_container(self, word):
