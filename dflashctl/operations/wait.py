@@ -7,6 +7,7 @@ from typing import Literal, TypedDict
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.messages import RunStatus
 from dflashctl.agent.common.requests import WaitChange, WaitRequest
+from dflashctl.agent.common.text import some
 from dflashctl.host.connection import Host
 from dflashctl.operations.group.members import each, results, with_members
 from dflashctl.operations.reconnect import Reconnector
@@ -38,6 +39,10 @@ def wait(
         for one in changes:
             if _state(one) != before[one["key"]]:
                 on_status(host.config.name, one["status"])
+        lost = [one for one in changes if one["status"]["state"] == "lost" and not one["final"]]
+        if lost:
+            tags = some([str(one["status"]["tag"]) for one in lost])
+            host.notice(f"waiting to see whether the host resumes {tags}")
 
     def pending() -> list[str]:
         return [key for key, one in known.items() if not one["final"]]

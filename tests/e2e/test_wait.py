@@ -77,6 +77,11 @@ def test_a_group_waits_for_each_member_and_a_lost_run_is_a_failure(lab):
     Pair(lab)
     lab.launch("hold", "exit:0")
     assert lab.run("wait", "--timeout", "0.1s", code=4).out == "2 running\n"
+    terminal = lab.terminal("wait")
+    terminal.expect("running")
+    terminal.type("\x03")
+    assert terminal.finish() == 130
+    assert "the runs go on" in terminal.text
     lab.launch("exit:0")
     *ends, summary = lab.run("wait", "tl").out.splitlines()
     assert sorted(line[:17] for line in ends) == ["a | tl: succeeded", "b | tl: succeeded"]

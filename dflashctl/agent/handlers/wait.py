@@ -91,8 +91,9 @@ class _Awaited:
         status = status_of(one)
         final = status["state"] in ENDED_STATES and not supervised
         if final and status["state"] == "lost":
-            final = not self._will_be_resumed()
-            if successor := self._successor(one):
+            # A resume may finish at any moment, so its traces are looked for after the ticket.
+            final = not self._will_be_resumed() and status_of(one)["state"] == "lost"
+            if isinstance(one, Run) and (successor := self._successor(one)):
                 self._id, self._give_up = successor, math.inf
                 return self.look(workers, always=True)
         else:
@@ -134,11 +135,12 @@ class _Awaited:
         ticket = unfinished.load(self._workspace, self._id)
         if not ticket or ticket["refusal"] or time.monotonic() > self._give_up:
             return False
+        if ticket["claimed"]:  # a resume has begun on it
+            return True
         rebooted = ticket["boot"] == unfinished.last_boot(self._workspace)
-        went_down = rebooted or ticket["claimed"] or shutting_down()
-        return ticket["request"]["on_reboot"] == "resume" and went_down
+        return ticket["request"]["on_reboot"] == "resume" and (rebooted or shutting_down())
 
-    def _successor(self, lost: Run | QueuedLaunch) -> str | None:
+    def _successor(self, lost: Run) -> str | None:
         index = Index.of(self._workspace)
         alike = index.where([*index.queue, *index.runs], lambda one: one.tag == lost.tag)
         later = (load_launch(self._workspace, one) for one in alike if number_of(one) > lost.number)
