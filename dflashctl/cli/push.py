@@ -13,7 +13,7 @@ _TO = "The folder on the host. A relative path starts at the workspace."
 
 def push(
     cli: Invocation,
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help=_PATHS)],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH", help=_PATHS)],
     to: Annotated[str, option("DIR", _TO)] = "data",
     force: Annotated[bool, flag("--force", "Replace the host's files where they differ.")] = False,
 ) -> None:
