@@ -101,7 +101,9 @@ class _Selector:
             elif is_env_file(path):
                 self._left_out[path] = f"it may hold secrets; {_HOW_TO_SEND}"
             elif info.st_size > MAX_UNNAMED_BYTES:
-                self._left_out[path] = f"over {size(MAX_UNNAMED_BYTES)}; {_HOW_TO_SEND}"
+                self._left_out[path] = (
+                    f"over {size(MAX_UNNAMED_BYTES)}; {_HOW_TO_SEND}, or `push` it"
+                )
             else:
                 self._files[path] = info
 
