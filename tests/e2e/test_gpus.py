@@ -62,7 +62,12 @@ def test_no_gpu_is_an_answer(lab):
     assert "nvidia-smi finds no GPU" in lab.run("gpus").out
     lab.sh("rm /dev/nvidia0")
     (lab.folder / "bin/nvidia-smi").unlink()
-    assert lab.run("gpus", "--json").json == {"host": "lab", "gpus": [], "warnings": []}
+    assert lab.run("gpus", "--json").json == {
+        "host": "lab",
+        "gpus": [],
+        "warnings": [],
+        "others": [],
+    }
     lab.sh("touch /dev/nvidia0")
     assert "nvidia-smi does not" in lab.run("gpus").out
 
