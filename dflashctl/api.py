@@ -414,8 +414,14 @@ class Client:
         """Delete these tags' folders and logs, with `force` or if `confirm` agrees."""
         from dflashctl.operations.rm import remove, remove_group
 
+        if not keep_best and (desc or keep_best is not None):
+            raise UsageError("--keep-best needs a metric", "add one, as in: --keep-best accuracy")
         query = requests.RemovalQuery(
-            tags=_patterns(tags), keep=_patterns(keep), keep_best=keep_best, desc=desc
+            tags=_patterns(tags),
+            keep=_patterns(keep),
+            keep_best=keep_best,
+            desc=desc,
+            missing_ok=False,
         )
         return self._dispatch(remove, remove_group, query, dry_run, lambda p: force or confirm(p))
 

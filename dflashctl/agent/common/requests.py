@@ -510,6 +510,7 @@ class RemovalQuery(TypedDict):
     keep: list[str]
     keep_best: str | None  # a metric
     desc: bool
+    missing_ok: bool  # another member of the group has a match for each of `tags` and `keep`
 
 
 class Removal(TypedDict):
