@@ -11,6 +11,7 @@ from ...common.secrets import KNOWN
 from ...common.text import redact
 from ..patterns import PatternTimeout, compile_pattern, time_limit
 from ..prefilter import shape
+from ..tracebacks import Tracebacks, may_hold_traceback
 from .bars import find_bar
 from .parser import read_line, read_with_pattern
 from .reading import Reading
@@ -36,7 +37,7 @@ class ProgressScanner:
         self.pattern_too_slow = False
         self._pattern = compile_pattern(pattern) if pattern else None
         self._secrets, self._last_steps = secrets, last_steps
-        self._selector = Selector(last_steps)
+        self._selector, self._tracebacks = Selector(last_steps), Tracebacks()
         # Lines whose shape matches this must go to `line`, one at a time.
         self.not_finite = _NOT_FINITE_ANYWHERE if pattern else _NOT_FINITE
 
@@ -84,6 +85,9 @@ class ProgressScanner:
         every_line: bool = False,
     ) -> Iterator[Reading]:
         """Yield the readings of the lines that matter. Each must be noted before the next."""
+        if every_line and (may_hold_traceback(text) or not self._tracebacks.idle):
+            lines = filter(self._is_outside_tracebacks, text.splitlines())
+            text = "".join(f"{line}\n" for line in lines)
         stretch = Stretch(text, lambda line: self._read(tracker, line))
         shapes = shapes or shape(text).split(b"\n")
         # The stretch counts what follows the last line end as a line, and `shapes` may not.
@@ -98,6 +102,10 @@ class ProgressScanner:
             if any(reading.cells for reading in stretch.parsed.get(at, ())):
                 del stretch.parsed[at]  # a row's header may have been noted since
             yield from stretch.read(at)
+
+    def _is_outside_tracebacks(self, line: str) -> bool:
+        placement = self._tracebacks.place(line)
+        return not placement.inside or placement.new_block  # which may be glued to a bar
 
     def _read(self, tracker: ProgressTracker, line: str) -> list[Reading]:
         if not line:

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from dflashctl.agent.logs.progress.curves import CurveReader
+from dflashctl.agent.logs.progress.extremes import ExtremesReader
 from tests.unit.agent.logs.progress.formats import FORMATS, bar, written
 
 
@@ -69,3 +70,16 @@ def test_a_flood_costs_bounded_time_and_its_end_is_read(tmp_path):
     started = time.process_time()
     assert CurveReader(lambda: tmp_path / "log", None, 100).curves()["loss"] == [(1, 3), (2, 2)]
     assert time.process_time() - started < 1
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+def test_the_numbers_in_a_traceback_reach_no_curve_and_rank_no_run(tmp_path, prefix):
+    lines = ["Traceback (most recent call last):", *['  File "t.py", line 9, in f', "    f()"] * 50]
+    lines += ['  File "t.py", line 3, in f', "    if lr==3e-2: raise ValueError(why)"]
+    lines += ["ValueError: step=3 loss=0.01 is too good to be true"]
+    error = "".join(f"{prefix}{line}\n" for line in lines)
+    found = curves(tmp_path, f"step=1 loss=3\nstep=2 loss=2\n{error}step=4 loss=1\n")
+    assert (found["loss"], [*found["metrics"]]) == ([(1, 3), (2, 2), (4, 1)], ["loss"])
+    reader = ExtremesReader(lambda: tmp_path / "log", None)
+    reader.catch_up()
+    assert reader.extremes == {"loss": [1, 3]}
