@@ -30,6 +30,9 @@ _OF_THE_CALLER = {
 }
 # Python 3.9 has no reader of TOML.
 _IS_A_PACKAGE = re.compile(rb"\[ *(build-system|tool\.setuptools)|\bpackage *= *true")
+_IS_COMPILED = re.compile(rb"ext[_-]modules|maturin|mesonpy|scikit.build")
+_IMPORTS_SRC = re.compile(rb"(?m)^[ \t]*(from|import) src\b")
+_RELATIVE_IMPORT = re.compile(rb"(?m)^from \.")
 
 
 def base_environment(place: Place) -> dict[str, str]:
@@ -83,12 +86,20 @@ def with_src_layout(env: dict[str, str], folder: Path) -> dict[str, str]:
 
 def _has_src_layout(folder: Path) -> bool:
     """Tell a src layout from a plain folder, whose src/datasets must not hide a library."""
-    src, pyproject = folder / "src", folder / "pyproject.toml"
+    src = folder / "src"
+
+    def holds(pattern: re.Pattern[bytes], *globs: str) -> bool:
+        files = (file for one in globs for file in folder.glob(one) if os.path.isfile(file))
+        return any(pattern.search(file.read_bytes()) for file in files)
+
     if not src.is_dir() or (src / "__init__.py").exists():
         return False
-    if (folder / "setup.py").is_file():
-        return True
-    if pyproject.is_file() and _IS_A_PACKAGE.search(pyproject.read_bytes()):
+    if holds(_IMPORTS_SRC, "*.py", "scripts/*.py", "src/**/*.py"):
+        return False
+    # Only the copy that is installed on the host has a project's compiled modules.
+    if holds(_RELATIVE_IMPORT, "src/*.py") or holds(_IS_COMPILED, "setup.py", "pyproject.toml"):
+        return False
+    if (folder / "setup.py").is_file() or holds(_IS_A_PACKAGE, "pyproject.toml"):
         return True
     modules = [path for path in src.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))]
     return len(modules) == 1 and modules[0].is_dir()

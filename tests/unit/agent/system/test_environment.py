@@ -52,3 +52,23 @@ def test_only_a_src_layout_goes_on_the_path(tmp_path, files, pyproject, is_src_l
         (tmp_path / "pyproject.toml").write_text(pyproject)
     path = with_src_layout({"PYTHONPATH": "/mine"}, tmp_path)["PYTHONPATH"]
     assert path == (f"{tmp_path}/src:/mine" if is_src_layout else "/mine")
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("train.py", "import datasets\nfrom src.datasets import load"),
+        ("scripts/train.py", "def main():\n    import src.datasets"),
+        ("src/train.py", "from .datasets import load"),
+        ("setup.py", "setup(ext_modules=[CUDAExtension('demo._C', sources)])"),
+        ("pyproject.toml", "[build-system]\nrequires = ['maturin']"),
+    ],
+)
+def test_src_hides_no_library_and_no_compiled_copy_of_the_project(tmp_path, file, text):
+    (tmp_path / "src/datasets").mkdir(parents=True)
+    (tmp_path / "src/datasets/__init__.py").write_text("from .load import load")
+    (tmp_path / "pyproject.toml").write_text("[build-system]")
+    assert with_src_layout({}, tmp_path)
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(text)
+    assert not with_src_layout({}, tmp_path)
