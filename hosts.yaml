@@ -12,5 +12,6 @@ hosts:
   #   container: 200
   #   python: /opt/venv/bin/python
   #   restarts: 3                # after a stall, or a failure that a restart can cure
+  #   protect_runs: true         # ask before touching another person's run
   #   env:
   #     HF_TOKEN: ${HF_TOKEN:-}  # from your environment, at launch
