@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -22,8 +22,7 @@ from ..store.destination import Arrived, Destination
 from ..system.locks import locked
 from ..system.paths import host_path, require_writable
 
-_SYNC_INTERVAL, _POLL = 0.1, 0.01
-_MAX_RENAMES = 500  # in a row, so that the connection stays busy
+_SYNC_INTERVAL = 0.25
 # sshd can take a quarter of an hour to notice a dead peer, and the next push waits for our lock.
 _IDLE_TIMEOUT = 60
 
@@ -74,7 +73,8 @@ def receive_files(context: Context, start: PushStart) -> None:
     context.emit(requests.READY_FOR_FILES, None)
     with closing(_Placer(context, destination, start["force"])) as placer, ExitStack() as opened:
         current = None
-        for path, offset, data, mode, modified, sha256 in _pieces(context, placer.place_some):
+        for path, offset, data, mode, modified, sha256 in _pieces(context):
+            placer.check()
             if path != current:
                 opened.close()
                 current, partial = path, destination.partial(path)
@@ -106,9 +106,7 @@ def end_push(context: Context, _: None) -> None:
         context.hold("push")
 
 
-def _pieces(
-    context: Context, after_frame: Callable[[], None]
-) -> Iterator[tuple[str, int, memoryview, int, int, str | None]]:
+def _pieces(context: Context) -> Iterator[tuple[str, int, memoryview, int, int, str | None]]:
     signal.signal(signal.SIGALRM, _give_up)
     while True:
         signal.alarm(_IDLE_TIMEOUT)
@@ -120,7 +118,6 @@ def _pieces(
         for path, offset, length, mode, modified, sha256 in json.loads(frame[:at]):
             yield path, offset, memoryview(frame)[at : at + length], mode, modified, sha256
             at += length
-        after_frame()
 
 
 def _give_up(*_: object) -> None:
@@ -137,46 +134,36 @@ def _write(descriptor: int, data: memoryview, folder: Path) -> None:
 
 
 class _Placer:
-    """Give files their names once they are on disk, or a power cut could leave them empty.
-
-    A thread syncs while more files arrive. Renames there would only contend with the writes.
-    """
+    """A thread that syncs the files that have arrived and renames them, while more arrive."""
 
     def __init__(self, context: Context, destination: Destination, force: bool) -> None:
         self._context, self._destination, self._force = context, destination, force
         self.arrived: deque[Arrived] = deque()
-        self._synced: deque[Arrived] = deque()
         self._error: OSError | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._keep_syncing, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def place_some(self) -> None:
+    def check(self) -> None:
         if self._error:
             raise self._error
-        if files := _take(self._synced, _MAX_RENAMES):
-            self._context.emit(requests.FILES_PLACED, self._destination.place(files, self._force))
 
     def close(self) -> None:
         self._closed.set()
-        while self._thread.is_alive() or self._synced:
-            self.place_some()
-            if not self._synced:
-                self._thread.join(_POLL)
-        self.place_some()  # which raises any error of the last sync
+        self._thread.join()
+        self.check()
+        self._place()
         self._destination.sync()
 
-    def _keep_syncing(self) -> None:
-        is_last = False
+    def _run(self) -> None:
         try:
-            while not is_last:
-                is_last = self._closed.wait(_SYNC_INTERVAL)
-                files = _take(self.arrived, sys.maxsize)
-                self._destination.sync()
-                self._synced.extend(files)
+            while not self._closed.wait(_SYNC_INTERVAL):
+                self._place()
         except OSError as error:
             self._error = error
 
-
-def _take(files: deque[Arrived], limit: int) -> list[Arrived]:
-    return [files.popleft() for _ in range(min(limit, len(files)))]
+    def _place(self) -> None:
+        files = [self.arrived.popleft() for _ in range(len(self.arrived))]
+        self._destination.sync()  # or a power cut could leave a name without its content
+        if files:
+            self._context.emit(requests.FILES_PLACED, self._destination.place(files, self._force))
