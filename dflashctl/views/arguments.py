@@ -13,14 +13,21 @@ _GIVEN = "yes"
 
 def differing(runs: Sequence[ListedRun]) -> dict[str, list[str]]:
     """Return each run's value for each name that differs, is swept, or belongs to a lone run."""
-    rows = [_settings(run) for run in runs]
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = {name: [row.get(name, "") for row in rows] for name in names}
-    always = names if len(runs) == 1 else {name for run in runs for name in _params(run)}
-    columns = {n: values for n, values in columns.items() if len({*values}) > 1 or n in always}
-    if len({run["command"] for run in runs}) > 1 and "job" not in columns:
-        columns = {"command": [run["command"] or "" for run in runs], **columns}
-    return _without_repeats(columns, runs)
+    params = [run["trial"]["params"] if run["trial"] else {} for run in runs]
+    if any(one.keys() != params[0].keys() for one in params):
+        params = [{} for _ in runs]  # only the arguments mean the same in all of these runs
+    rows = list(map(_settings, runs, params))
+    columns = {}
+    if len({run["command"] for run in runs}) > 1 and len({run["job"] for run in runs}) == 1:
+        columns["command"] = [run["command"] or "" for run in runs]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name, "") for row in rows]
+        forms = set(map(_blanked, values, params))
+        # An argument that differs only by the parameters that fill it would repeat them.
+        repeats = len(forms) == 1 and "\0" in min(forms)
+        if name in params[0] or (not repeats and (len({*values}) > 1 or len(runs) == 1)):
+            columns[name] = values
+    return columns
 
 
 def named_arguments(args: Sequence[str]) -> dict[str, str]:
@@ -44,36 +51,11 @@ def named_arguments(args: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _settings(run: ListedRun) -> dict[str, str]:
+def _settings(run: ListedRun, params: dict[str, str]) -> dict[str, str]:
     job = {"job": run["job"]} if run["job"] else {}
-    params = _params(run)
     variables = {f"${name}": value for name, value in run["variables"].items()}
     # An argument may share a parameter's name and hold more than its value.
     return {**job, **params, **named_arguments(run["args"]), **variables}
-
-
-def _params(run: ListedRun) -> dict[str, str]:
-    return run["trial"]["params"] if run["trial"] else {}
-
-
-def _without_repeats(
-    columns: dict[str, list[str]], runs: Sequence[ListedRun]
-) -> dict[str, list[str]]:
-    """Show a sweep's parameter once, and not again in each argument that it was filled into."""
-    params = [_params(run) for run in runs]
-    names = {name for one in params for name in one}
-    others = {name: values for name, values in columns.items() if name not in names}
-    if all(params):
-        blanked = {name: set(map(_blanked, values, params)) for name, values in others.items()}
-        repeats = {n for n, forms in blanked.items() if len(forms) == 1 and "\0" in min(forms)}
-    else:  # only the argument has a value for the runs that are no trials
-        repeats = {
-            name
-            for name in names
-            for values in others.values()
-            if all(one[name] == v for one, v in zip(params, values, strict=True) if name in one)
-        }
-    return {name: values for name, values in columns.items() if name not in repeats}
 
 
 def _blanked(value: str, params: dict[str, str]) -> str:

@@ -62,6 +62,8 @@ def test_a_sweeps_parameter_is_shown_once():
     beside_a_baseline = differing([*trials, run("--rate 0.5")])
     assert beside_a_baseline["rate"] == ["0.1", "0.3", "0.5"]
     assert "lr" not in beside_a_baseline
+    two_sweeps = differing([run("--lr=1", {"lr": "1"}), run("opt.lr=2", {"lr": "2", "n": "2"})])
+    assert two_sweeps == {"lr": ["1", ""], "opt.lr": ["", "2"]}
 
 
 def test_the_best_and_the_last_values_and_a_narrow_terminal():
