@@ -13,8 +13,8 @@ from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import CheckFailed, NotFound, UsageError
 from dflashctl.agent.common.requests import Missed, Output, Outputs, OutputsQuery, Wanted
 from dflashctl.agent.common.text import count, some
+from dflashctl.config.cache import JsonCache
 from dflashctl.host.connection import ConnectionLost, Host
-from dflashctl.project.cache import JsonCache
 from dflashctl.project.pull_folder import PullFolder, default_folder
 
 _TRIES = 3

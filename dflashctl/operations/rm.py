@@ -28,21 +28,23 @@ def remove(
 def remove_group(
     hosts: Sequence[Host], query: RemovalQuery, dry_run: bool, confirm: Callable[[Removed], bool]
 ) -> Removed:
-    """Remove nothing unless every member agrees. A member that lacks the tags is left out."""
+    """Remove nothing unless every member agrees. It is enough that one of them has all the tags."""
+
+    def plan(host: Host) -> RemovalPlan:
+        return host.request(requests.PLAN_REMOVAL, query)
+
     if query["keep_best"]:  # the first member decides for all, since most jobs log only on rank 0
-        kept = hosts[0].request(requests.PLAN_REMOVAL, query)["kept"]
-        query = {**query, "keep": kept, "keep_best": None}
-    answers = each(hosts, lambda host: host.request(requests.PLAN_REMOVAL, query))
-    found = [one for one in answers if not isinstance(one.error, NotFound)] or answers
-    plans = dict(zip((one.host for one in found), results(found), strict=True))
-    for host, one in zip(hosts, answers, strict=True):
-        if one.error:
-            host.notice(f"nothing is removed here: {one.error.message}")
+        query = {**query, "keep": query["keep"] + plan(hosts[0])["kept"], "keep_best": None}
+    answers = each(hosts, plan)
+    if {isinstance(one.error, NotFound) for one in answers} == {True, False}:
+        query = {**query, "missing_ok": True}
+        answers = each(hosts, plan)
+    plans = dict(zip(hosts, results(answers), strict=True))
     result = _agreed(list(plans.values()), dry_run, confirm)
     if not dry_run:
         everywhere(
-            [host for host in hosts if host.config.name in plans],
-            lambda host: host.request(requests.REMOVE, plans[host.config.name]["tags"]),
+            [host for host in hosts if plans[host]["tags"]],
+            lambda host: host.request(requests.REMOVE, plans[host]["tags"]),
             "other members may have removed theirs",
         )
     return result

@@ -19,6 +19,7 @@ from dflashctl.agent.store.curves import RunCurves
 from dflashctl.agent.store.runs import history
 from tests.rig.kinds import in_container, on
 from tests.rig.pair import Pair
+from tests.unit.agent.store.made_up import add_run
 
 MB = 1 << 20
 VERDICT = ("run", "state", "exit_code", "findings", "progress", "metrics", "seconds")
@@ -47,8 +48,8 @@ class Agent(Context):
     def pause(self, seconds):
         pass
 
-    def plan(self, tag):
-        query = {"tags": [tag], "keep": [], "keep_best": None, "desc": False}
+    def plan(self, tag, best=None):
+        query = {"tags": [tag], "keep": [], "keep_best": best, "desc": False, "missing_ok": False}
         return HANDLERS[requests.PLAN_REMOVAL.name](self, query)["tags"]
 
     def remove(self, plan):
@@ -118,6 +119,20 @@ def test_all_trials_but_the_best_go_and_their_records_stay(lab):
     for command in ("pull", "logs"):
         assert "removed by `dflashctl rm`" in lab.run(command, "--tag", "s-1", code=2).err
     assert lab.run("rm", "s-1").out == "nothing to remove\n"
+
+
+def test_the_best_tag_stays_though_it_ran_again(tmp_path):
+    agent = Agent(tmp_path)
+    agent.workspace.old_logs.mkdir()
+    for tag, loss, old_log in (("a", 1, "earlier.log"), ("b", 2, None), ("c", 3, None)):
+        add_run(agent.workspace, tag, f"step=1 loss=9\nstep=2 loss={loss}\n", old_log=old_log)
+    add_run(agent.workspace, "a", "an evaluation, which has no loss\n")
+    assert [one["tag"] for one in agent.plan("*", best="loss")] == ["c"]
+
+
+@pytest.mark.parametrize("options", [["--keep-best", ""], ["--desc"]])
+def test_half_a_request_to_keep_the_best_removes_nothing(lab, options):
+    assert "needs a metric" in lab.run("rm", "*", "--force", *options, code=2).err
 
 
 def test_a_tag_that_is_in_use_stays_however_a_launch_races(lab):
@@ -244,9 +259,14 @@ def test_resume_does_not_bring_a_removed_tag_back(lab):
 def test_a_group_loses_a_tag_on_all_members_or_on_none(lab):
     pair = Pair(lab)
     finished(lab, "tl", "write:out")
+    lab.launch("steps:2", "exit:0", tag="on-a", flags=["-H", "a", "--wait"])
+    lab.launch("exit:0", tag="on-b", flags=["-H", "b", "--wait"])
     lab.launch(flags=["-H", "b"])
-    assert "b: nothing was removed" in lab.run("rm", "tl", "--force", code=1).err
+    assert "b: nothing was removed" in lab.run("rm", "tl", "on-a", "--force", code=1).err
     assert pair.file("a", "runs/tl/out").exists()
     lab.run("stop", "-H", "b", "--now")
-    lab.run("rm", "tl", "--force")
+    assert "typo" in lab.run("rm", "*", "--keep", "typo", "--force", code=2).err
+    plan = lab.run("rm", "*", "--keep", "on-*", "--keep-best", "loss", "--dry-run", "--json").json
+    assert plan["kept"] == ["on-a", "on-b"]
+    lab.run("rm", "tl", "on-*", "on-a", "--force")
     assert [one["tags"] for one in lab.run("du", "--json").json["members"]] == [[], []]

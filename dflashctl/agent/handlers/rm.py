@@ -24,9 +24,9 @@ from ..store.context import Context, handles
 from ..store.index import Index
 from ..store.owners import respect_owners, tag_holders
 from ..store.queue import entries, waiting_launches
-from ..store.runs import Run, live_runs
+from ..store.runs import Run, live_runs, runs_where
 from ..store.tag_files import Trash, all_trash, is_removed, logs_by_tag, trash_of
-from ..store.tags import latest_ids, require_tags
+from ..store.tags import find_tags, latest_ids, require_tags
 from ..store.workspace import Workspace
 from ..system.locks import locked
 
@@ -36,10 +36,11 @@ _SUPERVISOR_TIMEOUT = 10.0
 @handles(requests.PLAN_REMOVAL)
 def plan_removal(context: Context, query: RemovalQuery) -> RemovalPlan:
     workspace = context.workspace
-    matched, keep = require_tags(workspace, query["tags"]), require_tags(workspace, query["keep"])
+    find = find_tags if query["missing_ok"] else require_tags
+    matched, keep = find(workspace, query["tags"]), find(workspace, query["keep"])
     if metric := query["keep_best"]:
         _require_ended(workspace, [tag for tag in matched if tag not in keep])
-        keep.append(_best(context, matched, metric, query["desc"]))
+        keep += _best(context, matched, metric, query["desc"])
     tags = [tag for tag in matched if tag not in keep]
     _require_ended(workspace, tags)
     _require_no_mount(workspace, tags)
@@ -106,18 +107,26 @@ def _no_launch(context: Context) -> AbstractContextManager[None]:
     return locked(context.workspace.records, waiting)
 
 
-def _best(context: Context, tags: list[str], metric: str, highest: bool) -> str:
-    """Return the best of the tags that still have their outputs, by each one's latest run."""
-    runs = [run for run in _latest_runs(context.workspace, tags).values() if not is_removed(run)]
+def _best(context: Context, tags: list[str], metric: str, highest: bool) -> list[str]:
+    """Return the tag of the best run, and the best tag by each one's latest run if that differs.
+
+    A later run may have overwritten the best run's outputs, or only evaluated them.
+    """
+    latest = _latest_runs(context.workspace, tags)
+    left = {tag for tag, run in latest.items() if not is_removed(run)}
+    runs = [r for r in runs_where(context.workspace, lambda r: r.tag in left) if not is_removed(r)]
     ranking = ranked(runs, metric, highest, lambda _: context.pause(0), flag="--keep-best")
-    if not ranking or (value := ranking[0][1]) is None:
+    if not (valued := [(run, value) for run, value in ranking if value is not None]):
         raise UsageError(
             f"nothing was removed, since none of these tags has both outputs and a {metric}",
             "name the tags to leave out with --keep",
         )
-    best = ranking[0][0].tag
-    context.notice(f"{best} has the {'highest' if highest else 'lowest'} {metric}: {value:g}")
-    return best
+    best, value = valued[0]
+    context.notice(f"{best.tag} has the {'highest' if highest else 'lowest'} {metric}: {value:g}")
+    other = next((run.tag for run, _ in valued if run.id == latest[run.tag].id), best.tag)
+    if other != best.tag:
+        context.notice(f"{best.tag} has run again since, so the best latest run stays too: {other}")
+    return [best.tag, other]
 
 
 def _require_ended(workspace: Workspace, tags: list[str]) -> None:
