@@ -37,6 +37,7 @@ def test_each_command_reads_a_few_records(lab, need, tags):
     assert files_read(private, lambda: lab.run("deploy")) > 2 * OLD  # they are indexed once
 
     lab.write("changed", "again")
+    # A launch looks through its tag's last 20 launches for their arguments.
     for command, code in {
         "launch --deploy --tag new -- exit:0": 0,
         "launch --from 2 -- exit:0": 0,
@@ -52,7 +53,7 @@ def test_each_command_reads_a_few_records(lab, need, tags):
         "stop --session train": 0,
         "stop": 0,
     }.items():
-        assert files_read(private, lambda: lab.run(*command.split(), code=code)) < 25, command  # noqa: B023
+        assert files_read(private, lambda: lab.run(*command.split(), code=code)) < 35, command  # noqa: B023
 
 
 def test_the_index_follows_what_others_add_remove_and_damage(lab):
