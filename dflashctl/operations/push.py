@@ -15,10 +15,10 @@ from dflashctl.agent.common.errors import CheckFailed, UsageError
 from dflashctl.agent.common.manifest import parents
 from dflashctl.agent.common.requests import Missed, Placed, PushPlace, PushStart
 from dflashctl.agent.common.text import count, some
+from dflashctl.config.cache import JsonCache
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.operations.background import Background
 from dflashctl.operations.pull import OnProgress, could_not
-from dflashctl.project.cache import JsonCache
 from dflashctl.project.push_files import LocalFile, Sources, Start, frames, list_sources
 
 _TRIES = 3

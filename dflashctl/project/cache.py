@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from dflashctl.config.cache import JsonCache as JsonCache
+from dflashctl.config.cache import JsonCache
 
 
 def known_tags(root: Path) -> list[str]:

@@ -67,6 +67,12 @@ def test_the_printed_link_gives_every_tag_the_one_copy(lab):
     again = push(lab, "corpus/my: rows.txt")
     assert (again["linked"], again["links_to_add"]) == (["corpus/my: rows.txt"], {})
 
+    # What lies in a tag's own folder needs no link there.
+    lab.configure(links={})
+    lab.configure(links=push(lab, "corpus", "--to", "runs/c")["links_to_add"])
+    lab.launch(tag="c", flags=["--wait"])
+    assert "step=7" in lab.log("c")
+
 
 @on_both_transports
 def test_it_resumes_after_a_cut_connection_a_killed_client_and_a_killed_agent(lab):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import time
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -21,12 +20,11 @@ from ..health.removal import empty, finish
 from ..launch.caches import mount_points
 from ..store import unfinished
 from ..store.context import Context, handles
-from ..store.index import Index
 from ..store.owners import respect_owners, tag_holders
 from ..store.queue import entries, waiting_launches
 from ..store.runs import Run, live_runs, runs_where
 from ..store.tag_files import Trash, all_trash, is_removed, logs_by_tag, trash_of
-from ..store.tags import find_tags, latest_ids, require_tags
+from ..store.tags import find_tags, latest_ids, latest_runs, require_tags
 from ..store.workspace import Workspace
 from ..system.locks import locked
 
@@ -48,7 +46,7 @@ def plan_removal(context: Context, query: RemovalQuery) -> RemovalPlan:
     holders = {"removes": tag_holders(workspace, tags)}
     respect_owners(context, holders, {"force": True, "confirmed": []}, "")
     runs, newest, logs = (
-        _latest_runs(workspace, tags),
+        latest_runs(workspace, tags),
         latest_ids(workspace),
         logs_by_tag(workspace),
     )
@@ -85,7 +83,7 @@ def remove(context: Context, removals: list[Removal]) -> None:
             if entry.tag in tags and not entry.record["ending"]:  # it is lost, and may be resumed
                 unfinished.discard(workspace, entry.id)
                 entry.path.unlink()
-        for run in _latest_runs(workspace, tags).values():
+        for run in latest_runs(workspace, tags).values():
             _move_to_trash(run, tags)
         sync_folder(workspace.tags)
         logs = logs_by_tag(workspace)
@@ -112,7 +110,7 @@ def _best(context: Context, tags: list[str], metric: str, highest: bool) -> list
 
     A later run may have overwritten the best run's outputs, or only evaluated them.
     """
-    latest = _latest_runs(context.workspace, tags)
+    latest = latest_runs(context.workspace, tags)
     left = {tag for tag, run in latest.items() if not is_removed(run)}
     runs = [r for r in runs_where(context.workspace, lambda r: r.tag in left) if not is_removed(r)]
     ranking = ranked(runs, metric, highest, lambda _: context.pause(0), flag="--keep-best")
@@ -153,12 +151,6 @@ def _require_no_mount(workspace: Workspace, tags: list[str]) -> None:
                 f"nothing was removed, since another file system is mounted at {mount}",
                 "unmount it, or leave its tag out with --keep",
             )
-
-
-def _latest_runs(workspace: Workspace, tags: Iterable[str]) -> dict[str, Run]:
-    index = Index.of(workspace)
-    ids = {known.tag: one for one in index.runs[::-1] if (known := index.summaries.get(one))}
-    return {tag: run for tag in tags if tag in ids and (run := Run.load(workspace, ids[tag]))}
 
 
 def _trash_of(workspace: Workspace, tags: list[str]) -> list[Trash]:

@@ -54,6 +54,8 @@ def check_ready(context: Context, request: LaunchRequest, other_runs: list[Run])
     check_arguments(request, env)
     folder = context.workspace.tag_folder(request["tag"])
     links = {name: host_path(to, place) for name, to in request["links"].items()}
+    # A link into a tag's folder serves the other tags. In that folder it would replace its target.
+    links = {n: to for n, to in links.items() if to not in (folder / n, folder.resolve() / n)}
     clear = request["clear"]
     listed = None if clear is None else [host_path(name, place, folder) for name in clear]
     plan = Plan(

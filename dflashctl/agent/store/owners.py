@@ -10,9 +10,9 @@ from ..common.requests import Consent
 from ..common.text import some
 from . import formats
 from .context import Context
-from .index import Index
 from .queue import waiting_launches
 from .runs import Launch, Run
+from .tags import latest_runs
 from .workspace import Workspace
 
 
@@ -51,13 +51,9 @@ def is_anothers(one: Launch, owner: str | None) -> bool:
 
 def tag_holders(workspace: Workspace, tags: Sequence[str]) -> list[Launch]:
     """Return the latest run of each tag that has a folder, and the tags' queued launches."""
-    wanted, index = set(tags), Index.of(workspace)
-    known = ((index.summaries[one].tag, one) for one in index.runs[::-1] if one in index.summaries)
-    latest = {tag: one for tag, one in known if tag in wanted}
-    runs = (
-        Run.load(workspace, one) for t, one in latest.items() if workspace.tag_folder(t).exists()
-    )
-    return [*filter(None, runs), *waiting_launches(workspace, lambda one: one.tag in wanted)]
+    wanted = set(tags)
+    runs = latest_runs(workspace, (tag for tag in tags if workspace.tag_folder(tag).exists()))
+    return [*runs.values(), *waiting_launches(workspace, lambda one: one.tag in wanted)]
 
 
 def stopped_by(run: Run) -> str | None:

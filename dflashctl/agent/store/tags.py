@@ -9,6 +9,7 @@ from ..common.errors import NotFound
 from ..common.text import some
 from .index import Index, number_of
 from .queue import QueuedLaunch, load_launch
+from .runs import Run
 from .workspace import Workspace
 
 
@@ -38,10 +39,15 @@ def latest_ids(workspace: Workspace) -> dict[str, str]:
     return {index.summaries[one].tag: one for one in ids}
 
 
+def latest_runs(workspace: Workspace, tags: Iterable[str]) -> dict[str, Run]:
+    """Return the last run to have started, for each of these tags that has one."""
+    ids = _latest_run_ids(workspace)
+    return {tag: run for tag in tags if tag in ids and (run := Run.load(workspace, ids[tag]))}
+
+
 def shown_ids(workspace: Workspace, tags: Iterable[str]) -> Iterator[str]:
     """Yield each tag's latest run, or the launch that was queued after it and not cancelled."""
-    index, newest = Index.of(workspace), latest_ids(workspace)
-    ran = {known.tag: one for one in index.runs[::-1] if (known := index.summaries.get(one))}
+    newest, ran = latest_ids(workspace), _latest_run_ids(workspace)
     for tag in filter(newest.__contains__, tags):
         run = ran.get(tag, newest[tag])
         later = None if run == newest[tag] else load_launch(workspace, newest[tag])
@@ -50,6 +56,11 @@ def shown_ids(workspace: Workspace, tags: Iterable[str]) -> Iterator[str]:
 
 def sweep_tags(workspace: Workspace, sweep: str) -> list[str]:
     return _of_a_sweep(workspace, sweep, latest_ids(workspace))
+
+
+def _latest_run_ids(workspace: Workspace) -> dict[str, str]:
+    index = Index.of(workspace)
+    return {known.tag: one for one in index.runs[::-1] if (known := index.summaries.get(one))}
 
 
 def _matching(workspace: Workspace, pattern: str, known: dict[str, str]) -> list[str]:
