@@ -148,12 +148,6 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         else None,
         "timeout": options.timeout,
     }
-    for name, value in options.variables.items():
-        if value and spans(value, request["secrets"]):
-            raise UsageError(
-                f"--env {name}=... would record a secret",
-                f"export {name} in your shell, and pass it as: --env {name}",
-            )
     _set_variables(host, request, options.variables)
     return request
 
@@ -180,6 +174,12 @@ def _set_variables(host: Host, request: LaunchRequest, given: Mapping[str, str |
     request["env"] |= {name: value or "" for name, value in new.items()} | secrets
     request["secrets"] += secrets.values()
     request["from_laptop"] = [*(name for name in request["from_laptop"] if name not in new), *names]
+    for name, value in request["variables"].items():
+        if value and spans(value, request["secrets"]):
+            raise UsageError(
+                f"--env {name}=... would record a secret",
+                f"export {name} in your shell, and pass it as: --env {name}",
+            )
 
 
 def repeat(host: Host, options: LaunchOptions, request: LaunchRequest, spec: RunSpec) -> None:

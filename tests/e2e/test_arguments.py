@@ -81,6 +81,8 @@ def test_a_wait_for_a_job_that_does_not_step_times_out_and_the_job_goes_on(lab):
 @on("container-fabric")
 def test_a_secret_in_a_variable_or_an_argument_is_repeated_and_resumed_but_never_stored(lab):
     lab.env["TOKEN"] = SECRET
+    beside = ["--env", f"URL=https://{SECRET}@example.com", "--env", "TOKEN"]
+    assert "--env URL=... would record a secret" in lab.launch(flags=beside, code=2).err
     flags = ["--env", "TOKEN", "--env", "SEED=1", "--json"]
     args = ["env:TOKEN", "env:SEED", f"say:<{SECRET}>", "hold"]
     printed = f"TOKEN={SECRET}\nSEED=1\n<{SECRET}>\n"
