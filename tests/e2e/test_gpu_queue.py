@@ -1,5 +1,7 @@
 """`launch --need-gpus` and `sweep`. None is local, where other tests' runs would claim the GPUs."""
 
+import os
+
 import yaml
 
 from tests.rig.kinds import in_container, on
@@ -30,7 +32,7 @@ def given(lab, tag):
 
 
 def waits_for(lab, tag, text):
-    wait_for(lambda: text in lab.status("--tag", tag)["findings"][0]["message"])
+    wait_for(lambda: text in str(lab.status("--tag", tag)["findings"]))
 
 
 def workers(lab):
@@ -44,13 +46,13 @@ def test_free_gpus_are_given_in_order_and_never_twice(lab):
     refused = lab.run("launch", "--tag", "x", "--need-gpus", "4", code=2)
     assert "the host has 3 working GPUs" in refused.err
     [why] = need(lab, "a", 1)["findings"]
-    assert why["message"].endswith("for the run of all, which named no GPUs")
+    assert why["message"].endswith("taken by the run of all, which named no GPUs")
     need(lab, "large", 3)
     need(lab, "small", 1)
 
     lab.release_job("all")
     assert given(lab, "a") == "0"
-    waits_for(lab, "large", "(1 free), and so for the run of a, a process that dflashctl did not")
+    waits_for(lab, "large", "(1 free); the others are taken by the run of a, a process that")
     lab.release_job("a")
     waits_for(lab, "large", "(2 free)")
     assert listed(lab)["small"] == ("queued", None)
@@ -89,6 +91,78 @@ def test_racing_workspaces_that_share_no_tmux_server_share_the_gpus(lab):
     results = [one.finish().json for one in racing]
     assert lab.sh("ls /root/tmux").split() == ["tmux-0"]
     assert sorted(str(one["gpu_ids"]) for one in results) == ["None", "None", "[0]", "[1]"]
+
+
+@on("ssh-openssh")
+def test_two_unix_users_share_the_gpus_and_one_queue(lab):
+    lab.set_gpus(gpus=cards(0, 0))
+    (lab.folder / "tmux-1000").mkdir(0o700)
+    for name in ("alice", "tmux-1000"):
+        os.chown(lab.folder / name, 1000, 1000)
+    hosts = {"root": lab.settings, "alice": {**lab.settings, "ssh": "alice@pve"}}
+    lab.write("hosts.yaml", yaml.safe_dump({"default": "root", "hosts": hosts}))
+    roots, alices = lab.workspace, f"{lab.folder}/alice/dflashctl/project"
+
+    assert need(lab, "first", 1, "--deploy")["gpu_ids"] == [0]
+    flags = ["-H", "alice", "--deploy", "--tag", "chosen", "--gpus", "0", "--after"]
+    chosen = lab.run("launch", *flags, "--", *HOLDING)
+    assert "GPU 0, which a run of the user root" in chosen.out
+    assert need(lab, "large", 2)["state"] == "queued"
+    assert need(lab, "small", 1, "-H", "alice")["state"] == "queued"  # though GPU 1 is free
+
+    lab.release_job("first")
+    waits_for(lab, "large", "(1 free); the others are taken by a run of the user alice")
+    lab.workspace = alices
+    assert given(lab, "chosen") == "0"
+    lab.release_job("chosen")
+    lab.workspace = roots
+    assert given(lab, "large") == "0,1"
+    [other] = lab.run("gpus", "-H", "alice", "--json").json["others"]
+    assert ("the user root" in other["user"], other["gpu_ids"]) == (True, [0, 1])
+    assert lab.status("-H", "alice", "--tag", "small")["state"] == "queued"
+    lab.release_job("large")
+    lab.workspace = alices
+    assert given(lab, "small") == "0"
+
+
+@in_container
+def test_a_run_that_named_no_gpus_gives_way_to_its_own_tag(lab):
+    lab.set_gpus(gpus=cards(9000, 9000))
+    old = lab.launch("hold", tag="t", flags=["--json"]).json
+    assert need(lab, "t", 1)["state"] == "queued"  # the memory that stays is a stranger's
+    assert lab.status("--run", old["run"])["state"] == "stopped"
+    lab.set_gpus(gpus=cards(9000, 0))
+    assert given(lab, "t") == "1"
+
+    # The same from the queue, once the other tag's run has ended.
+    lab.set_gpus(gpus=cards(9000, 9000))
+    old = lab.launch("hold", tag="u", flags=["--json"]).json
+    need(lab, "u", 2)
+    assert lab.status("--run", old["run"])["state"] == "running"
+    lab.release_job("t")
+    waits_for(lab, "u", "(0 free); the others are taken by a process that")
+    assert lab.status("--run", old["run"])["state"] == "stopped"
+    lab.set_gpus(gpus=cards(0, 0))
+    assert given(lab, "u") == "0,1"
+
+
+@in_container
+def test_a_restart_keeps_its_gpu_and_a_cancel_needs_no_disk(lab):
+    lab.sh("mount -t tmpfs -o size=30m tmpfs /workspace")
+    lab.set_gpus(gpus=cards(0))
+    lab.configure(restarts=1, command="mkdir once && set -- steps:3 exit:1; python3 job.py")
+    flags = ["--tag", "s", "--param", "n=1,2,3,4", "--need-gpus", "1", "--deploy"]
+    lab.run("sweep", *flags, "--", "say:n={n}", "hold")
+    wait_for(lambda: "n=1" in lab.sh("cat /workspace/train_s-1.log", check=False))
+    assert lab.sh("ls /workspace/runs").split() == ["s-1"]
+
+    lab.sh("cat /dev/zero > /workspace/fill", check=False)
+    assert lab.run("stop", "--tag", "s-2", "--json").json["cancelled"] == ["s-2"]
+    # A full ZFS may refuse even to remove a file.
+    lab.sh("cd /workspace/.dflashctl; for d in queue unfinished; do mount -B -o ro $d $d; done")
+    assert "cannot cancel s-3" in lab.run("stop", "--tag", "s-3", code=3).err
+    assert lab.run("stop", "--all", "--json").json["cancelled"] == ["s-3", "s-4"]
+    assert workers(lab) == []
 
 
 @on("container-fabric")

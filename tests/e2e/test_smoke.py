@@ -136,6 +136,9 @@ def test_it_takes_only_free_gpus_and_keeps_no_launch_waiting(lab):
     flags = ["--tag", "next", "--need-gpus", "1", "--no-smoke", "--json"]
     assert lab.run("launch", *flags).json["state"] == "queued"
     wait_for(lambda: folder.name in lab.status("--tag", "next")["findings"][0]["message"])
+    flags = ["--tag", "chosen", "--session", "chosen", "--gpus", "1", "--after", "--no-smoke"]
+    assert f"GPU 1, which the run of {folder.name} has" in lab.run("launch", *flags).out
+    lab.run("stop", "--tag", "chosen")
 
     (folder / "go").touch()
     assert f"smoke-{first.finish().json['release']}" == folder.name

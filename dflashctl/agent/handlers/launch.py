@@ -15,7 +15,7 @@ from ..launch.others import mind_others
 from ..launch.preflight import Plan
 from ..launch.start import exclusive, plan_launch, replace_run
 from ..launch.takeover import Takeover
-from ..launch.turns import Seat, Wait, require_its_group_ahead, take_turn
+from ..launch.turns import Seat, Wait, must_pick_again, require_its_group_ahead, take_turn
 from ..logs.search import Search
 from ..resume.prepare import prepare_for_a_reboot
 from ..store.context import Context, handles
@@ -45,6 +45,11 @@ def launch(context: Context, request: LaunchRequest) -> LaunchResult:
         run_id = new_run_id(context.workspace)
         context.pause(0)
         cancel(context, _superseded(context, request))
+        if not waits_for and must_pick_again(takeover):
+            takeover.stop()
+            request["gpus"] = None
+            takeover = Takeover(context, tmux, request)
+            plan, waits_for = _check(context, takeover)
         if waits_for:
             queued = Queued(run_id, request, _replaced(takeover))
             [started] = enqueue(context, tmux, [queued], waits_for.text)

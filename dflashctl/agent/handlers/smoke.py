@@ -105,7 +105,8 @@ def _as_a_launch(
     test["policy"] = request["policy"].copy()
     test["policy"].update({"restarts": 0, "on_unhealthy": "stop", "notify": None})
     test["policy"].pop("link", None)
-    test["copy_to"] = test["member"] = test["need_gpus"] = test["trial"] = test["job"] = None
+    test["copy_to"] = test["member"] = test["trial"] = test["job"] = None
+    test["need_gpus"] = len(gpus) or None  # so that queued launches keep off them
     test["keep_cache"], test["fresh"], test["on_reboot"] = True, False, "lost"
     return test
 

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..common.errors import HostError
 from ..common.files import sync_folder, write_record
 from ..common.requests import LaunchRequest
-from ..common.text import count
+from ..common.text import count, some
 from ..store import unfinished
 from ..store.context import Context
 from ..store.index import DRAFT, Index, drafts
@@ -116,20 +117,31 @@ def cancel(context: Context, entries: Sequence[QueuedLaunch]) -> None:
         current = (entry.refreshed() for entry in entries)
         unstarted = [e for e in current if isinstance(e, QueuedLaunch) and not e.record["ending"]]
         unfinished.discard(workspace, *(entry.id for entry in unstarted))
-        for entry in unstarted:
-            entry.record["ending"] = {"state": "stopped", "message": "", "hint": "", "by": by}
-            try:
-                write_record(entry.path, entry.record, durable=False)
-            except OSError:  # the disk is full
-                with suppress(OSError):
-                    entry.path.unlink()
+        unmarked = [entry for entry in unstarted if not _mark_cancelled(entry, by)]
         sync_folder(workspace.queue)
     # The workers of earlier versions heed only a signal. The last in the queue gets it first.
-    idle = workers - {entry.waiting() for entry in waiting_launches(workspace)}
+    others = waiting_launches(workspace, ignored={entry.id for entry in entries})
+    idle = workers - {entry.waiting() for entry in others}
     for worker in sorted(idle, key=lambda one: one.started, reverse=True):
         worker.signal(STOP_SIGNAL)
         while worker.alive():  # it exits at once, unless it has begun to launch
             time.sleep(0.02)
+    if tags := [entry.tag for entry in unmarked if entry.waiting()]:
+        raise HostError(
+            f"cannot cancel {some(tags)}, since nothing in {workspace.queue} can be changed",
+            "free some space, or cancel the whole queue with: dflashctl stop --queued",
+        )
+
+
+def _mark_cancelled(entry: QueuedLaunch, by: str | None) -> bool:
+    ending = {"state": "stopped", "message": "", "hint": "", "by": by}
+    with suppress(OSError):
+        write_record(entry.path, {**entry.record, "ending": ending}, durable=False)
+        return True
+    with suppress(OSError):  # the disk is full
+        entry.path.unlink()
+        return True
+    return False
 
 
 def _record(workspace: Workspace, one: Queued, waiter: ProcessId, waits_for: str) -> QueueRecord:

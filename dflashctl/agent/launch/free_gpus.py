@@ -73,21 +73,30 @@ def taken_gpus(
         index, used = gpu["index"], gpu["memory_used_mib"] or 0
         if holder := given_to(index, staying, leaving):
             taken[index] = holder
-        elif used > HELD_MIB and not any(index in (run.gpu_ids or ()) for run in leaving):
+        elif used > HELD_MIB and not any(_has(run, index) for run in leaving):
             taken[index] = Taken("a process that dflashctl did not start", None)
     return taken
 
 
-def given_to(index: int, staying: Sequence[Run], leaving: Sequence[Run] = ()) -> Taken | None:
-    """Return the live run that has this GPU, of any workspace or user."""
+def given_to(
+    index: int, staying: Sequence[Run], leaving: Sequence[Run] = (), picked: bool = False
+) -> Taken | None:
+    """Return the live run that has this GPU, of any workspace or user.
+
+    With `picked`, only a run that got it through --need-gpus counts.
+    """
     for run in staying:
-        if (run.gpu_ids is None or index in run.gpu_ids) and run.active():
+        if _has(run, index) and (not picked or run.spec.get("need_gpus")) and run.active():
             named = ", which named no GPUs" if run.gpu_ids is None else ""
             return Taken(f"the run of {run.tag}{named}", run.supervisor())
-    pid = claimant(index)
+    pid = claimant(index, picked)
     if pid is None or any(pid == run.record["supervisor"]["pid"] for run in leaving):
         return None
     return Taken(f"a run of {user_of(pid)}", Process.find(pid))
+
+
+def _has(run: Run, index: int) -> bool:
+    return run.gpu_ids is None or index in run.gpu_ids
 
 
 def user_of(pid: int) -> str:

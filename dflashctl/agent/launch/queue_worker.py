@@ -32,7 +32,7 @@ from .enqueue import Queued, withdraw
 from .free_gpus import MAX_POLLED
 from .start import exclusive, replace_run
 from .takeover import Takeover
-from .turns import Seat, Wait, take_turn
+from .turns import Seat, Wait, must_pick_again, take_turn
 from .unattended import notify_unstarted
 
 _POLL = 0.1
@@ -55,7 +55,8 @@ def main(archive: Path, first_id: str) -> None:
         os.environ.clear()
         os.environ.update(given["env"])
         place = time.monotonic_ns()
-        take_place(place if launches[0].request["need_gpus"] else None)
+        first = launches[0].request  # a lost run gets its GPUs before the queue that it had
+        take_place(place if first["need_gpus"] or first["resumed"] else None)
         with suppress(OSError):
             channel.send("waiting")
     left = {entry.id: entry for entry in entries}
@@ -104,6 +105,10 @@ def _launch_in_turn(
                 if not isinstance(wait, Wait):
                     if shutting_down():  # the run ahead has ended only for that
                         raise _ShuttingDown
+                    if must_pick_again(takeover):
+                        take_place(seat.place)
+                        takeover.stop()
+                        continue
                     context.cancellable = False
                     replace_run(context, tmux, takeover, wait, entry.id)
                     entry.path.unlink(missing_ok=True)

@@ -103,7 +103,7 @@ class Takeover:
             question = f"panes-{zlib.crc32(os.fsencode(labels))}"
             yield question, f"{session} holds what dflashctl did not start: {labels}"
         for run in self._own:
-            if self.request["protect_runs"] and is_anothers(run, self.request["owner"]):
+            if self._context.place.get("protect_runs") and is_anothers(run, self.request["owner"]):
                 continue  # `mind_others` has asked
             if run.tag != self.request["tag"] and _is_long_running(run):
                 progress = f"has made progress for over {_CONFIRM_AFTER // 60} minutes"

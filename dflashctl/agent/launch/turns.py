@@ -16,7 +16,7 @@ from ..store.workspace import Workspace
 from ..system.env_file import with_env_file
 from ..system.environment import job_environment
 from ..system.processes import Process
-from .free_gpus import taken_gpus, usable_gpus
+from .free_gpus import MAX_POLLED, given_to, taken_gpus, usable_gpus
 from .preflight import Plan
 from .start import plan_launch
 from .takeover import Takeover
@@ -54,6 +54,12 @@ def take_turn(
         return plan_launch(context, takeover)
     plan = checked or plan_launch(context, takeover)
     return _for_given_gpus(takeover, plan) or plan
+
+
+def must_pick_again(takeover: Takeover) -> bool:
+    """Whether the run that gives way named no GPUs. Only its end shows what memory was its own."""
+    unnamed = (run for run in takeover.leaving if run.gpu_ids is None)
+    return bool(takeover.request["need_gpus"]) and any(map(Run.alive, unnamed))
 
 
 def require_its_group_ahead(workspace: Workspace, takeover: Takeover, group: str) -> None:
@@ -104,7 +110,7 @@ def _pick_gpus(context: Context, takeover: Takeover, seat: Seat, needed: int) ->
     free = [gpu["index"] for gpu in gpus if gpu["index"] not in taken]
     if len(free) < needed:
         holders = some(list(dict.fromkeys(one.by for one in taken.values())))
-        text = f"{wanted} ({len(free)} free), and so for {holders}"
+        text = f"{wanted} ({len(free)} free); the others are taken by {holders}"
         return Wait(text, [one.process for one in taken.values()], for_gpus=True)
     had = {*seat.prefers, *(index for run in takeover.leaving for index in run.gpu_ids or ())}
     return sorted(sorted(free, key=lambda index: index not in had)[:needed])
@@ -114,9 +120,7 @@ def _for_given_gpus(takeover: Takeover, plan: Plan) -> Wait | None:
     """Keep a launch that chose its own GPUs, or none, off those that the queue has given out."""
     if takeover.request["member"]:  # the members of a group have to start together
         return None
-    for run in takeover.staying:
-        shared = [n for n in run.gpu_ids or () if plan.gpu_ids is None or n in plan.gpu_ids]
-        if shared and run.spec.get("need_gpus") and run.active():
-            text = f"GPU {shared[0]}, which the run of {run.tag} has"
-            return Wait(text, [run.supervisor()], for_gpus=True)
+    for index in range(MAX_POLLED) if plan.gpu_ids is None else plan.gpu_ids:
+        if taken := given_to(index, takeover.staying, picked=True):
+            return Wait(f"GPU {index}, which {taken.by} has", [taken.process], for_gpus=True)
     return None

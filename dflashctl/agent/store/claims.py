@@ -14,23 +14,25 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 
-# Byte N stands for GPU N. From this byte on, each stands for a place in the queue.
-_QUEUE = 4096
+# Byte N stands for GPU N, and byte _PICKED + N says that it was picked as a free one. From _QUEUE
+# on, each byte stands for a place in the queue.
+_PICKED, _QUEUE = 4096, 8192
 _FLOCK = struct.Struct("hhqqi4x")
 
 
-def claim_gpus(indexes: Iterable[int] | None) -> None:
-    """Claim these GPUs, or with None all of them, in place of any claimed before."""
-    _lock(fcntl.LOCK_UN, 0, _QUEUE)
+def claim_gpus(indexes: Iterable[int] | None, picked: bool) -> None:
+    """Claim these GPUs, or with None all of them."""
     if indexes is None:
-        _lock(fcntl.LOCK_SH, 0, _QUEUE)
+        _lock(fcntl.LOCK_SH, 0, _PICKED)
     for index in indexes or ():
-        _lock(fcntl.LOCK_SH, index % _QUEUE, 1)
+        _lock(fcntl.LOCK_SH, index % _PICKED, 1)
+        if picked:
+            _lock(fcntl.LOCK_SH, _PICKED + index, 1)
 
 
-def claimant(index: int) -> int | None:
-    """Return the pid of a process that has claimed this GPU."""
-    return _holder(index, 1)
+def claimant(index: int, picked: bool = False) -> int | None:
+    """Return the pid of a process that has claimed this GPU, or that was given it as a free one."""
+    return _holder(_PICKED + index if picked else index, 1)
 
 
 def take_place(place: int | None) -> None:

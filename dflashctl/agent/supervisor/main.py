@@ -50,7 +50,7 @@ def main(archive: Path, run_id: str) -> None:
         learn(job["secrets"])
         run = Run.load(Workspace.of_agent(archive), run_id)
         assert run, "launch saves the record before it hands over the job"
-        claim_gpus(run.gpu_ids)
+        claim_gpus(run.gpu_ids, picked=bool(run.spec.get("need_gpus")))
         notifier, witness, monitor = Notifier(run, job), Witness(), Monitor(run, job)
         # Become a subreaper, so that orphaned processes of the job become our children.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
