@@ -138,7 +138,6 @@ def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:
         "on_reboot": settings.on_reboot,
         "resumed": None,
         "owner": owner_name(),
-        "protect_runs": settings.protect_runs,
         "job": options.job,
         "variables": {},
         "need_gpus": options.need_gpus,

@@ -165,7 +165,6 @@ class LaunchRequest(JobEnv, LaunchFlags):
     on_reboot: Literal["lost", "resume"]
     resumed: Resumed | None
     owner: str | None
-    protect_runs: bool
     job: str | None
     variables: dict[str, str | None]  # see `RunSpec`; `env` has their values
     need_gpus: int | None

@@ -50,7 +50,6 @@ _SHAPE = {
 # What the keys that were added to a request later mean in an older ticket.
 _DEFAULTS: dict[str, object] = {
     **dict.fromkeys(["owner", "job", "need_gpus", "trial", "smoke", "timeout"]),
-    "protect_runs": False,
     "variables": {},
 }
 
