@@ -29,7 +29,7 @@ from dflashctl.operations.smoke import smoke_test
 MAX_TRIALS = 2000
 
 _NAME = r"[^\s{}=]+"
-_PLACEHOLDER = re.compile(rf"\{{({_NAME})\}}")
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({_NAME})\}}")  # `${lr}` is Hydra's, or the shell's
 
 
 class SweepTrial(TypedDict):

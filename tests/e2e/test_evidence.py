@@ -307,7 +307,8 @@ for n in range(1, 21):
     [curves] = lab.run("plot", "--json", "--metric", "VAL_LOSS").json["curves"]
     assert curves["metrics"]["val_loss"] == [[5, 1.2], [10, 0.6], [15, 0.4], [20, 0.3]]
     assert len(curves["loss"]) == 20
-    assert "grad_norm, loss" in lab.run("plot", "--metric", "accuracy", code=2).err
+    refused = lab.run("plot", "--metric", "gradnorm", code=2).err
+    assert "pick one of these: grad_norm, " in refused
 
 
 def test_a_flood_is_skipped_by_commands_and_does_not_hold_up_stop(lab):

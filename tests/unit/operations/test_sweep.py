@@ -53,6 +53,6 @@ def test_tags_hold_the_values_unless_those_are_illegal_long_or_alike():
 
 
 def test_only_the_sweeps_names_are_filled_and_only_once():
-    args = ["--lr={lr}", "{epoch}-{opt.name}", '{"lr": {lr}}', "${HOME}"]
+    args = ["--lr={lr}", "{epoch}-{opt.name}", '{"lr": {lr}}', "${lr}"]
     [trial] = expand("s", {"lr": ["{opt.name}"], "opt.name": ["$(x) \\1"]}, args)
-    assert trial["args"] == ["--lr={opt.name}", "{epoch}-$(x) \\1", '{"lr": {opt.name}}', "${HOME}"]
+    assert trial["args"] == ["--lr={opt.name}", "{epoch}-$(x) \\1", '{"lr": {opt.name}}', "${lr}"]
