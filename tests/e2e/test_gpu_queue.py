@@ -1,4 +1,4 @@
-"""`launch --need-gpus` and `sweep`. None is local, where other tests' runs would claim the GPUs."""
+"""`launch --need-gpus` and `sweep`. On a local host, other tests' runs would claim the GPUs."""
 
 import os
 
@@ -193,7 +193,7 @@ def test_a_sweep_shares_one_worker_and_comes_back_after_a_reboot(lab):
     assert given(lab, "s-3-a") == "1"
     assert "n=3\nM=a\n" in lab.log("s-3-a")
     assert lab.run("stop", "--queued", "--json").json["cancelled"] == ["s-3-b"]
-    assert workers(lab) == []
+    wait_for(lambda: not workers(lab))
 
 
 def test_a_sweep_with_no_gpus_runs_in_turn_and_is_refused_whole(lab):
@@ -207,7 +207,12 @@ def test_a_sweep_with_no_gpus_runs_in_turn_and_is_refused_whole(lab):
     assert "the limit is 2,000" in sweep(many, code=2).err
     assert not lab.file("").exists()
 
+    lab.configure(smoke="echo ran >> ~/smoked; test -e passes")
+    assert "failed its smoke test" in sweep("a/1,b 2", "--deploy", code=1).err
+    assert not lab.file(".dflashctl/queue").exists()
+    lab.write("passes", "")
     sweep("a/1,b 2", "--deploy")
+    assert lab.sh("cat ~/smoked") == "ran\n" * 2
     first, second = sorted(lab.run("wait", "s-*", "--json").json["runs"], key=lambda r: r["tag"])
     assert first["started"] + first["seconds"] <= second["started"]
     assert "b 2\n" in lab.log("s-2")

@@ -26,7 +26,8 @@ VERDICT = ("run", "state", "exit_code", "findings", "progress", "metrics", "seco
 
 
 def finished(lab, tag, *steps, code=0):
-    lab.launch(*steps, f"exit:{code}", tag=tag, flags=["--wait"], code=code and 1)
+    lab.launch(*steps, f"exit:{code}", tag=tag, code=None)
+    lab.run("wait", tag, code=code and 1)
 
 
 def verdict(status):
@@ -66,7 +67,6 @@ def as_lists(curves):
 
 def forget_what_the_supervisors_read(lab):
     """Then only the logs hold the figures, as when a supervisor finds the disk full."""
-    lab.run("wait", "*", code=None)  # for the supervisors to exit
     for name in ("health.json", "metrics.json", "extremes.json"):
         for path in lab.file(".dflashctl/records").glob(f"*/{name}"):
             path.unlink()

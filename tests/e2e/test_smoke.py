@@ -1,5 +1,6 @@
 """`smoke`: a new release gets a short real run before the old run is stopped."""
 
+import os
 import signal
 
 from tests.rig.damage import files_in
@@ -86,8 +87,12 @@ def test_nothing_is_left_however_it_is_cut_short(lab):
         assert leftovers(lab)
         return command
 
-    def kill(mode):
-        lab.sh(f"kill -9 $(grep -lP '{mode}' /proc/[0-9]*/cmdline | cut -d/ -f3)", check=False)
+    def cleaner_and_agent():
+        """The pids of the process that is to remove this scratch workspace, and of its parent."""
+        [name] = os.listdir(lab.file(".dflashctl/scratch"))
+        found = lab.sh(f"grep -la 'pyz.scratc[h].{name}' /proc/[0-9]*/cmdline", check=False)
+        [pid] = (path.split("/")[2] for path in found.split())
+        return pid, lab.sh(f"cut -d' ' -f4 /proc/{pid}/stat").strip()
 
     command = start()
     command.signal(signal.SIGINT)
@@ -96,12 +101,12 @@ def test_nothing_is_left_however_it_is_cut_short(lab):
     wait_for(lambda: not leftovers(lab))
 
     command = start()
-    kill("i[.]readline")
+    lab.sh(f"kill -9 {cleaner_and_agent()[1]}")
     command.finish(3)
     wait_for(lambda: not leftovers(lab))
 
     command = start()
-    kill("pyz.scratc[h]")  # as in a reboot, nothing is left to clean up
+    lab.sh(f"kill -9 {cleaner_and_agent()[0]}")  # as in a reboot, nothing is left to clean up
     lab.pve.cut_connections()
     command.finish(3)
     assert leftovers(lab)
