@@ -3,10 +3,9 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import DflashctlError, NeedsConfirmation, UsageError
+from dflashctl.agent.common.errors import DflashctlError, UsageError
 from dflashctl.agent.common.hashing import release_id
 from dflashctl.agent.common.manifest import changed_paths
 from dflashctl.agent.common.messages import LaunchResult, RunSpec, RunStatus
@@ -18,12 +17,11 @@ from dflashctl.config.owner import owner_name
 from dflashctl.config.settings import Settings
 from dflashctl.config.variables import pass_secrets, secrets_in
 from dflashctl.host.connection import Host
+from dflashctl.operations.consent import confirmed
 from dflashctl.operations.deploy import Deployed, DeployOptions, deploy
 from dflashctl.operations.job_env import job_env
 from dflashctl.operations.smoke import smoke_test
 from dflashctl.project.scan import scan
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -86,17 +84,6 @@ def launch(host: Host, options: LaunchOptions) -> LaunchResult:
     return confirmed(
         lambda: host.request(requests.LAUNCH, request, on_status), request, options.confirm
     )
-
-
-def confirmed(send: Callable[[], T], request: LaunchRequest, confirm: Callable[[str], bool]) -> T:
-    """Send the request again after each of the host's questions that the user agrees to."""
-    while True:
-        try:
-            return send()
-        except NeedsConfirmation as asked:
-            if not confirm(asked.message):
-                raise
-            request["confirmed"].append(asked.question)
 
 
 def launch_request(host: Host, options: LaunchOptions) -> LaunchRequest:

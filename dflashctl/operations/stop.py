@@ -1,12 +1,13 @@
 """`stop` on one host."""
 
 from collections.abc import Callable
+from functools import partial
 
 from dflashctl.agent.common import requests
-from dflashctl.agent.common.errors import NeedsConfirmation
 from dflashctl.agent.common.messages import StopResult
 from dflashctl.agent.common.requests import StopRequest
 from dflashctl.host.connection import Host
+from dflashctl.operations.consent import confirmed
 
 
 def stop(
@@ -16,10 +17,5 @@ def stop(
     confirm: Callable[[str], bool] = lambda _: False,
 ) -> StopResult:
     timeout = 0 if now else host.config.settings.stop_timeout
-    while True:
-        try:
-            return host.request(requests.STOP, request | {"timeout": timeout})
-        except NeedsConfirmation as asked:
-            if not confirm(asked.message):
-                raise
-            request["consent"]["confirmed"].append(asked.question)
+    send = partial(host.request, requests.STOP, request | {"timeout": timeout})
+    return confirmed(send, request["consent"], confirm) if "consent" in request else send()

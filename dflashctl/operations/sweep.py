@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from dflashctl.agent.common import requests
 from dflashctl.agent.common.errors import UsageError
@@ -16,15 +16,16 @@ from dflashctl.agent.common.secrets import spans
 from dflashctl.agent.common.text import some
 from dflashctl.config.values import MAX_TAG_LENGTH, parse_tag
 from dflashctl.host.connection import Host
+from dflashctl.operations.consent import confirmed
 from dflashctl.operations.deploy import DeployOptions, deploy
 from dflashctl.operations.launch import (
     LaunchOptions,
-    T,
     announce_release,
-    confirmed,
     launch_request,
 )
 from dflashctl.operations.smoke import smoke_test
+
+T = TypeVar("T")
 
 MAX_TRIALS = 2000
 

@@ -33,7 +33,7 @@ def disk_usage(context: Context, _: None) -> DiskUsage:
 
     # These come first, so that a file which tags share with them by a hard link counts here.
     data, releases = (
-        measure(workspace.root / "data"),
+        measure(workspace.data),
         measure(workspace.objects, workspace.releases),
     )
     logs, live = logs_by_tag(workspace), {run.tag for run in live_runs(workspace)}
@@ -70,7 +70,7 @@ def disk_usage(context: Context, _: None) -> DiskUsage:
 
 def _disks(workspace: Workspace) -> list[DiskSpace]:
     disks: dict[int, DiskSpace] = {}
-    for folder in (workspace.root, workspace.tags, workspace.root / "data", workspace.saved):
+    for folder in (workspace.root, workspace.tags, workspace.data, workspace.saved):
         path = nearest_existing(folder)
         total, _, free = shutil.disk_usage(path)
         disks.setdefault(path.stat().st_dev, DiskSpace(path=str(path), bytes=total, free=free))

@@ -19,6 +19,7 @@ from ..common.text import duration, some
 from ..health.judge import Judge
 from ..health.reporting import POLL, Reporter
 from ..health.stacks import take_stacks
+from ..launch.confirm import TAIL_LINES
 from ..launch.free_gpus import taken_gpus, usable_gpus
 from ..launch.scratch import Scratch, scratch_workspace
 from ..launch.start import exclusive, plan_launch, replace_run
@@ -33,7 +34,6 @@ from ..system.env_file import with_env_file
 from ..system.environment import job_environment
 from ..system.tmux import Tmux
 
-_TAIL_LINES = 15
 # A longer turn of the wait means that the host was frozen, which is not the test's fault.
 _LONGEST_TURN = 2.0
 
@@ -130,7 +130,7 @@ def _failure(context: Context, run: Run, status: RunStatus, smoke: Smoke) -> Smo
         message += f", which did not end in {duration(smoke['timeout'])}"
         remedy = "shorten the test, raise `smoke_timeout`"
         status["stacks"] = take_stacks(run, context.place)["processes"]
-    tail = Search(run.log).history(_TAIL_LINES, True)
+    tail = Search(run.log).history(TAIL_LINES, True)
     logs = context.workspace.old_logs
     with suppress(OSError):
         logs.mkdir(exist_ok=True)

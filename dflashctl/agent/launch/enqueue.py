@@ -106,7 +106,7 @@ def _withdraw_drafts(workspace: Workspace) -> None:
 def cancel(context: Context, entries: Sequence[QueuedLaunch]) -> None:
     """Cancel queued launches all at once, so that none starts in a turn that another frees."""
     workspace, by = context.workspace, context.place.get("owner")
-    workers = {worker for entry in reversed(entries) if (worker := entry.waiting())}
+    workers = {worker for entry in entries if (worker := entry.waiting())}
     if not workers:
         return
     names = f"the queued launch of {entries[0].tag}"

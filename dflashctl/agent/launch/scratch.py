@@ -47,8 +47,8 @@ def scratch_workspace(real: Workspace) -> Iterator[Scratch]:
     argv = [sys.executable, "-I", "-S", "-B", str(store_agent(real)), "scratch", scratch.run_id]
     with Popen(argv, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True):
         scratch.records.mkdir(parents=True)
-        if (real.root / "data").exists():  # a job may reach it as ../../data
-            (scratch.root / "data").symlink_to(real.root / "data")
+        if real.data.exists():  # a job may reach it as ../../data
+            scratch.data.symlink_to(real.data)
         yield scratch
 
 

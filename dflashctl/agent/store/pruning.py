@@ -10,7 +10,8 @@ from ..common.errors import HostError
 from ..common.files import damage
 from ..common.requests import Retention
 from ..common.text import some
-from .index import Index, ids_in, number_of
+from . import unfinished
+from .index import Index, number_of
 from .queue import QueuedLaunch
 from .releases import Releases
 from .runs import Run, live_runs
@@ -25,16 +26,16 @@ _SMALLEST_SHARE = 0.01
 def prune(workspace: Workspace, keep: Retention) -> list[str]:
     """Remove unneeded releases and return their ids. No deploy or launch may be running."""
     releases, index = Releases(workspace), Index.of(workspace)
-    unfinished = set(ids_in(workspace.private / "unfinished"))
+    ticketed = set(unfinished.ids(workspace))
     for unknown in {*index.runs, *index.queue} - index.summaries.keys():
         _ = Run.load(workspace, unknown) or QueuedLaunch.load(workspace, unknown)  # notes damage
     if keep["runs"] is not None:
-        _forget_runs(workspace, keep["runs"], unfinished)
+        _forget_runs(workspace, keep["runs"], ticketed)
         index = Index.of(workspace)
     names, current = releases.names(), releases.current()
     needed = {*names[: keep["releases"]], *releases.earlier()[:1], current and current.release}
     needed |= releases.set_aside()
-    needed |= {launch.release for launch in index.known([*index.runs, *unfinished])}
+    needed |= {launch.release for launch in index.known([*index.runs, *ticketed])}
     spare = set(names) - needed
     for queued in index.where(index.queue, lambda launch: launch.release in spare):
         if (entry := QueuedLaunch.load(workspace, queued)) and not entry.cancelled():
@@ -61,8 +62,8 @@ def prune(workspace: Workspace, keep: Retention) -> list[str]:
     return unneeded
 
 
-def _forget_runs(workspace: Workspace, limit: int, unfinished: set[str]) -> None:
-    kept = unfinished | {run.id for run in live_runs(workspace)}
+def _forget_runs(workspace: Workspace, limit: int, ticketed: set[str]) -> None:
+    kept = ticketed | {run.id for run in live_runs(workspace)}
     index = Index.of(workspace)
     tags = {one: known.tag for one in index.runs if (known := index.summaries.get(one))}
     ids = list(tags)

@@ -20,6 +20,7 @@ class Workspace:
         self.root = root
         self.tags = root / "runs"
         self.old_logs = root / "logs"
+        self.data = root / "data"
         self.saved = root / "saved"
         self.private = root / ".dflashctl"
         self.objects = self.private / "objects"

@@ -22,6 +22,7 @@ from dflashctl.agent.health.startup import start_state
 from dflashctl.host.connection import ConnectionLost, Host
 from dflashctl.host.proxmox.pct import Frozen
 from dflashctl.operations import launch as single
+from dflashctl.operations.consent import confirmed
 from dflashctl.operations.deploy import DeployOptions
 from dflashctl.operations.group.interrupts import HeldCtrlC
 from dflashctl.operations.group.members import Answer, each, everywhere, results
@@ -77,7 +78,7 @@ def _prepare(
                 return options.confirm(f"{host.config.name}: {reason}")
 
         request = launches[host]
-        single.confirmed(lambda: host.request(requests.CHECK_LAUNCH, request), request, confirm)
+        confirmed(lambda: host.request(requests.CHECK_LAUNCH, request), request, confirm)
 
     everywhere(hosts, lambda h: smoke_test(h, launches[h], check=lambda: check(h)), _UNTOUCHED)
     members, link = _rendezvous(hosts)
