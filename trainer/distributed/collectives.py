@@ -16,6 +16,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# Its default arguments keep the group that exists when it is imported, as Dynamo would later do.
+# Gloo's threads would then outlive `leave`, and one of them can abort Python as it exits.
+import torch.distributed.nn
 from torch import Tensor
 
 from trainer.config.rank_env import RankEnv

@@ -1,10 +1,14 @@
-"""A process that has no peers."""
+"""A process that has no peers, and the end of a group."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import torch
 
 from tests.trainer import tiny
+from tests.trainer.helpers import forked_ranks
 from trainer.config.rank_env import RankEnv
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.sharded_optimizer import ShardedOptimizer
@@ -41,3 +45,24 @@ def test_one_shard_is_the_whole_optimizer(llama):
         optimizer.clip()
         optimizer.step(0.1)
     torch.testing.assert_close(sharded.state_dict(), plain.state_dict())
+
+
+def test_no_thread_of_gloo_outlives_the_ranks():
+    """One that drops a tensor while Python exits aborts the process, after a run that succeeded."""
+    program = """
+import weakref, torch
+from trainer.config.rank_env import RankEnv
+from trainer.config.settings import Settings
+from trainer.distributed.collectives import joined
+
+with joined(RankEnv.of_environment(), Settings()):
+    group = weakref.ref(torch.distributed.group.WORLD)
+    import torch._dynamo
+assert group() is None
+"""
+    store = forked_ranks.new_store()
+    env = os.environ | forked_ranks.LOOPBACK | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", program]
+    ranks = [subprocess.Popen(command, cwd=tiny.ROOT, env=env | {"RANK": n}) for n in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
