@@ -17,6 +17,7 @@ def top(
     """Show a live screen of every host: runs, loss curves, GPUs, errors and logs. q quits."""
     from dflashctl.agent.common.messages import BAD_STATES
     from dflashctl.config.load import load_hosts
+    from dflashctl.operations.background import next_item
     from dflashctl.operations.top import blank_report, survey
     from dflashctl.views import console
     from dflashctl.views.top import host_panel
@@ -26,13 +27,13 @@ def top(
     follow = not once and (cli.as_json or console.out.is_terminal)
     reports = survey(configs, follow)
     while follow and cli.as_json:
-        console.show_json(reports.get())
+        console.show_json(next_item(reports))
     if follow:
         run_screen([blank_report(one) for one in configs], reports)
         return
     answers = {}
     for _ in configs:
-        report = reports.get()
+        report = next_item(reports)
         answers[report["host"]] = report
         if not cli.as_json:
             console.show(host_panel(report))

@@ -35,7 +35,10 @@ class Terminal:
         return self._seen.decode(errors="replace")
 
     def expect(self, text):
-        wait_for(lambda: text in self.text)
+        try:
+            wait_for(lambda: text in self.text)
+        except AssertionError:
+            raise AssertionError(f"no {text!r} in {self.text[-2000:]!r}") from None
 
     def type(self, keys):
         os.write(self._master, keys.encode())
