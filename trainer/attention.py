@@ -83,6 +83,9 @@ class Layout:
         return BlockMask(self.shape, **lists, BLOCK_SIZE=(_TILE, _TILE), mask_mod=self.rule())
 
 
+Kernel = Callable[[Layout], Attend]
+
+
 def attention(layout: Layout) -> Attend:
     # Flex has no backward on the CPU.
     return sdpa(layout) if layout.anchors.is_cpu else flex(layout)
@@ -111,6 +114,12 @@ def sdpa(layout: Layout) -> Attend:
         return torch.cat(mixed, 2)
 
     return attend
+
+
+def dense(layout: Layout) -> Attend:
+    """SDPA under the whole mask. It has fixed shapes, so compiled layers can use it on a CPU."""
+    mask = layout.dense_mask()
+    return lambda q, k, v: scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
 
 
 def flex(layout: Layout) -> Attend:

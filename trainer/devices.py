@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+import torch._dynamo
 from torch import Tensor, nn
 
 from trainer.config.rank_env import RankEnv
@@ -14,6 +15,8 @@ from trainer.config.settings import Settings
 from trainer.utils.errors import InputError
 
 M = TypeVar("M", bound=nn.Module)
+
+_SPARE_GRAPHS = 16
 
 
 def assign_gpus(settings: Settings, rank_env: RankEnv) -> Settings:
@@ -69,6 +72,21 @@ def choose_dtype(name: str | None, devices: Sequence[torch.device]) -> torch.dty
 def current(device: torch.device) -> AbstractContextManager[Any]:
     """Make `device` this thread's current one: Triton launches its kernels there."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def recompile_limit(devices: Sequence[torch.device]) -> Any:
+    """Make room in Dynamo's cache for each device's graphs. Each thread must enter this itself.
+
+    Past the limit a function runs eagerly, and eager flex builds the whole matrix of scores.
+    """
+    return torch._dynamo.config.patch(recompile_limit=_SPARE_GRAPHS + 2 * len(devices))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor to `device`, without waiting for the kernels that are queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def precision(like: Tensor) -> AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from trainer.attention import Layout, attention
+from trainer.attention import Kernel, Layout, attention
 from trainer.data.packing import Batch
 from trainer.devices import precision
 from trainer.lm_head import FrozenHead
@@ -51,7 +51,13 @@ class Weighting:
         return scored * torch.exp(-torch.arange(block_size - 1, device=scored.device) / gamma)
 
 
-def draft(drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor) -> Tensor:
+def draft(
+    drafter: Drafter,
+    frozen_head: FrozenHead,
+    batch: Batch,
+    taps: Tensor,
+    kernel: Kernel | None = None,
+) -> Tensor:
     """Run the drafter on taps [S, K*H]. Returns the head's input for the drafts, [A, B-1, H]."""
     blocks, block_size = batch.labels.shape
     ids = torch.full_like(batch.labels, drafter.config.mask_token_id)
@@ -64,19 +70,24 @@ def draft(drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor)
             taps,
             embedding(ids.flatten(), frozen_head.embedding),
             torch.cat([batch.positions, slot_positions.flatten()]),
-            attention(layout),
+            (kernel or attention)(layout),
         )
     return hidden.view(blocks, block_size, -1)[:, 1:]
 
 
 def backpropagate(
-    drafter: Drafter, frozen_head: FrozenHead, batch: Batch, taps: Tensor, weighting: Weighting
+    drafter: Drafter,
+    frozen_head: FrozenHead,
+    batch: Batch,
+    taps: Tensor,
+    weighting: Weighting,
+    kernel: Kernel | None = None,
 ) -> Tensor:
     """Add the gradient of the batch's weighted sum of cross-entropies to the drafter's `.grad`.
 
     Returns the first four fields of `Sums`, without waiting for the device.
     """
-    hidden = draft(drafter, frozen_head, batch, taps)
+    hidden = draft(drafter, frozen_head, batch, taps, kernel)
     scored, gradient = batch.scored[:, 1:], hidden.new_empty(hidden.shape)
     losses, correct = frozen_head.score(hidden, batch.labels[:, 1:], gradient)
     weights = weighting(losses, scored)

@@ -47,7 +47,17 @@ class Optimizer:
 
     def clip(self) -> float:
         """Clip the gradient, and return its norm before clipping."""
-        return float(torch.nn.utils.clip_grad_norm_(self._weights.values(), MAX_GRAD_NORM))
+        groups: dict[torch.device, list[Tensor]] = {}
+        for weight in self._weights.values():
+            if weight.grad is not None:
+                groups.setdefault(weight.device, []).append(weight.grad)
+        # The devices' norms meet on the host. torch would copy them over untested routes.
+        norms = [torch.nn.utils.get_total_norm(group) for group in groups.values()]
+        norm = math.hypot(*map(float, norms))
+        if (scale := float(MAX_GRAD_NORM / (torch.tensor(norm) + 1e-6))) < 1:
+            for group in groups.values():
+                torch._foreach_mul_(group, scale)
+        return norm
 
     def step(self, rate: float) -> None:
         self._adam.param_groups[0]["lr"] = rate

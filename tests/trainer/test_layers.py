@@ -13,8 +13,8 @@ from trainer.moved import MOVED
 
 TRAINER = tiny.ROOT / "trainer"
 LAYERS = [
-    *("moved", "fx_patch", "utils", "config", "data"),
-    *("devices", "attention", "model", "lm_head", "loss", "optimizer"),
+    *("moved", "fx_patch", "utils", "config", "devices", "data"),
+    *("attention", "model", "lm_head", "loss", "optimizer", "tuned"),
     *("target", "distributed", "checkpoint", "training", "commands", "cli"),
 ]
 

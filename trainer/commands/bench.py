@@ -19,6 +19,7 @@ from trainer.target.drafter_config import drafter_config
 from trainer.target.loading import Target
 from trainer.training.pipeline import Pipeline
 from trainer.training.plan import Plan
+from trainer.training.self_check import self_check
 from trainer.training.timing import Times, advice
 from trainer.utils.seeds import generator
 
@@ -52,7 +53,7 @@ def bench(settings: Settings) -> Benchmark:
     target.warn_of_slow_paths(plan.target_devices)
     drafter = Drafter(drafter_config(target, settings), generator(settings.seed, "weights"))
     plan.announce(drafter)
-    return time_steps(target.model, drafter.to(plan.drafter_devices[0]), plan)
+    return time_steps(target.model, plan.distribute(drafter), plan)
 
 
 def random_documents(drafter: Drafter, plan: Plan) -> list[Document]:
@@ -65,11 +66,13 @@ def random_documents(drafter: Drafter, plan: Plan) -> list[Document]:
 
 def time_steps(model: Any, drafter: Drafter, plan: Plan) -> Benchmark:
     fx_patch.install()
-    optimizer, pipeline = Optimizer(drafter), Pipeline(model, drafter, plan)
+    optimizer = Optimizer(drafter)
     stream = batches(random_documents(drafter, plan), plan.shape, seed=0, cursor=0)
     steps: list[Times] = []
     with sharing_cores(plan.devices):
-        pipeline.warm_up(next(stream))
+        first = next(stream)
+        pipeline = Pipeline(model, drafter, self_check(model, drafter.config, first, plan))
+        pipeline.warm_up(first)
         # More batches than are used, so that the targets work to the end as in a long run.
         with pipeline.running(stream, steps=1000):
             for _ in range(_UNTIMED_STEPS + _TIMED_STEPS):

@@ -20,6 +20,7 @@ from trainer.training.loop import Loop
 from trainer.training.pipeline import Pipeline
 from trainer.training.plan import Plan
 from trainer.training.rank_checks import require_same_inputs, require_same_tokens
+from trainer.training.self_check import self_check
 from trainer.training.splits import Corpus
 from trainer.training.state import Run
 from trainer.utils import log
@@ -67,12 +68,14 @@ def _advance(
     plan.announce(run.drafter)
     log.notice(f"schedule: {log.count(steps, 'step')}, {steps / per_pass:.1f} passes over the data")
     run.begin(schedule)
-    pipeline = Pipeline(target.model, run.drafter, plan)
-    # The pipeline holds what it needs of the target; this frees the rest.
-    del target, corpus
-    # Before the warm-up, because changing the number of cores would cause a recompile.
+    # Before anything compiles, because changing the number of cores would cause a recompile.
     with sharing_cores(plan.devices):
-        pipeline.warm_up(next(_own_batches(documents, plan, run)))
+        first = next(_own_batches(documents, plan, run))
+        plan = self_check(target.model, run.drafter.config, first, plan)
+        pipeline = Pipeline(target.model, run.drafter, plan)
+        # The pipeline holds what it needs of the target; this frees the rest.
+        del target, corpus
+        pipeline.warm_up(first)
         pipeline.connect(ranks, sharded=settings.shard_optimizer)
         Loop(run, pipeline, schedule, held_out).advance(_own_batches(documents, plan, run))
     return run

@@ -202,6 +202,10 @@ class Settings:
     start_timeout: float = _setting(_seconds, "SECONDS", 7200.0)
     """A rank counts as hung if loading, preparing the data or compiling takes longer than this."""
 
+    fast: str = _setting(_choice("auto", "off"), "HOW", "auto")
+    """`auto` uses each part of the tuned CUDA path that passes a check on your GPUs, and `off` uses
+    the slower reference code. It may change when a run resumes."""
+
     @property
     def skip_bad(self) -> bool:
         return self.bad_rows == "skip"

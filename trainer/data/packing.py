@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from trainer.data.tokenization import Document, Documents
+from trainer.devices import upload
 from trainer.utils.seeds import generator
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class Batch:
         return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
     def to(self, device: torch.device) -> "Batch":
-        moved = {name: x.to(device) for name, x in self.tensors().items()}
+        moved = {name: upload(x, device) for name, x in self.tensors().items()}
         return replace(self, **moved)  # type: ignore[arg-type]
 
 

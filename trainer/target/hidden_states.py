@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from trainer.data.packing import Batch
-from trainer.devices import copy_to
+from trainer.devices import copy_to, upload
 from trainer.target.recurrent import EachDocument, wrap_recurrent
+from trainer.tuned import target
+from trainer.tuned.parts import Part, Tuning
 
 
 class _Pass(threading.local):
@@ -49,7 +51,13 @@ class Recorder:
 class Taps:
     """The target's layers up to the last tap, on one device. Threads may share one."""
 
-    def __init__(self, model: Any, layer_ids: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layer_ids: Sequence[int],
+        device: torch.device,
+        tuning: Tuning | None = None,
+    ) -> None:
         trunk = copy.copy(model.model)
         used = {"layers": trunk.layers[: max(layer_ids) + 1], "norm": nn.Identity()}
         trunk._modules = trunk._modules | used
@@ -58,18 +66,33 @@ class Taps:
         self._recorder = Recorder(self._trunk.layers, layer_ids)
         this_pass = self._pass
         wrap_recurrent(self._trunk.layers, lambda x: EachDocument(x, lambda: this_pass.lengths))
+        self._is_tuned = tuning is not None and Part.TARGET_ATTENTION in tuning
+        if tuning is not None and self._is_tuned:
+            target.tune(self._trunk, tuning)
+
+    @property
+    def embedding(self) -> Tensor:
+        weight: Tensor = self._trunk.get_input_embeddings().weight
+        return weight
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
         """Run a batch that is on the CPU. Returns its taps, [S, K*H], with zeros for padding."""
-        length = batch.tokens
+        # The tuned path runs the padding too, so that its shapes never change.
+        length = len(batch.ids) if self._is_tuned else batch.tokens
         ids, positions = batch.ids[:length], batch.positions[:length]
         starts = (positions == 0).nonzero()[:, 0]
         self._pass.lengths = starts.diff(append=torch.tensor([length])).tolist()
+        inputs: dict[str, Any] = {
+            "input_ids": upload(ids[None], self._device),
+            "position_ids": upload(positions[None], self._device),
+        }
+        if self._is_tuned:
+            inputs["packed_documents"] = target.documents(self._pass.lengths, self._device)
         # transformers separates packed documents by position only without a cache or a mask.
-        self._trunk(
-            input_ids=ids[None].to(self._device),
-            position_ids=positions[None].to(self._device),
-            use_cache=False,
-        )
-        return pad(self._recorder.take(), (0, 0, 0, len(batch.ids) - length))
+        self._trunk(**inputs, use_cache=False)
+        taps = self._recorder.take()
+        if not self._is_tuned:
+            return pad(taps, (0, 0, 0, len(batch.ids) - length))
+        taps[batch.tokens :] = 0
+        return taps

@@ -10,77 +10,102 @@ in ascending order. So the oldest batch is never behind another, and the queues 
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from queue import Queue
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch import Tensor
 
 from trainer.data.packing import Batch
-from trainer.devices import copy_to, current
+from trainer.devices import current, recompile_limit
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.grad_sync import GradientSync
+from trainer.distributed.routes import Routes, mark
+from trainer.distributed.weight_sync import share_weights
 from trainer.lm_head import FrozenHead
-from trainer.loss import Sums, accumulate, draft
+from trainer.loss import Sums
 from trainer.model import Drafter
 from trainer.target.hidden_states import Taps
+from trainer.training.headroom import QUEUE_DEPTH, headroom, working_memory
 from trainer.training.plan import Plan
+from trainer.training.replica import Replica
 from trainer.training.timing import Stopwatch, Times
 from trainer.training.transfer import DeviceTransfer, TransferredBatch
 from trainer.utils import log
 from trainer.utils.threads import ThreadGroup
 
-_QUEUE_DEPTH = 2
-
 
 class Pipeline:
-    """Runs the threads. `drafter` holds the master weights, on the first drafter device."""
+    """Runs the threads. `drafter` holds the master weights, placed by `plan.distribute`."""
 
     def __init__(self, model: Any, drafter: Drafter, plan: Plan) -> None:
-        self.plan = plan
+        self.plan, self._master = plan, drafter
         targets, drafters = plan.target_devices, plan.drafter_devices
         layer_ids = drafter.config.target_layer_ids
-        self._taps = {d: Taps(model, layer_ids, d) for d in dict.fromkeys(targets)}
-        self._frozen_heads = {d: FrozenHead.of(model).to(d) for d in dict.fromkeys(drafters)}
-        self._replicas = [drafter, *(copy_to(drafter, d, share=False) for d in drafters[1:])]
-        self._transfers = [[DeviceTransfer(source, d) for d in drafters] for source in targets]
-        # Each device is one more entry in Dynamo's cache, and past the limit flex runs eagerly.
-        self._recompile_limit = torch._dynamo.config.recompile_limit + len(drafters) + 1
+        self._taps = {d: Taps(model, layer_ids, d, plan.tuning) for d in dict.fromkeys(targets)}
+        heads = {d: self._frozen_head(model, d) for d in dict.fromkeys(drafters)}
+        self._replicas = [Replica(drafter, heads[d], plan.tuning) for d in drafters]
+        self._owners, self._routes = plan.owners(drafter), Routes(plan.staged_routes)
+        self._transfers = [
+            [DeviceTransfer(source, d, self._routes.between(source, d)) for d in drafters]
+            for source in targets
+        ]
+        self._weights_are_stale = True
 
         self._threads = ThreadGroup()
-        self._packed: list[Queue[Batch | None]] = [Queue(_QUEUE_DEPTH) for _ in targets]
+        self._packed: list[Queue[Batch | None]] = [Queue(QUEUE_DEPTH) for _ in targets]
         self._tapped: list[list[Queue[TransferredBatch]]] = [
-            [Queue(_QUEUE_DEPTH) for _ in drafters] for _ in targets
+            [Queue(QUEUE_DEPTH) for _ in drafters] for _ in targets
         ]
         self._step_requests: list[Queue[int]] = [Queue(1) for _ in drafters]
         self._results: list[Queue[Sums]] = [Queue(1) for _ in drafters]
         self._steps_requested = 0
         self._grad_sync: GradientSync | None = None
         self._data_wait, self._target_wait = Stopwatch(len(targets)), Stopwatch(len(targets))
-        self._drafter_wait = Stopwatch(len(drafters))
+        self._drafter_wait, self._exchange = Stopwatch(len(drafters)), Stopwatch(1)
+
+    def _frozen_head(self, model: Any, device: torch.device) -> FrozenHead:
+        """A device that also runs the target has its embedding already."""
+        whole = FrozenHead.of(model)
+        if device not in self._taps:
+            return whole.to(device)
+        embedding = self._taps[device].embedding
+        return FrozenHead(embedding, embedding if whole.head is whole.embedding else whole.head).to(
+            device
+        )
 
     def warm_up(self, batch: Batch) -> None:
-        """Compile everything that a run calls, on every device, before the threads start."""
+        """On every device, compile all that a run calls, and reach the run's peak of memory."""
         log.notice("warming up every device before the threads start")
-        for device, taps_of in self._taps.items():
-            with current(device):
+        self._share_weights()
+        working = {}
+        for source, taps_of in self._taps.items():
+            with self._working_on(source):
                 taps = taps_of(batch)
-        for device, replica in dict(
-            zip(self.plan.drafter_devices, self._replicas, strict=True)
-        ).items():
-            with self._drafting_on(device):
-                inputs = self._frozen_heads[device], batch.to(device), taps.to(device)
-                accumulate(replica, *inputs, self.plan.weighting)
+                working[source] = working_memory(source, partial(taps_of, batch))
+        held = headroom(self.plan, self._master, taps.nbytes, working)
+        for device, replica in {replica.device: replica for replica in self._replicas}.items():
+            with self._working_on(device):
+                inputs = batch.to(device), self._routes.between(source, device).start(taps).wait()
+                # On a GPU, a second batch finds the first one's gradients in memory.
+                for _ in range(2 if device.type == "cuda" else 1):
+                    replica.backpropagate(*inputs, self.plan.weighting)
             replica.zero_grad()
+        del held, taps, inputs
         self.score([batch])
 
     def connect(self, ranks: Ranks, *, sharded: bool) -> None:
         """Make `step` sum its gradients over these ranks. Call this after the warm-up."""
         self._grad_sync = GradientSync(
-            self._replicas, self.plan.own_batches, ranks, sharded=sharded
+            [replica.drafter for replica in self._replicas],
+            self.plan.own_batches,
+            ranks,
+            sharded=sharded,
+            master=self._master,
+            owners=self._owners,
+            routes=self._routes,
         )
 
     @contextmanager
@@ -104,20 +129,23 @@ class Pipeline:
         if (master := self.plan.drafter_devices[0]).type == "cuda":
             torch.cuda.current_stream(master).synchronize()
         watches = self._data_wait, self._target_wait, self._drafter_wait
-        return Times(time.perf_counter(), *(watch.read() for watch in watches))
+        waits = (watch.read() for watch in watches)
+        return Times(time.perf_counter(), *waits, exchange_s=self._exchange.read())
 
     @torch.no_grad()
     def score(self, group: Sequence[Batch]) -> list[tuple[Tensor, Tensor]]:
         """Between steps, return the losses and correct drafts of batches that share tokens."""
-        source, device = self.plan.target_devices[0], self.plan.drafter_devices[0]
-        frozen_head, scores = self._frozen_heads[device], []
-        with current(source):
-            taps = self._taps[source](group[0]).to(device)
-        with self._drafting_on(device):
-            for batch in (batch.to(device) for batch in group):
+        source, replica, scores = self.plan.target_devices[0], self._replicas[0], []
+        if self._weights_are_stale:
+            self._share_weights()
+        with self._working_on(source):
+            copy = self._routes.between(source, replica.device).start(self._taps[source](group[0]))
+        with self._working_on(replica.device):
+            taps = copy.wait()
+            for batch in (batch.to(replica.device) for batch in group):
                 self._threads.check()
-                hidden = draft(self._replicas[0], frozen_head, batch, taps)
-                losses, correct = frozen_head.score(hidden, batch.labels[:, 1:])
+                hidden = replica.draft(batch, taps)
+                losses, correct = replica.head.score(hidden, batch.labels[:, 1:])
                 scores.append((losses.cpu(), correct.cpu()))
         return scores
 
@@ -127,16 +155,28 @@ class Pipeline:
 
         Workers never write the master's weights, so these can be saved if a stop interrupts this.
         """
-        master, *others = self._replicas
-        master.zero_grad()
-        for replica in others:
-            replica.load_state_dict(master.state_dict())
+        self._master.zero_grad()
+        with self._exchanging():
+            self._share_weights()
+        self._weights_are_stale = True  # The caller is about to change the master's.
         for requests in self._step_requests:
             self._threads.put(requests, self._steps_requested)
         self._steps_requested += 1
         assert self._grad_sync, "`running` has connected"
         self._grad_sync.start(self._threads)
-        return self._grad_sync.finish(sum(map(self._threads.get, self._results), Sums()))
+        own = sum(map(self._threads.get, self._results), Sums())
+        with self._exchanging():
+            return self._grad_sync.finish(own)
+
+    def _share_weights(self) -> None:
+        drafters = [replica.drafter for replica in self._replicas]
+        share_weights(self._master, drafters, self._owners, self._routes)
+        self._weights_are_stale = False
+
+    def _exchanging(self) -> AbstractContextManager[None]:
+        """Time the copies between drafter devices. Ranks time their own waits."""
+        has_copies = len(set(self.plan.drafter_devices)) > 1 and self.plan.rank_env.size == 1
+        return self._exchange.waiting() if has_copies else nullcontext()
 
     def _route(self, number: int) -> tuple[int, int]:
         """The target and the drafter that handle a batch."""
@@ -145,9 +185,9 @@ class Pipeline:
         return number % len(plan.target_devices), index_in_step % len(plan.drafter_devices)
 
     @contextmanager
-    def _drafting_on(self, device: torch.device) -> Iterator[None]:
+    def _working_on(self, device: torch.device) -> Iterator[None]:
         """Set the current device and Dynamo's config, which are both per thread."""
-        with current(device), torch._dynamo.config.patch(recompile_limit=self._recompile_limit):
+        with current(device), recompile_limit(self.plan.devices):
             yield
 
     def _run_data(self, batches: Iterator[Batch]) -> None:
@@ -158,7 +198,7 @@ class Pipeline:
 
     def _run_target(self, index: int) -> None:
         device = self.plan.target_devices[index]
-        with current(device):
+        with self._working_on(device):
             for number in itertools.count(index, len(self.plan.target_devices)):
                 with self._data_wait.waiting():
                     batch = self._threads.get(self._packed[index])
@@ -168,19 +208,30 @@ class Pipeline:
                 transferred = self._transfers[index][drafter].send(batch, self._taps[device](batch))
                 with self._target_wait.waiting():
                     self._threads.put(self._tapped[index][drafter], transferred)
+                del transferred
 
     def _run_drafter(self, index: int) -> None:
-        device, per_step = self.plan.drafter_devices[index], self.plan.own_batches
-        replica, frozen_head = self._replicas[index], self._frozen_heads[device]
-        with self._drafting_on(device):
+        replica, per_step = self._replicas[index], self.plan.own_batches
+        with self._working_on(replica.device):
             while True:
                 first = self._threads.get(self._step_requests[index]) * per_step
-                sums = Sums()
-                for target, drafter in map(self._route, range(first, first + per_step)):
-                    if drafter == index:
-                        with self._drafter_wait.waiting():
-                            transferred = self._threads.get(self._tapped[target][index])
-                        sums += accumulate(
-                            replica, frozen_head, *transferred.wait(), self.plan.weighting
-                        )
-                self._threads.put(self._results[index], sums)
+                replica.zero_grad()
+                routes = map(self._route, range(first, first + per_step))
+                done = [self._train(replica, self._tapped[t][d]) for t, d in routes if d == index]
+                # Read once a step, so that the GPU does not wait for the host between batches.
+                rows = torch.stack([sums for sums, _ in done]).tolist() if done else []
+                total = Sums()
+                for row, (_, counts) in zip(rows, done, strict=True):
+                    total += Sums(*row) + counts
+                self._threads.put(self._results[index], total)
+
+    def _train(self, replica: Replica, tapped: Queue[TransferredBatch]) -> tuple[Tensor, Sums]:
+        """Train on the next batch. Returns its sums on the device, and those known to the host."""
+        # Time on the queue is idle time only once the GPU has finished the batch before.
+        if replica.device not in self._taps and (busy := mark(replica.device)):
+            busy.synchronize()
+        with self._drafter_wait.waiting():
+            transferred = self._threads.get(tapped)
+        batch, taps = transferred.wait()
+        sums = replica.backpropagate(batch, taps, self.plan.weighting)
+        return sums, Sums(tokens=batch.tokens, cursor=batch.cursor)

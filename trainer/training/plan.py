@@ -1,5 +1,6 @@
 """A run's devices, precision and batch shape, with the defaults filled in."""
 
+import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -8,8 +9,11 @@ from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
 from trainer.data.packing import Shape
 from trainer.devices import choose_devices, choose_dtype
+from trainer.distributed.routes import Pair, crosses_gpus
+from trainer.distributed.weight_sync import share_out
 from trainer.loss import Weighting
 from trainer.model import Drafter
+from trainer.tuned.parts import Tuning
 from trainer.utils import log
 from trainer.utils.errors import InputError
 
@@ -24,6 +28,9 @@ class Plan:
     """The total over all ranks."""
     weighting: Weighting
     rank_env: RankEnv = field(default_factory=RankEnv)
+    tuning: Tuning = Tuning()  # noqa: RUF009 - it is frozen
+    staged_routes: frozenset[Pair] = frozenset()
+    """The pairs of GPUs whose copies must go through the host's memory."""
 
     @staticmethod
     def of(settings: Settings, rank_env: RankEnv | None = None) -> "Plan":
@@ -43,7 +50,8 @@ class Plan:
         )
         dtype = choose_dtype(settings.dtype, [*targets, *drafters])
         weighting = Weighting(settings.loss_weights, settings.loss_gamma)
-        return Plan(targets, drafters, dtype, shape, per_step, weighting, rank_env)
+        tuning = Tuning.of(targets, drafters, dtype) if settings.fast == "auto" else Tuning()
+        return Plan(targets, drafters, dtype, shape, per_step, weighting, rank_env, tuning)
 
     @property
     def own_batches(self) -> int:
@@ -58,6 +66,24 @@ class Plan:
     def shares_a_gpu(self) -> bool:
         """Whether a target and a drafter take turns on a GPU, so their waits mean nothing."""
         return any(d.type == "cuda" and d in self.target_devices for d in self.drafter_devices)
+
+    @property
+    def gpu_pairs(self) -> list[Pair]:
+        """Every route between two GPUs that the run may use."""
+        pairs = itertools.product(self.devices, self.drafter_devices)
+        return [pair for pair in dict.fromkeys(pairs) if crosses_gpus(*pair)]
+
+    def owners(self, drafter: Drafter) -> dict[str, int]:
+        """The drafter thread that owns each weight. Ranks meet on their first drafter device."""
+        spreads = self.tuning.spread_weights and self.rank_env.size == 1
+        return share_out(drafter, len(self.drafter_devices[: self.own_batches]) if spreads else 1)
+
+    def distribute(self, drafter: Drafter) -> Drafter:
+        """Move each master weight from the CPU to its owner's device."""
+        owners = self.owners(drafter)
+        for name, weight in drafter.named_parameters():
+            weight.data = weight.data.to(self.drafter_devices[owners[name]])
+        return drafter
 
     def announce(self, drafter: Drafter) -> None:
         config, per_step = drafter.config, self.batches_per_step

@@ -92,7 +92,7 @@ class Run:
         source = resumed.source if resumed else 0
         saved = resumed.saved if resumed and ranks.rank == source else None
         weights = saved.weights() if saved else generator(self.settings.seed, "weights")
-        drafter = Drafter(config, weights).to(plan.drafter_devices[0])
+        drafter = plan.distribute(Drafter(config, weights))
         del weights
         for weight in drafter.state_dict().values():
             ranks.broadcast(weight, source, "sharing the weights")

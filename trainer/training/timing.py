@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainer.utils import log
 
@@ -12,6 +12,7 @@ _WINDOW_STEPS = 20
 # The targets' threshold is higher: they also idle while the optimizer runs, and need some slack.
 _STARVED_SHARE = 0.25
 _BLOCKED_SHARE = 0.6
+_EXCHANGE_SHARE = 0.25
 _RANK_WAIT_SHARE = 0.25
 _RANK_ADVICE = (
     "this rank waits for the network or a slower rank {:.0%} of the time: "
@@ -55,16 +56,22 @@ class Times:
     """A target thread waited for room in a drafter's queue."""
     drafter_wait_s: float
     """A drafter thread waited for hidden states."""
+    exchange_s: float = field(default=0.0, kw_only=True)
+    """All drafter GPUs waited while weights or gradients were copied between them."""
 
     def since(self, start: "Times") -> "Times":
-        return Times(*(max(0.0, now - getattr(start, name)) for name, now in vars(self).items()))
+        return Times(
+            **{name: max(0.0, now - vars(start)[name]) for name, now in vars(self).items()}
+        )
 
 
 def advice(steps: list[Times]) -> tuple[str, str] | None:
     """Return the name of the bottleneck and the advice for it, or None if there is none."""
     total = sum(times.step_s for times in steps)
     data = sum(times.data_wait_s for times in steps) / total
-    blocked = sum(times.target_wait_s for times in steps) / total
+    exchange = sum(times.exchange_s for times in steps) / total
+    # The targets idle during the exchange too, and another drafter would only make that longer.
+    blocked = sum(times.target_wait_s for times in steps) / total - exchange
     starved = sum(times.drafter_wait_s for times in steps) / total
     if starved > _STARVED_SHARE and data > _STARVED_SHARE:
         return "data", (
@@ -75,6 +82,11 @@ def advice(steps: list[Times]) -> tuple[str, str] | None:
         return "targets", (
             f"the targets are the bottleneck, and the drafters wait {starved:.0%} of the time: "
             "move a device to --target-devices, or raise --anchors"
+        )
+    if exchange > _EXCHANGE_SHARE:
+        return "exchange", (
+            f"copying gradients and weights between the drafters takes {exchange:.0%} of the time: "
+            "raise --batches-per-step, or list fewer --drafter-devices"
         )
     if blocked > _BLOCKED_SHARE:
         return "drafters", (

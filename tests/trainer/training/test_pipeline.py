@@ -39,8 +39,8 @@ def test_the_gradient_is_a_mean(job, tmp_path):
 @pytest.mark.parametrize(
     ("thread", "function"),
     [
-        ("drafter-1", "trainer.training.pipeline.accumulate"),
-        ("target-1", "trainer.data.packing.Batch.to"),
+        ("drafter-1", "trainer.training.replica.backpropagate"),
+        ("target-1", "trainer.target.hidden_states.Taps.__call__"),
         ("data", "trainer.data.packing.pack"),
     ],
 )

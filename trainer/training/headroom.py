@@ -1,0 +1,46 @@
+"""The GPU memory that running threads need on top of one batch's forward and backward pass.
+
+The warm-up holds that much while it trains a batch, so a GPU that is too small fails before step 1.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from trainer.model import Drafter
+from trainer.training.plan import Plan
+
+QUEUE_DEPTH = 2
+
+
+def working_memory(device: torch.device, work: Callable[[], object]) -> int:
+    """Return the most bytes that `work` needs at once on a GPU. On a CPU, skip it."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def headroom(
+    plan: Plan, drafter: Drafter, taps: int, working: Mapping[torch.device, int]
+) -> list[Tensor]:
+    """Allocate it. `taps` is the bytes of a batch's taps, and `working` a target's on each GPU."""
+    targets, drafters = plan.target_devices, plan.drafter_devices
+    gradients = [weight.nbytes for weight in drafter.parameters()]
+    held = []
+    for device in {device for device in plan.devices if device.type == "cuda"}:
+        # Validation runs the first target beside its own thread.
+        passes = targets.count(device) + (device == targets[0] and device not in drafters)
+        needed = passes * working.get(device, 0)
+        if threads := drafters.count(device):
+            # Every queue is full, and each target waits with one more batch.
+            needed += taps * len(targets) * (threads * QUEUE_DEPTH + 1)
+        if threads and len(drafters) > 1:
+            needed += 2 * max(gradients)  # One gradient is being added while the next arrives.
+        if device == drafters[0] and plan.rank_env.size > 1:
+            needed += sum(gradients)  # Ranks exchange flat copies of them.
+        held.append(torch.empty(needed, dtype=torch.uint8, device=device))
+    return held

@@ -1,0 +1,51 @@
+"""One drafter thread's copy of the drafter, with the tuned parts that the run uses."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from trainer.attention import Kernel, dense, sdpa
+from trainer.data.packing import Batch
+from trainer.lm_head import FrozenHead
+from trainer.loss import Weighting, backpropagate, draft
+from trainer.model import Drafter
+from trainer.tuned.cross_entropy import FusedHead
+from trainer.tuned.drafter import compile_layers, main_grads, use_cast_weights
+from trainer.tuned.parts import Part, Tuning
+
+
+class Replica:
+    """It has the device and the dtype of `head`. Its weights are not set until they are shared."""
+
+    def __init__(self, master: Drafter, head: FrozenHead, tuning: Tuning) -> None:
+        self.device, cast = head.head.device, Part.CAST_WEIGHTS in tuning
+        weights: dict[int, Any] = {}
+        for weight in master.parameters():
+            dtype = head.head.dtype if cast and weight.ndim == 2 else weight.dtype
+            if (weight.device, weight.dtype) == (self.device, dtype):
+                weights[id(weight)] = nn.Parameter(weight.detach())
+            else:
+                weights[id(weight)] = nn.Parameter(head.head.new_empty(weight.shape, dtype=dtype))
+        self.drafter = copy.deepcopy(master, weights)
+        self.head = head
+        self._kernel: Kernel | None = None if tuning.flex else sdpa
+        if cast:
+            use_cast_weights(self.drafter)
+        if Part.DRAFTER_LAYERS in tuning:
+            compile_layers(self.drafter, tuning)
+            if self.device.type == "cpu":
+                self._kernel = dense
+        if Part.CROSS_ENTROPY in tuning:
+            self.head = FusedHead(head.embedding, head.head, tuning)
+
+    def draft(self, batch: Batch, taps: Tensor) -> Tensor:
+        return draft(self.drafter, self.head, batch, taps, self._kernel)
+
+    def backpropagate(self, batch: Batch, taps: Tensor, weighting: Weighting) -> Tensor:
+        return backpropagate(self.drafter, self.head, batch, taps, weighting, self._kernel)
+
+    def zero_grad(self) -> None:
+        self.drafter.zero_grad()
+        for gradient in main_grads(self.drafter).values():
+            gradient.zero_()

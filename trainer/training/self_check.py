@@ -1,0 +1,217 @@
+"""Before step 1: testing each route between GPUs, and each tuned part against its reference.
+
+The parts run one layer deep on a real batch. So the kernels that are checked are the very ones that
+will train, and the warm-up need not compile them again.
+"""
+
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.data.packing import Batch
+from trainer.devices import current, recompile_limit
+from trainer.distributed.routes import Pair, Route
+from trainer.lm_head import FrozenHead
+from trainer.model import Drafter, DrafterConfig
+from trainer.target.hidden_states import Taps
+from trainer.training.plan import Plan
+from trainer.training.replica import Replica
+from trainer.tuned import target
+from trainer.tuned.drafter import main_grads
+from trainer.tuned.parts import DRAFTER_PARTS, TARGET_PARTS, Part, Tuning
+from trainer.utils import log
+from trainer.utils.errors import TrainerError
+from trainer.utils.seeds import generator
+
+# As a share of the reference's norm. Rounding to bf16 in another order gives up to about 0.01.
+_LIMIT = 0.04
+_FLEX = "flex attention"
+_PLAIN = Tuning(flex=False)
+
+# The name of a result, its tuned value, and its reference.
+_Results = Iterator[tuple[str, Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    part: str
+    device: torch.device
+    gap: float | None = None
+    """The largest difference from the reference, as a share of its norm."""
+    fault: str | None = None
+
+
+def self_check(model: Any, config: DrafterConfig, batch: Batch, plan: Plan) -> Plan:
+    """Return the plan without the parts and the direct copies that fail, and name those."""
+    plan = replace(plan, staged_routes=check_routes(plan))
+    if not plan.tuning.parts:
+        return plan
+    log.notice("compiling the tuned path, and comparing each part with the reference")
+    tuning, findings = check_parts(model, config, batch, plan)
+    for finding in (finding for finding in findings if finding.fault):
+        log.notice(
+            f"warning: using slower reference code in place of {finding.part}, "
+            f"which on {finding.device} {finding.fault}"
+        )
+    if gaps := [finding.gap or 0.0 for finding in findings if not finding.fault]:
+        count = log.count(len(tuning.parts), "tuned part")
+        log.notice(f"using {count}, at most {max(gaps):.1%} from the reference")
+    return replace(plan, tuning=tuning)
+
+
+def check_routes(plan: Plan) -> frozenset[Pair]:
+    """Return the routes that work only through the host. Raises if one does not work even so."""
+    broken = [pair for pair in plan.gpu_pairs if not Route(*pair).delivers()]
+    for source, destination in broken:
+        if not Route(source, destination, staged=True).delivers():
+            raise TrainerError(
+                f"a test pattern sent from {source} to {destination} arrives wrong, "
+                "both directly and through the host's memory",
+                "look for Xid errors in the host's dmesg, and train on other GPUs meanwhile",
+            )
+    if broken:
+        log.notice(
+            f"warning: a test pattern sent from {broken[0][0]} to {broken[0][1]} arrived wrong, "
+            f"so {len(broken)} of {len(plan.gpu_pairs)} routes go through the host's memory\n"
+            "  for direct copies, turn off PCIe ACS on the host, or boot it with iommu=pt"
+        )
+    return frozenset(broken)
+
+
+def check_parts(
+    model: Any, config: DrafterConfig, batch: Batch, plan: Plan
+) -> tuple[Tuning, list[Finding]]:
+    """Try each part on each of its devices, on top of the parts that have passed."""
+    trials, findings = _Trials(model, config, batch), []
+
+    def passes(name: str, run: Callable[..., _Results], tried: Tuning, on_target: bool) -> bool:
+        for device in dict.fromkeys(plan.target_devices if on_target else plan.drafter_devices):
+            with current(device), recompile_limit(plan.devices):
+                findings.append(_compare(name, device, run(device, tried)))
+            gc.collect()  # A compiled layer refers to itself, and holds weights on the GPU.
+            if findings[-1].fault:
+                return False
+        return True
+
+    tuning, runs = plan.tuning, trials.by_part()
+    for index, part in enumerate(Part):
+        if part in tuning:
+            tried = tuning.without(*list(Part)[index + 1 :])
+            # Alone, flex would compile a graph that the compiled layers do not need.
+            tried = replace(tried, flex=Part.DRAFTER_LAYERS in tried)
+            if not passes(part.value, runs[part], tried, part in TARGET_PARTS):
+                tuning = tuning.without(part)
+    if plan.tuning.parts & DRAFTER_PARTS and Part.DRAFTER_LAYERS not in tuning:
+        tuning = replace(tuning, flex=passes(_FLEX, trials.drafter, Tuning(), on_target=False))
+    return tuning, findings
+
+
+def _compare(part: str, device: torch.device, results: _Results) -> Finding:
+    worst = 0.0
+    try:
+        for name, ours, reference in results:
+            gap = float((ours.float() - reference.float()).norm() / reference.float().norm())
+            if not gap <= _LIMIT:
+                return Finding(part, device, gap, f"missed {name} by {gap:.1%}")
+            worst = max(worst, gap)
+    except torch.OutOfMemoryError:
+        raise  # The reference needs more.
+    except Exception as error:  # noqa: BLE001 - a compiler has many ways to fail
+        cause = next(filter(str.strip, str(error).splitlines()), "")
+        return Finding(part, device, fault=f"failed with {type(error).__name__}: {cause[:300]}")
+    return Finding(part, device, worst)
+
+
+class _Trials:
+    """Small computations, each run with a tuning and without."""
+
+    def __init__(self, model: Any, config: DrafterConfig, batch: Batch) -> None:
+        self._model, self._config, self._batch = model, config, batch
+        self._draws = generator(0, "self-check")
+
+    def by_part(self) -> dict[Part, Callable[[torch.device, Tuning], _Results]]:
+        return {
+            Part.TARGET_ATTENTION: self.attention,
+            Part.TARGET_LAYERS: self.target,
+            Part.CAST_WEIGHTS: self.drafter,
+            Part.DRAFTER_LAYERS: self.drafter,
+            Part.CROSS_ENTROPY: self.cross_entropy,
+        }
+
+    def attention(self, device: torch.device, tuning: Tuning) -> _Results:
+        """Alone first, since the real batch may be a single document."""
+        config, edges = self._config, [0, 1, 200, 270, 600]
+        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        q, k, v = (self._random(device, edges[-1], n, config.head_dim) for n in heads)
+        documents = target.documents([b - a for a, b in itertools.pairwise(edges)], device)
+        for window in (0, 8):
+            options = config.head_dim**-0.5, window
+            exact = target.attend_each_document(q.float(), k.float(), v.float(), edges, *options)
+            yield "the output", target.packed_attention(q, k, v, *documents, *options), exact
+        yield from self.target(device, tuning)
+
+    def target(self, device: torch.device, tuning: Tuning) -> _Results:
+        layers, batch = self._model.model.layers, self._batch
+        first = [next(i for i, layer in enumerate(layers) if hasattr(layer, "self_attn"))]
+        ours, exact = (
+            Taps(self._model, first, device, chosen)(batch)[: batch.tokens].float()
+            for chosen in (tuning, _PLAIN)
+        )
+        # Each token counts alike: a few of them have activations that would hide all the rest.
+        scale = exact.norm(dim=1, keepdim=True).clamp(min=1e-9)
+        yield "the hidden states", ours / scale, exact / scale
+
+    def drafter(self, device: torch.device, tuning: Tuning) -> _Results:
+        config, batch = self._config, self._batch.to(device)
+        head = FrozenHead(*[self._frozen.embedding.to(device)] * 2)
+        taps = self._random(device, len(batch.ids), self._one_layer.fc.in_features)
+        upstream = self._random(device, *batch.labels[:, 1:].shape, config.hidden_size)
+
+        def results(chosen: Tuning) -> dict[str, Tensor]:
+            replica = Replica(self._one_layer, head, chosen)
+            replica.drafter.load_state_dict(self._one_layer.state_dict())
+            # Twice, since the second batch must add to the first one's gradients.
+            for _ in range(2):
+                hidden = replica.draft(batch, taps)
+                torch.autograd.backward(hidden, upstream.to(hidden.dtype))
+            gradients: dict[str, Any] = {n: w.grad for n, w in replica.drafter.named_parameters()}
+            gradients |= main_grads(replica.drafter)
+            named = {f"the gradient of {name}": x for name, x in gradients.items()}
+            return {"the output": hidden.detach(), **named}
+
+        ours, exact = results(tuning), results(_PLAIN)
+        yield from ((name, ours[name], exact[name]) for name in exact)
+
+    def cross_entropy(self, device: torch.device, tuning: Tuning) -> _Results:
+        plain = FrozenHead(*[self._frozen.head.to(device)] * 2)
+        fused = Replica(self._one_layer, plain, tuning).head
+        labels = self._batch.to(device).labels[:, 1:]
+        # Near the label's own row of the head, so that many guesses are right, and some wrong.
+        rows = plain.head[labels].float()
+        noise = self._random(device, *rows.shape) * rows.std()
+        hidden = (rows + noise) * 8 / rows.square().sum(-1, keepdim=True).clamp(min=1e-9)
+        gradients = torch.empty_like(hidden), torch.empty_like(hidden)
+        ours, exact = (
+            fused.score(hidden, labels, gradients[0]),
+            plain.score(hidden, labels, gradients[1]),
+        )
+        yield "the losses", ours[0], exact[0]
+        yield "the correct drafts", ours[1] + 1, exact[1] + 1
+        yield "the gradient", *gradients
+
+    @cached_property
+    def _one_layer(self) -> Drafter:
+        return Drafter(replace(self._config, num_hidden_layers=1), self._draws)
+
+    @property
+    def _frozen(self) -> FrozenHead:
+        return FrozenHead.of(self._model)
+
+    def _random(self, device: torch.device, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._draws).to(device, self._frozen.head.dtype)

@@ -1,0 +1,109 @@
+"""Variable-length flash attention over packed documents, and compiled layers, for the target.
+
+Shapes: S tokens in a batch, head size d. Padding counts as one more document.
+"""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from trainer.devices import upload
+from trainer.tuned.parts import Part, Tuning
+
+_IMPLEMENTATION = "dflash_packed"
+
+Documents = tuple[Tensor, Tensor]
+"""Where each document begins and the last one ends, padded to [S + 1]; and on the CPU, the count of
+documents and the longest one's length. So compiled code sees the same shapes for every batch."""
+
+
+def documents(lengths: list[int], device: torch.device) -> Documents:
+    edges = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    padded = pad(edges, (0, sum(lengths) - len(lengths)))
+    return upload(padded, device), torch.tensor([len(lengths), max(lengths)])
+
+
+def tune(trunk: Any, tuning: Tuning) -> None:
+    """Change a private copy of the target. Each call of it must then pass `packed_documents`."""
+    trunk.config._attn_implementation = _IMPLEMENTATION
+    if Part.TARGET_LAYERS in tuning:
+        for layer in filter(_has_fixed_shapes, trunk.layers):
+            # All layers of a kind share one graph, in which their weights are inputs.
+            layer.forward = partial(tuning.compile(type(layer).forward), layer)
+
+
+def _has_fixed_shapes(layer: Any) -> bool:
+    """Recurrent layers take a document at a time, and experts the tokens routed to them."""
+    return not (hasattr(layer, "linear_attn") or hasattr(layer.mlp, "experts"))
+
+
+def attend_each_document(
+    query: Tensor, key: Tensor, value: Tensor, edges: list[int], scale: float, window: int
+) -> Tensor:
+    """What `packed_attention` computes, in plain SDPA."""
+    mixed = []
+    for start, end in itertools.pairwise(edges):
+        sees = torch.ones(end - start, end - start, dtype=torch.bool, device=query.device).tril()
+        mask = sees.triu(1 - window) if window else sees
+        q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
+        output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+        mixed.append(output.transpose(0, 1))
+    return torch.cat(mixed).contiguous()
+
+
+@torch.library.custom_op("dflash_trainer::packed_attention", mutates_args=())
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edges: Tensor,
+    sizes: Tensor,
+    scale: float,
+    window: int,
+) -> Tensor:
+    """Causal attention within each document, on [S, heads, d]. A `window` of 0 is unlimited."""
+    count, longest = sizes.tolist()
+    edges = edges[: count + 1]
+    if not query.is_cuda:
+        return attend_each_document(query, key, value, edges.tolist(), scale, window)
+    # `varlen_attn` wraps this operator, but asks for grouped heads in another way in each release.
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        *(query, key, value, edges, edges, longest, longest),
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=window - 1,
+        window_size_right=0,
+    )[0]
+    return output.contiguous()
+
+
+@packed_attention.register_fake
+def _output_shape(query: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+def _attention_interface(
+    _module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _mask: None,
+    *,
+    packed_documents: Documents,
+    scaling: float,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers gives [1, heads, S, d], wants [1, S, heads, d], and builds no mask for us."""
+    inputs = [x[0].transpose(0, 1).contiguous() for x in (query, key, value)]
+    return packed_attention(*inputs, *packed_documents, scaling, sliding_window or 0)[None], None
+
+
+transformers.AttentionInterface.register(_IMPLEMENTATION, _attention_interface)
