@@ -1,8 +1,8 @@
 """Choosing devices and precision, and placing modules on them."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -72,6 +72,17 @@ def choose_dtype(name: str | None, devices: Sequence[torch.device]) -> torch.dty
 def current(device: torch.device) -> AbstractContextManager[Any]:
     """Make `device` this thread's current one: Triton launches its kernels there."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def on_streams(streams: Iterable[Any]) -> Iterator[None]:
+    """Make each CUDA stream the current one of its GPU, for this thread."""
+    with ExitStack() as stack:
+        for stream in streams:
+            # Leaving a stream alone would go back to cuda:0, and open a context there.
+            stack.enter_context(current(stream.device))
+            stack.enter_context(torch.cuda.stream(stream))
+        yield
 
 
 def recompile_limit(devices: Sequence[torch.device]) -> Any:

@@ -5,8 +5,7 @@ owns the weight, and are added there in the replicas' order, so that a run repea
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from queue import Queue
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from trainer.devices import on_streams
 from trainer.distributed.buckets import Bucket, buckets
 from trainer.distributed.collectives import Pending, Ranks
 from trainer.distributed.routes import Copy, Routes, mark
@@ -58,13 +58,13 @@ class GradientSync:
         # On the default streams, a sum would wait for the rest of the backward pass.
         gpus = {weight.device for r in replicas for weight in r.parameters() if weight.is_cuda}
         overlaps = len(self._replicas) > 1 or ranks.has_peers
-        self._streams = {gpu: torch.cuda.Stream(gpu) for gpu in gpus if overlaps}  # type: ignore[no-untyped-call]
+        self._streams = [torch.cuda.Stream(gpu) for gpu in gpus if overlaps]  # type: ignore[no-untyped-call]
 
     def start(self, threads: ThreadGroup) -> None:
         """Start summing each bucket as soon as every replica's last backward pass has filled it."""
         for bucket, *watched in zip(self._buckets, *self._replicas, strict=True):
             taken = [replica.take(threads) for replica in watched]
-            with self._on_side_streams():
+            with on_streams(self._streams):
                 totals = [self._sum(name, [t.pop(name) for t in taken]) for name in bucket.names]
                 if self._ranks.has_peers:
                     totals = self._start_between_ranks(bucket, totals)
@@ -76,7 +76,7 @@ class GradientSync:
         started, self._pending = self._pending, []
         for pending in started:
             self._ranks.finish(pending)
-        for stream in self._streams.values():
+        for stream in self._streams:
             stream.synchronize()
         rows = self._ranks.all_gather(astuple(own), "summing losses")
         sums = Sums()
@@ -90,11 +90,8 @@ class GradientSync:
     def _sum(self, name: str, gradients: list[Copy]) -> Tensor:
         total = gradients.pop(self._owners.get(name, 0)).wait()
         for other in gradients:
-            if (device := other.tensor.device) != total.device:
-                route = self._routes.between(device, total.device)
-                # Waiting first keeps the allocator from reusing it, whichever stream copies it.
-                other = route.start(other.tensor if total.is_cuda else other.wait(), other.arrival)
-            total += other.wait()
+            route = self._routes.between(other.tensor.device, total.device)
+            total += route.start(other.tensor, after=other.arrival).wait()
         return total
 
     def _start_between_ranks(self, bucket: Bucket, totals: list[Tensor]) -> list[Tensor]:
@@ -105,13 +102,6 @@ class GradientSync:
             pending = ranks.start_all_reduce(flat, _DOING)
         self._pending.append(pending)
         return bucket.views(flat)
-
-    @contextmanager
-    def _on_side_streams(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for stream in self._streams.values():
-                stack.enter_context(torch.cuda.stream(stream))
-            yield
 
 
 class _WatchedBucket:

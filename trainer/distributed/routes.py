@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainer.devices import on_streams
 from trainer.utils.seeds import generator
 
 Pair = tuple[torch.device, torch.device]
@@ -23,12 +24,14 @@ _PATTERN_LENGTHS = (128, 2**23)
 
 @dataclass(frozen=True)
 class Copy:
+    """A tensor that another stream may still be writing."""
+
     tensor: Tensor
     arrival: Any = None
-    """The CUDA event that follows the copy, if one is in progress."""
+    """The CUDA event that follows the writing, if that may be in progress."""
 
     def wait(self) -> Tensor:
-        """Make the later kernels of the destination's current stream wait for the copy."""
+        """Make the later kernels of its GPU's current stream wait until the tensor is written."""
         if self.arrival is not None:
             stream = torch.cuda.current_stream(self.tensor.device)
             stream.wait_event(self.arrival)
@@ -60,15 +63,14 @@ class Route:
     def start(self, tensor: Tensor, after: Any = None, out: Tensor | None = None) -> Copy:
         """Copy `tensor` once the event `after`, or else the work so far, has filled it."""
         if not self._streams:
-            if after is not None:
-                torch.cuda.current_stream(self._source).wait_event(after)
+            tensor = Copy(tensor, after).wait()
             return Copy(tensor.to(self._destination) if out is None else out.copy_(tensor))
         outbound, inbound = self._streams
         outbound.wait_event(after or mark(self._source))
         tensor.record_stream(outbound)
         if out is not None:
             inbound.wait_event(mark(self._destination))
-        with torch.cuda.stream(outbound), torch.cuda.stream(inbound):
+        with on_streams(self._streams):
             if out is None:
                 out = torch.empty_like(tensor, device=self._destination)
             if self._staged:

@@ -192,10 +192,10 @@ class _Trials:
         plain = FrozenHead(*[self._frozen.head.to(device)] * 2)
         fused = Replica(self._one_layer, plain, tuning).head
         labels = self._batch.to(device).labels[:, 1:]
-        # Near the label's own row of the head, so that many guesses are right, and some wrong.
+        # Logits of about unit variance. In every other block, the label's is raised by 10.
         rows = plain.head[labels].float()
-        noise = self._random(device, *rows.shape) * rows.std()
-        hidden = (rows + noise) * 8 / rows.square().sum(-1, keepdim=True).clamp(min=1e-9)
+        hidden = self._random(device, *rows.shape).float() / rows.norm(dim=-1).mean()
+        hidden[::2] += 10 * rows[::2] / rows[::2].square().sum(-1, keepdim=True).clamp(min=1e-9)
         gradients = torch.empty_like(hidden), torch.empty_like(hidden)
         ours, exact = (
             fused.score(hidden, labels, gradients[0]),
