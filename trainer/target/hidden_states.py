@@ -16,8 +16,9 @@ from torch.nn.functional import pad
 from trainer.data.packing import Batch
 from trainer.devices import copy_to, upload
 from trainer.target.recurrent import EachDocument, wrap_recurrent
-from trainer.tuned import target
+from trainer.tuned.graph import MAX_DOCUMENTS, Graph
 from trainer.tuned.parts import Part, Tuning
+from trainer.tuned.target import Documents, locate_documents, tune
 
 
 class _Pass(threading.local):
@@ -66,9 +67,10 @@ class Taps:
         self._recorder = Recorder(self._trunk.layers, layer_ids)
         this_pass = self._pass
         wrap_recurrent(self._trunk.layers, lambda x: EachDocument(x, lambda: this_pass.lengths))
-        self._is_tuned = tuning is not None and Part.TARGET_ATTENTION in tuning
-        if tuning is not None and self._is_tuned:
-            target.tune(self._trunk, tuning)
+        self._tuning = tuning or Tuning()
+        self._graph: Graph | None = None
+        if Part.TARGET_ATTENTION in self._tuning:
+            tune(self._trunk, self._tuning)
 
     @property
     def embedding(self) -> Tensor:
@@ -78,21 +80,27 @@ class Taps:
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Tensor:
         """Run a batch that is on the CPU. Returns its taps, [S, K*H], with zeros for padding."""
+        is_tuned = Part.TARGET_ATTENTION in self._tuning
         # The tuned path runs the padding too, so that its shapes never change.
-        length = len(batch.ids) if self._is_tuned else batch.tokens
-        ids, positions = batch.ids[:length], batch.positions[:length]
-        starts = (positions == 0).nonzero()[:, 0]
-        self._pass.lengths = starts.diff(append=torch.tensor([length])).tolist()
-        inputs: dict[str, Any] = {
-            "input_ids": upload(ids[None], self._device),
-            "position_ids": upload(positions[None], self._device),
-        }
-        if self._is_tuned:
-            inputs["packed_documents"] = target.documents(self._pass.lengths, self._device)
-        # transformers separates packed documents by position only without a cache or a mask.
-        self._trunk(**inputs, use_cache=False)
-        taps = self._recorder.take()
-        if not self._is_tuned:
-            return pad(taps, (0, 0, 0, len(batch.ids) - length))
+        length = len(batch.ids) if is_tuned else batch.tokens
+        starts = (batch.positions[:length] == 0).nonzero()[:, 0]
+        self._pass.lengths = lengths = starts.diff(append=torch.tensor([length])).tolist()
+        ids, positions = (
+            upload(x[None, :length], self._device) for x in (batch.ids, batch.positions)
+        )
+        if not is_tuned:
+            return pad(self._forward(ids, positions), (0, 0, 0, len(batch.ids) - length))
+        if Part.TARGET_GRAPH in self._tuning and not self._graph:
+            self._graph = Graph(self._forward, length, self._device)
+        forward = self._graph if self._graph and len(lengths) <= MAX_DOCUMENTS else self._forward
+        taps = forward(ids, positions, locate_documents(lengths, self._device))
         taps[batch.tokens :] = 0
         return taps
+
+    def _forward(
+        self, ids: Tensor, positions: Tensor, documents: Documents | None = None
+    ) -> Tensor:
+        # transformers separates packed documents by position only without a cache or a mask.
+        packed = {"packed_documents": documents} if documents else {}
+        self._trunk(input_ids=ids, position_ids=positions, use_cache=False, **packed)
+        return self._recorder.take()

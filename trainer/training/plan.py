@@ -34,21 +34,32 @@ class Plan:
 
     @staticmethod
     def of(settings: Settings, rank_env: RankEnv | None = None) -> "Plan":
-        rank_env, per_step = rank_env or RankEnv(), settings.batches_per_step
+        targets = choose_devices(settings.target_devices)
+        drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
+        dtype = choose_dtype(settings.dtype, [*targets, *drafters])
+        return Plan.on(targets, drafters, dtype, settings, rank_env or RankEnv())
+
+    @staticmethod
+    def on(
+        targets: list[torch.device],
+        drafters: list[torch.device],
+        dtype: torch.dtype,
+        settings: Settings,
+        rank_env: RankEnv,
+    ) -> "Plan":
+        """Plan for these devices, which need not exist."""
+        per_step = settings.batches_per_step
         if per_step < rank_env.size:
             raise InputError(
                 f"batches_per_step is {per_step}, too few for {rank_env.size} ranks",
                 f"it covers all ranks, so make --batches-per-step a multiple of {rank_env.size}",
             )
-        targets = choose_devices(settings.target_devices)
-        drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
         on_cuda = drafters[0].type == "cuda"
         shape = Shape(
             settings.batch_tokens or (3072 if on_cuda else 1024),
             settings.anchors or (512 if on_cuda else 32),
             settings.block_size,
         )
-        dtype = choose_dtype(settings.dtype, [*targets, *drafters])
         weighting = Weighting(settings.loss_weights, settings.loss_gamma)
         tuning = Tuning.of(targets, drafters, dtype) if settings.fast == "auto" else Tuning()
         return Plan(targets, drafters, dtype, shape, per_step, weighting, rank_env, tuning)

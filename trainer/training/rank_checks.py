@@ -17,7 +17,7 @@ from trainer.utils.errors import InputError
 _MAY_DIFFER = (
     *("target", "data", "output", "drafter", "checkpoint", "token_cache", "held_out_data"),
     *("target_devices", "drafter_devices", "prepare_batch_size", "keep_checkpoints", "trackers"),
-    "fast",
+    *("fast", "cuda_graphs"),
 )
 
 

@@ -139,6 +139,7 @@ class _Trials:
         return {
             Part.TARGET_ATTENTION: self.attention,
             Part.TARGET_LAYERS: self.target,
+            Part.TARGET_GRAPH: self.graph,
             Part.CAST_WEIGHTS: self.drafter,
             Part.DRAFTER_LAYERS: self.drafter,
             Part.CROSS_ENTROPY: self.cross_entropy,
@@ -149,7 +150,7 @@ class _Trials:
         config, edges = self._config, [0, 1, 200, 270, 600]
         heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
         q, k, v = (self._random(device, edges[-1], n, config.head_dim) for n in heads)
-        documents = target.documents([b - a for a, b in itertools.pairwise(edges)], device)
+        documents = target.locate_documents([b - a for a, b in itertools.pairwise(edges)], device)
         for window in (0, 8):
             options = config.head_dim**-0.5, window
             exact = target.attend_each_document(q.float(), k.float(), v.float(), edges, *options)
@@ -166,6 +167,11 @@ class _Trials:
         # Each token counts alike: a few of them have activations that would hide all the rest.
         scale = exact.norm(dim=1, keepdim=True).clamp(min=1e-9)
         yield "the hidden states", ours / scale, exact / scale
+
+    def graph(self, device: torch.device, tuning: Tuning) -> _Results:
+        if not all(map(target.has_fixed_shapes, self._model.model.layers)):
+            raise NotImplementedError("experts and recurrent layers cannot be captured")
+        yield from self.target(device, tuning)
 
     def drafter(self, device: torch.device, tuning: Tuning) -> _Results:
         config, batch = self._config, self._batch.to(device)

@@ -18,12 +18,13 @@ class Part(Enum):
 
     TARGET_ATTENTION = "the target's flash attention"
     TARGET_LAYERS = "the target's compiled layers"
+    TARGET_GRAPH = "the target's CUDA graph"
     CAST_WEIGHTS = "the drafter's cast weights"
     DRAFTER_LAYERS = "the drafter's compiled layers"
     CROSS_ENTROPY = "the fused cross-entropy"
 
 
-TARGET_PARTS = frozenset({Part.TARGET_ATTENTION, Part.TARGET_LAYERS})
+TARGET_PARTS = frozenset({Part.TARGET_ATTENTION, Part.TARGET_LAYERS, Part.TARGET_GRAPH})
 DRAFTER_PARTS = frozenset(Part) - TARGET_PARTS
 
 
@@ -41,22 +42,27 @@ class Tuning:
 
     @staticmethod
     def of(
-        targets: Sequence[torch.device], drafters: Sequence[torch.device], dtype: torch.dtype
+        targets: Sequence[torch.device],
+        drafters: Sequence[torch.device],
+        dtype: torch.dtype,
+        *,
+        graphs: bool = False,
     ) -> "Tuning":
         """Choose all that these devices can run. Flash attention has no fp32 kernel."""
         parts: frozenset[Part] = frozenset()
         for devices, side in ((targets, TARGET_PARTS), (drafters, DRAFTER_PARTS)):
             if dtype == torch.bfloat16 and _on_cuda(devices):
                 parts |= side
-        return Tuning(parts, spread_weights=_on_cuda(drafters))
+        tuning = Tuning(parts, spread_weights=_on_cuda(drafters))
+        return tuning if graphs else tuning.without(Part.TARGET_GRAPH)
 
     def __contains__(self, part: Part) -> bool:
         return part in self.parts
 
     def without(self, *parts: Part) -> "Tuning":
-        # Only flash attention gives the target's layers the fixed shapes that compiling needs.
+        # Only flash attention gives the target the fixed shapes that its other parts need.
         if Part.TARGET_ATTENTION in parts:
-            parts += (Part.TARGET_LAYERS,)
+            parts += tuple(TARGET_PARTS)
         return replace(self, parts=self.parts - set(parts))
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,13 +18,13 @@ from trainer.tuned.parts import Part, Tuning
 _IMPLEMENTATION = "dflash_packed"
 
 Documents = tuple[Tensor, Tensor]
-"""Where each document begins and the last one ends, padded to [S + 1]; and on the CPU, the count of
-documents and the longest one's length. So compiled code sees the same shapes for every batch."""
+"""The edges of the documents, [S + 1] with empty ones at the end; and on the CPU, their count and
+the longest one's length. So compiled code sees the same shapes for every batch."""
 
 
-def documents(lengths: list[int], device: torch.device) -> Documents:
+def locate_documents(lengths: list[int], device: torch.device) -> Documents:
     edges = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    padded = pad(edges, (0, sum(lengths) - len(lengths)))
+    padded = pad(edges, (0, sum(lengths) - len(lengths)), value=sum(lengths))
     return upload(padded, device), torch.tensor([len(lengths), max(lengths)])
 
 
@@ -32,12 +32,12 @@ def tune(trunk: Any, tuning: Tuning) -> None:
     """Change a private copy of the target. Each call of it must then pass `packed_documents`."""
     trunk.config._attn_implementation = _IMPLEMENTATION
     if Part.TARGET_LAYERS in tuning:
-        for layer in filter(_has_fixed_shapes, trunk.layers):
+        for layer in filter(has_fixed_shapes, trunk.layers):
             # All layers of a kind share one graph, in which their weights are inputs.
             layer.forward = partial(tuning.compile(type(layer).forward), layer)
 
 
-def _has_fixed_shapes(layer: Any) -> bool:
+def has_fixed_shapes(layer: Any) -> bool:
     """Recurrent layers take a document at a time, and experts the tokens routed to them."""
     return not (hasattr(layer, "linear_attn") or hasattr(layer.mlp, "experts"))
 
