@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from torch import Tensor
 
 from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
+from trainer.distributed.nccl_check import nccl_works
 from trainer.distributed.watchdog import Watchdog
 from trainer.utils import log, signals
 from trainer.utils.errors import InputError, TrainerError
@@ -32,6 +34,8 @@ from trainer.utils.errors import InputError, TrainerError
 _PEER_TIMEOUT_FACTOR = 1.25
 # torchrun has already found the other nodes, so joining only waits for their imports.
 _MIN_JOIN_SECONDS = 60.0
+# The check of NCCL gets this share of `start_timeout`, and at least as long as joining.
+_NCCL_CHECK_SHARE = 0.01
 _BROKEN_LINK = re.compile(
     r"connect|socket|broken pipe|timed out|timeout|remote process|network|aborted", re.IGNORECASE
 )
@@ -78,7 +82,8 @@ class Ranks:
         self._stream: Any = None
         self._torch_timeout = timedelta()
 
-    def join(self, settings: Settings) -> None:
+    def join(self, settings: Settings, name: str = "") -> None:
+        """Connect to the other ranks. A `name` sets these apart from others in the same store."""
         if not self.has_peers:
             return
         log.name_rank(self.rank)
@@ -87,16 +92,16 @@ class Ranks:
         longest = max(settings.rank_timeout, settings.start_timeout, _MIN_JOIN_SECONDS)
         self._torch_timeout = timedelta(seconds=2 * longest)
         self._timeout = max(settings.rank_timeout, _MIN_JOIN_SECONDS), "--rank-timeout"
-        self._run("joining", self._open_gloo)
+        self._run("joining", partial(self._open_gloo, name))
         self.set_timeout(settings.start_timeout, "--start-timeout")
 
-    def _open_gloo(self) -> None:
+    def _open_gloo(self, name: str) -> None:
         timeout = self._torch_timeout
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
         # torchrun keeps its store when it restarts ranks, and Gloo would connect to the dead
         # ones. Nodes may count restarts differently, so this works only on a single node.
-        if self.rank_env.local_size == self.size:
-            store = dist.PrefixStore(f"restart-{self.rank_env.restarts}", store)  # type: ignore[attr-defined]
+        if name or self.rank_env.local_size == self.size:
+            store = dist.PrefixStore(name or f"restart-{self.rank_env.restarts}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
             "gloo", timeout=timeout, store=store, rank=self.rank, world_size=self.size
         )
@@ -105,26 +110,32 @@ class Ranks:
         """Agree with the other ranks on the backend for tensors on `device`, and return it."""
         if not self.has_peers:
             return "gloo"
-        usable = device.type == "cuda" and dist.is_nccl_available()
-        has_nccl = self.gather(usable, "choosing a backend")
+        gather = partial(self.gather, doing="choosing a backend")
+        has_nccl = gather(_has_nccl(device))
         if backend == "nccl" and not all(has_nccl):
             raise InputError(
                 f"rank {has_nccl.index(False)} cannot use NCCL, which needs a torch that has it, "
                 "and a GPU as the first drafter device",
                 "pass --backend gloo, or leave --backend out",
             )
-        if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        if backend == "gloo" or not all(has_nccl):
-            return "gloo"
+        seconds = max(_NCCL_CHECK_SHARE * self._timeout[0], _MIN_JOIN_SECONDS)
+        may_use_nccl = backend != "gloo" and all(has_nccl)
+        if may_use_nccl and nccl_works(gather, device, seconds, required=backend == "nccl"):
+            self.open_nccl(device)
+            return "nccl"
+        self._stream = _side_stream(device)
+        return "gloo"
 
-        def open_nccl() -> None:
-            torch.cuda.set_device(device)
+    def open_nccl(self, device: torch.device) -> None:
+        """Send tensors through NCCL from now on, unchecked."""
+
+        def open_group() -> None:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
             self._group = dist.new_group(backend="nccl", timeout=self._torch_timeout)
 
-        self._run("starting NCCL", open_nccl)
-        self._device = device
-        return "nccl"
+        self._stream, self._device = _side_stream(device), device
+        self._run("starting NCCL", open_group)
 
     def set_timeout(self, seconds: float, flag: str) -> None:
         """Set how long this rank may work between collectives. `flag` is named on a timeout."""
@@ -248,6 +259,14 @@ def joined(rank_env: RankEnv, settings: Settings) -> Iterator[Ranks]:
     ranks.join(settings)
     yield ranks
     ranks.leave()
+
+
+def _has_nccl(device: torch.device) -> bool:
+    return device.type == "cuda" and dist.is_nccl_available()
+
+
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
 
 def _as_tensor(text: bytes) -> Tensor:
