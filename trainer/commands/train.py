@@ -16,7 +16,9 @@ from trainer.distributed.collectives import Ranks
 from trainer.optimizer import Schedule
 from trainer.target.loading import Target
 from trainer.training import trackers
+from trainer.training.flops import FlopCount
 from trainer.training.loop import Loop
+from trainer.training.mfu import FlopMeter
 from trainer.training.pipeline import Pipeline
 from trainer.training.plan import Plan
 from trainer.training.rank_checks import require_same_inputs, require_same_tokens
@@ -68,6 +70,7 @@ def _advance(
     plan.announce(run.drafter)
     log.notice(f"schedule: {log.count(steps, 'step')}, {steps / per_pass:.1f} passes over the data")
     run.begin(schedule)
+    meter = FlopMeter(FlopCount(target.model, run.drafter.config), plan, ranks)
     # Before anything compiles, because changing the number of cores would cause a recompile.
     with sharing_cores(plan.devices):
         first = next(_own_batches(documents, plan, run))
@@ -77,7 +80,7 @@ def _advance(
         del target, corpus
         pipeline.warm_up(first)
         pipeline.connect(ranks, sharded=settings.shard_optimizer)
-        Loop(run, pipeline, schedule, held_out).advance(_own_batches(documents, plan, run))
+        Loop(run, pipeline, schedule, held_out, meter).advance(_own_batches(documents, plan, run))
     return run
 
 

@@ -9,6 +9,7 @@ from trainer.data.packing import Batch
 from trainer.data.tokenization import Documents
 from trainer.optimizer import Schedule
 from trainer.training.metrics import Metrics, finite
+from trainer.training.mfu import FlopMeter
 from trainer.training.pipeline import Pipeline
 from trainer.training.state import Run
 from trainer.training.timing import Adviser
@@ -20,9 +21,14 @@ from trainer.utils.errors import TrainerError
 
 class Loop:
     def __init__(
-        self, run: Run, pipeline: Pipeline, schedule: Schedule, held_out: Sequence[Documents]
+        self,
+        run: Run,
+        pipeline: Pipeline,
+        schedule: Schedule,
+        held_out: Sequence[Documents],
+        meter: FlopMeter | None = None,
     ) -> None:
-        self._run, self._pipeline = run, pipeline
+        self._run, self._pipeline, self._meter = run, pipeline, meter
         self._schedule, self._held_out = schedule, held_out
         self._settings, start = run.settings, run.record
         output = run.settings.output
@@ -41,6 +47,8 @@ class Loop:
         One process abandons the step in progress. Several ranks finish it, to stay synchronized.
         """
         run, steps, finished = self._run, self._schedule.steps, False
+        if self._meter:
+            stream = self._meter.counting(stream)
         self._ranks.barrier("warming up")
         self._ranks.set_timeout(run.settings.rank_timeout, "--rank-timeout")
         try:
@@ -98,16 +106,20 @@ class Loop:
         step, ranks, waited = run.record.step + 1, self._ranks, self._ranks.waited
         sums, rate = self._pipeline.step(), self._schedule.rate(step)
         loss, norm = sums.loss / sums.weight, run.optimizer.clip()
+        own_flops = self._meter.take_step() if self._meter else 0
         # Different GPUs may round the norm differently, and all ranks must skip a step or none.
-        flags = ranks.all_gather([math.isfinite(loss + norm)], "checking that the loss is finite")
-        is_finite = all(flag for (flag,) in flags)
+        rows = ranks.all_gather(
+            [math.isfinite(loss + norm), own_flops], "checking that the loss is finite"
+        )
+        is_finite, flops = all(flag for flag, _ in rows), sum(count for _, count in rows)
         if is_finite:
             run.optimizer.step(rate)
         self._skipped_in_a_row = 0 if is_finite else self._skipped_in_a_row + 1
         skipped = run.record.skipped_steps + (not is_finite)
         run.update(step=step, cursor=sums.cursor, skipped_steps=skipped)
         times = self._pipeline.clock().since(began)
-        record = {
+        tflop_per_s, mfu = self._meter.rates(flops, times.step_s) if self._meter else (None, None)
+        record: dict[str, Any] = {
             "step": step,
             "loss": loss,
             "acc": sums.correct / sums.slots,
@@ -115,6 +127,8 @@ class Loop:
             "grad_norm": norm,
             "tokens": sums.tokens,
             "tokens_per_s": sums.tokens / times.step_s,
+            "tflop_per_s": tflop_per_s,
+            "mfu": mfu,
             "skipped_steps": skipped,
             **asdict(times),
             "rank_wait_s": ranks.waited - waited,
@@ -124,7 +138,8 @@ class Loop:
                 f"skipped step {step}: its loss or gradient is not finite ({skipped} so far)"
             )
         elif ranks.rank_env.local_rank == 0:
-            log.progress(record, self._schedule.steps)
+            on_gpu = any(device.type == "cuda" for device in self._pipeline.plan.devices)
+            log.progress(record, self._schedule.steps, on_gpu=on_gpu)
         self._adviser.observe(times, ranks.waited - waited)
         return record
 

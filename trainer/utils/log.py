@@ -49,11 +49,16 @@ class Throttle:
             notice(text)
 
 
-def progress(record: Mapping[str, float], steps: int) -> None:
-    sys.stdout.write(
+def progress(record: Mapping[str, float], steps: int, *, on_gpu: bool = False) -> None:
+    line = (
         f"step={record['step']}/{steps} loss={record['loss']:.4f} acc={record['acc']:.3f} "
-        f"lr={record['lr']:.1e} tok/s={record['tokens_per_s']:.0f}\n"
+        f"lr={record['lr']:.1e} tok/s={record['tokens_per_s']:.0f}"
     )
+    if on_gpu and record.get("tflop_per_s") is not None:
+        line += f" TFLOP/s={record['tflop_per_s']:.1f}"
+    if record.get("mfu") is not None:
+        line += f" mfu={record['mfu']:.3f}"
+    sys.stdout.write(line + "\n")
     sys.stdout.flush()
 
 

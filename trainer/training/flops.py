@@ -1,0 +1,72 @@
+"""Counting the useful FLOPs of a batch: those of its matrix products, without padding.
+
+A multiplication and an addition are two FLOPs. Attention counts the pairs that its mask allows.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from trainer.data.packing import Batch
+from trainer.model import DrafterConfig
+
+
+class FlopCount:
+    """Call it with a batch that is on the CPU. It keeps no reference to the target."""
+
+    def __init__(self, model: Any, config: DrafterConfig) -> None:
+        layers = model.model.layers[: max(config.target_layer_ids) + 1]
+        self._config = config
+        self._target_per_token = sum(_per_token(layer, model.config) for layer in layers)
+        self._windows = [
+            getattr(layer.self_attn, "sliding_window", None) or config.max_position_embeddings
+            for layer in layers
+            if not hasattr(layer, "linear_attn")
+        ]
+        # A query meets a key in two products: its score, and its share of the value.
+        self._per_pair = 4 * config.num_attention_heads * config.head_dim
+
+    def __call__(self, batch: Batch) -> int:
+        return self.target(batch) + self.drafter(batch) + self.head(batch)
+
+    def target(self, batch: Batch) -> int:
+        """The forward pass up to the last tap."""
+        seen = batch.positions[: batch.tokens].numpy() + 1
+        pairs = sum(
+            self._windows.count(window) * int(seen.clip(max=window).sum())
+            for window in set(self._windows)
+        )
+        return batch.tokens * self._target_per_token + pairs * self._per_pair
+
+    def drafter(self, batch: Batch) -> int:
+        """The forward pass, and a backward pass of twice as much. The taps need no gradient."""
+        config = self._config
+        width, size = config.hidden_size, config.block_size
+        # Every block but the padding has its first draft scored.
+        offsets = batch.positions.numpy()[batch.anchors.numpy()[batch.scored.numpy()[:, 1]]]
+        slots, pairs = size * len(offsets), size * int((offsets + size).sum())
+        keys_and_values = 2 * width * config.num_key_value_heads * config.head_dim
+        queries_and_output = 2 * width * config.num_attention_heads * config.head_dim
+        per_slot = keys_and_values + queries_and_output + 3 * width * config.intermediate_size
+        layer = 2 * (batch.tokens * keys_and_values + slots * per_slot) + pairs * self._per_pair
+        fc = 2 * batch.tokens * len(config.target_layer_ids) * width * width
+        return 2 * fc + 3 * config.num_hidden_layers * layer
+
+    def head(self, batch: Batch) -> int:
+        """The logits of the scored slots, and their inputs' gradient. The head is frozen."""
+        return 4 * int(batch.scored.sum()) * self._config.hidden_size * self._config.vocab_size
+
+
+def _per_token(layer: nn.Module, config: Any) -> int:
+    """The FLOPs of a target layer for one token, apart from attention."""
+    weights = 0
+    for name, weight in layer.named_parameters():
+        if ".experts." in name:
+            weights += weight.numel() * config.num_experts_per_tok // config.num_experts
+        elif weight.ndim > 1:
+            weights += weight.numel()
+    if hasattr(layer, "linear_attn"):
+        # The delta rule reads its state with the key, writes it, and reads it with the query.
+        state = config.linear_key_head_dim * config.linear_value_head_dim
+        weights += 3 * config.linear_num_value_heads * state
+    return 2 * weights
