@@ -81,7 +81,8 @@ class Route:
 
     def delivers(self) -> bool:
         """Send random test patterns, and return whether they arrive unchanged."""
-        draws = generator(0, "route", str(self._source), str(self._destination), self._staged)
+        # Each test has its own, so that one which is still in memory cannot pass for another.
+        draws = generator(0, f"route {self._source} {self._destination}", self._staged)
         patterns = (torch.randint(2**31, (n,), generator=draws).int() for n in _PATTERN_LENGTHS)
         return all(self.start(x.to(self._source)).wait().cpu().equal(x) for x in patterns)
 

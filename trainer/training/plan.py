@@ -61,7 +61,9 @@ class Plan:
             settings.block_size,
         )
         weighting = Weighting(settings.loss_weights, settings.loss_gamma)
-        tuning = Tuning.of(targets, drafters, dtype) if settings.fast == "auto" else Tuning()
+        tuning = Tuning()
+        if settings.fast == "auto":
+            tuning = Tuning.of(targets, drafters, dtype, graphs=settings.cuda_graphs)
         return Plan(targets, drafters, dtype, shape, per_step, weighting, rank_env, tuning)
 
     @property

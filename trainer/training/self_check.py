@@ -123,8 +123,9 @@ def _compare(part: str, device: torch.device, results: _Results) -> Finding:
     except torch.OutOfMemoryError:
         raise  # The reference needs more.
     except Exception as error:  # noqa: BLE001 - a compiler has many ways to fail
-        cause = next(filter(str.strip, str(error).splitlines()), "")
-        return Finding(part, device, fault=f"failed with {type(error).__name__}: {cause[:300]}")
+        cause = getattr(error, "inner_exception", error)  # Dynamo wraps a compiler's errors.
+        line = str(cause).strip().partition("\n")[0][:300]
+        return Finding(part, device, fault=f"failed with {type(cause).__name__}: {line}")
     return Finding(part, device, worst)
 
 

@@ -15,11 +15,13 @@ import transformers.models.llama.modeling_llama  # noqa: F401 - once, for all th
 from torch import fx
 
 from tests.trainer.fx_patch.scenarios import Paused, X
+from tests.trainer.helpers import tuned_cpu
 from trainer import cli, fx_patch
 from trainer.data import packing
 from trainer.training import pipeline
 
 RUNS = ["quiet", "late", "late-unpatched", "quiet-global-draws", "late-global-draws"]
+RUNS += ["quiet-tuned", "late-tuned", "late-unpatched-tuned"]
 
 
 def compile_late():
@@ -48,6 +50,8 @@ def run(name, folder, arguments):
         compile_late()
     if "unpatched" in name:
         fx_patch.install = lambda: None
+    if "tuned" in name:
+        tuned_cpu.use()
     if "global-draws" in name:
         torch.manual_seed(0)
         packing.generator = lambda *_: torch.default_generator

@@ -38,8 +38,10 @@ def test_a_late_compile_harms_neither_the_threads_nor_the_draws(job, tmp_path):
         path.parent.name: job.column("loss", path.parent) for path in tmp_path.glob("*/drafter")
     }
     assert finished.get("late") == finished["quiet"], done.stderr
+    assert finished.get("late-tuned") == finished["quiet-tuned"], done.stderr
+    assert done.stderr.count("using 5 tuned parts") == 3
     # Each fix, taken out.
-    assert "late-unpatched" not in finished
+    assert not {"late-unpatched", "late-unpatched-tuned"} & set(finished)
     # Python writes an exception's name and message apart, and several threads die at once.
     assert "NameError" in done.stderr
     assert "module is not installed as a submodule" in done.stderr

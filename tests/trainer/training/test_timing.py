@@ -25,7 +25,7 @@ WATCHES = ("data_wait", "target_wait", "drafter_wait")
             "the targets are the bottleneck",
         ),
         (
-            "trainer.training.pipeline.accumulate",
+            "trainer.training.replica.backpropagate",
             ["target_wait"],
             "the drafters are the bottleneck",
         ),
@@ -79,3 +79,12 @@ def test_waiting_for_ranks_is_not_blamed_on_the_drafters(capsys):
     assert capsys.readouterr().err.startswith(
         "advice: this rank waits for the network or a slower rank 50% of the time"
     )
+
+
+@pytest.mark.parametrize(
+    ("target_wait", "exchange", "name"),
+    [(0.7, 0.0, "drafters"), (0.7, 0.2, None), (0.7, 0.3, "exchange")],
+)
+def test_copies_between_the_drafters_are_no_reason_for_more_drafters(target_wait, exchange, name):
+    found = advice([Times(1.0, 0.0, target_wait, 0.0, exchange_s=exchange)])
+    assert (found and found[0]) == name
