@@ -4,13 +4,13 @@ import argparse
 import importlib.util
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from trainer.config import settings
 from trainer.config.rank_env import RankEnv
-from trainer.config.settings import FIELDS, Settings
+from trainer.config.settings import FIELDS, SMOKE_ROWS, Settings
 from trainer.data.dataset import Data, read_data
 from trainer.utils import log
 from trainer.utils.errors import InputError, TrainerError, missing_packages
@@ -40,6 +40,8 @@ class Command:
     optional: tuple[str, ...]
     takes_recipe: bool = True
     reports: bool = False
+    smoke: Callable[[Settings], None] | None = None
+    """What `--smoke` runs in place of `run`. It is no setting, so a recipe cannot turn it on."""
 
 
 # Each command reads its data before it imports transformers, so a bad row is reported quickly.
@@ -67,6 +69,18 @@ def _train(chosen: Settings) -> None:
         from trainer.commands.train import train
 
         train(chosen, data, held_out, ranks)
+
+
+def _smoke(chosen: Settings) -> None:
+    from trainer.distributed.collectives import joined
+
+    with joined(RankEnv.of_environment(), chosen) as ranks:
+        limit = min(chosen.max_rows or SMOKE_ROWS, SMOKE_ROWS)
+        data, more = _data(replace(chosen, max_rows=limit)), chosen.held_out_data
+        held_out = read_data(more, SMOKE_ROWS, skip_bad=chosen.skip_bad) if more else None
+        from trainer.training.smoke import smoke_test
+
+        smoke_test(chosen, data, held_out, ranks)
 
 
 def _export(chosen: Settings) -> None:
@@ -101,6 +115,7 @@ COMMANDS = {
         _train,
         ("target", "data", "output"),
         tuple(FIELDS)[list(FIELDS).index("max_rows") :],
+        smoke=_smoke,
     ),
     "export": Command(
         "Convert a checkpoint to a drafter that vLLM and SGLang can load.",
@@ -134,11 +149,12 @@ COMMANDS = {
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv)
     command = COMMANDS[arguments.command]
+    smoke = command.smoke if command.smoke and arguments.smoke else None
     try:
         _require_packages()
-        report: Any = command.run(_settings(command, arguments))
+        report: Any = (smoke or command.run)(_settings(command, arguments))
     except Stopped as stop:
-        log.notice(f"{stop}; the same command resumes")
+        log.notice(str(stop) if smoke else f"{stop}; the same command resumes")
         return stop.exit_code
     except TrainerError as error:
         log.failure(f"error: {error}")
@@ -166,6 +182,13 @@ def _parser() -> argparse.ArgumentParser:
             )
         if command.reports:
             sub.add_argument("--json", action="store_true", help="Print the result as JSON.")
+        if command.smoke:
+            sub.add_argument(
+                "--smoke",
+                action="store_true",
+                help="Only try the threads, the compiled code and the first rows of the data, for "
+                "a few steps on a small random target. It needs no GPU, and writes nothing.",
+            )
         for name in (*command.required, *command.optional):
             about = FIELDS[name].metadata
             text = ("Required. " if name in command.required else "") + about["help"]

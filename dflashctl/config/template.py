@@ -26,6 +26,11 @@ def hosts_yaml(name: str, settings: Settings, files: Sequence[str] = ()) -> str:
         f"# yaml-language-server: $schema=./{SCHEMA_FILE.name}",
         "# Where jobs run, and what they run. A setting at this level applies to every host.",
         *("", f"# {about['command']}", command),
+        *(
+            ("", f"# {about['smoke']}", f"smoke: {_scalar(settings.smoke)}")
+            if settings.smoke
+            else ()
+        ),
         *("", f"# {about['files']}", listed),
         *("", f"# {about['env']}", "# env:", "#   HF_TOKEN: ${HF_TOKEN:-}"),
         *("", f"# {about['protect_runs'].partition('. ')[0]}.", "protect_runs: true"),

@@ -132,7 +132,7 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
     config, target = draft(options), _target(options)
     result = _nothing_yet(target, config.name)
     files: dict[str, bytes] = {}
-    command, setup, sent = options.command, "dflashctl setup", []
+    command, smoke, setup, sent = options.command, None, "dflashctl setup", []
     if options.recipe:
         bundled = bundled_trainer(options.recipe)
         files |= bundled.files
@@ -143,17 +143,26 @@ def _contents(options: InitOptions) -> tuple[dict[str, bytes], Initialized]:
             name = "requirements-trainer.txt"
             setup += f" --from {name}"
         files[name] = bundled.requirements
-        if not command:
-            command = f"python -m trainer train --config {bundled.recipe}"
-            sent = ["trainer/", "examples/"]
+        train = f"python -m trainer train --config {bundled.recipe}"
+        if command:
+            # It may run another recipe, or none, and a test of this one would then prove nothing.
+            result["notes"].append(f"to test each release first, set `smoke: {train} --smoke`")
+        else:
+            command, smoke, sent = train, f"{train} --smoke", ["trainer/", "examples/"]
         if bundled.missing_data:
             note = f"{bundled.recipe} trains on {bundled.missing_data}: make that first, as it says"
+            if smoke:
+                note += "; `smoke` sees it only behind `links`, so until then pass --no-smoke"
             result["notes"].append(note)
     elif not command and (config.root / "train.py").is_file():
         command = "python train.py"
     if not command:
         result["notes"].append(f"set `command` in {target.name}, or give it to launch after --")
-    update = {"command": command, "python": options.python or default_python(config)}
+    update = {
+        "command": command,
+        "smoke": smoke,
+        "python": options.python or default_python(config),
+    }
     place = earlier_place(target, config) or options.place or named_place(config)
     text = hosts_yaml(
         config.name, config.settings.model_copy(update=update | place._asdict()), sent

@@ -164,7 +164,7 @@ def test_the_wheel_carries_the_trainer_past_another_of_that_name(lab, tmp_path):
     ours = {path.relative_to(ROOT): path.read_bytes() for path in ROOT.glob("trainer/**/*.py")}
     assert {name: (lab.project / name).read_bytes() for name in ours} == ours
     assert "torch>=" in (lab.project / "requirements.txt").read_text()
-    lab.launch("--help", flags=["--wait"])
+    lab.launch("--help", flags=["--wait", "--no-smoke"])
     assert "--drafter-devices" in lab.log()
 
 

@@ -89,3 +89,16 @@ def test_a_wheel_with_no_torch_drives_the_training_from_another_folder(lab, inst
     lab.configure(python=sys.executable)
     lab.launch(*SHORT, "--steps", "2")
     assert "step=2/2" in lab.run("watch").out
+
+
+def test_init_makes_the_trainer_its_own_smoke_test_which_reads_behind_links(lab, tmp_path):
+    lab.run("init", "--local", "--trainer", "--force", "--python", sys.executable)
+    recipe, hosts = lab.project / "examples/smollm2.yaml", lab.project / "hosts.yaml"
+    recipe.write_text(recipe.read_text().replace("examples/prompts.jsonl", "data/rows.jsonl"))
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(MODEL_CACHE), "OMP_NUM_THREADS": "1"}
+    (data := tmp_path / "corpus").mkdir()
+    hosts.write_text(hosts.read_text() + yaml.safe_dump({"env": env, "links": {"data": str(data)}}))
+    (data / "rows.jsonl").write_text('{"prompt": "Why?"}\n')
+
+    assert "the smoke test passed" in lab.launch("--help").err
+    assert [path.name for path in data.iterdir()] == ["rows.jsonl"]

@@ -19,6 +19,9 @@ from typing import Any
 
 Parser = Callable[[str], Any]
 
+# `train --smoke` reads at most this many rows of the data.
+SMOKE_ROWS = 256
+
 
 def _integer(minimum: int) -> Parser:
     def parse(text: str) -> int:

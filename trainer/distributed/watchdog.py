@@ -1,4 +1,4 @@
-"""Ending a hung rank with a dump of its stacks, before its peers time out."""
+"""Ending a hung process with a dump of its stacks. A rank does so before its peers time out."""
 
 import faulthandler
 import os
@@ -11,16 +11,23 @@ from trainer.utils import log
 # A hang that holds the GIL stops the timer too. faulthandler needs no GIL, and fires a bit later.
 _FAULTHANDLER_FACTOR = 1.1
 _STDERR = 2
+_RANK_HUNG = (
+    "this rank hung: it has not synchronized with the others for {seconds:g} s\n"
+    "  the stacks above show where; if it was only slow, raise {flag}"
+)
 
 
 class Watchdog:
-    def __init__(self) -> None:
+    def __init__(self, error: str = _RANK_HUNG) -> None:
+        """`error` may have the fields `seconds` and `flag`."""
+        self._error = error
         self._timer: threading.Timer | None = None
 
-    def arm(self, seconds: float, flag: str) -> None:
+    def arm(self, seconds: float, flag: str = "") -> None:
         """End the process unless `disarm` is called within `seconds`. The error names `flag`."""
         self.disarm()
-        self._timer = threading.Timer(seconds, _exit_with_stacks, (seconds, flag))
+        error = self._error.format(seconds=seconds, flag=flag)
+        self._timer = threading.Timer(seconds, _exit_with_stacks, (error,))
         self._timer.daemon = True
         self._timer.start()
         faulthandler.dump_traceback_later(seconds * _FAULTHANDLER_FACTOR, exit=True, file=_STDERR)
@@ -32,7 +39,7 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
 
 
-def _exit_with_stacks(seconds: float, flag: str) -> None:
+def _exit_with_stacks(error: str) -> None:
     try:
         frames = sys._current_frames()
         stacks = [
@@ -40,10 +47,6 @@ def _exit_with_stacks(seconds: float, flag: str) -> None:
             for thread in threading.enumerate()
             if thread is not threading.current_thread() and (frame := frames.get(thread.ident or 0))
         ]
-        log.failure(
-            "".join(stacks)
-            + f"error: this rank hung: it has not synchronized with the others for {seconds:g} s\n"
-            f"  the stacks above show where; if it was only slow, raise {flag}"
-        )
+        log.failure("".join(stacks) + f"error: {error}")
     finally:
         os._exit(1)

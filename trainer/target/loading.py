@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -157,6 +158,24 @@ class Target:
 
 def is_hybrid(config: Any) -> bool:
     return "linear_attention" in (getattr(config, "layer_types", None) or ())
+
+
+@contextmanager
+def without_recurrent_kernels() -> Iterator[None]:
+    """Hide the CUDA kernels from a hybrid that is built in here, and the warning that they lack.
+
+    Some releases of transformers call them whenever they are installed, even on a CPU.
+    """
+    hidden = [module for module in _RECURRENT_KERNELS if module not in sys.modules]
+    verbosity = transformers.logging.get_verbosity()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        for module in hidden:
+            del sys.modules[module]
 
 
 def _loads(module: str) -> bool:

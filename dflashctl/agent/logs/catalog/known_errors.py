@@ -396,4 +396,11 @@ KNOWN_ERRORS = (
         ),
         role="warning",
     ),
+    Failure(
+        "tuned-fallback",
+        "A tuned part of the bundled trainer failed its check, so slower code runs in its place.",
+        "the run is still correct; for its full speed, fix the error that the line names",
+        ("using slower reference code in place of",),
+        role="warning",
+    ),
 )

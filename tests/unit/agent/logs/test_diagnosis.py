@@ -101,6 +101,11 @@ def test_an_exception_is_known_by_its_message(message, expected, prefix):
         (" 12%|#  | 12/100 [00:03<00:20,  4.1it/s]ERROR: CUDA out of memory", "cuda-oom"),
         ("x" * 300_000 + " CUDA out of memory", "cuda-oom"),
         ("[m] The fast path is not available because a library is missing", "slow-path"),
+        (
+            "warning: using slower reference code in place of the fused cross-entropy, "
+            "which on cuda:0 failed with RuntimeError: no kernel",
+            "tuned-fallback",
+        ),
     ],
     ids=lambda value: value[:30],
 )
