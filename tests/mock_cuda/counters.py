@@ -19,6 +19,9 @@ native.mock_take_counts.restype = ctypes.c_char_p
 @dataclass(frozen=True)
 class Counts:
     kernels: Counter[str]
+    """Those that the host launched. A CUDA graph counts as one."""
+    replayed: Counter[str]
+    """The kernels that CUDA graphs ran."""
     syncs: Counter[str]
     """The host's waits, by kind: stream, event, device or cudaFree."""
     copies: Counter[tuple[int, int]]
@@ -27,6 +30,8 @@ class Counts:
     wrong_gpu: Counter[str]
     """Launches whose stream, code or tensors belong to another GPU than the current one."""
     races: Counter[str]
+    bad_captures: Counter[str]
+    """Calls that a thread must not make while it captures a CUDA graph."""
 
     def bytes_through(self, gpu: int) -> int:
         """All that was copied to this GPU and from it."""
@@ -42,9 +47,8 @@ def take() -> Counts:
     copies, copied_bytes = (
         Counter({_route(name): n for name, n in found[kind].items()}) for kind in ("copy", "bytes")
     )
-    return Counts(
-        found["kernel"], found["sync"], copies, copied_bytes, found["wrong_gpu"], found["race"]
-    )
+    faults = found["wrong_gpu"], found["race"], found["bad_capture"]
+    return Counts(found["kernel"], found["replayed"], found["sync"], copies, copied_bytes, *faults)
 
 
 def _route(name: str) -> tuple[int, int]:

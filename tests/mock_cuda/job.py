@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.mock_cuda import qwen3
 from trainer import fx_patch
+from trainer.commands.bench import random_documents
 from trainer.config.rank_env import RankEnv
 from trainer.config.recipe import read_recipe
 from trainer.config.settings import Settings
@@ -54,10 +54,7 @@ class Job:
             self.optimizer = ShardedOptimizer(self.drafter, self.ranks, None, None)
         else:
             self.optimizer = Optimizer(self.drafter)
-        # For 3,072 tokens, documents of 200 to 2,300.
-        self.documents = qwen3.documents(
-            plan.shape.tokens * 200 // 3072, plan.shape.tokens * 2300 // 3072
-        )
+        self.documents = random_documents(self.drafter, plan)
         self.batches = batches(self.documents, plan.shape, seed=0, cursor=0)
 
     def _join_imaginary_peers(self) -> None:
@@ -95,10 +92,5 @@ class Job:
 
     def validate(self) -> None:
         """Score a full group of documents, and a short one with fewer anchors than a batch has."""
-        shape = self.plan.shape
         for documents in (self.documents, qwen3.documents(20, 20, count=1)):
-            self.pipeline.score(next(every_anchor(documents, shape)))
-
-
-def peak_gib(gpu: int) -> float:
-    return torch.cuda.max_memory_allocated(gpu) / 2**30
+            self.pipeline.score(next(every_anchor(documents, self.plan.shape)))

@@ -59,7 +59,7 @@ def drafter(settings: Settings, sizes: dict[str, Any] = QWEN3_8B) -> Drafter:
     return _UntouchedDrafter(config, torch.Generator())
 
 
-def documents(shortest: int, longest: int, count: int = 400) -> list[Document]:
+def documents(shortest: int, longest: int, count: int = 512) -> list[Document]:
     """Their lengths are evenly spread, and the last four fifths of each are supervised."""
     draws = torch.Generator().manual_seed(0)
     lengths = torch.randint(shortest, longest + 1, (count,), generator=draws).tolist()

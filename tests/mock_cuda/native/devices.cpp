@@ -13,7 +13,8 @@ constexpr size_t usable(size_t mebibytes) { return (mebibytes - 1100) << 20; }
 
 constexpr Card CARDS[] = {
     {"h100", "NVIDIA H100 80GB HBM3", 9, 0, 132, 2048, 232448, 233472, usable(81559)},
-    {"rtx6000", "NVIDIA RTX PRO 6000 Blackwell", 12, 0, 188, 1536, 101376, 102400, usable(97887)},
+    {"rtx6000", "NVIDIA RTX PRO 6000 Blackwell Server Edition", 12, 0, 188, 1536, 101376, 102400,
+     usable(97887)},
 };
 constexpr int CUDA_13 = 13000;
 

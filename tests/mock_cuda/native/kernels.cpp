@@ -23,16 +23,20 @@ thread_local Configuration pushed;
 
 cudaError_t launch(const std::string &name, void *handle) {
   Lock lock;
-  Stream &stream = enqueue(handle);
+  Stream &stream = stream_of(handle);
+  if (stream.gpu != current_gpu()) count("wrong_gpu", "the stream of " + name);
+  if (captures_work(stream, name)) return cudaSuccess;
+  enqueue(stream);
   count("kernel", name);
   note_kernel(stream);
-  if (stream.gpu != current_gpu()) count("wrong_gpu", "the stream of " + name);
   return cudaSuccess;
 }
 
 }  // namespace
 
 extern "C" {
+
+void mock_launch(const char *name, void *stream) { launch(name, stream); }
 
 // What nvcc turns `kernel<<<...>>>` into.
 

@@ -100,7 +100,11 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t handle) {
   Lock lock;
-  Stream &stream = enqueue(handle);
+  Stream &stream = stream_of(handle);
+  // Each replay would use the host's memory again, long after it was freed.
+  if (gpu_of(from) == HOST || gpu_of(to) == HOST) forbid_while_capturing("a copy with the host");
+  if (captures_work(stream, "a copy")) return cudaSuccess;
+  enqueue(stream);
   std::string route = std::to_string(gpu_of(from)) + " " + std::to_string(gpu_of(to));
   count("copy", route);
   count("bytes", route, bytes);
@@ -118,8 +122,11 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int, const void *from, int, size_t byt
 
 cudaError_t cudaMemsetAsync(void *to, int, size_t bytes, cudaStream_t handle) {
   Lock lock;
-  count("kernel", "cudaMemsetAsync");
-  access(enqueue(handle), to, bytes, true, "a memset");
+  Stream &stream = stream_of(handle);
+  if (captures_work(stream, __func__)) return cudaSuccess;
+  enqueue(stream);
+  count("kernel", __func__);
+  access(stream, to, bytes, true, "a memset");
   return cudaSuccess;
 }
 

@@ -42,18 +42,26 @@ int use_current_gpu();
 
 // streams.cpp
 struct Stream;
+struct Graph;
 // A vector clock: for each stream, how many of its pieces of work are known to have finished.
 using Clock = std::map<const Stream *, long>;
 struct Stream {
   int gpu;
   bool is_default;
   Clock clock;
+  Graph *capture = nullptr;
 };
 Stream &stream_of(void *handle);
 // Add one piece of work to a stream.
-Stream &enqueue(void *handle);
+void enqueue(Stream &stream);
 bool host_has_waited_for(const Stream *stream, long work);
 void wait_for_gpu(int gpu);
+
+// graphs.cpp
+// If the stream is capturing, add this work to its graph and return true.
+bool captures_work(Stream &stream, const std::string &name);
+// Count a fault if this thread is capturing.
+void forbid_while_capturing(const std::string &name);
 
 // memory.cpp
 int gpu_of(const void *address);

@@ -26,6 +26,7 @@ void join(Clock &into, const Clock &from) {
 }
 
 cudaError_t synchronize(const char *kind, const Clock &clock) {
+  forbid_while_capturing("a sync");
   count("sync", kind);
   join(forever<Streams>().host, clock);
   return cudaSuccess;
@@ -45,17 +46,14 @@ Stream &mock::stream_of(void *handle) {
   return forever<Streams>().defaults[use_current_gpu()];
 }
 
-Stream &mock::enqueue(void *handle) {
-  Stream &stream = stream_of(handle);
-  stream.clock[&stream]++;
-  return stream;
-}
+void mock::enqueue(Stream &stream) { stream.clock[&stream]++; }
 
 bool mock::host_has_waited_for(const Stream *stream, long work) {
   return forever<Streams>().host[stream] >= work;
 }
 
 void mock::wait_for_gpu(int gpu) {
+  forbid_while_capturing("a sync");
   Streams &streams = forever<Streams>();
   join(streams.host, streams.defaults[gpu].clock);
   for (Stream *stream : streams.others)
@@ -100,19 +98,6 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   Lock lock;
   join(stream_of(stream).clock, clock_of(event));
   return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
-  Lock lock;
-  stream_of(stream);
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status,
-                                     unsigned long long *, cudaGraph_t *, const cudaGraphNode_t **,
-                                     const cudaGraphEdgeData **, size_t *) {
-  return cudaStreamIsCapturing(stream, status);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
