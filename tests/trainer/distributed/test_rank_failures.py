@@ -56,7 +56,7 @@ def three_ranks(job, function, number, act, **options):
 
 
 def test_a_thread_that_fails_ends_every_rank(job):
-    faulty, _ = three_ranks(job, "trainer.training.pipeline.accumulate", 4, run_out_of_memory)
+    faulty, _ = three_ranks(job, "trainer.training.replica.backpropagate", 4, run_out_of_memory)
     assert faulty.code == 1
     assert "[rank2]: Exception in thread drafter-0:\n[rank2]: Traceback" in faulty.log
     assert "[rank2]: MemoryError: no room\n[rank2]: error: thread drafter-0 failed" in faulty.log
@@ -78,7 +78,7 @@ def test_a_rank_that_cannot_read_its_data_ends_the_others(job, tmp_path):
 @pytest.mark.parametrize(
     ("function", "call", "limit", "thread"),
     [
-        ("trainer.training.pipeline.accumulate", 4, {"rank_timeout": 4}, "drafter-0"),
+        ("trainer.training.replica.backpropagate", 4, {"rank_timeout": 4}, "drafter-0"),
         ("trainer.training.pipeline.Pipeline.warm_up", 1, {"start_timeout": 6}, "MainThread"),
     ],
 )
@@ -96,7 +96,7 @@ def test_a_rank_that_hangs_shows_where(job, function, call, limit, thread):
 
 def test_a_rank_that_hangs_with_the_interpreters_lock_shows_where(job):
     act = wait_with_the_interpreters_lock
-    faulty, _ = three_ranks(job, "trainer.training.pipeline.accumulate", 4, act, rank_timeout=4)
+    faulty, _ = three_ranks(job, "trainer.training.replica.backpropagate", 4, act, rank_timeout=4)
     assert (faulty.code, f"in {act.__name__}" in faulty.log) == (1, True)
 
 
@@ -116,7 +116,7 @@ def test_restarted_ranks_do_not_dial_the_dead_ones_in_torchruns_store(job):
 
 def test_the_peers_of_a_frozen_rank_time_out(job):
     options = {"rank_timeout": 4, "stuck": [2]}
-    faulty, peers = three_ranks(job, "trainer.training.pipeline.accumulate", 4, freeze, **options)
+    faulty, peers = three_ranks(job, "trainer.training.replica.backpropagate", 4, freeze, **options)
     assert faulty.code is None
     timed_out = "timed out waiting for a peer rank while summing gradients: no answer in 5 s"
     assert any(timed_out in peer.log for peer in peers)

@@ -3,7 +3,6 @@
 import os
 import re
 import threading
-from dataclasses import replace
 from functools import partial
 from math import inf, nan
 
@@ -15,7 +14,7 @@ from tests.trainer import tiny
 from tests.trainer.helpers import forked_ranks
 from trainer.data import packing
 from trainer.distributed import collectives
-from trainer.training import pipeline
+from trainer.training import pipeline, replica
 from trainer.utils.files import exclusive
 
 
@@ -139,20 +138,20 @@ def test_collectives_come_from_one_thread_in_one_order(job):
 
 
 def spoil_the_second_step(what):
-    accumulate, calls = pipeline.accumulate, []
+    backpropagate, calls = replica.backpropagate, []
 
-    def spoilt(drafter, frozen_head, batch, taps, weighting):
+    def spoilt(drafter, *arguments):
         calls.append(1)
         # The warm-up is the first call.
         if len(calls) == 3 and what == "gradient":
             hook = drafter.fc.weight.register_hook(lambda g: g.index_fill(0, torch.tensor(0), inf))
-            sums = accumulate(drafter, frozen_head, batch, taps, weighting)
+            sums = backpropagate(drafter, *arguments)
             hook.remove()
             return sums
-        sums = accumulate(drafter, frozen_head, batch, taps, weighting)
-        return replace(sums, loss=nan) if len(calls) == 3 else sums
+        sums = backpropagate(drafter, *arguments)
+        return sums.index_fill(0, torch.tensor(0), nan) if len(calls) == 3 else sums
 
-    pipeline.accumulate = spoilt
+    replica.backpropagate = spoilt
 
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])

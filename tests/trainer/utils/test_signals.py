@@ -13,9 +13,9 @@ from tests.trainer import tiny
 
 STUCK_BESIDE_A_FAILURE = """
 import runpy, threading
-from trainer.training import pipeline
+from trainer.training import replica
 
-accumulate, stuck = pipeline.accumulate, threading.Event()
+backpropagate, stuck = replica.backpropagate, threading.Event()
 
 def faulty(*args):
     name = threading.current_thread().name
@@ -25,9 +25,9 @@ def faulty(*args):
     if name == "drafter-1":
         stuck.wait()
         raise RuntimeError("CUDA out of memory")
-    return accumulate(*args)
+    return backpropagate(*args)
 
-pipeline.accumulate = faulty
+replica.backpropagate = faulty
 runpy.run_module("trainer", run_name="__main__")
 """
 
