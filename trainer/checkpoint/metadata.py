@@ -25,6 +25,8 @@ class Record:
     """The latest validation results, and their `step`."""
     written_by: dict[str, Any] = field(default_factory=dict)
     """`start`, a random id of the launch; `ranks`, a count; `disks`, the output folders' names."""
+    packing_window: int = 1
+    """The window of the order that `cursor` counts in. A run keeps the one that it began with."""
 
     def conflicts(self, now: "Record") -> list[str]:
         """List the changes that forbid resuming. Devices, batches and schedule may change."""

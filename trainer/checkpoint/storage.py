@@ -23,7 +23,7 @@ from trainer.utils import log
 from trainer.utils.errors import InputError, writing
 from trainer.utils.files import checksum, creating, digest, holds_only, sync
 
-FORMAT = 1
+FORMAT = 2
 _TENSOR_FILES = ("model.safetensors", "optimizer.safetensors")
 _FILES = ("checkpoint.json", *_TENSOR_FILES)
 
@@ -153,7 +153,9 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
         for flush in flushes:
             flush.result()
     checksums = {name: future.result() for name, future in sums.items()}
-    stored = {"format": FORMAT, **asdict(record), "checksums": checksums}
+    # A reader of format 1 knows no packing window, and would count the cursor in another order.
+    version = 1 if record.packing_window == 1 else FORMAT
+    stored = {"format": version, **asdict(record), "checksums": checksums}
     text = json.dumps({**stored, "digest": digest(stored)}, indent=2)
     (folder / "checkpoint.json").write_text(text + "\n")
 

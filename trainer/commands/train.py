@@ -59,7 +59,8 @@ def _advance(
         documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
     answered = any(rows.unanswered for rows in (data, more_held_out) if rows)
     require_same_tokens(ranks, documents, held_out, answered=answered)
-    per_pass = count_batches(documents.lengths(), plan.shape) / plan.batches_per_step
+    batches = count_batches(documents.lengths(), plan.shape, run.record.packing_window)
+    per_pass = batches / plan.batches_per_step
     steps = settings.steps or math.ceil(settings.epochs * per_pass)
     if run.record.step >= steps:
         run.stay_finished()
@@ -87,5 +88,5 @@ def _advance(
 def _own_batches(documents: TokenCache, plan: Plan, run: Run) -> Iterator[Batch]:
     """Yield this rank's share of the one stream, so the number of ranks changes no step."""
     own = partial(plan.rank_env.takes, per_step=plan.batches_per_step)
-    seed, cursor = run.settings.seed, run.record.cursor
-    return some_batches(documents, documents.lengths(), plan.shape, seed, cursor, own)
+    seed, cursor, window = run.settings.seed, run.record.cursor, run.record.packing_window
+    return some_batches(documents, documents.lengths(), plan.shape, seed, cursor, own, window)

@@ -2,8 +2,13 @@
 
 Shapes: S tokens, A blocks, B slots in a block. A block is a known token, its anchor, followed by
 the slots that the drafter must predict.
+
+A batch takes documents in order until one does not fit. Batches are full because of that order:
+each pass is shuffled, and then rearranged one window at a time. It depends only on the seed, the
+lengths and the batch's size, so a count of documents is enough to resume from.
 """
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +22,10 @@ from trainer.devices import upload
 from trainer.utils.seeds import generator
 
 T = TypeVar("T")
+
+WINDOW = 512
+"""How many documents a new run rearranges at a time. A window of 1 leaves them as shuffled."""
+_SAMPLED_WINDOWS = 128
 
 
 @dataclass(frozen=True)
@@ -64,9 +73,10 @@ def some_batches(
     seed: int,
     cursor: int,
     wanted: Callable[[int], bool],
+    window: int = WINDOW,
 ) -> Iterator[Batch]:
     """Like `batches`, but read and yield only the batches whose number is `wanted`."""
-    order = _shuffled(len(documents), seed, cursor)
+    order = _order(lengths, shape.tokens, window, seed, cursor)
     for number, group in enumerate(_groups(order, lengths.numpy().item, shape.tokens)):
         cursor += len(group)
         if wanted(number):
@@ -74,10 +84,15 @@ def some_batches(
             yield pack(chosen, shape, generator(seed, "anchors", cursor), cursor)
 
 
-def count_batches(lengths: Tensor, shape: Shape) -> int:
+def count_batches(lengths: Tensor, shape: Shape, window: int = WINDOW) -> int:
     """Estimate the number of batches in one pass over documents of these lengths."""
-    order = torch.randperm(len(lengths), generator=generator(0, "count"))
-    return sum(1 for _ in _groups(map(int, lengths[order].numpy()), int, shape.tokens))
+    sample = torch.randperm(len(lengths), generator=generator(0, "count"))
+    # A run with a window of 1 took its schedule from a count of the whole pass.
+    if window > 1:
+        sample = sample[: _SAMPLED_WINDOWS * window]
+    order = _rearranged(sample, lengths, shape.tokens, window, seed=0, first=0)
+    count = sum(1 for _ in _groups(order, lengths.numpy().item, shape.tokens))
+    return round(count * int(lengths.sum()) / int(lengths[sample].sum()))
 
 
 def every_anchor(documents: Documents, shape: Shape) -> Iterator[list[Batch]]:
@@ -107,12 +122,53 @@ def _groups(items: Iterable[T], length: Callable[[T], int], budget: int) -> Iter
     yield group
 
 
-def _shuffled(count: int, seed: int, cursor: int) -> Iterator[int]:
+def _order(lengths: Tensor, budget: int, window: int, seed: int, cursor: int) -> Iterator[int]:
+    """Yield the indices of documents, pass after pass, starting after the first `cursor`."""
+    count = len(lengths)
     first_epoch, skip = divmod(cursor, count)
     for epoch in itertools.count(first_epoch):
-        order = torch.randperm(count, generator=generator(seed, "order", epoch))
-        yield from map(int, order[skip:].numpy())
+        shuffled = torch.randperm(count, generator=generator(seed, "order", epoch))
+        start = skip - skip % window
+        order = _rearranged(shuffled[start:], lengths, budget, window, seed, epoch * count + start)
+        yield from itertools.islice(order, skip - start, None)
         skip = 0
+
+
+def _rearranged(
+    indices: Tensor, lengths: Tensor, budget: int, window: int, seed: int, first: int
+) -> Iterator[int]:
+    """Rearrange each window of `indices`, which begin at position `first` of the whole order."""
+    if window == 1:
+        yield from map(int, indices.numpy())
+        return
+    for start in range(0, len(indices), window):
+        draws = generator(seed, "packing", first + start)
+        groups = _fill(
+            indices[start : start + window].tolist(), lengths.numpy().item, budget, draws
+        )
+        # The first groups hold the longest documents, and a step must not see only those.
+        for number in torch.randperm(len(groups), generator=draws).tolist():
+            yield from groups[number]
+
+
+def _fill(
+    indices: list[int], length: Callable[[int], int], budget: int, draws: torch.Generator
+) -> list[list[int]]:
+    """Split documents into groups that come close to the budget.
+
+    A group takes random documents while it has plenty of room, so that it mixes lengths, and then
+    the longest ones that fit.
+    """
+    waiting, groups = sorted(indices, key=length), []
+    chances = torch.rand(len(indices), generator=draws).tolist()
+    while waiting:
+        group, room = [], budget
+        while fitting := bisect.bisect_right(waiting, room, key=length):
+            has_plenty = room > 2 * length(waiting[-1])
+            group.append(waiting.pop(int(chances.pop() * fitting) if has_plenty else fitting - 1))
+            room -= length(group[-1])
+        groups.append(group or [waiting.pop()])  # One that is over the budget stands alone.
+    return groups
 
 
 class _Packed:

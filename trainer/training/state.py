@@ -13,6 +13,7 @@ from trainer.checkpoint.replication import OutputFolders
 from trainer.checkpoint.storage import Checkpoint
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
+from trainer.data.packing import WINDOW
 from trainer.distributed.sharded_optimizer import ShardedOptimizer
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer, Schedule
@@ -61,11 +62,12 @@ class Run:
             drafter=_as_json(config),
             settings=_as_json(settings),
             written_by=folders.written_by,
+            packing_window=WINDOW,
         )
         self._resumed = folders.newest(self._require_same_run)
         if self._resumed:
             reached = self._resumed.saved.record
-            names = ("step", "cursor", "skipped_steps", "held_out")
+            names = ("step", "cursor", "skipped_steps", "held_out", "packing_window")
             self.record = self._record_for_resuming(reached)
             self.update(**{name: getattr(reached, name) for name in names})
         self._saved_step = self.record.step

@@ -147,9 +147,9 @@ def test_a_newer_format_is_refused_and_unknown_keys_are_not(job, capsys):
     assert job.run(steps=1) == 0
     path = job.output / "checkpoints/step-00000001/checkpoint.json"
     stored = json.loads(path.read_text())
-    path.write_text(json.dumps(stored | {"format": 2}))
+    path.write_text(json.dumps(stored | {"format": 3}))
     assert job.run(steps=2) == 2
-    assert "has format 2, and this trainer reads up to 1" in capsys.readouterr().err
+    assert "has format 3, and this trainer reads up to 2" in capsys.readouterr().err
     del stored["digest"]
     stored["added_later"] = 1
     path.write_text(json.dumps(stored | {"digest": digest(stored)}))
@@ -199,3 +199,30 @@ def test_a_stored_format_1_run_resumes(tmp_path, capsys):
     assert job.column("loss") == pytest.approx(
         json.loads((FORMAT_1 / "losses.json").read_text()), rel=1e-4
     )
+
+
+def stored_records(job):
+    return [json.loads((f / "checkpoint.json").read_text()) for f in storage.folders(job.output)]
+
+
+def test_a_run_keeps_the_packing_that_it_began_with_through_every_resume(tmp_path):
+    """The expected values are those of release 0.2.0, which must be able to read these too."""
+    job = tiny.Job(FORMAT_1 / "target", FORMAT_1 / "rows.jsonl", tmp_path / "out")
+    shutil.copytree(FORMAT_1 / "run", job.output)
+    job.settings |= {"drafter_layers": 1, "max_new_tokens": 8, "keep_checkpoints": 9}
+    job.settings |= {"batch_tokens": 100}
+    for steps in (3, 4, 5):
+        assert job.run(steps=steps) == 0
+    del job.settings["steps"]
+    assert job.run(epochs=9) == 0
+    assert job.column("tokens")[2:] == [271, 260, 247, 262, 256, 258, 256]
+    assert {record["format"] for record in stored_records(job)} == {1}
+
+
+def test_a_new_run_has_fuller_batches_and_a_format_that_older_readers_refuse(job, tmp_path):
+    rows = [{"text": "x" * n} for n in (100, 28, 90, 38, 80, 48, 70, 58) * 3]
+    job.settings["data"] = tiny.write_rows(tmp_path / "t.jsonl", rows)
+    del job.settings["steps"]
+    assert job.run(epochs=1) == job.run(epochs=2) == 0
+    assert job.column("tokens") == [3 * 128] * 8
+    assert {(r["format"], r["packing_window"]) for r in stored_records(job)} == {(2, 512)}

@@ -1,12 +1,14 @@
+from collections import Counter
 from functools import partial
 from itertools import islice
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer.config.rank_env import RankEnv
-from trainer.data.packing import Shape, batches, some_batches
+from trainer.data.packing import WINDOW, Shape, batches, count_batches, some_batches
 from trainer.data.tokenization import Document
 
 SHAPE = Shape(tokens=30, anchors=6, block_size=4)
@@ -118,3 +120,81 @@ def test_any_count_of_ranks_deals_out_the_same_steps(packing, size, spare, curso
             b for rank_env, own in streams.items() for b in islice(own, rank_env.share_of(per_step))
         ]
         assert described(dealt) == described(islice(alone, per_step))
+
+
+@QUICK
+@given(packings(), st.integers(1, 7), st.integers(0, 9))
+def test_any_cursor_continues_the_stream_under_any_window(packing, window, seed):
+    shape, documents = packing
+    lengths = torch.tensor([len(document.ids) for document in documents])
+
+    def described(cursor, count):
+        stream = some_batches(documents, lengths, shape, seed, cursor, lambda _: True, window)
+        return [(b.cursor, b.ids.tolist(), b.anchors.tolist()) for b in islice(stream, count)]
+
+    whole = described(0, 10)
+    for index, (cursor, *_) in enumerate(whole[:7], 1):
+        assert described(cursor, 3) == whole[index : index + 3]
+
+
+def test_counting_ends_even_if_a_document_is_longer_than_a_batch():
+    assert count_batches(torch.tensor([15, 31, 15]), SHAPE) in (2, 3)
+
+
+def uniform(shortest, longest, count):
+    draws = torch.Generator().manual_seed(0)
+    return torch.randint(shortest, longest + 1, (count,), generator=draws)
+
+
+def numbered(lengths, tokens=3072, cursor=0, window=WINDOW):
+    """The batches up to the end of the first pass, each as the numbers of its documents."""
+    documents = [
+        Document(torch.full((n,), i + 1), torch.zeros(n, dtype=torch.bool))
+        for i, n in enumerate(lengths.tolist())
+    ]
+    shape, groups = Shape(tokens, 1, 2), []
+    for batch in some_batches(documents, lengths, shape, 0, cursor, lambda _: True, window):
+        groups.append([i - 1 for i in batch.ids[batch.positions == 0].tolist() if i])
+        if batch.cursor >= len(lengths):
+            groups[-1] = groups[-1][: len(groups[-1]) - batch.cursor + len(lengths)]
+            return groups
+
+
+@pytest.mark.parametrize("spread", [(200, 2300), (200, 1400), (500, 2300), (20, 200)])
+def test_batches_are_nearly_full_and_a_pass_has_each_document_once(spread):
+    lengths = uniform(*spread, 2500)
+    groups = numbered(lengths)
+    assert sorted(i for group in groups for i in group) == list(range(2500))
+    assert lengths.sum() / (3072 * len(groups)) > 0.95
+    assert count_batches(lengths, Shape(3072, 1, 2)) == pytest.approx(len(groups), rel=0.015)
+
+
+@pytest.mark.parametrize("spread", [(200, 2300), (20, 200)])
+def test_the_lengths_in_a_step_vary_no_more_than_under_plain_shuffling(spread):
+    lengths = uniform(*spread, 4000)
+
+    def variation(groups):
+        steps = [sum(groups[i : i + 8], []) for i in range(0, len(groups) - 8, 8)]
+        return torch.stack([lengths[step].float().mean() for step in steps]).std()
+
+    assert variation(numbered(lengths)) < 1.25 * variation(numbered(lengths, window=1))
+
+
+def test_another_batch_size_repeats_or_skips_only_documents_of_one_window():
+    lengths = uniform(200, 2300, 3 * WINDOW)
+    before = [i for group in numbered(lengths) for i in group]
+    cursor = WINDOW + WINDOW // 2
+    after = [i for group in numbered(lengths, 4096, cursor) for i in group]
+    counts = Counter(before[:cursor] + after)
+    repeated, skipped = ({i for i in before if counts[i] == n} for n in (2, 0))
+    assert 0 < len(repeated) == len(skipped) <= WINDOW // 2
+    assert repeated | skipped <= set(before[WINDOW : 2 * WINDOW])
+
+
+def test_a_large_pass_is_estimated_from_a_sample_unless_the_window_is_1():
+    """The count under a window of 1 is release 0.2.0's, on which a run's schedule depends."""
+    lengths, shape = uniform(200, 2300, 200_000), Shape(3072, 1, 2)
+    assert count_batches(lengths, shape) == pytest.approx(
+        lengths.sum().item() / 3072 / 0.99, rel=0.01
+    )
+    assert count_batches(lengths, shape, window=1) == 110_125
