@@ -1,6 +1,6 @@
 from collections import Counter
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -156,8 +156,9 @@ def numbered(lengths, tokens=3072, cursor=0, window=WINDOW):
     for batch in some_batches(documents, lengths, shape, 0, cursor, lambda _: True, window):
         groups.append([i - 1 for i in batch.ids[batch.positions == 0].tolist() if i])
         if batch.cursor >= len(lengths):
-            groups[-1] = groups[-1][: len(groups[-1]) - batch.cursor + len(lengths)]
-            return groups
+            del groups[-1][len(groups[-1]) - batch.cursor + len(lengths) :]
+            break
+    return groups
 
 
 @pytest.mark.parametrize("spread", [(200, 2300), (200, 1400), (500, 2300), (20, 200)])
@@ -174,7 +175,7 @@ def test_the_lengths_in_a_step_vary_no_more_than_under_plain_shuffling(spread):
     lengths = uniform(*spread, 4000)
 
     def variation(groups):
-        steps = [sum(groups[i : i + 8], []) for i in range(0, len(groups) - 8, 8)]
+        steps = [list(chain(*groups[i : i + 8])) for i in range(0, len(groups) - 8, 8)]
         return torch.stack([lengths[step].float().mean() for step in steps]).std()
 
     assert variation(numbered(lengths)) < 1.25 * variation(numbered(lengths, window=1))
