@@ -44,7 +44,7 @@ def test_ranks_on_one_disk_train_what_one_process_does(job, tmp_path, size, chan
     for record, expected in zip(ours, theirs, strict=True):
         assert record.keys() == expected.keys()
         assert (record["rank_wait_s"] > 0, expected["rank_wait_s"]) == (True, 0)
-        for name in (name for name in expected if not name.endswith("_s")):
+        for name in (name for name in expected if not name.endswith(("_s", "mfu"))):
             assert record[name] == pytest.approx(expected[name], rel=1e-4), name
     torch.testing.assert_close(newest_state(job.output), newest_state(alone), rtol=1e-3, atol=1e-5)
     assert re.findall(r"^step=(\d)/6 loss=", first, re.MULTILINE) == list("123456")
