@@ -16,9 +16,9 @@ with warnings.catch_warnings():
     from specforge.modeling.draft.dflash import DFlashDraftModel
 
 
-def peer(drafter: Drafter, frozen_head: FrozenHead, **options: Any) -> Any:
+def peer(drafter: Drafter, frozen_head: FrozenHead, attention: str = "sdpa", **options: Any) -> Any:
     config = transformers.Qwen3Config.from_dict(served_config(drafter.config) | {"dtype": None})
-    config._attn_implementation = "sdpa"
+    config._attn_implementation = attention
     model = DFlashDraftModel(config)
     model.load_state_dict(drafter.state_dict())
     rows, width = frozen_head.head.shape
@@ -30,6 +30,6 @@ def peer(drafter: Drafter, frozen_head: FrozenHead, **options: Any) -> Any:
         nn.Embedding.from_pretrained(frozen_head.embedding),  # type: ignore[no-untyped-call]
         mask_token_id=drafter.config.mask_token_id,
         block_size=drafter.config.block_size,
-        attention_backend="sdpa",
+        attention_backend=attention,
         **options,
     )

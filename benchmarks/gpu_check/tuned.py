@@ -1,0 +1,73 @@
+"""The tuned path beside the reference: part by part, and in whole steps."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.gpu_check.check import CheckFailed, Setup, Size, Skipped
+from benchmarks.gpu_check.training import (
+    drafter_config,
+    own_batches,
+    plan_for,
+    target_config,
+    trace,
+)
+from trainer import fx_patch
+from trainer.model import Drafter
+from trainer.target.random_model import random_model
+from trainer.training.plan import Plan
+from trainer.training.self_check import check_parts
+from trainer.tuned.parts import TARGET_PARTS, Part, Tuning
+from trainer.utils.seeds import generator
+
+
+def tuned_plan(size: Size, devices: tuple[str, ...], **settings: Any) -> Plan:
+    plan = plan_for(size, devices[:1], **settings)
+    if not plan.tuning.parts:
+        raise Skipped("the tuned path needs an Ampere or later GPU")
+    return plan
+
+
+def _findings(size: Size, plan: Plan) -> Iterator[str]:
+    fx_patch.install()
+    # The parts are checked one layer deep.
+    model = random_model(target_config(size, depth=1), plan.dtype, plan.target_devices[0])
+    config = drafter_config(size)
+    narrow = replace(config, num_hidden_layers=0, target_layer_ids=(0,))
+    batch = next(own_batches(Drafter(narrow, generator(0, "weights")), plan))
+    tuning, findings = check_parts(model, config, batch, plan)
+    for finding in findings:
+        outcome = finding.fault or f"{finding.gap:.1e} from the reference"
+        yield f"{finding.part} on {finding.device}: {outcome}"
+    if lost := [part.value for part in Part if part in plan.tuning and part not in tuning]:
+        raise CheckFailed(f"training would use the reference in place of {', '.join(lost)}")
+
+
+def parts_match_the_reference(setup: Setup) -> Iterator[str]:
+    yield from _findings(setup.full, tuned_plan(setup.full, setup.devices))
+
+
+def steps_follow_the_reference(setup: Setup) -> Iterator[str]:
+    """No part falls back here, so one that cannot compile leaves its whole traceback."""
+    plan = tuned_plan(setup.small, setup.devices)
+    exact = trace(setup, plan_for(setup.small, ["cpu"], dtype="float32", fast="off"))
+    reference = trace(setup, replace(plan, tuning=Tuning()))
+    yield reference.beside(exact, "--fast off beside fp32 on the CPU", same_kernels=False)
+    tuned = trace(setup, plan)
+    yield tuned.beside(exact, "tuned beside fp32 on the CPU", same_kernels=False)
+    yield tuned.beside(reference, "tuned beside --fast off", same_kernels=False)
+    if not trace(setup, plan).equals(tuned):
+        raise CheckFailed("the same tuned run gave other bits the second time")
+    yield f"a repeat of the {setup.steps} tuned steps gave the same bits"
+
+
+def the_graph_changes_nothing(setup: Setup) -> Iterator[str]:
+    """With the target's parts alone, and two threads that share the graph."""
+    plan = tuned_plan(setup.small, setup.devices, cuda_graphs=True)
+    if Part.TARGET_GRAPH not in plan.tuning:
+        raise Skipped("a CUDA graph needs a GPU")
+    tuning = Tuning(TARGET_PARTS, flex=False)
+    plan = replace(plan, target_devices=plan.target_devices * 2, tuning=tuning)
+    yield from _findings(setup.small, plan)
+    plain = trace(setup, replace(plan, tuning=tuning.without(Part.TARGET_GRAPH)))
+    yield trace(setup, plan).beside(plain, "with the graph beside without", same_kernels=False)
