@@ -96,7 +96,8 @@ def main() -> int:
     # The checks share the cores, and Inductor's usual cache.
     for variable in ("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"):
         os.environ.setdefault(variable, str(max(2, min(4, cores // at_once))))
-    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    for switch in ("OFFLINE", "DISABLE_TELEMETRY", "DISABLE_PROGRESS_BARS"):
+        os.environ[f"HF_HUB_{switch}"] = "1"
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
         setup = Setup(tuple(machine["devices"]), Path(folder), full, SMALL)
         seconds = 60 * arguments.minutes - (time.monotonic() - began)

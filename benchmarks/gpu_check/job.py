@@ -117,7 +117,8 @@ def dflashctl_runs_a_job(setup: Setup) -> Iterator[str]:
             raise CheckFailed(f"dflashctl {arguments[0]} exited with {done.returncode}")
         return (done.stdout + done.stderr).strip()
 
-    yield f"deploy: {dflashctl('deploy').splitlines()[-1]}"
+    dflashctl("deploy")
+    yield "deploy: the trainer passed the checks, and was sent"
     try:
         dflashctl("launch", "--tag", _TAG, "--keep-cache", "--wait")
         yield "launch: the job made progress"
