@@ -66,10 +66,17 @@ class Layout:
         and compiles, and so sometimes fails with `KeyError: 'custom'`.
         """
         queries, keys = self.shape
-        mask = pad(self.dense_mask(), (0, -keys % _TILE, 0, -queries % _TILE))
-        tiles = mask.view(1, 1, len(mask) // _TILE, _TILE, -1, _TILE)
-        full = tiles.all(5).all(3)
-        partial = tiles.any(5).any(3) & ~full
+        # All slots of a block see the same keys, so one row of the mask stands for them.
+        rows = self.dense_mask(slice(None, None, self.block_size))
+        by_keys = pad(rows, (0, -keys % _TILE)).view(len(rows), -1, _TILE)
+
+        def tiles(by_block: Tensor) -> Tensor:
+            by_query = by_block.repeat_interleave(self.block_size, dim=0)
+            padded = pad(by_query, (0, 0, 0, -queries % _TILE))
+            return padded.view(1, 1, -1, _TILE, by_block.shape[1])
+
+        full = tiles(by_keys.all(2)).all(3)
+        partial = tiles(by_keys.any(2)).any(3) & ~full
         lists: dict[str, Any] = {}
         for name, chosen in {
             "kv": partial,
@@ -127,6 +134,8 @@ def flex(layout: Layout) -> Attend:
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         options = _kernel_options(query.device, query.dtype, query.shape[-1])
+        # The output gets the queries' layout, and in this one the next product needs no copy of it.
+        query = query.transpose(1, 2).contiguous().transpose(1, 2)
         # The inputs are already cast, and with autocast off the compiled code has one guard fewer.
         with torch.autocast(query.device.type, enabled=False):
             return compiled(

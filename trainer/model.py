@@ -35,13 +35,16 @@ class DrafterConfig:
 
 
 class RMSNorm(nn.Module):
+    output_dtype = torch.float32
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+        normed = rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
+        return normed.to(self.output_dtype)
 
 
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
@@ -78,7 +81,7 @@ class Attention(nn.Module):
         value = self._heads(self.v_proj(both))
         query = rotate(query, cos[len(context) :], sin[len(context) :])
         key = rotate(key, cos, sin)
-        # Under autocast the norms leave fp32, while the values are in bf16.
+        # The rotation leaves fp32, while under autocast the values are in bf16.
         mixed = attend(query.to(value.dtype), key.to(value.dtype), value)
         output: Tensor = self.o_proj(mixed[0].transpose(0, 1).flatten(1))
         return output

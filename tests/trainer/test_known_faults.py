@@ -232,6 +232,7 @@ def flex_options(monkeypatch, capability, head_dim):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
     monkeypatch.setattr(attention, "_compiled_flex", lambda: lambda *_, **kwargs: kwargs)
     query = SimpleNamespace(device=torch.device("cuda:0"), dtype=torch.bfloat16, shape=[head_dim])
+    query.transpose = query.contiguous = lambda *_: query
     attend = attention.flex(Layout(torch.tensor([0]), torch.tensor([5]), 9, 4))
     return attend(query, query, query)["kernel_options"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.attention import Attend
-from trainer.model import Drafter, Layer, Rotation
+from trainer.model import Drafter, Layer, RMSNorm, Rotation
 from trainer.tuned.parts import Tuning
 
 
@@ -52,10 +52,15 @@ def _add_product(total: Tensor, upstream: Tensor, x: Tensor) -> None:
 
 
 def use_cast_weights(drafter: Drafter) -> None:
-    """Replace each linear layer with a `CastLinear` around the same weight."""
+    """Replace each linear layer with a `CastLinear` around the same weight.
+
+    The norms still compute in fp32, but hand on their results in the matrices' dtype.
+    """
     for name, module in list(drafter.named_modules()):
         if isinstance(module, nn.Linear):
             drafter.set_submodule(name, CastLinear(module.weight))
+        elif isinstance(module, RMSNorm):
+            module.output_dtype = drafter.fc.weight.dtype
 
 
 def main_grads(drafter: Drafter) -> dict[str, Tensor]:

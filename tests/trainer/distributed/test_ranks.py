@@ -101,7 +101,7 @@ def hold_the_backward_pass_until_a_sum_is_done():
         assert all(summed.acquire(timeout=20) for _ in range(3))
 
     def connected(self, *args, **kwargs):
-        self._replicas[0].fc.weight.register_hook(hold)
+        self._replicas[0].drafter.fc.weight.register_hook(hold)
         connect(self, *args, **kwargs)
 
     collectives.Ranks.start_all_reduce, pipeline.Pipeline.connect = counted, connected

@@ -77,7 +77,7 @@ def check(llama):
             {Part.TARGET_ATTENTION, Part.TARGET_LAYERS},
             "the target's flash attention, which on cpu missed the hidden states by",
         ),
-        (overwriting_gradients, "eager", {Part.CAST_WEIGHTS}, "gradient of fc.weight by 50.0%"),
+        (overwriting_gradients, "eager", {Part.CAST_WEIGHTS}, "missed the gradient of fc.weight"),
         (guessing_wrong, "eager", {Part.CROSS_ENTROPY}, "missed the correct drafts"),
         (None, miscompiling, COMPILED - {Part.CROSS_ENTROPY}, "the drafter's compiled layers"),
         (None, no_compiler, COMPILED, "RuntimeError: Failed to find C compiler\n"),
