@@ -1,4 +1,4 @@
-"""A token cache and prepared responses of format 1, as a release wrote them.
+"""Token caches, prepared responses and checkpoints, as a release wrote them.
 
 Never regenerate them: users hold files like these, which took hours to make.
 """
@@ -37,3 +37,12 @@ def test_stored_responses_are_continued_and_trained_on(tmp_path, capsys):
     job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
     assert job.run(steps=1, drafter_layers=1) == 0
     assert "data: 6 rows, " in capsys.readouterr().err
+
+
+def test_a_stored_format_2_run_goes_on_with_the_same_batches(tmp_path):
+    stored = FORMAT_1.with_name("format-2")
+    job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
+    shutil.copytree(stored / "run", job.output)
+    assert job.run(steps=4, drafter_layers=1, batch_tokens=90, batches_per_step=1) == 0
+    losses = json.loads((stored / "losses.json").read_text())
+    assert job.column("loss") == pytest.approx(losses, rel=1e-4)

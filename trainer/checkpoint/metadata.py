@@ -50,7 +50,7 @@ class Record:
         shaping = ("batch_tokens", "anchors", "batches_per_step", "loss_weights", "loss_gamma")
         return [
             *changes(self.schedule, now.schedule, *self.schedule),
-            *changes(self.settings, now.settings, *shaping, "dtype"),
+            *changes(self.settings, now.settings, *shaping, "dtype", "fast"),
         ]
 
 

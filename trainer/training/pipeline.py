@@ -48,6 +48,8 @@ class Pipeline:
         heads = {d: self._frozen_head(model, d) for d in dict.fromkeys(drafters)}
         self._replicas = [Replica(drafter, heads[d], plan.tuning) for d in drafters]
         self._owners, self._routes = plan.owners(drafter), Routes(plan.staged_routes)
+        if any(w.device != drafters[self._owners[n]] for n, w in drafter.named_parameters()):
+            self._owners = dict.fromkeys(self._owners, 0)  # It is whole on the first device.
         self._transfers = [
             [DeviceTransfer(source, d, self._routes.between(source, d)) for d in drafters]
             for source in targets

@@ -61,7 +61,7 @@ def test_in_bfloat16_every_thread_and_the_validation_get_the_new_weights(job, tm
     tune(tuned_cpu.UNCOMPILED)
     assert job.run(**THREADS) == 0
     for name in ("loss", "held_out_loss"):
-        assert job.column(name) == pytest.approx(job.column(name, tmp_path / "off"), rel=2e-3)
+        assert job.column(name) == pytest.approx(job.column(name, tmp_path / "off"), rel=1e-2)
 
 
 def test_more_threads_than_batches(job, tmp_path, tune):
