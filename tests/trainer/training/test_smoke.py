@@ -2,6 +2,7 @@
 
 import re
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,18 @@ def test_each_family_is_shrunk_with_all_its_kinds_of_layers(job, family, tmp_pat
     is_hybrid = family.startswith(("qwen3_next", "qwen3_5"))
     assert any(hasattr(layer, "linear_attn") for layer in tapped) == is_hybrid
     assert hasattr(tapped[0].mlp, "experts") == family.endswith(("moe", "next"))
+
+
+def test_a_hybrid_that_has_lost_its_gpu_does_not_see_the_cuda_kernels(job, tmp_path, monkeypatch):
+    (tmp_path / "fla.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    found, build = [], smoke.random_model
+    monkeypatch.setattr(
+        smoke, "random_model", lambda *a: found.append(find_spec("fla")) or build(*a)
+    )
+    assert job.run(**GPU, fast="off") == 0
+    assert found == [None]
+    assert find_spec("fla")
 
 
 def test_it_says_what_it_shrank_and_keeps_a_row_whose_response_comes_late(job, tmp_path, capsys):
