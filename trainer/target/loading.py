@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -169,7 +170,7 @@ def without_recurrent_kernels() -> Iterator[None]:
     hidden = [module for module in _RECURRENT_KERNELS if module not in sys.modules]
     verbosity = transformers.logging.get_verbosity()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    transformers.logging.set_verbosity(logging.ERROR)
     try:
         yield
     finally:

@@ -26,7 +26,7 @@ _CPU_HEAD_SIZE = 16
 def plans(settings: Settings, ranks: Ranks) -> tuple[Plan, Plan]:
     """Return the plan of the real run, whose GPUs may be hidden now, and the one to try."""
     rank_env = ranks.rank_env
-    targets = settings.target_devices or ("cuda:0" if torch.backends.cuda.is_built() else "cpu",)
+    targets = settings.target_devices or ("cuda:0" if torch.version.cuda else "cpu",)
     sides = [list(map(torch.device, x)) for x in (targets, settings.drafter_devices or targets[:1])]
     gpus = min(ranks.gather(torch.cuda.device_count() // rank_env.local_size, "counting GPUs"))
     here = replace(
@@ -113,7 +113,7 @@ def configs(target: Any, drafter: DrafterConfig, plan: Plan) -> tuple[Any, Draft
 
 def differences(real: Plan, small: Plan) -> list[str]:
     """Say how the plan that is tried differs from the real one."""
-    pairs = {
+    pairs: dict[str, list[Any]] = {
         "target_devices": [",".join(map(str, plan.target_devices)) for plan in (real, small)],
         "drafter_devices": [",".join(map(str, plan.drafter_devices)) for plan in (real, small)],
         "batches_per_step": [real.batches_per_step, small.batches_per_step],
