@@ -12,6 +12,8 @@ from trainer.model import Drafter
 from trainer.training.plan import Plan
 
 QUEUE_DEPTH = 2
+# Each thread gets a cuBLAS workspace of its own, of up to 32 MiB, and the allocator rounds up.
+_BYTES_PER_THREAD = 64 * 2**20
 
 
 def working_memory(device: torch.device, work: Callable[[], object]) -> int:
@@ -35,6 +37,7 @@ def headroom(
         # Validation runs the first target beside its own thread.
         passes = targets.count(device) + (device == targets[0] and device not in drafters)
         needed = passes * working.get(device, 0)
+        needed += plan.devices.count(device) * _BYTES_PER_THREAD
         if threads := drafters.count(device):
             # Every queue is full, and each target waits with one more batch.
             needed += taps * len(targets) * (threads * QUEUE_DEPTH + 1)
