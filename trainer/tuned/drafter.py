@@ -20,7 +20,7 @@ class CastLinear(nn.Module):
 
     main_grad: Tensor
 
-    def __init__(self, weight: nn.Parameter) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
         self.register_buffer("main_grad", torch.zeros_like(weight, dtype=torch.float32), False)
@@ -84,7 +84,7 @@ def _run_layer(
     attend: Attend,
 ) -> Tensor:
     # The first layer's input, and validation, need no gradients. But each would need its own graph.
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         output = compiled(layer, _tracked(x), _tracked(context), rope, attend)
     return output if torch.is_grad_enabled() else output.detach()
 
