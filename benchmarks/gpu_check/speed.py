@@ -84,7 +84,8 @@ def beside_specforge(setup: Setup) -> Iterator[str]:
 
     # As SpecForge trains by default: flex attention, and weights and gradients in bf16.
     attention = "flex_attention" if device.type == "cuda" else "sdpa"
-    model = peer(drafter, head, attention, num_anchors=shape.anchors, loss_decay_gamma=7)
+    with device:
+        model = peer(drafter, head, attention, num_anchors=shape.anchors, loss_decay_gamma=7)
     model.to(device, plan.dtype)
 
     def their_batch() -> torch.Tensor:
