@@ -197,7 +197,8 @@ class Settings:
 
     backend: str | None = _setting(_choice("nccl", "gloo"), "NAME")
     """How torchrun's ranks communicate: `nccl` or `gloo`.
-    Default: `nccl` if every rank's first drafter device is a GPU, or else `gloo`."""
+    Default: `nccl` if every rank's first drafter device is a GPU and a test pattern comes through
+    NCCL, or else `gloo`."""
     shard_optimizer: bool = _setting(_switch, "BOOL", False)
     """Split Adam's state between the ranks to save memory. It may change when a run resumes."""
     rank_timeout: float = _setting(_seconds, "SECONDS", 600.0)
