@@ -74,6 +74,8 @@ class Route:
             if out is None:
                 out = torch.empty_like(tensor, device=self._destination)
             if self._staged:
+                # torch never gives pinned memory back, so a route holds one tensor at a time.
+                inbound.synchronize()
                 tensor = tensor.to("cpu", non_blocking=True)
                 inbound.wait_stream(outbound)
             out.copy_(tensor, non_blocking=True)

@@ -31,8 +31,8 @@ def headroom(
 ) -> list[Tensor]:
     """Allocate it. `taps` is the bytes of a batch's taps, and `working` a target's on each GPU."""
     targets, drafters = plan.target_devices, plan.drafter_devices
-    gradients = [weight.nbytes for weight in drafter.parameters()]
-    held = []
+    sizes = {name: weight.nbytes for name, weight in drafter.named_parameters()}
+    held, owners = [], plan.owners(drafter)
     for device in {device for device in plan.devices if device.type == "cuda"}:
         # Validation runs the first target beside its own thread.
         passes = targets.count(device) + (device == targets[0] and device not in drafters)
@@ -41,9 +41,15 @@ def headroom(
         if threads := drafters.count(device):
             # Every queue is full, and each target waits with one more batch.
             needed += taps * len(targets) * (threads * QUEUE_DEPTH + 1)
-        if threads and len(drafters) > 1:
-            needed += 2 * max(gradients)  # One gradient is being added while the next arrives.
+        # The host is ahead of the GPUs, so all arriving gradients get memory before any is freed.
+        # A GPU that owns every weight gets less room, and its allocator waits when that is full.
+        owned = sum(size for name, size in sizes.items() if drafters[owners[name]] == device)
+        needed += min(owned * (len(drafters) - threads), sum(sizes.values()))
         if device == drafters[0] and plan.rank_env.size > 1:
-            needed += sum(gradients)  # Ranks exchange flat copies of them.
-        held.append(torch.empty(needed, dtype=torch.uint8, device=device))
+            needed += sum(sizes.values())  # Ranks exchange flat copies of them.
+        held.append(hold(device, needed))
     return held
+
+
+def hold(device: torch.device, size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -28,7 +28,7 @@ from trainer.lm_head import FrozenHead
 from trainer.loss import Sums
 from trainer.model import Drafter
 from trainer.target.hidden_states import Taps
-from trainer.training.headroom import QUEUE_DEPTH, headroom, working_memory
+from trainer.training.headroom import QUEUE_DEPTH, headroom, hold, working_memory
 from trainer.training.plan import Plan
 from trainer.training.replica import Replica
 from trainer.training.timing import Stopwatch, Times
@@ -91,12 +91,25 @@ class Pipeline:
         for device, replica in {replica.device: replica for replica in self._replicas}.items():
             with self._working_on(device):
                 inputs = batch.to(device), self._routes.between(source, device).start(taps).wait()
-                # On a GPU, a second batch finds the first one's gradients in memory.
-                for _ in range(2 if device.type == "cuda" else 1):
-                    replica.backpropagate(*inputs, self.plan.weighting)
-            replica.zero_grad()
+                self._rehearse(replica, *inputs)
         del held, taps, inputs
+        torch.cuda.empty_cache()  # Side streams cannot use what the default stream has cached.
         self.score([batch])
+
+    def _rehearse(self, replica: Replica, batch: Batch, taps: Tensor) -> None:
+        device, train = (
+            replica.device,
+            partial(replica.backpropagate, batch, taps, self.plan.weighting),
+        )
+        train()
+        # A GPU's peak comes with a second batch, which finds the first one's gradients in memory.
+        activations = working_memory(device, train)
+        if activations and (others := self.plan.drafter_devices.count(device) - 1):
+            gradients = sum(w.nbytes for w in replica.drafter.parameters() if w.grad is not None)
+            held = hold(device, others * (activations + gradients))
+            train()
+            del held
+        replica.zero_grad()
 
     def connect(self, ranks: Ranks, *, sharded: bool) -> None:
         """Make `step` sum its gradients over these ranks. Call this after the warm-up."""

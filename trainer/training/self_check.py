@@ -1,7 +1,7 @@
 """Before step 1: testing each route between GPUs, and each tuned part against its reference.
 
-The parts run one layer deep on a real batch. So the kernels that are checked are the very ones that
-will train, and the warm-up need not compile them again.
+The parts run a layer or two deep, on a batch of the real shape. So the kernels that are checked are
+the very ones that will train, and the warm-up need not compile them again.
 """
 
 import gc
@@ -100,6 +100,8 @@ def check_parts(
         return True
 
     tuning, runs = plan.tuning, trials.by_part()
+    if not any(map(target.has_fixed_shapes, model.model.layers)):
+        tuning = tuning.without(Part.TARGET_LAYERS)  # There is no layer to compile.
     for index, part in enumerate(Part):
         if part in tuning:
             tried = tuning.without(*list(Part)[index + 1 :])
@@ -147,7 +149,7 @@ class _Trials:
         }
 
     def attention(self, device: torch.device, tuning: Tuning) -> _Results:
-        """Alone first, since the real batch may be a single document."""
+        """Alone first, since a layer's other work could hide a fault in its attention."""
         config, edges = self._config, [0, 1, 200, 270, 600]
         heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
         q, k, v = (self._random(device, edges[-1], n, config.head_dim) for n in heads)
@@ -159,15 +161,23 @@ class _Trials:
         yield from self.target(device, tuning)
 
     def target(self, device: torch.device, tuning: Tuning) -> _Results:
-        layers, batch = self._model.model.layers, self._batch
-        first = [next(i for i, layer in enumerate(layers) if hasattr(layer, "self_attn"))]
+        """The real tokens as three documents, which a CUDA graph too will replay."""
+        layers, tokens = self._model.model.layers, len(self._batch.ids)
+        batch = replace(
+            self._batch, positions=torch.arange(tokens) % -(-tokens // 3), tokens=tokens
+        )
+        first = next(i for i, layer in enumerate(layers) if hasattr(layer, "self_attn"))
         ours, exact = (
-            Taps(self._model, first, device, chosen)(batch)[: batch.tokens].float()
-            for chosen in (tuning, _PLAIN)
+            Taps(self._model, [first], device, chosen)(batch).float() for chosen in (tuning, _PLAIN)
         )
         # Each token counts alike: a few of them have activations that would hide all the rest.
         scale = exact.norm(dim=1, keepdim=True).clamp(min=1e-9)
-        yield "the hidden states", ours / scale, exact / scale
+        ours, exact = ours / scale, exact / scale
+        if hasattr(layers[first].mlp, "experts"):
+            # Rounding alone sends some tokens to another expert.
+            closest = (ours - exact).norm(dim=1).argsort()[: -(-3 * tokens // 4)]
+            ours, exact = ours[closest], exact[closest]
+        yield "the hidden states", ours, exact
 
     def graph(self, device: torch.device, tuning: Tuning) -> _Results:
         if not all(map(target.has_fixed_shapes, self._model.model.layers)):
@@ -177,12 +187,12 @@ class _Trials:
     def drafter(self, device: torch.device, tuning: Tuning) -> _Results:
         config, batch = self._config, self._batch.to(device)
         head = FrozenHead(*[self._frozen.embedding.to(device)] * 2)
-        taps = self._random(device, len(batch.ids), self._one_layer.fc.in_features)
+        taps = self._random(device, len(batch.ids), self._shallow.fc.in_features)
         upstream = self._random(device, *batch.labels[:, 1:].shape, config.hidden_size)
 
         def results(chosen: Tuning) -> dict[str, Tensor]:
-            replica = Replica(self._one_layer, head, chosen)
-            replica.drafter.load_state_dict(self._one_layer.state_dict())
+            replica = Replica(self._shallow, head, chosen)
+            replica.drafter.load_state_dict(self._shallow.state_dict())
             # Twice, since the second batch must add to the first one's gradients.
             for _ in range(2):
                 hidden = replica.draft(batch, taps)
@@ -197,7 +207,7 @@ class _Trials:
 
     def cross_entropy(self, device: torch.device, tuning: Tuning) -> _Results:
         plain = FrozenHead(*[self._frozen.head.to(device)] * 2)
-        fused = Replica(self._one_layer, plain, tuning).head
+        fused = Replica(self._shallow, plain, tuning).head
         labels = self._batch.to(device).labels[:, 1:]
         # Logits of about unit variance. In every other block, the label's is raised by 10.
         rows = plain.head[labels].float()
@@ -213,8 +223,9 @@ class _Trials:
         yield "the gradient", *gradients
 
     @cached_property
-    def _one_layer(self) -> Drafter:
-        return Drafter(replace(self._config, num_hidden_layers=1), self._draws)
+    def _shallow(self) -> Drafter:
+        """Only the first layer's gradients show the second one's gradient for its input."""
+        return Drafter(replace(self._config, num_hidden_layers=2), self._draws)
 
     @property
     def _frozen(self) -> FrozenHead:

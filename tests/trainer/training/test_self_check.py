@@ -33,6 +33,13 @@ def overwriting_gradients(monkeypatch):
     monkeypatch.setattr(drafter, "_add_product", lambda total, *x: add(total.zero_(), *x))
 
 
+def losing_the_input_gradient(monkeypatch):
+    run = drafter._run_layer
+    monkeypatch.setattr(
+        drafter, "_run_layer", lambda f, at, x, *rest: run(f, at, x.detach(), *rest) + 0 * x
+    )
+
+
 def guessing_wrong(monkeypatch):
     right = cross_entropy._cross_entropy
 
@@ -57,9 +64,9 @@ def miscompiling(graph, _inputs):
 
 @pytest.fixture
 def check(llama):
-    def run(backend="eager", parts=tuned_cpu.CPU_PARTS):
+    def run(backend="eager", parts=tuned_cpu.CPU_PARTS, folder=llama):
         torch.compiler.reset()
-        loaded, model = tiny.target_and_drafter(llama, PLAN.dtype)
+        loaded, model = tiny.target_and_drafter(folder, PLAN.dtype)
         plan = replace(PLAN, tuning=Tuning(frozenset(parts), backend=backend))
         batch = tiny.batch_of(tiny.documents())
         return self_check.self_check(loaded.model, model.config, batch, plan).tuning
@@ -78,6 +85,7 @@ def check(llama):
             "the target's flash attention, which on cpu missed the hidden states by",
         ),
         (overwriting_gradients, "eager", {Part.CAST_WEIGHTS}, "missed the gradient of fc.weight"),
+        (losing_the_input_gradient, "eager", {Part.DRAFTER_LAYERS}, "missed the gradient of"),
         (guessing_wrong, "eager", {Part.CROSS_ENTROPY}, "missed the correct drafts"),
         (None, miscompiling, COMPILED - {Part.CROSS_ENTROPY}, "the drafter's compiled layers"),
         (None, no_compiler, COMPILED, "RuntimeError: Failed to find C compiler\n"),
@@ -91,6 +99,17 @@ def test_only_the_broken_parts_give_way(check, monkeypatch, capsys, fault, backe
     said = capsys.readouterr().err
     assert words in said
     assert ("warning: using slower reference code" in said) == bool(dropped)
+
+
+@pytest.mark.parametrize("fault", [None, forgetting_documents])
+def test_a_target_with_experts_compiles_no_layer_and_its_attention_is_still_checked(
+    check, tmp_path, monkeypatch, fault
+):
+    if fault:
+        fault(monkeypatch)
+    parts = {Part.TARGET_ATTENTION, Part.TARGET_LAYERS}
+    tuning = check(parts=parts, folder=tiny.make_target(tmp_path, "qwen3_moe"))
+    assert tuning.parts == (set() if fault else {Part.TARGET_ATTENTION})
 
 
 def test_flex_gives_way_to_sdpa_if_it_is_the_cause(check, monkeypatch, capsys):
