@@ -12,6 +12,9 @@ from tests.rig.lab import Lab
 from tests.rig.proxmox import missing_for_rig
 from tests.rig.systemd import missing_for_systemd
 
+# scripts/test-cuda runs these, with a CUDA build of torch.
+collect_ignore = ["cuda"]
+
 
 @pytest.fixture
 def need():

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -94,3 +96,15 @@ class Job:
         """Score a full group of documents, and a short one with fewer anchors than a batch has."""
         for documents in (self.documents, qwen3.documents(20, 20, count=1)):
             self.pipeline.score(next(every_anchor(documents, self.plan.shape)))
+
+
+@contextmanager
+def plausible_nonzero() -> Iterator[None]:
+    """SDPA's strips ask how many keys they see. The mock would answer a billion, and this half."""
+    nonzero = torch.Tensor.nonzero
+
+    def half(x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(x.numel() // 2, x.ndim, dtype=torch.long) if x.is_cuda else nonzero(x)
+
+    with patch.object(torch.Tensor, "nonzero", half):
+        yield

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -36,12 +37,13 @@ _turn = threading.RLock()
 
 @contextmanager
 def observing(observer: Observer) -> Iterator[None]:
-    """Report the operations of this thread, the threads that it starts, and autograd's."""
+    """Report the operations of this thread, the threads that it starts, pools, and autograd."""
+    submit = ThreadPoolExecutor.submit
     run_thread, run_kernel = threading.Thread.run, CachingAutotuner.run
 
-    def observed_thread(thread: threading.Thread) -> None:
+    def observed(work: Callable[..., Any], *arguments: Any) -> Any:
         with _Operators(observer):
-            run_thread(thread)
+            return work(*arguments)
 
     def observed_kernel(kernel: Any, *values: Any, **options: Any) -> None:
         arguments = dict(zip(kernel.fn.arg_names, values, strict=False))
@@ -54,7 +56,8 @@ def observing(observer: Observer) -> Iterator[None]:
             observer(Operation(kernel.fn.__name__, arguments, reads, writes, True, kernel.fn.src))
 
     with (
-        patch.object(threading.Thread, "run", observed_thread),
+        patch.object(threading.Thread, "run", lambda thread: observed(run_thread, thread)),
+        patch.object(ThreadPoolExecutor, "submit", lambda pool, *job: submit(pool, observed, *job)),
         patch.object(CachingAutotuner, "run", observed_kernel),
         _Operators(observer),
     ):
