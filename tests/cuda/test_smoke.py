@@ -6,14 +6,10 @@ import subprocess
 import sys
 import uuid
 
-import pytest
-import torch
 import transformers
 
 from tests.mock_cuda import qwen3, runner
 from tests.trainer import tiny
-
-pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="the mock needs a CUDA build")
 
 
 def launch(folder, **settings):
