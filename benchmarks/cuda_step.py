@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from statistics import median
 from typing import Any
 
 from tests.mock_cuda.runner import environment
@@ -74,11 +75,12 @@ def _measure(name: str, flags: Figures, longest: int) -> Figures:
     with peaks(job.gpus) as warm_up:
         job.warm_up()
     counters.take()
-    began = time.process_time()
+    host_seconds = []
     with peaks(job.gpus) as steps, job.running(_TIMED_STEPS):
         for _ in range(_TIMED_STEPS):
+            began = time.process_time()
             job.step()
-        host_seconds = time.process_time() - began
+            host_seconds.append(time.process_time() - began)
     counts = counters.take()
     figures = {
         "batches": plan.batches_per_step,
@@ -88,7 +90,7 @@ def _measure(name: str, flags: Figures, longest: int) -> Figures:
         "copies": counts.copies.total() / _TIMED_STEPS,
         "syncs": {kind: n / _TIMED_STEPS for kind, n in counts.syncs.items()},
         "busiest_bytes": max(map(counts.bytes_through, job.gpus)) / _TIMED_STEPS,
-        "host_seconds": host_seconds / _TIMED_STEPS,
+        "host_seconds": median(host_seconds),
         "warm_up_gib": max(warm_up.values()),
         "steps_gib": max(steps.values()),
     }

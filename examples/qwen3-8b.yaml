@@ -5,7 +5,7 @@
 #   python -m trainer bench --config examples/qwen3-8b.yaml
 #   python -m trainer train --config examples/qwen3-8b.yaml
 #
-# By calculation, 30 GiB go to weights, gradients and Adam's state, and about 15 to activations.
+# Counted on a mock GPU, its tensors peak at 40 GiB: see docs/trainer/counts.md.
 # On a smaller GPU, lower `anchors` first.
 #
 # A checkpoint takes 12.6 GB. On a disk under 300 MB/s, raise `stop_timeout` in hosts.yaml.

@@ -54,6 +54,7 @@ def observe(job):
         contexts=counters.contexts(),
         warm_up_gib=list(warm_up.values()),
         run_gib=list(run.values()),
+        retries=sum(torch.cuda.memory_stats(gpu)["num_alloc_retries"] for gpu in job.gpus),
         warm_up_compiles=early,
         late_compiles=late,
         kernels=during.kernels,

@@ -53,6 +53,7 @@ def test_every_gpu_recipe_is_tested():
 def test_it_fits_and_the_warm_up_reaches_the_peak_of_memory(run):
     # A run that does not fit raises, since the mock has only the card's memory.
     assert min(run.run_gib) > 10
+    assert run.retries == 0
     assert all(x <= limit for x, limit in zip(run.run_gib, run.warm_up_gib, strict=True))
 
 
