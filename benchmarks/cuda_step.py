@@ -9,6 +9,7 @@ import argparse
 import gc
 import itertools
 import json
+import os
 import subprocess
 import sys
 import time
@@ -69,6 +70,8 @@ def _measure(name: str, flags: Figures, longest: int) -> Figures:
     from trainer.training.flops import FlopCount
     from trainer.training.mfu import PEAK_TFLOPS
 
+    # On several cores, handing the GIL over costs more than the work, and varies from run to run.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     job = Job(recipe(name, **flags))
     plan, config = job.plan, job.drafter.config
     job.batches = packing.batches(qwen3.documents(_SHORTEST, longest), plan.shape, 0, 0)
