@@ -17,7 +17,7 @@ from trainer.model import Drafter
 from trainer.target.random_model import random_model
 from trainer.training.plan import Plan
 from trainer.training.self_check import check_parts
-from trainer.tuned.parts import TARGET_PARTS, Part, Tuning
+from trainer.tuned.parts import GRAPHS, Part, Tuning
 from trainer.utils.seeds import generator
 
 
@@ -30,7 +30,7 @@ def tuned_plan(size: Size, devices: tuple[str, ...], **settings: Any) -> Plan:
 
 def _findings(size: Size, plan: Plan) -> Iterator[str]:
     fx_patch.install()
-    # The parts are checked one layer deep.
+    # The target's parts are checked one layer deep.
     model = random_model(target_config(size, depth=1), plan.dtype, plan.target_devices[0])
     config = drafter_config(size)
     narrow = replace(config, num_hidden_layers=0, target_layer_ids=(0,))
@@ -62,12 +62,13 @@ def steps_follow_the_reference(setup: Setup) -> Iterator[str]:
 
 
 def the_graph_changes_nothing(setup: Setup) -> Iterator[str]:
-    """With the target's parts alone, and two threads that share the graph."""
+    """Two target threads share a graph, and two drafter threads have one each."""
     plan = tuned_plan(setup.small, setup.devices, cuda_graphs=True)
-    if Part.TARGET_GRAPH not in plan.tuning:
+    if not plan.tuning.parts & GRAPHS:
         raise Skipped("a CUDA graph needs a GPU")
-    tuning = Tuning(TARGET_PARTS, flex=False)
-    plan = replace(plan, target_devices=plan.target_devices * 2, tuning=tuning)
+    plan = replace(
+        plan, target_devices=plan.target_devices * 2, drafter_devices=plan.drafter_devices * 2
+    )
     yield from _findings(setup.small, plan)
-    plain = trace(setup, replace(plan, tuning=tuning.without(Part.TARGET_GRAPH)))
-    yield trace(setup, plan).beside(plain, "with the graph beside without", same_kernels=False)
+    plain = trace(setup, replace(plan, tuning=plan.tuning.without(*GRAPHS)))
+    yield trace(setup, plan).beside(plain, "with graphs beside without", same_kernels=True)

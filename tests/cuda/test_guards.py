@@ -126,5 +126,5 @@ def test_a_graph_cannot_hold_a_wait_for_the_gpu():
         torch.cuda.current_stream(ids.device).synchronize()
         return ids + 1
 
-    Graph(forward, 8, torch.device("cuda:0"))
+    Graph(forward, torch.zeros(8, device="cuda:0"))
     assert list(counters.take().bad_captures) == ["a sync"]

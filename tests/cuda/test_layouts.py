@@ -8,7 +8,8 @@ from tests.cuda.observed import UNCOMPILED, observe, small_job
 from tests.mock_cuda.counters import HOST
 from tests.mock_cuda.job import RANK_3_OF_8
 from trainer.config.rank_env import RankEnv
-from trainer.tuned.parts import Part
+from trainer.training import replica
+from trainer.tuned.parts import GRAPHS
 
 pytestmark = pytest.mark.xdist_group("rtx6000")
 
@@ -40,11 +41,17 @@ def test_threads_exchange_without_a_race(targets, drafters, staged):
     assert between_gpus(run) <= tested
 
 
-def test_threads_share_a_cuda_graph():
-    tuning = replace(UNCOMPILED, parts=UNCOMPILED.parts | {Part.TARGET_GRAPH})
-    run = observe(small_job("cuda:1,cuda:1", "cuda:2", tuning))
+def test_target_threads_share_a_cuda_graph_and_each_drafter_has_its_own(monkeypatch):
+    monkeypatch.setattr(replica, "sdpa", replica.dense)
+    tuning = replace(UNCOMPILED, parts=UNCOMPILED.parts | GRAPHS)
+    job = small_job("cuda:1,cuda:1", "cuda:2,cuda:2,cuda:3", tuning, batches_per_step=7)
+    run = observe(job)
     assert_sound(run)
-    assert run.replayed
+    assert any("flash_fwd" in name for name in run.replayed)
+    for each in job.pipeline._replicas:
+        each.zero_grad()
+        norms = [weight for weight in each.drafter.parameters() if weight.ndim == 1]
+        assert all(weight.grad is each._captured_gradients[weight] for weight in norms)
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "sharded"])

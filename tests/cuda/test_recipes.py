@@ -7,13 +7,14 @@ import functools
 
 import pytest
 
-from tests.cuda.observed import in_a_new_process, shipped_recipe
+from tests.cuda.observed import STEPS, in_a_new_process, shipped_recipe
 from tests.mock_cuda.job import EXAMPLES
 from tests.mock_cuda.runner import CARDS
+from trainer.tuned import parts
 from trainer.tuned.parts import Part
 
 GPUS = {"qwen3-8b": [0], "qwen3-8b-ranks": [3], "qwen3-8b-8gpu": list(range(8))}
-DEFAULT_PARTS = {part.name for part in Part} - {Part.TARGET_GRAPH.name}
+DEFAULT_PARTS = {part.name for part in set(Part) - parts.GRAPHS}
 
 
 @functools.cache
@@ -88,11 +89,16 @@ def test_after_the_self_check_the_warm_up_has_nothing_to_compile(run):
 
 
 @pytest.mark.parametrize("run", [GRAPHS], indirect=True)
-def test_the_target_is_captured_and_replayed(run):
-    assert Part.TARGET_GRAPH.name in run.parts
+def test_all_but_a_steps_last_backward_pass_is_replayed(run):
+    assert set(run.parts) == {part.name for part in Part}
     assert run.bad_captures == []
     assert launched(run.replayed, "flash_fwd")
     assert not launched(run.kernels, "flash_fwd")
+    backward = "triton_tem_fused_flex_attention_backward"
+    replayed, direct = (
+        sum(n for name, n in x.items() if backward in name) for x in (run.replayed, run.kernels)
+    )
+    assert (replayed, direct) == (STEPS * 7 * 5, STEPS * 5)
 
 
 @pytest.mark.parametrize("run", [OFF], indirect=True)

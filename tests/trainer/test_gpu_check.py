@@ -25,7 +25,7 @@ from trainer import attention
 from trainer.config.settings import Settings
 from trainer.training import pipeline
 from trainer.tuned import cross_entropy
-from trainer.tuned.parts import Part, Tuning
+from trainer.tuned.parts import GRAPHS, Part, Tuning
 
 BATCH = Settings(batch_tokens=48, anchors=6, block_size=4, drafter_layers=1, batches_per_step=3)
 TINY = Size("a tiny target", 32, 4, 2, 1, 16, 64, BATCH)
@@ -43,7 +43,7 @@ def tune(monkeypatch, *parts):
 
 
 def test_the_gpu_checks_pass_on_traced_flex(setup, compiles, monkeypatch):
-    tune(monkeypatch, *set(Part) - {Part.TARGET_GRAPH})
+    tune(monkeypatch, *set(Part) - GRAPHS)
     setup, notes, skipped = replace(setup, devices=("cpu", "cpu")), {}, set()
     for check in CHECKS:
         if check.name not in ("nvidia-smi", "job", "ranks", "speed-graph"):

@@ -210,8 +210,8 @@ class Settings:
     """`auto` uses each part of the tuned CUDA path that passes a check on your GPUs, and `off` uses
     the slower reference code. It may change when a run resumes."""
     cuda_graphs: bool = _setting(_switch, "BOOL", False)
-    """Replay a dense target's forward pass as a CUDA graph, which helps when many GPUs share the
-    process. It needs `fast: auto`, and has not yet run on a GPU."""
+    """Replay batches as CUDA graphs, which helps when many GPUs share the process, and takes more
+    memory. It needs `fast: auto`, and has not yet run on a GPU."""
 
     @property
     def skip_bad(self) -> bool:

@@ -16,9 +16,12 @@ from torch.nn.functional import pad
 from trainer.data.packing import Batch
 from trainer.devices import copy_to, upload
 from trainer.target.recurrent import EachDocument, wrap_recurrent
-from trainer.tuned.graph import MAX_DOCUMENTS, Graph
+from trainer.tuned.graph import Graph
 from trainer.tuned.parts import Part, Tuning
 from trainer.tuned.target import Documents, locate_documents, tune
+
+# A CUDA graph's attention always has this many, most of them empty. Each costs a little time.
+_GRAPH_DOCUMENTS = 32
 
 
 class _Pass(threading.local):
@@ -91,11 +94,24 @@ class Taps:
         if not is_tuned:
             return pad(self._forward(ids, positions), (0, 0, 0, len(batch.ids) - length))
         if Part.TARGET_GRAPH in self._tuning and not self._graph:
-            self._graph = Graph(self._forward, length, self._device)
-        forward = self._graph if self._graph and len(lengths) <= MAX_DOCUMENTS else self._forward
-        taps = forward(ids, positions, locate_documents(lengths, self._device))
+            self._graph = self._capture(ids)
+        edges, sizes = locate_documents(lengths, self._device)
+        if self._graph and len(lengths) <= _GRAPH_DOCUMENTS:
+            taps = self._graph(ids, positions, edges)
+        else:
+            taps = self._forward(ids, positions, (edges, sizes))
         taps[batch.tokens :] = 0
         return taps
+
+    def _capture(self, like: Tensor) -> Graph:
+        tokens = like.numel()
+        sizes = torch.tensor([min(_GRAPH_DOCUMENTS, tokens), tokens])
+
+        def forward(ids: Tensor, positions: Tensor, edges: Tensor) -> Tensor:
+            return self._forward(ids, positions, (edges, sizes))
+
+        edges, _ = locate_documents([tokens], self._device)
+        return Graph(forward, torch.zeros_like(like), torch.zeros_like(like), edges)
 
     def _forward(
         self, ids: Tensor, positions: Tensor, documents: Documents | None = None

@@ -14,7 +14,7 @@ from trainer.devices import assign_gpus, choose_devices, choose_dtype
 from trainer.distributed.collectives import Ranks
 from trainer.model import DrafterConfig
 from trainer.training.plan import Plan
-from trainer.tuned.parts import Part
+from trainer.tuned.parts import GRAPHS
 
 VOCABULARY = 512
 # Only a CPU needs these. The tuned attention has no kernel there, and costs a length's square.
@@ -57,7 +57,7 @@ def plans(settings: Settings, ranks: Ranks) -> tuple[Plan, Plan]:
     shape = replace(real.shape, tokens=min(real.shape.tokens, _CPU_TOKENS), anchors=anchors)
     tuning = real.tuning
     if not gpus:
-        tuning = replace(tuning.without(Part.TARGET_GRAPH), backend="aot_eager")
+        tuning = replace(tuning.without(*GRAPHS), backend="aot_eager")
     return real, replace(small, shape=shape, tuning=tuning)
 
 

@@ -33,6 +33,7 @@ from trainer.training.plan import Plan
 from trainer.training.replica import Replica
 from trainer.training.timing import Stopwatch, Times
 from trainer.training.transfer import DeviceTransfer, TransferredBatch
+from trainer.tuned.parts import Part
 from trainer.utils import log
 from trainer.utils.threads import ThreadGroup
 
@@ -54,7 +55,7 @@ class Pipeline:
             [DeviceTransfer(source, d, self._routes.between(source, d)) for d in drafters]
             for source in targets
         ]
-        self._weights_are_stale = True
+        self._weights_are_stale, self._replays = True, Part.DRAFTER_GRAPH in plan.tuning
 
         self._threads = ThreadGroup()
         self._packed: list[Queue[Batch | None]] = [Queue(QUEUE_DEPTH) for _ in targets]
@@ -91,6 +92,8 @@ class Pipeline:
         for device, replica in {replica.device: replica for replica in self._replicas}.items():
             with self._working_on(device):
                 inputs = batch.to(device), self._routes.between(source, device).start(taps).wait()
+                for each in (r for r in self._replicas if self._replays and r.device == device):
+                    each.capture(*inputs, self.plan.weighting)
                 self._rehearse(replica, *inputs)
         del held, taps, inputs
         torch.cuda.empty_cache()  # Side streams cannot use what the default stream has cached.
@@ -113,9 +116,12 @@ class Pipeline:
 
     def connect(self, ranks: Ranks, *, sharded: bool) -> None:
         """Make `step` sum its gradients over these ranks. Call this after the warm-up."""
+        # With graphs, autograd runs only each thread's last batch.
+        batches = self.plan.own_batches
+        watched = min(batches, len(self._replicas)) if self._replays else batches
         self._grad_sync = GradientSync(
             [replica.drafter for replica in self._replicas],
-            self.plan.own_batches,
+            watched,
             ranks,
             sharded=sharded,
             master=self._master,
@@ -232,7 +238,10 @@ class Pipeline:
                 first = self._threads.get(self._step_requests[index]) * per_step
                 replica.zero_grad()
                 routes = map(self._route, range(first, first + per_step))
-                done = [self._train(replica, self._tapped[t][d]) for t, d in routes if d == index]
+                queues = [self._tapped[t][d] for t, d in routes if d == index]
+                # The last batch is never replayed, so that its gradients can leave layer by layer.
+                done = [self._train(replica, q, replay=self._replays) for q in queues[:-1]]
+                done += [self._train(replica, q, replay=False) for q in queues[-1:]]
                 # Read once a step, so that the GPU does not wait for the host between batches.
                 rows = torch.stack([sums for sums, _ in done]).tolist() if done else []
                 total = Sums()
@@ -240,7 +249,9 @@ class Pipeline:
                     total += Sums(*row) + counts
                 self._threads.put(self._results[index], total)
 
-    def _train(self, replica: Replica, tapped: Queue[TransferredBatch]) -> tuple[Tensor, Sums]:
+    def _train(
+        self, replica: Replica, tapped: Queue[TransferredBatch], *, replay: bool
+    ) -> tuple[Tensor, Sums]:
         """Train on the next batch. Returns its sums on the device, and those known to the host."""
         # Time on the queue is idle time only once the GPU has finished the batch before.
         if replica.device not in self._taps and (busy := mark(replica.device)):
@@ -248,5 +259,8 @@ class Pipeline:
         with self._drafter_wait.waiting():
             transferred = self._threads.get(tapped)
         batch, taps = transferred.wait()
-        sums = replica.backpropagate(batch, taps, self.plan.weighting)
+        if replay:
+            sums = replica.replay(batch, taps)
+        else:
+            sums = replica.backpropagate(batch, taps, self.plan.weighting)
         return sums, Sums(tokens=batch.tokens, cursor=batch.cursor)

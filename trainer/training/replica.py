@@ -1,8 +1,10 @@
 """One drafter thread's copy of the drafter, with the tuned parts that the run uses."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from trainer.attention import Kernel, dense, sdpa
@@ -12,6 +14,7 @@ from trainer.loss import Weighting, backpropagate, draft
 from trainer.model import Drafter
 from trainer.tuned.cross_entropy import FusedHead
 from trainer.tuned.drafter import compile_layers, main_grads, use_cast_weights
+from trainer.tuned.graph import Graph
 from trainer.tuned.parts import Part, Tuning
 
 
@@ -29,6 +32,8 @@ class Replica:
                 weights[id(weight)] = nn.Parameter(head.head.new_empty(weight.shape, dtype=dtype))
         self.drafter = copy.deepcopy(master, weights)
         self.head = head
+        self._graph: Graph | None = None
+        self._captured_gradients: dict[Tensor, Tensor] = {}
         self._kernel: Kernel | None = None if tuning.flex else sdpa
         if cast:
             use_cast_weights(self.drafter)
@@ -45,7 +50,27 @@ class Replica:
     def backpropagate(self, batch: Batch, taps: Tensor, weighting: Weighting) -> Tensor:
         return backpropagate(self.drafter, self.head, batch, taps, weighting, self._kernel)
 
+    def capture(self, batch: Batch, taps: Tensor, weighting: Weighting) -> None:
+        """Capture `backpropagate` on inputs of these shapes, for `replay`."""
+
+        def train(taps: Tensor, *tensors: Any) -> Tensor:
+            static = replace(batch, **dict(zip(batch.tensors(), tensors, strict=True)))
+            return self.backpropagate(static, taps, weighting)
+
+        self._graph = Graph(train, *map(torch.zeros_like, (taps, *batch.tensors().values())))
+        weights = self.drafter.parameters()
+        self._captured_gradients = {w: w.grad for w in weights if w.grad is not None}
+        self.zero_grad()
+
+    def replay(self, batch: Batch, taps: Tensor) -> Tensor:
+        """Like `backpropagate`, but no hook of autograd runs."""
+        assert self._graph, "`capture` comes first"
+        return self._graph(taps, *batch.tensors().values())
+
     def zero_grad(self) -> None:
         self.drafter.zero_grad()
+        # The graph adds to the very tensors that were the gradients at its capture.
+        for weight, gradient in self._captured_gradients.items():
+            weight.grad = gradient.zero_()
         for gradient in main_grads(self.drafter).values():
             gradient.zero_()

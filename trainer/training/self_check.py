@@ -18,6 +18,7 @@ from trainer.data.packing import Batch
 from trainer.devices import current, recompile_limit
 from trainer.distributed.routes import Pair, Route
 from trainer.lm_head import FrozenHead
+from trainer.loss import Weighting
 from trainer.model import Drafter, DrafterConfig
 from trainer.target.hidden_states import Taps
 from trainer.training.plan import Plan
@@ -131,6 +132,11 @@ def _compare(part: str, device: torch.device, results: _Results) -> Finding:
     return Finding(part, device, worst)
 
 
+def _gradients(replica: Replica) -> dict[str, Tensor]:
+    gradients: dict[str, Any] = {name: w.grad for name, w in replica.drafter.named_parameters()}
+    return {f"the gradient of {n}": x for n, x in (gradients | main_grads(replica.drafter)).items()}
+
+
 class _Trials:
     """Small computations, each run with a tuning and without."""
 
@@ -142,10 +148,11 @@ class _Trials:
         return {
             Part.TARGET_ATTENTION: self.attention,
             Part.TARGET_LAYERS: self.target,
-            Part.TARGET_GRAPH: self.graph,
+            Part.TARGET_GRAPH: self.target_graph,
             Part.CAST_WEIGHTS: self.drafter,
             Part.DRAFTER_LAYERS: self.drafter,
             Part.CROSS_ENTROPY: self.cross_entropy,
+            Part.DRAFTER_GRAPH: self.drafter_graph,
         }
 
     def attention(self, device: torch.device, tuning: Tuning) -> _Results:
@@ -179,7 +186,7 @@ class _Trials:
             ours, exact = ours[closest], exact[closest]
         yield "the hidden states", ours, exact
 
-    def graph(self, device: torch.device, tuning: Tuning) -> _Results:
+    def target_graph(self, device: torch.device, tuning: Tuning) -> _Results:
         if not all(map(target.has_fixed_shapes, self._model.model.layers)):
             raise NotImplementedError("experts and recurrent layers cannot be captured")
         yield from self.target(device, tuning)
@@ -197,10 +204,7 @@ class _Trials:
             for _ in range(2):
                 hidden = replica.draft(batch, taps)
                 torch.autograd.backward(hidden, upstream.to(hidden.dtype))
-            gradients: dict[str, Any] = {n: w.grad for n, w in replica.drafter.named_parameters()}
-            gradients |= main_grads(replica.drafter)
-            named = {f"the gradient of {name}": x for name, x in gradients.items()}
-            return {"the output": hidden.detach(), **named}
+            return {"the output": hidden.detach(), **_gradients(replica)}
 
         ours, exact = results(tuning), results(_PLAIN)
         yield from ((name, ours[name], exact[name]) for name in exact)
@@ -221,6 +225,18 @@ class _Trials:
         yield "the losses", ours[0], exact[0]
         yield "the correct drafts", ours[1] + 1, exact[1] + 1
         yield "the gradient", *gradients
+
+    def drafter_graph(self, device: torch.device, tuning: Tuning) -> _Results:
+        """Against the same kernels launched one by one, which have passed already."""
+        replica = Replica(self._shallow, self._frozen.to(device), tuning)
+        replica.drafter.load_state_dict(self._shallow.state_dict())
+        batch, weighting = self._batch.to(device), Weighting()
+        taps = self._random(device, len(batch.ids), self._shallow.fc.in_features)
+        replica.capture(batch, taps, weighting)
+        sums = replica.backpropagate(batch, taps, weighting)
+        doubled = {name: 2 * gradient for name, gradient in _gradients(replica).items()}
+        yield "the loss", replica.replay(batch, taps), sums
+        yield from ((name, x, doubled[name]) for name, x in _gradients(replica).items())
 
     @cached_property
     def _shallow(self) -> Drafter:

@@ -22,10 +22,12 @@ class Part(Enum):
     CAST_WEIGHTS = "the drafter's cast weights"
     DRAFTER_LAYERS = "the drafter's compiled layers"
     CROSS_ENTROPY = "the fused cross-entropy"
+    DRAFTER_GRAPH = "the drafter's CUDA graph"
 
 
 TARGET_PARTS = frozenset({Part.TARGET_ATTENTION, Part.TARGET_LAYERS, Part.TARGET_GRAPH})
 DRAFTER_PARTS = frozenset(Part) - TARGET_PARTS
+GRAPHS = frozenset({Part.TARGET_GRAPH, Part.DRAFTER_GRAPH})
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Tuning:
             if dtype == torch.bfloat16 and _on_cuda(devices):
                 parts |= side
         tuning = Tuning(parts, spread_weights=_on_cuda(drafters))
-        return tuning if graphs else tuning.without(Part.TARGET_GRAPH)
+        return tuning if graphs else tuning.without(*GRAPHS)
 
     def __contains__(self, part: Part) -> bool:
         return part in self.parts
@@ -63,6 +65,9 @@ class Tuning:
         # Only flash attention gives the target the fixed shapes that its other parts need.
         if Part.TARGET_ATTENTION in parts:
             parts += tuple(TARGET_PARTS)
+        # Without compiled layers the drafter may have to use SDPA, whose shapes change.
+        if Part.DRAFTER_LAYERS in parts:
+            parts += (Part.DRAFTER_GRAPH,)
         return replace(self, parts=self.parts - set(parts))
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

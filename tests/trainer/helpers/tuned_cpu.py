@@ -1,8 +1,8 @@
 """The tuned CUDA path on a CPU, where its values are real."""
 
-from trainer.tuned.parts import Part, Tuning
+from trainer.tuned.parts import GRAPHS, Part, Tuning
 
-CPU_PARTS = frozenset(Part) - {Part.TARGET_GRAPH}
+CPU_PARTS = frozenset(Part) - GRAPHS
 UNCOMPILED = frozenset({Part.TARGET_ATTENTION, Part.CAST_WEIGHTS})
 
 

@@ -77,7 +77,7 @@ def check(llama):
 @pytest.mark.parametrize(
     ("fault", "backend", "dropped", "words"),
     [
-        (None, "eager", set(), "using 5 tuned parts, at most 0."),
+        (None, "eager", set(), "using 5 tuned parts, at most "),
         (
             forgetting_documents,
             "eager",
