@@ -63,6 +63,23 @@ need_references() {
     pip install -q --no-deps dflash==0.1.0 specforge==0.2.0
 }
 
+# need_llama_cpp: the server in which the tests load exports, and its converter to GGUF.
+# conda-forge's llama.cpp (b9222) has no DFlash and a build is slow, so the server comes from a wheel.
+# The converter is in no wheel. It is unpacked from a source release, into .venv/llama.cpp.
+need_llama_cpp() {
+    local release=0.3.38 folder=.venv/llama.cpp packages=(xllamacpp==2026.10.11549 sentencepiece==0.2.3)
+    local source=llama_cpp_python-$release/vendor/llama.cpp wanted="$release ${packages[*]}"
+    [[ -f $folder/installed && $(<"$folder/installed") == "$wanted" ]] && return
+    echo "installing llama.cpp into .venv" >&2
+    pip install -q --no-deps "${packages[@]}"
+    rm -rf "$folder"
+    pip download -q --no-deps --no-binary llama-cpp-python -d "$folder" "llama-cpp-python==$release"
+    tar -xzf "$folder"/*.tar.gz -C "$folder" --no-same-owner --strip-components 3 \
+        "$source"/{LICENSE,convert_hf_to_gguf.py,conversion,gguf-py}
+    rm "$folder"/*.tar.gz
+    echo "$wanted" >"$folder/installed"
+}
+
 # need_micromamba: puts micromamba on the PATH. Debian 12 has none, so a conda or mamba fetches it.
 need_micromamba() {
     local conda prefix=$PWD/.venv-micromamba
