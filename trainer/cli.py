@@ -102,7 +102,7 @@ def _bench(chosen: Settings) -> Report:
     return bench(chosen)
 
 
-_READING = ("max_rows", "bad_rows", "thinking", "max_new_tokens")
+_READING = ("max_rows", "bad_rows", "thinking", "max_new_tokens", "temperature", "seed")
 COMMANDS = {
     "prepare": Command(
         "Generate the target's responses to prompts, as training data. A rerun continues the file.",

@@ -102,7 +102,7 @@ MOVED: dict[str, dict[str, str]] = {
     "target.loading:Target": {"wording": "tokenizer_fingerprint"},
     "target.recurrent": {"InTurns": "Serialized"},
     "target.response_workers": {"responders": "response_workers"},
-    "target.speculative:Proposer": {"vocabulary": "frozen_head"},
+    "target.proposer:Proposer": {"vocabulary": "frozen_head"},
     "training.plan:Plan": {"place": "rank_env", "shares_a_card": "shares_a_gpu"},
     "training.state:Run": {"disks": "folders", "served": "export_folder"},
     "training.transfer": {"Courier": "DeviceTransfer", "Parcel": "TransferredBatch"},

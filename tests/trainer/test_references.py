@@ -14,7 +14,8 @@ from trainer.checkpoint.hf_format import load_drafter
 from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting
 from trainer.target.loading import Target
-from trainer.target.speculative import Proposer, speculate
+from trainer.target.proposer import Proposer
+from trainer.target.speculative import speculate
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from trainer.devices import choose_devices, choose_dtype, current
 from trainer.model import DrafterConfig
 from trainer.target.generation import generate
 from trainer.target.loading import Target
+from trainer.target.sampling import Sampler
 from trainer.target.speculative import Decoded, speculate
 from trainer.utils import log
 from trainer.utils.errors import BadRow, InputError
@@ -63,11 +64,12 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
     model, drafter = target.model.to(device), drafter.to(device, target.dtype)
 
     def trial(where: str, prompt: list[int], limit: int) -> _Trial:
+        sampler = Sampler.of(settings, len(trials))
         # Both end by reading tokens back, so a GPU has finished when the clock is read.
         began = time.perf_counter()
-        decoded = speculate(model, drafter, prompt, target.stop_ids, limit)
+        decoded = speculate(model, drafter, prompt, target.stop_ids, limit, sampler)
         middle = time.perf_counter()
-        (plain,) = generate(model, [prompt], target.stop_ids, limit)
+        (plain,) = generate(model, [prompt], target.stop_ids, limit, [sampler])
         return _Trial(where, decoded, middle - began, plain, time.perf_counter() - middle)
 
     trials: list[_Trial] = []

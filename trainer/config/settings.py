@@ -154,7 +154,7 @@ class Settings:
     """Passes over the data, roughly. Setting `steps` overrides this, except that the `--epochs`
     flag overrides a recipe's `steps`."""
     seed: int = _setting(_integer(0), "N", 0)
-    """The random seed for the initial weights, the order of the data and the anchors."""
+    """The random seed for the initial weights, the order of the data, the anchors and sampling."""
     batch_tokens: int | None = _setting(_integer(2), "N")
     """Tokens in a packed batch. Longer rows are cut. Default: 3072 on CUDA, 1024 on a CPU."""
     anchors: int | None = _setting(_integer(1), "N")
@@ -212,6 +212,10 @@ class Settings:
     cuda_graphs: bool = _setting(_switch, "BOOL", False)
     """Replay batches as CUDA graphs, which helps when many GPUs share the process, and takes more
     memory. It needs `fast: auto`, and has not yet run on a GPU."""
+
+    temperature: float = _setting(_number("a number, 0 or more", lambda x: x >= 0), "T", 0.0)
+    """The temperature at which the target writes responses; 0 is greedy. Use the value that you
+    will serve with."""
 
     @property
     def skip_bad(self) -> bool:

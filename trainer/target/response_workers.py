@@ -1,4 +1,4 @@
-"""Target threads that answer prompts greedily, as speculative decoding will verify them."""
+"""Target threads that answer prompts, as speculative decoding will verify them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ from trainer.devices import copy_to, current, sharing_cores
 from trainer.target.generation import generate
 from trainer.target.loading import Target
 from trainer.target.recurrent import Serialized, wrap_recurrent
+from trainer.target.sampling import Sampler
 from trainer.utils import log
 from trainer.utils.errors import BadRow
 from trainer.utils.threads import ThreadGroup
@@ -27,9 +28,12 @@ _TYPICAL_PROMPT_TOKENS = 1024
 
 @contextmanager
 def response_workers(
-    target: Target, devices: Sequence[torch.device], settings: Settings
+    target: Target, devices: Sequence[torch.device], settings: Settings, done: int = 0
 ) -> Iterator[Callable[[Sequence[Row]], list[Row]]]:
-    """Start the threads. Yields a function that adds a response to each conversation it gets."""
+    """Start the threads. Yields a function that adds a response to each conversation it gets.
+
+    `done` is the number of rows that an earlier run answered.
+    """
     models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
     for model in models.values():
         wrap_recurrent(model.model.layers, Serialized)
@@ -42,10 +46,14 @@ def response_workers(
         with current(device):
             while batch := threads.get(asked):
                 prompts = list(batch.values())
-                ids = generate(models[device], prompts, target.stop_ids, settings.max_new_tokens)
+                samplers = [Sampler.of(settings, done + index) for index in batch]
+                ids = generate(
+                    models[device], prompts, target.stop_ids, settings.max_new_tokens, samplers
+                )
                 threads.put(answered, dict(zip(batch, ids, strict=True)))
 
     def respond(rows: Sequence[Row]) -> list[Row]:
+        nonlocal done
         prompts = _prompts(rows, target)
         batches = _batches(prompts, settings.prepare_batch_size)
         for batch in batches:
@@ -53,6 +61,7 @@ def response_workers(
         continuations = {
             index: ids for _ in batches for index, ids in threads.get(answered).items()
         }
+        done += len(rows)
         return [
             _with_response(row, prompts.get(i, []), continuations.get(i, []), target)
             if row.messages

@@ -18,6 +18,7 @@ from trainer.data.rows import Row, parse_row
 from trainer.devices import choose_devices
 from trainer.target.loading import Target
 from trainer.target.response_workers import response_workers
+from trainer.target.sampling import Sampler
 from trainer.utils import log
 from trainer.utils.errors import InputError, writing
 from trainer.utils.files import digest
@@ -53,6 +54,7 @@ def write_responses(
     rows: Iterable[Row], total: int, target: Target, settings: Settings, to: Path
 ) -> None:
     asked = [target.fingerprint, settings.max_new_tokens, *target.chat.options.items()]
+    asked += Sampler.key(settings)
     requests = ((digest([row.to_json(), *asked]), row) for row in rows)
     done, requests_left = _skip_answered(to, requests)
     if done == total:
@@ -62,7 +64,7 @@ def write_responses(
     devices = choose_devices(settings.target_devices)
     at_once = settings.prepare_batch_size * len(devices) * _BATCHES_AT_ONCE
     unfinished = 0
-    with response_workers(target, devices, settings) as respond:
+    with response_workers(target, devices, settings, done) as respond:
         while part := list(itertools.islice(requests_left, at_once)):
             answers = respond([row for _, row in part])
             with writing(to, "the same command continues it"), to.open("ab") as file:
@@ -96,7 +98,7 @@ def _skip_answered(
             if not line.startswith(opening):
                 raise InputError(
                     f"{path}:{done} is not the answer to {request.where} "
-                    "for this target, --max-new-tokens and --thinking",
+                    "for this target, --max-new-tokens, --thinking, --temperature and --seed",
                     advice,
                 )
             try:

@@ -9,6 +9,7 @@ from trainer.data.token_cache import TokenCache, cached
 from trainer.data.tokenization import Document, Tally, Tokenizer
 from trainer.target.loading import Target
 from trainer.target.responses import with_responses
+from trainer.target.sampling import Sampler
 from trainer.utils.errors import InputError
 
 
@@ -67,7 +68,7 @@ class Corpus:
         key = [data.fingerprint, len(chosen), take_chosen]
         key += [target.tokenization, self.limit, self.mask_token_id]
         if data.unanswered:
-            key += [target.fingerprint, settings.max_new_tokens]
+            key += [target.fingerprint, settings.max_new_tokens, *Sampler.key(settings)]
         documents = cached(settings.token_cache or settings.output / "tokens", key, make)
         documents.tally.announce(label, self.limit)
         return documents
