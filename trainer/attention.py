@@ -5,8 +5,8 @@ The keys are the S context tokens, followed by the A*B slots.
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,19 @@ _STRIP = 256
 
 
 @dataclass(frozen=True)
+class Limits:
+    """What a layer hides from a slot, of its context and its block. By default, nothing."""
+
+    window: int | None = None
+    """The slot sees only context that is fewer than this many positions back. It is B or more."""
+    causal: bool = False
+    """The slot sees no later slot."""
+
+
+NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
 class Layout:
     starts: Tensor
     """[A] The index at which each block's document begins."""
@@ -31,6 +44,7 @@ class Layout:
     """[A] The index of each block's anchor. A padding block has 0 in both."""
     context_length: int
     block_size: int
+    limits: Limits = NO_LIMITS
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,17 +54,21 @@ class Layout:
     def rule(self) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
         """Whether a query sees a key, in the form of flex's `mask_mod`.
 
-        A slot sees its document strictly before the anchor, and all of its own block. So even a
-        padding block sees something, and its softmax is finite.
+        A slot sees its document strictly before the anchor, and its own block, within the limits.
+        So even a padding slot sees itself, and its softmax is finite.
         """
         starts, anchors = self.starts, self.anchors
         context_length, block_size = self.context_length, self.block_size
+        window, causal = self.limits.window, self.limits.causal
 
         def sees(_batch: Any, _head: Any, query: Tensor, key: Tensor) -> Tensor:
             block = query // block_size
             own = context_length + block * block_size
             in_context = (key >= starts[block]) & (key < anchors[block])
-            return in_context | ((key >= own) & (key < own + block_size))
+            if window:
+                in_context = in_context & (anchors[block] + query % block_size - key < window)
+            end = context_length + query + 1 if causal else own + block_size
+            return in_context | ((key >= own) & (key < end))
 
         return sees
 
@@ -66,17 +84,24 @@ class Layout:
         and compiles, and so sometimes fails with `KeyError: 'custom'`.
         """
         queries, keys = self.shape
-        # All slots of a block see the same keys, so one row of the mask stands for them.
-        rows = self.dense_mask(slice(None, None, self.block_size))
-        by_keys = pad(rows, (0, -keys % _TILE)).view(len(rows), -1, _TILE)
+
+        def seen_by(slot: int) -> Tensor:
+            rows = self.dense_mask(slice(slot, None, self.block_size))
+            return pad(rows, (0, -keys % _TILE)).view(len(rows), -1, _TILE)
 
         def tiles(by_block: Tensor) -> Tensor:
             by_query = by_block.repeat_interleave(self.block_size, dim=0)
             padded = pad(by_query, (0, 0, 0, -queries % _TILE))
             return padded.view(1, 1, -1, _TILE, by_block.shape[1])
 
-        full = tiles(by_keys.all(2)).all(3)
-        partial = tiles(by_keys.any(2)).any(3) & ~full
+        # A block's first slot sees the most of the context and the least of the block, and its last
+        # slot the reverse. So those two rows of the mask stand for all. Without limits, one does.
+        by_all = by_any = seen_by(0)
+        if self.limits != NO_LIMITS:
+            last = seen_by(self.block_size - 1)
+            by_all, by_any = by_all & last, by_any | last
+        full = tiles(by_all.all(2)).all(3)
+        partial = tiles(by_any.any(2)).any(3) & ~full
         lists: dict[str, Any] = {}
         for name, chosen in {
             "kv": partial,
@@ -91,6 +116,12 @@ class Layout:
 
 
 Kernel = Callable[[Layout], Attend]
+
+
+def for_layers(kernel: Kernel, layout: Layout, limits: Sequence[Limits]) -> list[Attend]:
+    """Return each layer's attention. Layers with the same limits share one mask."""
+    built = {kind: kernel(replace(layout, limits=kind)) for kind in dict.fromkeys(limits)}
+    return [built[kind] for kind in limits]
 
 
 def attention(layout: Layout) -> Attend:

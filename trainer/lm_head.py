@@ -31,12 +31,17 @@ class FrozenHead:
 
     @torch.no_grad()
     def score(
-        self, hidden: Tensor, labels: Tensor, gradient: Tensor | None = None
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        gradient: Tensor | None = None,
+        candidates: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Hidden states [..., H] -> each one's cross-entropy, and whether its argmax is its label.
 
         `gradient`, contiguous and shaped like `hidden`, receives each cross-entropy's gradient.
         The head is frozen, so that is (softmax - one-hot) @ head, and no logits are kept.
+        `candidates`, contiguous and [..., C], receives the C likeliest tokens, the best first.
         """
         head = self.head
         states, wanted = hidden.flatten(0, -2).to(head.dtype), labels.reshape(-1, 1)
@@ -50,6 +55,8 @@ class FrozenHead:
             rows = slice(start, start + at_once)
             label, count = wanted[rows], len(wanted[rows])
             logits = fp32[:count].copy_(torch.mm(states[rows], head.T, out=native[:count]))
+            if candidates is not None:
+                candidates.flatten(0, -2)[rows] = logits.topk(candidates.shape[-1]).indices
             top, predicted[rows] = logits.max(1, keepdim=True)
             gap = top - logits.gather(1, label)
             probabilities = torch.softmax(logits, 1, out=logits)

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
-from trainer.checkpoint.hf_format import served_config
+from trainer.checkpoint.hf_format import basic_config, served_config
 from trainer.checkpoint.metadata import Record
 from trainer.checkpoint.model_card import model_card
 from trainer.model import Drafter
@@ -21,13 +21,16 @@ FILES = ("config.json", "README.md", "model.safetensors")
 def export(drafter: Drafter, record: Record, folder: Path) -> None:
     """Write the weights, config and model card. A file that is not this run's own is kept."""
     weights = _served_weights(drafter)
-    config_text = json.dumps(served_config(drafter.config), indent=2) + "\n"
+    config_text, earlier_text = (
+        json.dumps(build(drafter.config), indent=2) + "\n"
+        for build in (served_config, basic_config)
+    )
     seed = record.settings.get("seed")
     run = digest([record.target["fingerprint"], record.data["fingerprint"], record.drafter, seed])
     with writing(folder, "the same command writes it from the checkpoint", SafetensorError):
         folder.mkdir(parents=True, exist_ok=True)
         for name in FILES:
-            if not _is_own(folder / name, config_text, run):
+            if not _is_own(folder / name, (config_text, earlier_text), run):
                 move_aside(folder / name)
         # The weights are renamed into place last, since they mark the export as done.
         with (
@@ -56,13 +59,13 @@ def is_exported(drafter: Drafter, folder: Path) -> bool:
     return same and (folder / "config.json").exists()
 
 
-def _is_own(path: Path, config_text: str, run: str) -> bool:
+def _is_own(path: Path, config_texts: tuple[str, ...], run: str) -> bool:
     try:
         if path.suffix == ".safetensors":
             metadata = safe_open(path, "pt").metadata() or {}  # type: ignore[no-untyped-call]
             return "step" in metadata and metadata.get("run", run) == run
         text = path.read_text(encoding="utf-8")
-        return text in (config_text, _signed(text.rpartition("\n<!--")[0]))
+        return text in (*config_texts, _signed(text.rpartition("\n<!--")[0]))
     except (OSError, ValueError, SafetensorError):
         return False
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+_PLAIN: dict[str, Any] = {"method": "dflash", "sliding_window": None, "is_causal": False}
+
 
 @dataclass(frozen=True)
 class Record:
@@ -17,6 +19,7 @@ class Record:
     data: dict[str, Any]
     """`path`, `rows`, `fingerprint` and `held_out_rows`."""
     drafter: dict[str, Any]
+    """The fields of `DrafterConfig`, without those that are at their default."""
     settings: dict[str, Any]
     schedule: dict[str, Any] = field(default_factory=dict)
     """`steps`, `lr` and `warmup_ratio`."""
@@ -28,6 +31,17 @@ class Record:
     packing_window: int = 1
     """The window of the order that `cursor` counts in. A run keeps the one that it began with."""
 
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """`drafter`, with what it says by leaving a field out."""
+        method = "dflash2" if self.drafter.get("selector_rank") else "dflash"
+        return _PLAIN | {"method": method} | self.drafter
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the drafter is one that release 0.2.0 could have trained."""
+        return self.architecture.items() >= _PLAIN.items()
+
     def conflicts(self, now: "Record") -> list[str]:
         """List the changes that forbid resuming. Devices, batches and schedule may change."""
         found = []
@@ -37,7 +51,7 @@ class Record:
         elif changes(self.target, now.target, "tokenizer"):
             found.append("target: its tokenizer or its chat template has changed")
         else:
-            found += changes(self.drafter, now.drafter, *self.drafter)
+            found += changes(self.architecture, now.architecture, *self.architecture)
         if self.data["fingerprint"] != now.data["fingerprint"]:
             label = "{path} ({rows} rows, content {fingerprint})".format_map
             found.append(f"data: was {label(self.data)}, now {label(now.data)}")

@@ -23,7 +23,7 @@ from trainer.utils import log
 from trainer.utils.errors import InputError, writing
 from trainer.utils.files import checksum, creating, digest, holds_only, sync
 
-FORMAT = 2
+FORMAT = 3
 _TENSOR_FILES = ("model.safetensors", "optimizer.safetensors")
 _FILES = ("checkpoint.json", *_TENSOR_FILES)
 
@@ -154,7 +154,9 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
             flush.result()
     checksums = {name: future.result() for name, future in sums.items()}
     # A reader of format 1 knows no packing window, and would count the cursor in another order.
-    version = 1 if record.packing_window == 1 else FORMAT
+    version = 1 if record.packing_window == 1 else 2
+    if not record.is_plain:
+        version = 3  # An older reader would train or export it without its window.
     stored = {"format": version, **asdict(record), "checksums": checksums}
     text = json.dumps({**stored, "digest": digest(stored)}, indent=2)
     (folder / "checkpoint.json").write_text(text + "\n")

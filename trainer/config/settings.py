@@ -217,6 +217,13 @@ class Settings:
     """The temperature at which the target writes responses; 0 is greedy. Use the value that you
     will serve with."""
 
+    method: str | None = _setting(_choice("dflash", "dflash2"), "NAME")
+    """`dflash`, or `dflash2`, which adds convolutions over a block and a selector that picks each
+    draft to suit the one before. Default: `dflash`."""
+    sliding_window: int | None = _setting(_integer(2), "W")
+    """Limit every layer of the drafter to the last W positions, such as 2048. W is `block_size` or
+    more. Default: no window."""
+
     @property
     def skip_bad(self) -> bool:
         return self.bad_rows == "skip"

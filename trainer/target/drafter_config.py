@@ -1,5 +1,8 @@
 """Deriving the drafter's architecture from the target and the settings."""
 
+import math
+from dataclasses import replace
+
 from trainer.config.settings import Settings
 from trainer.model import DrafterConfig
 from trainer.target.loading import Target
@@ -19,7 +22,7 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
         )
     # Some mixtures of experts have no dense MLP. Qwen3-8B's is three times its width.
     mlp_width = getattr(config, "intermediate_size", None) or 3 * config.hidden_size
-    return DrafterConfig(
+    plain = DrafterConfig(
         hidden_size=config.hidden_size,
         intermediate_size=settings.drafter_mlp_width or mlp_width,
         num_hidden_layers=settings.drafter_layers,
@@ -35,6 +38,35 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
         block_size=settings.block_size,
         mask_token_id=_mask_token(target, settings.mask_token_id),
     )
+    return with_window(with_method(plain, settings.method), settings.sliding_window)
+
+
+def with_method(config: DrafterConfig, method: str | None) -> DrafterConfig:
+    """Give a drafter DFlash2's published sizes, if that is the method."""
+    if method != "dflash2":
+        return config
+    width = config.hidden_size
+    return replace(
+        config,
+        conv_kernel_size=2,
+        conv_group_size=math.gcd(16, width),
+        selector_rank=256,
+        # llama.cpp needs a width of C(C + 1) for C candidates, which only toy targets lack.
+        selector_top_k=min(16, (math.isqrt(4 * width + 1) - 1) // 2, config.vocab_size),
+    )
+
+
+def with_window(config: DrafterConfig, window: int | None) -> DrafterConfig:
+    """Give every layer the window, if there is one."""
+    if window is None:
+        return config
+    if window < config.block_size:
+        raise InputError(
+            f"a sliding window of {window} is shorter than a block of {config.block_size}",
+            f"set --sliding-window to {config.block_size} or more, such as 2048",
+        )
+    layers = tuple(range(config.num_hidden_layers))
+    return replace(config, sliding_window=window, sliding_layers=layers)
 
 
 def default_layer_ids(target_depth: int, drafter_depth: int) -> tuple[int, ...]:

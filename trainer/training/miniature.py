@@ -4,6 +4,7 @@ What decides which code runs is kept: the threads, the dtype, the tuned parts, t
 the block size and the loss.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -102,9 +103,10 @@ def configs(target: Any, drafter: DrafterConfig, plan: Plan) -> tuple[Any, Draft
     }
     shrunk = {name: changes.get(name, value) for name, value in stored.items()}
     return type(target).from_dict(shrunk | widths), replace(
-        drafter,
+        drafter.with_two_layers() if drafter.num_hidden_layers > 2 else drafter,
         **widths,
-        num_hidden_layers=min(drafter.num_hidden_layers, 2),
+        conv_group_size=drafter.conv_group_size and math.gcd(drafter.conv_group_size, 64),
+        selector_top_k=min(drafter.selector_top_k, VOCABULARY),
         num_target_layers=taps + 1,
         target_layer_ids=tuple(range(taps)),
         mask_token_id=drafter.mask_token_id % VOCABULARY,

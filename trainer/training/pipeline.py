@@ -165,9 +165,8 @@ class Pipeline:
             taps = copy.wait()
             for batch in (batch.to(replica.device) for batch in group):
                 self._threads.check()
-                hidden = replica.draft(batch, taps)
-                losses, correct = replica.head.score(hidden, batch.labels[:, 1:])
-                scores.append((losses.cpu(), correct.cpu()))
+                scored = replica.score(batch, taps)
+                scores.append((scored.losses.cpu(), scored.correct.cpu()))
         return scores
 
     @torch.no_grad()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from trainer.attention import Kernel, dense, sdpa
 from trainer.data.packing import Batch
 from trainer.lm_head import FrozenHead
-from trainer.loss import Weighting, backpropagate, draft
+from trainer.loss import Scores, Weighting, backpropagate, draft, score
 from trainer.model import Drafter
 from trainer.tuned.cross_entropy import FusedHead
 from trainer.tuned.drafter import compile_layers, main_grads, use_cast_weights
@@ -24,8 +24,9 @@ class Replica:
     def __init__(self, master: Drafter, head: FrozenHead, tuning: Tuning) -> None:
         self.device, cast = head.head.device, Part.CAST_WEIGHTS in tuning
         weights: dict[int, Any] = {}
+        matrices = {module.weight for module in master.modules() if isinstance(module, nn.Linear)}
         for weight in master.parameters():
-            dtype = head.head.dtype if cast and weight.ndim == 2 else weight.dtype
+            dtype = head.head.dtype if cast and weight in matrices else weight.dtype
             if (weight.device, weight.dtype) == (self.device, dtype):
                 weights[id(weight)] = nn.Parameter(weight.detach())
             else:
@@ -46,6 +47,9 @@ class Replica:
 
     def draft(self, batch: Batch, taps: Tensor) -> Tensor:
         return draft(self.drafter, self.head, batch, taps, self._kernel)
+
+    def score(self, batch: Batch, taps: Tensor) -> Scores:
+        return score(self.drafter, self.head, self.draft(batch, taps), batch.labels)
 
     def backpropagate(self, batch: Batch, taps: Tensor, weighting: Weighting) -> Tensor:
         return backpropagate(self.drafter, self.head, batch, taps, weighting, self._kernel)

@@ -196,6 +196,10 @@ class _Trials:
         head = FrozenHead(*[self._frozen.embedding.to(device)] * 2)
         taps = self._random(device, len(batch.ids), self._shallow.fc.in_features)
         upstream = self._random(device, *batch.labels[:, 1:].shape, config.hidden_size)
+        previous = batch.labels[:, :-1].reshape(-1, 1)
+        shape = len(previous), config.selector_top_k
+        candidates = torch.randint(config.vocab_size, shape, generator=self._draws).to(device)
+        pull = self._random(device, *shape).float()[:, None]
 
         def results(chosen: Tuning) -> dict[str, Tensor]:
             replica = Replica(self._shallow, head, chosen)
@@ -203,7 +207,10 @@ class _Trials:
             # Twice, since the second batch must add to the first one's gradients.
             for _ in range(2):
                 hidden = replica.draft(batch, taps)
-                torch.autograd.backward(hidden, upstream.to(hidden.dtype))
+                outputs = {hidden: upstream.to(hidden.dtype)}
+                if selector := replica.drafter.candidate_selector:
+                    outputs[selector(hidden.flatten(0, 1), previous, candidates)] = pull
+                torch.autograd.backward(list(outputs), list(outputs.values()))
             return {"the output": hidden.detach(), **_gradients(replica)}
 
         ours, exact = results(tuning), results(_PLAIN)
@@ -218,13 +225,19 @@ class _Trials:
         hidden = self._random(device, *rows.shape).float() / rows.norm(dim=-1).mean()
         hidden[::2] += 10 * rows[::2] / rows[::2].square().sum(-1, keepdim=True).clamp(min=1e-9)
         gradients = torch.empty_like(hidden), torch.empty_like(hidden)
+        count = self._config.selector_top_k
+        best = [labels.new_empty(*labels.shape, count) if count else None for _ in range(2)]
         ours, exact = (
-            fused.score(hidden, labels, gradients[0]),
-            plain.score(hidden, labels, gradients[1]),
+            fused.score(hidden, labels, gradients[0], best[0]),
+            plain.score(hidden, labels, gradients[1], best[1]),
         )
         yield "the losses", ours[0], exact[0]
         yield "the correct drafts", ours[1] + 1, exact[1] + 1
         yield "the gradient", *gradients
+        if count:
+            # By their logits, since rounding may swap two candidates that are nearly equal.
+            logits = [plain.head[ids] @ hidden.to(plain.head.dtype)[..., None] for ids in best]
+            yield "the candidates", logits[0], logits[1]
 
     def drafter_graph(self, device: torch.device, tuning: Tuning) -> _Results:
         """Against the same kernels launched one by one, which have passed already."""
@@ -241,7 +254,11 @@ class _Trials:
     @cached_property
     def _shallow(self) -> Drafter:
         """Only the first layer's gradients show the second one's gradient for its input."""
-        return Drafter(replace(self._config, num_hidden_layers=2), self._draws)
+        drafter = Drafter(self._config.with_two_layers(), self._draws)
+        # Some of DFlash2's weights start at zero, which would hide a fault in their products.
+        for weight in (weight for weight in drafter.parameters() if not weight.any()):
+            torch.nn.init.normal_(weight, std=0.2 / weight.shape[1] ** 0.5, generator=self._draws)
+        return drafter
 
     @property
     def _frozen(self) -> FrozenHead:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from trainer.checkpoint import storage
+from trainer.checkpoint.hf_format import recorded_config
 from trainer.checkpoint.metadata import Record
 from trainer.checkpoint.replication import OutputFolders
 from trainer.checkpoint.storage import Checkpoint
@@ -59,7 +60,7 @@ class Run:
                 "fingerprint": data.fingerprint,
                 "held_out_rows": rows_to_hold_out(settings, data),
             },
-            drafter=_as_json(config),
+            drafter=recorded_config(config),
             settings=_as_json(settings),
             written_by=folders.written_by,
             packing_window=WINDOW,

@@ -23,7 +23,11 @@ class FusedHead(FrozenHead):
 
     @torch.no_grad()
     def score(
-        self, hidden: Tensor, labels: Tensor, gradient: Tensor | None = None
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        gradient: Tensor | None = None,
+        candidates: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         head, compiled = self.head, self.tuning.compile(_cross_entropy)
         states, wanted = hidden.to(head.dtype).flatten(0, -2), labels.flatten()
@@ -33,10 +37,12 @@ class FusedHead(FrozenHead):
         for start in range(0, len(states), size):
             # All chunks have one shape, so the last one may overlap the one before it.
             rows = slice(min(start, len(states) - size), start + size)
+            logits = states[rows] @ head.T
+            if candidates is not None:
+                candidates.flatten(0, -2)[rows] = logits.topk(candidates.shape[-1]).indices
             # The clone is aligned in memory, as Inductor's kernels assume.
-            losses[rows], predicted[rows], slopes = compiled(
-                states[rows] @ head.T, wanted[rows].clone()
-            )
+            losses[rows], predicted[rows], slopes = compiled(logits, wanted[rows].clone())
+            del logits
             if gradient is not None:
                 gradient.flatten(0, -2)[rows] = slopes @ head
             del slopes

@@ -147,9 +147,9 @@ def test_a_newer_format_is_refused_and_unknown_keys_are_not(job, capsys):
     assert job.run(steps=1) == 0
     path = job.output / "checkpoints/step-00000001/checkpoint.json"
     stored = json.loads(path.read_text())
-    path.write_text(json.dumps(stored | {"format": 3}))
+    path.write_text(json.dumps(stored | {"format": 4}))
     assert job.run(steps=2) == 2
-    assert "has format 3, and this trainer reads up to 2" in capsys.readouterr().err
+    assert "has format 4, and this trainer reads up to 3" in capsys.readouterr().err
     del stored["digest"]
     stored["added_later"] = 1
     path.write_text(json.dumps(stored | {"digest": digest(stored)}))
