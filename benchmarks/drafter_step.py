@@ -70,8 +70,14 @@ def _stepper(case: Case, chunk: int | None) -> Callable[[], float]:
     taps = torch.randn(len(batch.ids), drafter.fc.in_features, generator=draws)
     model: torch.nn.Module = drafter
     if chunk is not None:
-        options = {"num_anchors": case.shape.anchors, "objective_chunk_blocks": chunk}
-        model = peer(drafter, frozen_head, loss_decay_gamma=7, **options)
+        anchors = case.shape.anchors
+        model = peer(
+            drafter,
+            frozen_head,
+            loss_decay_gamma=7,
+            num_anchors=anchors,
+            objective_chunk_blocks=chunk,
+        )
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     adam = torch.optim.AdamW(weights, lr=1e-6, fused=True)
 
