@@ -118,7 +118,7 @@ COMMANDS = {
         smoke=_smoke,
     ),
     "export": Command(
-        "Convert a checkpoint to a drafter that vLLM and SGLang can load.",
+        "Convert a checkpoint to a drafter that vLLM, SGLang and llama.cpp can load.",
         _export,
         ("checkpoint", "output"),
         (),

@@ -1,4 +1,4 @@
-"""Writing the drafter as vLLM, SGLang and dflash load it."""
+"""Writing the drafter as vLLM, SGLang, llama.cpp and dflash load it."""
 
 import json
 import shutil

@@ -15,7 +15,8 @@ class Record:
     cursor: int
     """The number of documents drawn so far. With the seed, it is the whole random state."""
     target: dict[str, Any]
-    """`name`, `fingerprint` of the weights, and `tokenizer`, a hash of vocabulary and template."""
+    """`name`, `fingerprint` of the weights, `tokenizer`, a hash of vocabulary and template, and
+    `family`, its `model_type`. Older checkpoints lack the last."""
     data: dict[str, Any]
     """`path`, `rows`, `fingerprint` and `held_out_rows`."""
     drafter: dict[str, Any]

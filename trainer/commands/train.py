@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from trainer import fx_patch
+from trainer.checkpoint import servers
 from trainer.checkpoint.export import export, is_exported
 from trainer.checkpoint.replication import OutputFolders, claimed
 from trainer.config.settings import Settings
@@ -53,6 +54,7 @@ def _advance(
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
     run = Run(settings, plan, target, data, folders)
+    log.notice("\n".join(servers.summary(run.record)))
     limit = min(plan.shape.tokens, target.context)
     corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)
     with folders.writers_first("tokenizing"):

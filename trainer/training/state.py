@@ -53,6 +53,7 @@ class Run:
                 "name": settings.target,
                 "fingerprint": target.fingerprint,
                 "tokenizer": target.tokenizer_fingerprint,
+                "family": target.config.model_type,
             },
             data={
                 "path": str(settings.data),

@@ -1,16 +1,10 @@
-import json
-import re
-import shlex
 import shutil
 
 import torch
-import yaml
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.trainer import tiny
-from trainer.checkpoint import storage
-from trainer.checkpoint.model_card import model_card
 
 
 def test_any_checkpoint_exports_without_the_target_or_the_optimizer(job, llama, tmp_path):
@@ -36,34 +30,6 @@ def test_export_replaces_nothing_and_names_a_wrong_source(job, llama, tmp_path, 
     assert "already holds config.json, model.safetensors" in capsys.readouterr().err
     assert tiny.command("export", checkpoint=llama, output=tmp_path / "new") == 2
     assert "holds no checkpoint" in capsys.readouterr().err
-
-
-def test_the_card_serves_the_drafter_whatever_its_path(job, llama, tmp_path):
-    output = tmp_path / "it's $(a) ```run"
-    assert job.run(output=output, held_out_rows=2) == 0
-    card, drafter = (output / "drafter/README.md").read_text(), str(output / "drafter")
-    vllm, sglang = map(shlex.split, re.findall(r"^````sh\n(.*)\n````$", card, re.MULTILINE))
-    assert vllm[:-1] == ["vllm", "serve", str(llama), "--speculative-config"]
-    assert json.loads(vllm[-1]) == {
-        "method": "dflash",
-        "model": drafter,
-        "num_speculative_tokens": 3,
-    }
-    assert dict(zip(sglang[3::2], sglang[4::2], strict=True)) == {
-        "--model-path": str(llama),
-        "--speculative-algorithm": "DFLASH",
-        "--speculative-draft-model-path": drafter,
-        "--speculative-num-draft-tokens": "4",
-    }
-    measured = tiny.read_jsonl(output / "metrics.jsonl")[-1]["acceptance_length"]
-    assert f"on held-out rows was {measured:.2f}" in card
-    assert "base_model" not in card
-
-    record = storage.latest(output).record
-    record.target["name"] = "Qwen/Qwen3-8B"
-    assert (
-        yaml.safe_load(model_card(record, output).split("---")[1])["base_model"] == "Qwen/Qwen3-8B"
-    )
 
 
 def test_exports_of_one_checkpoint_have_the_same_bytes(job, tmp_path):

@@ -23,18 +23,21 @@ def _module(name):
         return importlib.import_module(name)
 
 
-def convert(folder, outfile, target=None):
-    """Convert a tiny Hugging Face model to GGUF in fp32. A drafter needs its `target` folder."""
-    arguments = [folder, "--outtype", "f32", "--outfile", outfile]
+def convert(folder, outfile, target=None, outtype="f32"):
+    """Convert a Hugging Face model to GGUF. A drafter needs its `target` folder."""
+    arguments = [folder, "--outtype", outtype, "--outfile", outfile]
     run_converter([*arguments, "--target-model-dir", target] if target else arguments)
     return Path(outfile)
 
 
 def run_converter(arguments):
-    """Run convert_hf_to_gguf.py in this process, on a model that has the tokenizer of tiny.py."""
+    """Run convert_hf_to_gguf.py in this process, and teach it the tokenizer of tiny.py."""
     converter, model = _module("convert_hf_to_gguf"), _module("conversion.base").TextModel
+    recognize = model.get_vocab_base_pre
 
-    def name_the_tokenizer(self, _tokenizer):
+    def name_the_tokenizer(self, tokenizer):
+        if json.loads(tokenizer.backend_tokenizer.to_str())["model"].get("merges"):
+            return recognize(self, tokenizer)
         # The converter knows only published tokenizers, and the server wants at least one merge.
         # This one joins two zero bytes, which no test's text has.
         self.gguf_writer.add_token_merges(["Ā Ā"])
@@ -83,13 +86,25 @@ def verifications(answer):
 
 
 @contextlib.contextmanager
-def serve(model, drafter=None, drafts=None, api_key=None, slots=1, context=256, port=0):
+def serve(
+    model, drafter=None, drafts=None, api_key=None, slots=1, context=256, port=0, threads=None
+):
     """Serve a GGUF file until the block ends.
 
     `drafter` is a GGUF file that proposes `drafts` tokens at a time. The server answers `slots`
-    requests at once, each of at most `context` tokens. Port 0 is any free one.
+    requests at once, each of at most `context` tokens. Port 0 is any free one. Without
+    `threads` it has one, and computes attention in fp32, so that its argmax is torch's.
     """
-    settings = [str(model), drafter and str(drafter), drafts, api_key, slots, context, port]
+    settings = [
+        str(model),
+        drafter and str(drafter),
+        drafts,
+        api_key,
+        slots,
+        context,
+        port,
+        threads,
+    ]
     command = [sys.executable, __file__, json.dumps(settings)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
@@ -108,7 +123,7 @@ def serve(model, drafter=None, drafts=None, api_key=None, slots=1, context=256, 
             process.kill()
 
 
-def _run_server(model, drafter, drafts, api_key, slots, context, port):
+def _run_server(model, drafter, drafts, api_key, slots, context, port, threads):
     import xllamacpp
 
     params = xllamacpp.CommonParams()
@@ -116,12 +131,13 @@ def _run_server(model, drafter, drafts, api_key, slots, context, port):
     params.hostnames, params.port, params.offline = ["127.0.0.1"], port, True
     params.api_keys = [api_key] if api_key else []
     params.n_parallel, params.n_ctx = slots, slots * context
-    # In fp32 throughout, so that the server's argmax is torch's.
-    params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
     draft = params.speculative.draft
     for each in (params, draft):
-        each.cache_type_k = each.cache_type_v = xllamacpp.ggml_type.GGML_TYPE_F32
-        each.cpuparams.n_threads = each.cpuparams_batch.n_threads = 1
+        each.cpuparams.n_threads = each.cpuparams_batch.n_threads = threads or 1
+        if not threads:
+            each.cache_type_k = each.cache_type_v = xllamacpp.ggml_type.GGML_TYPE_F32
+    if not threads:
+        params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
     if drafter:
         kinds = xllamacpp.common_speculative_type
         params.speculative.types = [kinds.COMMON_SPECULATIVE_TYPE_DRAFT_DFLASH]
