@@ -56,11 +56,11 @@ find_python() {
     fi
 }
 
-# need_references: the paper's code and SpecForge, which the tests and a benchmark compare us with.
+# need_references: the paper's code, SpecForge and speculators, which the tests compare us with.
 # They pin versions of their own, so they come without their dependencies.
 need_references() {
-    pip show -q dflash 2>/dev/null && pip show -q specforge 2>/dev/null && return
-    pip install -q --no-deps dflash==0.1.0 specforge==0.2.0
+    { pip show -q dflash && pip show -q specforge && pip show -q speculators; } 2>/dev/null && return
+    pip install -q --no-deps dflash==0.1.0 specforge==0.2.0 speculators==0.9.0
 }
 
 # need_llama_cpp: the server in which the tests load exports, and its converter to GGUF.

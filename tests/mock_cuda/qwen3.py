@@ -8,7 +8,7 @@ import transformers
 from trainer.config.settings import Settings
 from trainer.data.tokenization import Document
 from trainer.model import Drafter, DrafterConfig
-from trainer.target.drafter_config import default_layer_ids
+from trainer.target.drafter_config import default_layer_ids, with_method, with_window
 
 QWEN3_8B: dict[str, Any] = {
     "hidden_size": 4096,
@@ -56,6 +56,7 @@ def drafter(settings: Settings, sizes: dict[str, Any] = QWEN3_8B) -> Drafter:
         block_size=settings.block_size,
         mask_token_id=settings.mask_token_id or 0,
     )
+    config = with_window(with_method(config, settings.method), settings.sliding_window)
     return _UntouchedDrafter(config, torch.Generator())
 
 

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
-from trainer.attention import Layout, flex, sdpa
+from trainer.attention import Layout, Limits, flex, sdpa
 
 
 def test_the_mask_spelt_out():
@@ -12,6 +14,13 @@ def test_the_mask_spelt_out():
     picture = ["".join(".x"[seen] for seen in row) for row in layout.dense_mask().tolist()]
     blocks = ["xx.....xx......", "...x.....xx....", "...xx......xx..", ".............xx"]
     assert picture == [row for row in blocks for _ in range(2)]
+
+
+def test_a_window_and_causality_spelt_out():
+    layout = Layout(torch.tensor([3, 0]), torch.tensor([7, 0]), 8, 3, Limits(4, causal=True))
+    picture = ["".join(".x"[seen] for seen in row) for row in layout.dense_mask().tolist()]
+    assert picture[:3] == ["....xxx.x.....", ".....xx.xx....", "......x.xxx..."]
+    assert picture[3:] == ["...........x..", "...........xx.", "...........xxx"]
 
 
 def two_documents(seed):
@@ -33,7 +42,16 @@ def test_the_block_mask_covers_exactly_the_tiles_of_the_dense_mask():
 
 
 @pytest.mark.parametrize(
-    "layout", [two_documents(1), Layout(torch.tensor([0]), torch.tensor([5]), 9, block_size=4)]
+    "layout",
+    [
+        two_documents(1),
+        Layout(torch.tensor([0]), torch.tensor([5]), 9, block_size=4),
+        replace(two_documents(1), limits=Limits(20, causal=True)),
+        # The first slot sees two whole tiles of context, and the last slot only one.
+        Layout(torch.zeros(16).long(), torch.full([16], 384), 384, 8, Limits(260)),
+        # Only the last slots see the second tile.
+        Layout(torch.tensor([0]), torch.tensor([5]), 126, 4, Limits(causal=True)),
+    ],
 )
 def test_the_block_mask_is_torchs_and_leaves_shared_state_alone(layout, monkeypatch):
     theirs = create_block_mask(layout.rule(), None, None, *layout.shape, device="cpu")
@@ -58,9 +76,10 @@ def test_strips_equal_one_dense_call_in_outputs_and_gradients():
 
 
 @torch.no_grad()
-def test_compiled_flex_equals_sdpa_and_new_anchors_compile_nothing():
+@pytest.mark.parametrize("limits", [Limits(), Limits(150, causal=True)], ids=["plain", "limited"])
+def test_compiled_flex_equals_sdpa_and_new_anchors_compile_nothing(limits):
     for seed, stance in ((0, "default"), (1, "fail_on_recompile")):
-        layout = two_documents(seed)
+        layout = replace(two_documents(seed), limits=limits)
         queries, keys = layout.shape
         query = torch.randn(1, queries, 6, 16).transpose(1, 2)
         key, value = (torch.randn(1, keys, 2, 16).transpose(1, 2) for _ in range(2))

@@ -5,8 +5,10 @@ A multiplication and an addition are two FLOPs. Attention counts the pairs that 
 
 from typing import Any
 
+import numpy as np
 from torch import nn
 
+from trainer.attention import Limits
 from trainer.data.packing import Batch
 from trainer.model import DrafterConfig
 
@@ -44,17 +46,31 @@ class FlopCount:
         width, size = config.hidden_size, config.block_size
         # Every block but the padding has its first draft scored.
         offsets = batch.positions.numpy()[batch.anchors.numpy()[batch.scored.numpy()[:, 1]]]
-        slots, pairs = size * len(offsets), size * int((offsets + size).sum())
+        slots = size * len(offsets)
+        pairs = sum(_pairs(offsets, size, limits) for limits in config.limits)
         keys_and_values = 2 * width * config.num_key_value_heads * config.head_dim
         queries_and_output = 2 * width * config.num_attention_heads * config.head_dim
         per_slot = keys_and_values + queries_and_output + 3 * width * config.intermediate_size
-        layer = 2 * (batch.tokens * keys_and_values + slots * per_slot) + pairs * self._per_pair
+        if config.conv_kernel_size:
+            # Two projections, each to the kernels of two convolutions.
+            per_slot += 4 * width * config.conv_kernel_size * width // config.conv_group_size
+        layer = 2 * (batch.tokens * keys_and_values + slots * per_slot)
         fc = 2 * batch.tokens * len(config.target_layer_ids) * width * width
-        return 2 * fc + 3 * config.num_hidden_layers * layer
+        return 2 * fc + 3 * (config.num_hidden_layers * layer + pairs * self._per_pair)
 
     def head(self, batch: Batch) -> int:
-        """The logits of the scored slots, and their inputs' gradient. The head is frozen."""
-        return 4 * int(batch.scored.sum()) * self._config.hidden_size * self._config.vocab_size
+        """The scored slots' pass through the frozen head and DFlash2's selector, and back."""
+        config = self._config
+        selector = 6 * config.selector_rank * (config.hidden_size + config.selector_top_k)
+        return int(batch.scored.sum()) * (4 * config.hidden_size * config.vocab_size + selector)
+
+
+def _pairs(contexts: Any, size: int, limits: Limits) -> int:
+    """The keys that the slots of one layer see, for blocks whose contexts have these lengths."""
+    own = len(contexts) * (size * (size + 1) // 2 if limits.causal else size * size)
+    if limits.window:
+        return own + int(np.minimum(contexts[:, None], limits.window - 1 - np.arange(size)).sum())
+    return own + size * int(contexts.sum())
 
 
 def _per_token(layer: nn.Module, config: Any) -> int:

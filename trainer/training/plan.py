@@ -101,8 +101,11 @@ class Plan:
     def announce(self, drafter: Drafter) -> None:
         config, per_step = drafter.config, self.batches_per_step
         size = sum(weight.numel() for weight in drafter.parameters())
+        kind = "DFlash2, " if config.method == "dflash2" else ""
+        if config.sliding_window:
+            kind += f"a window of {config.sliding_window}, "
         log.notice(
-            f"drafter: {size:,} weights in {log.count(config.num_hidden_layers, 'layer')}, "
+            f"drafter: {size:,} weights in {log.count(config.num_hidden_layers, 'layer')}, {kind}"
             f"taps {list(config.target_layer_ids)}, mask token {config.mask_token_id}"
         )
         log.notice(

@@ -1,5 +1,7 @@
 """The count of useful FLOPs, against torch's count of the products that really run."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -12,7 +14,7 @@ from trainer.data.packing import Shape, pack
 from trainer.data.tokenization import Document
 from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting, backpropagate
-from trainer.model import DrafterConfig
+from trainer.model import Drafter, DrafterConfig
 from trainer.target.hidden_states import Taps
 from trainer.training.flops import FlopCount
 
@@ -78,6 +80,25 @@ def test_the_drafters_count_is_torchs_without_the_masked_pairs_and_unscored_slot
     count = FlopCount(target.model, drafter.config)
     assert count.drafter(batch) == flops[aten.mm] - logits + attention
     assert count.head(batch) == logits * int(batch.scored.sum()) // 70 < logits
+
+
+def test_dflash2_and_a_window_are_counted_as_torch_counts_them(llama):
+    target, drafter = tiny.target_and_drafter(llama, method="dflash2", sliding_window=9)
+    config, masks = replace(drafter.config, sliding_layers=(1,), is_causal=None), []
+    batch = tiny.batch_of(tiny.documents(), tokens=32, anchors=10)
+    batch.scored[:, 1:] = True
+
+    def kernel(layout):
+        masks.append(layout.dense_mask())
+        return dense(layout)
+
+    inputs = FrozenHead.of(target.model), batch, torch.ones(32, 64), Weighting(), kernel
+    flops = counted(backpropagate, Drafter(config, drafter.state_dict()), *inputs)
+    hidden_pairs = sum(int((~mask).sum()) for mask in masks)
+    # The candidates' logits are computed a second time, which is no useful work.
+    wasted = 3 * hidden_pairs * 4 * 4 * 16 + 70 * 4 * config.selector_top_k * 32
+    count = FlopCount(target.model, config)
+    assert count.drafter(batch) + count.head(batch) == sum(flops.values()) - wasted
 
 
 def test_padding_tokens_and_padding_blocks_do_not_count(llama):

@@ -64,9 +64,9 @@ def miscompiling(graph, _inputs):
 
 @pytest.fixture
 def check(llama):
-    def run(backend="eager", parts=tuned_cpu.CPU_PARTS, folder=llama):
+    def run(backend="eager", parts=tuned_cpu.CPU_PARTS, folder=llama, **settings):
         torch.compiler.reset()
-        loaded, model = tiny.target_and_drafter(folder, PLAN.dtype)
+        loaded, model = tiny.target_and_drafter(folder, PLAN.dtype, **settings)
         plan = replace(PLAN, tuning=Tuning(frozenset(parts), backend=backend))
         batch = tiny.batch_of(tiny.documents())
         return self_check.self_check(loaded.model, model.config, batch, plan).tuning
@@ -110,6 +110,36 @@ def test_a_target_with_experts_compiles_no_layer_and_its_attention_is_still_chec
     parts = {Part.TARGET_ATTENTION, Part.TARGET_LAYERS}
     tuning = check(parts=parts, folder=tiny.make_target(tmp_path, "qwen3_moe"))
     assert tuning.parts == (set() if fault else {Part.TARGET_ATTENTION})
+
+
+def with_the_worst_candidates(monkeypatch):
+    score = cross_entropy.FusedHead.score
+
+    def wrong(head, hidden, labels, gradient, candidates):
+        score(head, -hidden, labels, None, candidates)
+        return score(head, hidden, labels, gradient)
+
+    monkeypatch.setattr(cross_entropy.FusedHead, "score", wrong)
+
+
+def without_the_selectors_gradient(monkeypatch):
+    add = drafter._add_product
+    wrong = lambda total, *x: len(total) == 256 or add(total, *x)  # noqa: E731
+    monkeypatch.setattr(drafter, "_add_product", wrong)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (with_the_worst_candidates, "missed the candidates"),
+        (without_the_selectors_gradient, "missed the gradient of candidate_selector.hidden_proj"),
+    ],
+)
+def test_a_fault_in_dflash2s_own_work_is_found(check, monkeypatch, capsys, fault, words):
+    fault(monkeypatch)
+    parts = {Part.CAST_WEIGHTS, Part.CROSS_ENTROPY}
+    assert len(check(parts=parts, method="dflash2", sliding_window=9).parts) == 1
+    assert words in capsys.readouterr().err
 
 
 def test_flex_gives_way_to_sdpa_if_it_is_the_cause(check, monkeypatch, capsys):

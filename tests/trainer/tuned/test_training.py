@@ -12,7 +12,7 @@ from trainer import attention
 from trainer.lm_head import FrozenHead
 from trainer.training import pipeline, replica
 from trainer.tuned import cross_entropy
-from trainer.tuned.parts import Tuning
+from trainer.tuned.parts import DRAFTER_PARTS, Tuning
 from trainer.utils.signals import Stopped
 
 THREADS = {"target_devices": "cpu,cpu", "drafter_devices": "cpu,cpu,cpu"}
@@ -64,6 +64,18 @@ def test_in_bfloat16_every_thread_and_the_validation_get_the_new_weights(job, tm
         assert job.column(name) == pytest.approx(job.column(name, tmp_path / "off"), rel=1e-2)
 
 
+def test_dflash2_with_a_window_trains_like_the_reference(job, tmp_path, tune, capsys):
+    job.settings |= {"method": "dflash2", "sliding_window": 6}
+    job.settings |= {"held_out_rows": 2, "held_out_every": 1}
+    assert job.run(output=tmp_path / "off", fast="off") == 0
+    tune(tuned_cpu.CPU_PARTS & DRAFTER_PARTS)
+    assert job.run(**THREADS) == 0
+    assert "using 3 tuned parts" in capsys.readouterr().err
+    same_curves(job, tmp_path / "off")
+    for name in ("held_out_loss", "acceptance_length"):
+        assert job.column(name) == pytest.approx(job.column(name, tmp_path / "off"), rel=1e-4)
+
+
 def test_more_threads_than_batches(job, tmp_path, tune):
     assert job.run(output=tmp_path / "off", batches_per_step=2) == 0
     tune(tuned_cpu.UNCOMPILED)
@@ -71,9 +83,10 @@ def test_more_threads_than_batches(job, tmp_path, tune):
     same_curves(job, tmp_path / "off")
 
 
-def test_a_stopped_run_resumes_to_the_same_bits(job, tmp_path, tune, monkeypatch):
+@pytest.mark.parametrize("kind", [{}, {"method": "dflash2", "sliding_window": 6}], ids=str)
+def test_a_stopped_run_resumes_to_the_same_bits(job, tmp_path, tune, monkeypatch, kind):
     tune(tuned_cpu.UNCOMPILED)
-    job.settings |= THREADS | {"dtype": "bfloat16"}
+    job.settings |= THREADS | {"dtype": "bfloat16"} | kind
     assert job.run(output=tmp_path / "unbroken") == 0
     step, steps = pipeline.Pipeline.step, []
 
