@@ -140,7 +140,7 @@ COMMANDS = {
             *("block_size", "drafter_layers", "drafter_mlp_width", "target_layer_ids"),
             *("mask_token_id", "batch_tokens", "anchors", "batches_per_step", "loss_weights"),
             *("target_devices", "drafter_devices", "dtype", "fast", "cuda_graphs"),
-            *("method", "sliding_window"),
+            *("method", "sliding_window", "init_from"),
         ),
         reports=True,
     ),
@@ -229,6 +229,9 @@ def _settings(command: Command, arguments: argparse.Namespace) -> Settings:
             raise InputError(f"no {name} is set", advice)
     if arguments.command == "train" and arguments.epochs and not arguments.steps:
         values.pop("steps", None)
+    if values.get("init_from"):
+        # 0 stands for that drafter's own value, which is read later.
+        values = {"block_size": 0, "drafter_layers": 0} | values
     return Settings(**values)
 
 

@@ -1,31 +1,18 @@
 """Writing and reading the Hugging Face config.json of an exported drafter."""
 
-import json
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-
+from trainer.checkpoint import layouts, pretrained
 from trainer.model import DFLASH2_SIZES, Drafter, DrafterConfig
-from trainer.utils.errors import InputError
-from trainer.utils.text_io import as_text, open_bytes
 
 _ARCHITECTURES = {"dflash": ["DFlashDraftModel"], "dflash2": ["DFlash2DraftModel"]}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 # A plain drafter has each of these fields at its default.
 _DEFAULTS = {f.name: f.default for f in fields(DrafterConfig) if f.default is not MISSING}
-
-# Keys that other trainers may set, each with the only value that this model implements.
-_SUPPORTED = {
-    "hidden_act": "silu",
-    "input_embedding_scale": 1,
-    "output_multiplier": 1,
-    "final_logit_softcapping": None,
-    "rope_type": "default",
-    "partial_rotary_factor": 1,
-}
+# A `num_target_layers` of 0 means that the config does not say.
+_MINIMUMS = {"block_size": 2, "mask_token_id": 0, "num_target_layers": 0}
 
 
 def served_config(config: DrafterConfig) -> dict[str, Any]:
@@ -83,39 +70,41 @@ def config_from(values: dict[str, Any]) -> DrafterConfig:
 
 
 def read_served_config(stored: Any) -> DrafterConfig:
-    """The reverse of `served_config`. Raises ValueError, KeyError or TypeError."""
-    values = _flattened(stored)
+    """Read a config.json of any layout. Raises ValueError, KeyError or TypeError."""
+    if not isinstance(stored, dict):
+        raise TypeError("config.json is not a JSON object")
+    named = None if layouts.is_speculators(stored) else stored.get("architectures")
+    if named and named not in _ARCHITECTURES.values():
+        raise ValueError(f"its architectures is {named}, which is neither DFlash nor DFlash2")
+    values = layouts.flattened(stored)
+    _check_numbers(values)
     config = config_from(values | _attention_fields(values))
-    expected = _ARCHITECTURES[config.method]
-    if (named := values.get("architectures", expected)) != expected:
+    if named not in (None, expected := _ARCHITECTURES[config.method]):
         raise ValueError(f"its architectures is {named}, but its other keys describe {expected}")
     return config
 
 
-def load_drafter(folder: Path) -> Drafter:
-    """Load an export. `folder` may also be the output folder of a finished run."""
-    if (folder / "drafter").is_dir():
-        folder /= "drafter"
-    advice = "--drafter takes a folder that train or export wrote"
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{folder} holds no config.json", advice)
-    try:
-        with open_bytes(folder / "config.json") as file:
-            config = read_served_config(json.load(as_text(file, folder / "config.json")))
-        return Drafter(config, load_file(folder / "model.safetensors"))
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        reason = f"config.json lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"cannot load the drafter in {folder}: {reason}", advice) from error
+def load_config(source: str | Path) -> DrafterConfig:
+    folder = pretrained.locate(source, weights=False)
+    with pretrained.reading(source):
+        return read_served_config(pretrained.stored_config(folder))
 
 
-def _flattened(stored: Any) -> dict[str, Any]:
-    values = {**stored}
-    for nested in ("rope_scaling", "rope_parameters", "dflash_config"):
-        values |= values.get(nested) or {}
-    for key, supported in _SUPPORTED.items():
-        if values.get(key, supported) != supported:
-            raise ValueError(f"its {key} is {values[key]}, but it must be {supported}")
-    return values
+def load_drafter(folder: str | Path) -> Drafter:
+    """Load an export, a finished run's drafter, or a published one from a folder or a Hub name."""
+    config, found = load_config(folder), pretrained.locate(folder)
+    with pretrained.reading(folder):
+        return Drafter(config, pretrained.stored_weights(found))
+
+
+def _check_numbers(values: dict[str, Any]) -> None:
+    if not (ids := values["target_layer_ids"]) or not all(isinstance(i, int) for i in ids):
+        raise ValueError(f"its target_layer_ids is {ids!r}, not a list of layer ids")
+    for spec in fields(DrafterConfig):
+        if spec.type in (int, float) and spec.name not in _DEFAULTS:
+            value, least = values[spec.name], _MINIMUMS.get(spec.name, spec.type is int)
+            if not isinstance(value, int | spec.type) or value < least:
+                raise ValueError(f"its {spec.name} is {value!r}, not a number of {least:d} or more")
 
 
 def _attention_fields(values: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,8 @@ class Record:
     """`start`, a random id of the launch; `ranks`, a count; `disks`, the output folders' names."""
     packing_window: int = 1
     """The window of the order that `cursor` counts in. A run keeps the one that it began with."""
+    baseline: dict[str, Any] = field(default_factory=dict)
+    """A warm start's validation results before step 1, and `tokens`, hashes of what it used."""
 
     @property
     def architecture(self) -> dict[str, Any]:
@@ -58,6 +60,8 @@ class Record:
             found.append(f"data: was {label(self.data)}, now {label(now.data)}")
         else:
             found += changes(self.data, now.data, "held_out_rows")
+        unset = {"init_from": None}
+        found += changes(unset | self.settings, unset | now.settings, "init_from")
         return found + changes(self.settings, now.settings, "seed", "thinking")
 
     def adjustments(self, now: "Record") -> list[str]:

@@ -16,13 +16,13 @@ from trainer.devices import sharing_cores
 from trainer.distributed.collectives import Ranks
 from trainer.model import Drafter
 from trainer.optimizer import Optimizer
-from trainer.target.drafter_config import drafter_config
 from trainer.target.loading import Target
 from trainer.training.flops import FlopCount
 from trainer.training.mfu import FlopMeter
 from trainer.training.pipeline import Pipeline
 from trainer.training.plan import Plan
 from trainer.training.self_check import self_check
+from trainer.training.start import Start
 from trainer.training.timing import Times, advice
 from trainer.utils.seeds import generator
 
@@ -66,10 +66,11 @@ class Benchmark(Times):
 
 
 def bench(settings: Settings) -> Benchmark:
-    plan = Plan.of(settings)
+    start = Start.of(settings)
+    plan = Plan.of(start.settings)
     target = Target(settings.target, plan.dtype)
     target.warn_of_slow_paths(plan.target_devices)
-    drafter = Drafter(drafter_config(target, settings), generator(settings.seed, "weights"))
+    drafter = Drafter(start.config(target), generator(settings.seed, "weights"))
     plan.announce(drafter)
     return time_steps(target.model, plan.distribute(drafter), plan)
 

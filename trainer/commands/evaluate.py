@@ -10,7 +10,7 @@ from trainer.checkpoint.hf_format import load_drafter
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
 from trainer.devices import choose_devices, choose_dtype, current
-from trainer.model import DrafterConfig
+from trainer.target.drafter_config import require_fit
 from trainer.target.generation import generate
 from trainer.target.loading import Target
 from trainer.target.sampling import Sampler
@@ -58,7 +58,7 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
     device = choose_devices(settings.target_devices)[0]
     drafter = load_drafter(settings.drafter)
     target = Target(settings.target, choose_dtype(settings.dtype, [device]), settings.thinking)
-    _require_fit(drafter.config, target, settings)
+    require_fit(drafter.config, target, str(settings.drafter))
     target.require_rollback()
     target.warn_of_slow_paths([device])
     model, drafter = target.model.to(device), drafter.to(device, target.dtype)
@@ -88,19 +88,6 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
             notice += "; bfloat16 rounding can cause that, so check with --dtype float32"
         log.notice(notice)
     return result
-
-
-def _require_fit(config: DrafterConfig, target: Target, settings: Settings) -> None:
-    sizes = {
-        "width": (config.hidden_size, target.config.hidden_size),
-        "vocabulary": (config.vocab_size, target.config.vocab_size),
-        "depth": (config.num_target_layers, target.config.num_hidden_layers),
-    }
-    if wrong := [f"{name} {a}, not {b}" for name, (a, b) in sizes.items() if a != b]:
-        raise InputError(
-            f"{settings.drafter} was not made for {target.name}: its target has {'; '.join(wrong)}",
-            "pass the --target that its README.md names",
-        )
 
 
 def _prompts(data: Data, target: Target, *, skip_bad: bool) -> list[tuple[str, list[int]]]:

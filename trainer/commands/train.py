@@ -17,6 +17,7 @@ from trainer.distributed.collectives import Ranks
 from trainer.optimizer import Schedule
 from trainer.target.loading import Target
 from trainer.training import trackers
+from trainer.training.baseline import compare_with_baseline, take_baseline
 from trainer.training.flops import FlopCount
 from trainer.training.loop import Loop
 from trainer.training.mfu import FlopMeter
@@ -25,6 +26,7 @@ from trainer.training.plan import Plan
 from trainer.training.rank_checks import require_same_inputs, require_same_tokens
 from trainer.training.self_check import self_check
 from trainer.training.splits import Corpus
+from trainer.training.start import Start
 from trainer.training.state import Run
 from trainer.utils import log
 
@@ -41,6 +43,7 @@ def train(
             log.notice(f"this run skipped {log.count(skipped, 'step')} as not finite")
         if folders.is_writer and not is_exported(run.drafter, run.export_folder):
             export(run.drafter, run.record, run.export_folder)
+        compare_with_baseline(run.record)
         log.notice(f"the drafter is in {run.export_folder}")
 
 
@@ -48,12 +51,14 @@ def _advance(
     settings: Settings, data: Data, more_held_out: Data | None, folders: OutputFolders
 ) -> Run:
     ranks = folders.ranks
+    start = Start.of(settings)
+    settings = start.settings
     plan = Plan.of(settings, ranks.rank_env)
     require_same_inputs(ranks, settings, plan, data, more_held_out)
     folders.announce(ranks.choose_backend(plan.drafter_devices[0], settings.backend))
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
-    run = Run(settings, plan, target, data, folders)
+    run = Run(settings, plan, target, data, folders, start)
     log.notice("\n".join(servers.summary(run.record)))
     limit = min(plan.shape.tokens, target.context)
     corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)
@@ -83,6 +88,7 @@ def _advance(
         del target, corpus
         pipeline.warm_up(first)
         pipeline.connect(ranks, sharded=settings.shard_optimizer)
+        take_baseline(run, pipeline, held_out)
         Loop(run, pipeline, schedule, held_out, meter).advance(_own_batches(documents, plan, run))
     return run
 

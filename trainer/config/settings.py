@@ -118,7 +118,7 @@ class Settings:
     output: Path = _setting(_path, "PATH", Path())
     """The folder to write to. For `prepare` it is a .jsonl file."""
     drafter: Path = _setting(_path, "DIR", Path())
-    """An exported drafter, or the folder of a finished run."""
+    """A drafter's folder or Hugging Face name, or the folder of a finished run."""
     checkpoint: Path = _setting(_path, "DIR", Path())
     """A checkpoint's folder, or a run's folder to use its newest checkpoint."""
     max_rows: int | None = _setting(_integer(1), "N")
@@ -223,6 +223,9 @@ class Settings:
     sliding_window: int | None = _setting(_integer(2), "W")
     """Limit every layer of the drafter to the last W positions, such as 2048. W is `block_size` or
     more. Default: no window."""
+    init_from: str | None = _setting(_name, "DRAFTER")
+    """Start from the weights and the shape of this drafter, a folder or a Hugging Face name, with a
+    new optimizer. Default: random weights."""
 
     @property
     def skip_bad(self) -> bool:

@@ -41,6 +41,28 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
     return with_window(with_method(plain, settings.method), settings.sliding_window)
 
 
+def require_fit(config: DrafterConfig, target: Target, source: str) -> None:
+    """Refuse a trained drafter that was made for another target."""
+    depth, rows = target.config.num_hidden_layers, target.config.vocab_size
+    sizes = {
+        "width": (config.hidden_size, target.config.hidden_size),
+        "vocabulary": (config.vocab_size, rows),
+        "depth": (config.num_target_layers or depth, depth),
+    }
+    if wrong := [f"{name} {a}, not {b}" for name, (a, b) in sizes.items() if a != b]:
+        reason = f"its target has {'; '.join(wrong)}"
+    elif not all(0 <= i < depth - 1 for i in config.target_layer_ids):
+        reason = f"it reads layers {list(config.target_layer_ids)}, outside 0 to {depth - 2}"
+    elif config.mask_token_id >= rows:
+        reason = f"its mask token {config.mask_token_id} is outside the {rows} tokens"
+    else:
+        return
+    raise InputError(
+        f"{source} was not made for {target.name}: {reason}",
+        "pass the --target that its README.md names",
+    )
+
+
 def with_method(config: DrafterConfig, method: str | None) -> DrafterConfig:
     """Give a drafter DFlash2's published sizes, if that is the method."""
     if method != "dflash2":

@@ -8,6 +8,7 @@ from trainer.config.settings import Settings
 from trainer.data.dataset import Data
 from trainer.data.token_cache import TokenCache
 from trainer.distributed.collectives import Ranks
+from trainer.model import DrafterConfig
 from trainer.target.loading import Target
 from trainer.training.plan import Plan
 from trainer.utils import log
@@ -37,6 +38,11 @@ def require_same_target(ranks: Ranks, target: Target) -> None:
     facts = {"the target's weights": target.fingerprint}
     facts["its tokenizer and chat template"] = target.tokenizer_fingerprint
     _require_same(ranks, facts, "give every rank the same revision of the same target")
+
+
+def require_same_drafter(ranks: Ranks, config: DrafterConfig) -> None:
+    facts = {f"the drafter's {name}": value for name, value in asdict(config).items()}
+    _require_same(ranks, facts, "give every rank the same target and the same --init-from drafter")
 
 
 def require_same_tokens(

@@ -19,7 +19,6 @@ from trainer.distributed.sharded_optimizer import ShardedOptimizer
 from trainer.distributed.watchdog import Watchdog
 from trainer.model import Drafter
 from trainer.optimizer import Optimizer, Schedule
-from trainer.target.drafter_config import drafter_config
 from trainer.target.loading import Target, without_recurrent_kernels
 from trainer.target.random_model import random_model
 from trainer.training import miniature, trackers
@@ -27,6 +26,7 @@ from trainer.training.pipeline import Pipeline
 from trainer.training.rank_checks import require_same_inputs
 from trainer.training.self_check import self_check
 from trainer.training.splits import rows_to_hold_out
+from trainer.training.start import Start
 from trainer.training.validation import measure
 from trainer.utils import log
 from trainer.utils.errors import InputError, TrainerError
@@ -44,13 +44,15 @@ def smoke_test(settings: Settings, data: Data, held_out: Data | None, ranks: Ran
     trackers.require(settings.trackers if ranks.rank == 0 else ())
     if data.count < SMOKE_ROWS:  # Otherwise the real count is unknown.
         rows_to_hold_out(settings, data)
+    start = Start.of(settings)
+    settings = start.settings
     real, plan = miniature.plans(settings, ranks)
     require_same_inputs(ranks, settings, real, data, held_out)
     device = plan.drafter_devices[0]
     ranks.choose_backend(device, settings.backend if device == real.drafter_devices[0] else None)
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
-    config = drafter_config(target, settings)
+    config = start.config(target)
 
     limit = min(real.shape.tokens, target.context)
     tokenizer = Tokenizer(

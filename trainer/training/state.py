@@ -18,12 +18,12 @@ from trainer.data.packing import WINDOW
 from trainer.distributed.sharded_optimizer import ShardedOptimizer
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer, Schedule
-from trainer.target.drafter_config import drafter_config
 from trainer.target.loading import Target
 from trainer.training.metrics import keep_if_foreign
 from trainer.training.plan import Plan
-from trainer.training.rank_checks import require_same_target
+from trainer.training.rank_checks import require_same_drafter, require_same_target
 from trainer.training.splits import rows_to_hold_out
+from trainer.training.start import Start
 from trainer.utils import log
 from trainer.utils.errors import InputError
 from trainer.utils.seeds import generator
@@ -33,7 +33,13 @@ class Run:
     """A run's state. Every rank has an identical one, and must make the same calls on it."""
 
     def __init__(
-        self, settings: Settings, plan: Plan, target: Target, data: Data, folders: OutputFolders
+        self,
+        settings: Settings,
+        plan: Plan,
+        target: Target,
+        data: Data,
+        folders: OutputFolders,
+        start: Start | None = None,
     ) -> None:
         self.settings, self.folders = settings, folders
         self.export_folder = settings.output / "drafter"
@@ -44,8 +50,12 @@ class Run:
                 "choose another --output, or move that drafter away to start a new run",
             )
         # First, so that a bad setting is reported before the target's weights load.
-        config = drafter_config(target, settings)
+        start = start or Start(settings)
+        config = start.config(target)
+        is_new = folders.ranks.rank == 0 and not storage.folders(settings.output)
+        trained = start.trained_weights(config) if is_new else None
         require_same_target(folders.ranks, target)
+        require_same_drafter(folders.ranks, config)
         self.record = Record(
             step=0,
             cursor=0,
@@ -69,11 +79,11 @@ class Run:
         self._resumed = folders.newest(self._require_same_run)
         if self._resumed:
             reached = self._resumed.saved.record
-            names = ("step", "cursor", "skipped_steps", "held_out", "packing_window")
+            names = ("step", "cursor", "skipped_steps", "held_out", "packing_window", "baseline")
             self.record = self._record_for_resuming(reached)
             self.update(**{name: getattr(reached, name) for name in names})
         self._saved_step = self.record.step
-        self.drafter, self.optimizer = self._load(config, plan)
+        self.drafter, self.optimizer = self._load(config, plan, trained)
 
     def _record_for_resuming(self, saved: Record) -> Record:
         if self.settings.held_out_rows is not None:
@@ -89,13 +99,13 @@ class Run:
             )
 
     def _load(
-        self, config: DrafterConfig, plan: Plan
+        self, config: DrafterConfig, plan: Plan, trained: dict[str, Tensor] | None
     ) -> tuple[Drafter, Optimizer | ShardedOptimizer]:
         """One rank loads or initializes the state, and broadcasts it to the others."""
         ranks, resumed = self.folders.ranks, self._resumed
         source = resumed.source if resumed else 0
         saved = resumed.saved if resumed and ranks.rank == source else None
-        weights = saved.weights() if saved else generator(self.settings.seed, "weights")
+        weights = saved.weights() if saved else trained or generator(self.settings.seed, "weights")
         drafter = plan.distribute(Drafter(config, weights))
         del weights
         for weight in drafter.state_dict().values():
