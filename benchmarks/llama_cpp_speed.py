@@ -78,7 +78,7 @@ def _measure(options: argparse.Namespace) -> dict[int, _Answers]:
 
 
 def _total(answers: _Answers, *keys: str) -> float:
-    return float(sum(answer["timings"][key] for answer in answers for key in keys))
+    return float(sum(answer["timings"].get(key, 0) for answer in answers for key in keys))
 
 
 def _rate(answers: _Answers) -> float:
@@ -93,11 +93,13 @@ def main() -> None:
     print(f"{len(plain)} prompts, {options.outtype}, threads: {options.threads}")
     print("drafts  tokens/s  speedup  tokens a pass  ms a pass  ms a prompt  same text")
     for drafts, answers in measured.items():
-        passes = max(sum(map(llama_cpp.verifications, answers)), 1)
+        # The first token comes with the prompt. Each later pass gains one and its accepted drafts.
+        tokens = _total(answers, "predicted_n") - len(answers)
+        passes = max(tokens - _total(answers, "draft_n_accepted"), 1)
         same = sum(a["content"] == b["content"] for a, b in zip(answers, plain, strict=True))
         print(
             f"{drafts or 'none':>6}  {_rate(answers):8.1f}  {_rate(answers) / _rate(plain):7.2f}  "
-            f"{(_total(answers, 'predicted_n') - len(answers)) / passes:13.2f}  "
+            f"{tokens / passes:13.2f}  "
             f"{_total(answers, 'predicted_ms') / passes:9.2f}  "
             f"{_total(answers, 'prompt_ms') / len(answers):11.1f}  {same:9}"
         )

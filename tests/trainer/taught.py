@@ -56,7 +56,8 @@ def verifications_in_llama_cpp(target, drafter, scratch, prompts=ANSWERS):
         answers = [server.chat(prompt, MAX_TOKENS) for prompt in prompts]
     texts = [answer["choices"][0]["message"]["content"] for answer in answers]
     assert texts == [ANSWERS[prompt] for prompt in prompts]
-    return [llama_cpp.verifications(answer) for answer in answers]
+    # Each verification takes one whole block of drafts.
+    return [answer["timings"]["draft_n"] / (BLOCK_SIZE - 1) for answer in answers]
 
 
 class Models:

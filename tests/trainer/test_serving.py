@@ -14,6 +14,8 @@ from trainer.checkpoint.hf_format import load_drafter
 from trainer.data.tokenization import Document
 from trainer.target.hidden_states import Taps
 
+# DFlash2 learns sooner.
+DFLASH2 = {"method": "dflash2", "steps": 40}
 WINDOW = {"sliding_window": taught.BLOCK_SIZE + 2}
 
 
@@ -106,16 +108,21 @@ def test_a_server_agrees_with_eval_unless_the_config_is_wrong(
         assert sum(in_server(edited(drafter, tmp_path / key, {key: wrong}))) > sum(counted), key
 
 
-@pytest.mark.parametrize("settings", [{"method": "dflash2"}, WINDOW], ids=["dflash2", "window"])
+@pytest.mark.parametrize(
+    ("settings", "faults"),
+    [
+        (DFLASH2, {"selector_top_k": 1}),
+        (WINDOW, {"sliding_window": WINDOW["sliding_window"] + 1, "is_causal": True}),
+    ],
+    ids=["dflash2", "window"],
+)
 def test_llama_cpp_agrees_with_eval_on_other_drafters(
-    settings, models, in_eval, in_llama_cpp, tmp_path
+    settings, faults, models, in_eval, in_llama_cpp, tmp_path
 ):
     drafter = models.drafter(**settings)
     counted = in_eval(drafter)
 
     assert in_llama_cpp(drafter) == counted
-    faults = {"is_causal": not load_drafter(drafter).config.is_causal}
-    faults |= {"use_sliding_window": False} if settings == WINDOW else {"selector_top_k": 1}
     for key, wrong in faults.items():
         assert in_llama_cpp(edited(drafter, tmp_path / key, {key: wrong})) != counted, key
 

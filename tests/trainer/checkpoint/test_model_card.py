@@ -155,3 +155,17 @@ def test_llama_cpp_drafts_with_what_the_cards_commands_convert(family, job, tmp_
     model, drafter, _, drafts = options(serve[1:]).values()
     with llama_cpp.serve(model, drafter, int(drafts)) as server:
         assert server.chat("Why?", 12)["timings"]["draft_n"] > 0
+
+
+def test_a_qwen3_moe_drafter_converts_only_beside_a_dense_model_with_its_tokenizer(job, tmp_path):
+    """If the first conversion starts to work, correct servers.py and docs/trainer/serving.md."""
+    target = tiny.make_target(tmp_path / "target", "qwen3_moe", tie_word_embeddings=False)
+    tiny.answer_in_ascii(target)
+    assert job.run(target=target, steps=1) == 0
+    export, drafter = job.output / "drafter", tmp_path / "drafter.gguf"
+    with pytest.raises(TypeError, match="super"):
+        llama_cpp.convert(export, drafter, target)
+
+    llama_cpp.convert(export, drafter, tiny.make_target(tmp_path / "dense", "qwen3"))
+    with llama_cpp.serve(llama_cpp.convert(target, tmp_path / "target.gguf"), drafter, 3) as server:
+        assert server.chat("Why?", 12)["timings"]["draft_n"] > 0

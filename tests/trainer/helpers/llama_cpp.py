@@ -79,12 +79,6 @@ class Server:
         return self.post("/v1/chat/completions", messages=messages, **settings)
 
 
-def verifications(answer):
-    """The target's passes after the prompt's. Each gains one token and the accepted drafts."""
-    timings = answer["timings"]
-    return timings["predicted_n"] - 1 - timings.get("draft_n_accepted", 0)
-
-
 @contextlib.contextmanager
 def serve(
     model, drafter=None, drafts=None, api_key=None, slots=1, context=256, port=0, threads=None
