@@ -29,9 +29,9 @@ def prepare(settings: Settings, data: Data) -> None:
 
 
 def _check_output(output: Path, data: Path) -> None:
-    if output.exists() and output.samefile(data):
+    if data.exists() and output.exists() and output.samefile(data):
         raise InputError(f"{output} is the data file itself", "choose another --output")
-    if output.parent.exists() and output.parent.samefile(data):
+    if data.exists() and output.parent.exists() and output.parent.samefile(data):
         raise InputError(f"{output} would become a shard of {data}", "choose another --output")
     if output.suffix.lower() in (".gz", ".parquet"):
         raise InputError(

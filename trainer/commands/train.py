@@ -59,6 +59,7 @@ def _advance(
     target = Target(settings.target, plan.dtype, settings.thinking)
     target.warn_of_slow_paths(plan.target_devices)
     run = Run(settings, plan, target, data, folders, start)
+    data = run.data
     log.notice("\n".join(servers.summary(run.record)))
     limit = min(plan.shape.tokens, target.context)
     corpus = Corpus(target, settings, limit, run.drafter.config.mask_token_id)

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from trainer.data.readers import Unreadable, read_records, shards
+from trainer.data.readers import Unreadable, hub_data, read_records, shards
 from trainer.data.rows import SHAPES, Row, parse_row
 from trainer.utils import log
 from trainer.utils.errors import InputError
@@ -22,10 +24,25 @@ class Data:
     """How many of the rows end without a response."""
     fingerprint: str
     """A hash of the rows, which does not depend on the path, format or encoding."""
+    plain: bool = True
+    """Whether no row has reasoning, tool calls or a weight of 0."""
+    legacy: bool = False
+    """Whether the rows are read as release 0.2.0 read them."""
+    limit: int | None = None
+    """The most rows that were asked for."""
+
+    @cached_property
+    def as_legacy(self) -> "Data":
+        """The same files as release 0.2.0 read them, without the rows that it refused."""
+        return _scan(self.path, self.limit, legacy=True)[0]
+
+    def described(self) -> dict[str, Any]:
+        """What a checkpoint records of the rows."""
+        return {"rows": self.count, "fingerprint": self.fingerprint, "legacy": self.legacy}
 
     def __iter__(self) -> Iterator[Row]:
         seen = ListDigest()
-        good = (row for row in _parsed(self.path) if isinstance(row, Row))
+        good = (row for row in _parsed(self.path, self.limit, self.legacy) if isinstance(row, Row))
         for row in itertools.islice(good, self.count):
             seen.append(digest(row.to_json()))
             yield row
@@ -37,42 +54,51 @@ class Data:
 
 
 def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -> Data:
-    if path.is_dir():
+    if hub_data(path):
+        log.notice(f"data: reading {path} as a Hugging Face data set")
+    elif path.is_dir():
         names = [shard.name for shard in shards(path)]
         shown = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
         log.notice(f"data: reading {log.count(len(names), 'file')} of {path}: {', '.join(shown)}")
+    data, report = _scan(path, limit, legacy=False)
+    if report:
+        if not data.count:
+            raise InputError(report, SHAPES)
+        if not skip_bad:
+            raise InputError(report, f"{SHAPES}\n  correct them, or pass --bad-rows skip")
+        log.notice(f"data: dropped {report}")
+    if not data.count:
+        raise InputError(f"{path} holds no rows", SHAPES)
+    return data
+
+
+def _scan(path: Path, limit: int | None, *, legacy: bool) -> tuple[Data, str]:
+    """Read the rows once. Also returns a report of the bad ones, which is empty without any."""
     count = unanswered = bad = 0
     errors: list[str] = []
-    seen = ListDigest()
-    for row in _parsed(path):
+    seen, plain = ListDigest(), True
+    for row in _parsed(path, limit, legacy):
         if count == limit:
             log.notice(f"data: using only the first {log.count(count, 'row')} of {path} (max_rows)")
             break
         if isinstance(row, Row):
             count, unanswered = count + 1, unanswered + row.needs_response
+            plain = plain and row.is_plain
             seen.append(digest(row.to_json()))
         elif (bad := bad + 1) <= _MAX_ERRORS_SHOWN:
             errors.append(row)
-    if bad:
-        more = [f"and {bad - len(errors)} more"] if bad > len(errors) else []
-        report = "\n  ".join([log.count(bad, "bad row"), *errors, *more])
-        if not count:
-            raise InputError(report, SHAPES)
-        if not skip_bad:
-            raise InputError(report, f"{SHAPES}\n  correct them, or pass --bad-rows skip")
-        log.notice(f"data: dropped {report}")
-    if not count:
-        raise InputError(f"{path} holds no rows", SHAPES)
-    return Data(path, count, unanswered, seen.result())
+    more = [f"and {bad - len(errors)} more"] if bad > len(errors) else []
+    report = "\n  ".join([log.count(bad, "bad row"), *errors, *more]) if bad else ""
+    return Data(path, count, unanswered, seen.result(), plain, legacy, limit), report
 
 
-def _parsed(path: Path) -> Iterator[Row | str]:
+def _parsed(path: Path, limit: int | None, legacy: bool) -> Iterator[Row | str]:
     """Yield each row, or a message that says what is wrong with it."""
-    for where, record in read_records(path):
+    for where, record in read_records(path, whole=limit is None):
         if isinstance(record, Unreadable):
             yield f"{where}: {record.reason}"
             continue
         try:
-            yield parse_row(record, where)
+            yield parse_row(record, where, legacy=legacy)
         except ValueError as error:
             yield f"{where}: {error}"

@@ -6,6 +6,7 @@ The format is detected from a file's content, not from its name.
 import gzip
 import importlib.util
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from trainer.data.hub import HubData
 from trainer.utils import text_io
 from trainer.utils.errors import InputError, missing_packages
 
@@ -33,8 +35,14 @@ class Unreadable:
     reason: str
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """Yield (location, record) from a file, or from a folder of shards."""
+def read_records(path: Path, *, whole: bool = True) -> Iterator[Record]:
+    """Yield (location, record) from a file, a folder of shards or a Hub data set.
+
+    `whole` is false if only the first records will be read.
+    """
+    if data_set := hub_data(path):
+        yield from data_set.records(path, whole=whole)
+        return
     for shard in shards(path):
         with text_io.open_bytes(shard) as file:
             if text_io.peek(file) == b"PAR1":
@@ -43,13 +51,21 @@ def read_records(path: Path) -> Iterator[Record]:
                 yield from _json(text_io.as_text(file, shard), shard)
 
 
+def hub_data(path: Path) -> HubData | None:
+    # A copy of a Hub data set has a card, which says what the files in its subfolders are.
+    if os.path.isfile(path / "README.md") and not any(map(_DATA_NAME.fullmatch, os.listdir(path))):
+        return HubData(str(path), None, "train")
+    return HubData.named_by(path)
+
+
 def shards(path: Path) -> list[Path]:
     if path.is_dir():
         if found := sorted(p for p in path.iterdir() if _DATA_NAME.fullmatch(p.name)):
             return found
         raise InputError(
             f"{path} holds no .jsonl, .json or .parquet file",
-            "name a data file, or a folder of them; subfolders are not searched",
+            "name a data file, or a folder of them; subfolders are not searched, "
+            f"unless `datasets` reads them, as with {path}::train",
         )
     if path.exists() and not path.is_file():
         raise InputError(

@@ -5,6 +5,16 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainer.data.traffic import (
+    CONVERSATIONS,
+    PROMPTS,
+    REASONING,
+    RESPONSES,
+    decoded,
+    from_log,
+    normalized,
+)
+
 Message = dict[str, Any]
 
 SHAPES = (
@@ -18,9 +28,6 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "question", "instruction")
-_RESPONSES = ("response", "completion", "answer", "output")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,12 @@ class Row:
     def needs_response(self) -> bool:
         return bool(self.messages) and self.messages[-1]["role"] != "assistant"
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no turn has reasoning, tool calls or a weight of 0."""
+        special = ("tool_calls", *REASONING)
+        return not any(turn.get("weight") == 0 or turn.keys() & special for turn in self.messages)
+
     def as_request(self) -> "Row":
         """The row without the responses at its end."""
         turns = list(self.messages)
@@ -54,14 +67,17 @@ class Row:
         return {"messages": list(self.messages), **ending, **tools}
 
 
-def parse_row(record: Any, where: str) -> Row:
-    """Parse one record. Raises ValueError with what is wrong with it."""
+def parse_row(record: Any, where: str, *, legacy: bool = False) -> Row:
+    """Parse one record. Raises ValueError with what is wrong with it.
+
+    `legacy` reads it as release 0.2.0 did, which knew no logs of traffic.
+    """
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
-    record = _normalized(record)
-    if key := next((key for key in _CONVERSATIONS if key in record), None):
+    record = normalized(record) if legacy else from_log(normalized(record))
+    if key := next((key for key in CONVERSATIONS if key in record), None):
         turns = _turns(record[key], key)
-    elif any(key in record for key in _PROMPTS):
+    elif any(key in record for key in PROMPTS):
         turns = _pair(record)
     elif "text" in record:
         return _storable(Row(where, text=_string(record["text"], "text")))
@@ -75,12 +91,6 @@ def parse_row(record: Any, where: str) -> Row:
     return _storable(Row(where, tuple(turns), unfinished=unfinished, tools=_tools(record)))
 
 
-def _normalized(record: dict[str, Any]) -> dict[str, Any]:
-    # Tables hold null in every column that a row does not use.
-    used = {key: value for key, value in record.items() if value is not None}
-    return {key.lower(): used.get(key.lower(), value) for key, value in used.items()}
-
-
 def _turns(turns: Any, key: str) -> list[Message]:
     if not isinstance(turns, list) or not turns:
         raise ValueError(f"{key} must be a list with at least one turn")
@@ -88,7 +98,7 @@ def _turns(turns: Any, key: str) -> list[Message]:
 
 
 def _turn(stored: Any, number: int) -> Message:
-    turn = _normalized(stored) if isinstance(stored, dict) else {}
+    turn = normalized(stored) if isinstance(stored, dict) else {}
     speaker = turn.pop("from", None)
     role = _ROLES.get(str(turn.get("role", speaker)).lower())
     if role is None:
@@ -104,7 +114,7 @@ def _turn(stored: Any, number: int) -> Message:
 
 def _pair(record: dict[str, Any]) -> list[Message]:
     turns: list[Message] = []
-    for role, keys in (("user", _PROMPTS), ("assistant", _RESPONSES)):
+    for role, keys in (("user", PROMPTS), ("assistant", RESPONSES)):
         found = [key for key in keys if key in record]
         if len(found) > 1:
             raise ValueError(f"both {found[0]} and {found[1]} are set; keep one")
@@ -119,18 +129,14 @@ def _pair(record: dict[str, Any]) -> list[Message]:
     if turns[-1]["role"] == "user":
         # Otherwise the target would quietly answer a prompt whose response has a misspelt key.
         for key in record:
-            if near := difflib.get_close_matches(key, _RESPONSES, n=1, cutoff=0.85):
+            if near := difflib.get_close_matches(key, RESPONSES, n=1, cutoff=0.85):
                 raise ValueError(f"unknown key {key!r}; did you mean {near[0]!r}?")
     return turns
 
 
 def _tools(record: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-    tools = record.get("tools") or []
-    try:
-        # Tables keep them as JSON text, since each tool has a schema of its own.
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-    except (ValueError, RecursionError):
-        tools = None
+    # Tables keep them as JSON text, since each tool has a schema of its own.
+    tools = decoded(record.get("tools") or [])
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError("tools must be a list of JSON schemas")
     return tuple(tools)

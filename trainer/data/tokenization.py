@@ -46,11 +46,15 @@ class Tally:
     first_dropped: str = ""
     bad: int = 0
     first_bad: str = ""
+    without_reasoning: int = 0
 
     def announce(self, label: str, limit: int) -> None:
         if self.bad:
             rows = log.count(self.bad, "bad row")
             log.notice(f"{label}: dropped {rows}, first {self.first_bad}")
+        if self.without_reasoning:
+            rows = log.count(self.without_reasoning, "row")
+            log.notice(f"{label}: left out the reasoning of {rows}, since thinking is off")
         if self.cut:
             rows = log.count(self.cut, "row")
             log.notice(f"{label}: cut {rows} to {limit} tokens, first {self.first_cut}")
@@ -95,7 +99,9 @@ class Tokenizer:
     def _rendered(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, list[Passage]]]:
         for row in rows:
             with self._skipping_bad_rows(tally):
-                yield row, self.chat.passages(row)
+                passages = self.chat.passages(row)
+                tally.without_reasoning += any(one.without_reasoning for one in passages)
+                yield row, passages
 
     def _encode(self, part: Sequence[tuple[Row, list[Passage]]]) -> Iterator[list[Document]]:
         def encodings(texts: list[str], *, special: bool) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
+from trainer.data.legacy_chat import LegacyChat
 from trainer.data.token_cache import TokenCache, cached
 from trainer.data.tokenization import Document, Tally, Tokenizer
 from trainer.target.loading import Target
@@ -36,6 +37,10 @@ class Corpus:
         self, data: Data, held: int, more: Data | None
     ) -> tuple[TokenCache, list[TokenCache]]:
         """Return the training documents, and one cache for each source of held-out ones."""
+        if data.legacy:
+            target = self.target
+            target.chat = LegacyChat(target.tokenizer, target.stop_ids, self.settings.thinking)
+            more = more.as_legacy if more else None
         # Evenly spaced, since a file is often sorted by its rows' source or length.
         chosen = frozenset((2 * n + 1) * data.count // (2 * held) for n in range(held))
         training = self._load("data", data, "responses.jsonl", chosen, take_chosen=False)
@@ -67,6 +72,9 @@ class Corpus:
 
         key = [data.fingerprint, len(chosen), take_chosen]
         key += [target.tokenization, self.limit, self.mask_token_id]
+        if not (data.plain or data.legacy):
+            # A cache from release 0.2.0 holds other tokens for such rows.
+            key += ["reasoning, tool calls and weights"]
         if data.unanswered:
             key += [target.fingerprint, settings.max_new_tokens, *Sampler.key(settings)]
         documents = cached(settings.token_cache or settings.output / "tokens", key, make)

@@ -41,7 +41,7 @@ class Run:
         folders: OutputFolders,
         start: Start | None = None,
     ) -> None:
-        self.settings, self.folders = settings, folders
+        self.settings, self.folders, self.data = settings, folders, data
         self.export_folder = settings.output / "drafter"
         has_drafter = (self.export_folder / "model.safetensors").exists()
         if has_drafter and not storage.folders(settings.output):
@@ -67,8 +67,7 @@ class Run:
             },
             data={
                 "path": str(settings.data),
-                "rows": data.count,
-                "fingerprint": data.fingerprint,
+                **data.described(),
                 "held_out_rows": rows_to_hold_out(settings, data),
             },
             drafter=recorded_config(config),
@@ -82,14 +81,23 @@ class Run:
             names = ("step", "cursor", "skipped_steps", "held_out", "packing_window", "baseline")
             self.record = self._record_for_resuming(reached)
             self.update(**{name: getattr(reached, name) for name in names})
+            self.data = self._data_as_read_by(reached)
+            if self.data.legacy and not (data.plain and data.fingerprint == self.data.fingerprint):
+                log.notice(
+                    "data: this run keeps the older reading of its rows, which misreads some logs "
+                    "of traffic; a new run with --init-from its drafter reads them correctly"
+                )
         self._saved_step = self.record.step
         self.drafter, self.optimizer = self._load(config, plan, trained)
 
     def _record_for_resuming(self, saved: Record) -> Record:
-        if self.settings.held_out_rows is not None:
-            return self.record
-        held = {"held_out_rows": saved.data.get("held_out_rows", 0)}
-        return replace(self.record, data=self.record.data | held)
+        facts = self._data_as_read_by(saved).described()
+        if self.settings.held_out_rows is None:
+            facts["held_out_rows"] = saved.data.get("held_out_rows", 0)
+        return replace(self.record, data=self.record.data | facts)
+
+    def _data_as_read_by(self, saved: Record) -> Data:
+        return self.data.as_legacy if saved.data.get("legacy", True) else self.data
 
     def _require_same_run(self, saved: Checkpoint) -> None:
         if conflicts := saved.record.conflicts(self._record_for_resuming(saved.record)):

@@ -1,0 +1,113 @@
+"""Data sets through `datasets`, from a folder laid out like one on the Hub, and never online."""
+
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pyarrow.parquet
+import pytest
+
+from tests.trainer import tiny
+from trainer.data.dataset import read_data
+from trainer.data.hub import HubData
+from trainer.utils.errors import InputError
+
+
+def rows(config, split):
+    return [{"question": f"{config} {split} {n}?", "answer": f"It is {n}."} for n in range(5)]
+
+
+def write_data_set(folder, configs):
+    card = ["---", "configs:"]
+    for config in configs:
+        (folder / config).mkdir(parents=True)
+        card += [f"- config_name: {config}", "  data_files:"]
+        for split in ("train", "test"):
+            card += [f"  - split: {split}", f"    path: {config}/{split}-*"]
+            table = pyarrow.Table.from_pylist(rows(config, split))
+            pyarrow.parquet.write_table(table, folder / config / f"{split}-0.parquet")
+    (folder / "README.md").write_text("\n".join([*card, "---", ""]))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def offline(tmp_path, monkeypatch):
+    # Here, so that only the worker that runs these tests pays for the import.
+    import datasets
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def sums(tmp_path):
+    return write_data_set(tmp_path / "sums", ["plain", "long"])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "config", "split", "limit"),
+    [
+        (":plain", "plain", "train", None),
+        (":long:test", "long", "test", None),
+        (":long:test", "long", "test", 3),
+    ],
+)
+def test_a_config_and_a_split_give_the_rows_of_their_files(
+    sums, tmp_path, suffix, config, split, limit
+):
+    data = read_data(Path(f"{sums}{suffix}"), limit)
+    as_file = read_data(tiny.write_rows(tmp_path / "d.jsonl", rows(config, split)), limit)
+    assert (data.count, data.fingerprint) == (limit or 5, as_file.fingerprint)
+    assert list(data)[1].where == f"{sums}{suffix} (row 2)"
+    # A few rows are streamed, so that they do not cost the download of all.
+    assert any((tmp_path / "cache").rglob("*.arrow")) == (limit is None)
+
+
+def test_a_copy_of_a_data_set_with_one_config_needs_no_more_than_its_name(tmp_path):
+    data = read_data(write_data_set(tmp_path / "one", ["plain"]))
+    assert next(iter(data)).messages[0]["content"] == "plain train 0?"
+
+
+def test_a_data_set_is_prepared_and_trained_on(job, sums, tmp_path, capsys):
+    assert job.run(data="sums:plain", held_out_data="sums:plain:test", steps=1) == 0
+    assert "held-out data: 5 rows" in capsys.readouterr().err
+    settings = {"target": job.settings["target"], "max_new_tokens": 2, "target_devices": "cpu"}
+    assert tiny.command("prepare", **settings, data="sums:long", output="out.jsonl") == 0
+    assert len(tiny.read_jsonl(tmp_path / "out.jsonl")) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("sums", "Config name is missing.*'plain', 'long'"),
+        ("sums:plian", "'plian' not found.*'plain', 'long'"),
+        ("sums:plain:dev", 'Unknown split "dev"'),
+        ("example/sums", "example/sums is no file or folder in .*, and cannot load the data set"),
+    ],
+)
+def test_a_wrong_name_is_explained(sums, name, message):
+    with pytest.raises(InputError, match=f"{message}.*\n.*NAME:CONFIG:SPLIT"):
+        read_data(Path(name))
+
+
+def test_a_missing_package_gets_the_pip_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"no file or folder.*\n.* -m pip install datasets"):
+        read_data(Path("example/sums"))
+
+
+@pytest.mark.parametrize(
+    "name", ["prompts", "dta/rows.jsonl", "sums/typo", "a/b/c", "/no/such", "../rows", "typo:main"]
+)
+def test_a_mistyped_path_is_not_taken_for_a_data_set(sums, name):
+    with pytest.raises(InputError, match=f"cannot read {name}: No such file"):
+        read_data(Path(name))
+
+
+def test_names_on_the_hub_are_told_from_files(tmp_path):
+    assert HubData.named_by(Path("example/sums-1.5")) == HubData("example/sums-1.5", None, "train")
+    (tmp_path / "example").mkdir()
+    assert HubData.named_by(Path("example/sums::test")) == HubData("example/sums", None, "test")
+    assert read_data(tiny.write_rows(Path("example/at:12:30"), tiny.PAIRS)).count == 9
