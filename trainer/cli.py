@@ -140,7 +140,7 @@ COMMANDS = {
             *("block_size", "drafter_layers", "drafter_mlp_width", "target_layer_ids"),
             *("mask_token_id", "batch_tokens", "anchors", "batches_per_step", "loss_weights"),
             *("target_devices", "drafter_devices", "dtype", "fast", "cuda_graphs"),
-            *("method", "sliding_window", "init_from"),
+            *("method", "sliding_window", "init_from", "optimizer"),
         ),
         reports=True,
     ),

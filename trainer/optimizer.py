@@ -1,4 +1,4 @@
-"""AdamW with clipping and the paper's schedule, and its state as named tensors."""
+"""AdamW or Muon, with clipping and the paper's schedule, and its state as named tensors."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -37,10 +37,29 @@ def adam(weights: Iterable[Tensor]) -> torch.optim.AdamW:
     return made
 
 
+def muon(matrices: list[Tensor]) -> torch.optim.Muon:
+    """Its updates are scaled to the size of AdamW's, so one learning rate serves both."""
+    made = torch.optim.Muon(
+        matrices, weight_decay=0.1, momentum=0.95, adjust_lr_fn="match_rms_adamw"
+    )
+    for matrix in matrices:
+        made.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
+    return made
+
+
 class Optimizer:
-    def __init__(self, drafter: Drafter, saved: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(
+        self, drafter: Drafter, saved: Mapping[str, Tensor] | None = None, kind: str = "adamw"
+    ) -> None:
+        """Muon takes the linear layers' matrices, and leaves the other weights to AdamW."""
         self._weights = dict(drafter.named_parameters())
-        self._adam = adam(self._weights.values())
+        matrices = {
+            name: weight
+            for name, weight in self._weights.items()
+            if kind == "muon" and weight.ndim == 2 and not name.endswith("codebook")
+        }
+        others = (weight for name, weight in self._weights.items() if name not in matrices)
+        self._optimizers = [adam(others), *([muon([*matrices.values()])] if matrices else [])]
         if saved:
             for name, tensor in self.tensors().items():
                 tensor.copy_(saved[name])
@@ -60,14 +79,16 @@ class Optimizer:
         return norm
 
     def step(self, rate: float) -> None:
-        self._adam.param_groups[0]["lr"] = rate
-        self._adam.step()
+        for optimizer in self._optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
 
     def tensors(self, *, wanted: bool = True) -> dict[str, Tensor]:
-        """Adam's state by weight name, so it fits any count of ranks. Empty unless `wanted`."""
+        """The state by weight name, so it fits any count of ranks. Empty unless `wanted`."""
         return {
-            f"{name}.{part}": self._adam.state[weight][part]
+            f"{name}.{part}": tensor
             for name, weight in self._weights.items()
-            for part in _STATE
+            for optimizer in self._optimizers
+            for part, tensor in optimizer.state.get(weight, {}).items()
             if wanted
         }

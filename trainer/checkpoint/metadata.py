@@ -60,8 +60,8 @@ class Record:
             found.append(f"data: was {label(self.data)}, now {label(now.data)}")
         else:
             found += changes(self.data, now.data, "held_out_rows")
-        unset = {"init_from": None}
-        found += changes(unset | self.settings, unset | now.settings, "init_from")
+        unset = {"init_from": None, "optimizer": "adamw"}
+        found += changes(unset | self.settings, unset | now.settings, *unset)
         return found + changes(self.settings, now.settings, "seed", "thinking")
 
     def adjustments(self, now: "Record") -> list[str]:

@@ -155,8 +155,8 @@ def _fill(folder: Path, record: Record, files: Mapping[str, dict[str, Tensor]]) 
     checksums = {name: future.result() for name, future in sums.items()}
     # A reader of format 1 knows no packing window, and would count the cursor in another order.
     version = 1 if record.packing_window == 1 else 2
-    if not record.is_plain:
-        version = 3  # An older reader would train or export it without its window.
+    if not record.is_plain or record.settings.get("optimizer") == "muon":
+        version = 3  # An older reader would train or export it without its window, or Muon.
     stored = {"format": version, **asdict(record), "checksums": checksums}
     text = json.dumps({**stored, "digest": digest(stored)}, indent=2)
     (folder / "checkpoint.json").write_text(text + "\n")

@@ -226,6 +226,9 @@ class Settings:
     init_from: str | None = _setting(_name, "DRAFTER")
     """Start from the weights and the shape of this drafter, a folder or a Hugging Face name, with a
     new optimizer. Default: random weights."""
+    optimizer: str = _setting(_choice("adamw", "muon"), "NAME", "adamw")
+    """`adamw`, or `muon`, which learns faster in each step and stores less. It cannot be sharded,
+    and cannot change when a run resumes."""
 
     @property
     def skip_bad(self) -> bool:

@@ -31,6 +31,7 @@ class Plan:
     tuning: Tuning = Tuning()  # noqa: RUF009 - it is frozen
     staged_routes: frozenset[Pair] = frozenset()
     """The pairs of GPUs whose copies must go through the host's memory."""
+    optimizer: str = "adamw"
 
     @staticmethod
     def of(settings: Settings, rank_env: RankEnv | None = None) -> "Plan":
@@ -54,6 +55,11 @@ class Plan:
                 f"batches_per_step is {per_step}, too few for {rank_env.size} ranks",
                 f"it covers all ranks, so make --batches-per-step a multiple of {rank_env.size}",
             )
+        if settings.optimizer == "muon" and settings.shard_optimizer:
+            raise InputError(
+                "Muon needs whole matrices, so its state cannot be sharded",
+                "set --shard-optimizer false; Muon's state is half the size of AdamW's",
+            )
         on_cuda = drafters[0].type == "cuda"
         shape = Shape(
             settings.batch_tokens or (3072 if on_cuda else 1024),
@@ -64,7 +70,17 @@ class Plan:
         tuning = Tuning()
         if settings.fast == "auto":
             tuning = Tuning.of(targets, drafters, dtype, graphs=settings.cuda_graphs)
-        return Plan(targets, drafters, dtype, shape, per_step, weighting, rank_env, tuning)
+        return Plan(
+            targets,
+            drafters,
+            dtype,
+            shape,
+            per_step,
+            weighting,
+            rank_env,
+            tuning,
+            optimizer=settings.optimizer,
+        )
 
     @property
     def own_batches(self) -> int:

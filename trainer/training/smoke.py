@@ -86,7 +86,11 @@ def smoke_test(settings: Settings, data: Data, held_out: Data | None, ranks: Ran
         own = partial(plan.rank_env.takes, per_step=plan.batches_per_step)
         stream = some_batches(documents, lengths, plan.shape, settings.seed, 0, own)
         sharded = settings.shard_optimizer and ranks.has_peers
-        optimizer = ShardedOptimizer(drafter, ranks, None, None) if sharded else Optimizer(drafter)
+        optimizer = (
+            ShardedOptimizer(drafter, ranks, None, None)
+            if sharded
+            else Optimizer(drafter, kind=plan.optimizer)
+        )
         first = next(stream)
         pipeline = Pipeline(model, drafter, self_check(model, config, first, plan))
         pipeline.warm_up(first)
