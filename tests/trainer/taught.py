@@ -64,6 +64,7 @@ class Models:
     """The folders of the target and its drafters, which all of pytest's workers share."""
 
     def __init__(self, tmp_path_factory):
+        torch.set_num_threads(1)  # The conftest does this only for the tests of this folder.
         own = tmp_path_factory.getbasetemp()
         self._root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
         self.target = self._once("target", _teach_target)

@@ -28,12 +28,10 @@ def family(record: Record) -> str:
 
 def obstacles(record: Record) -> dict[str, str]:
     """The servers that are known not to work with this drafter, each with the reason."""
-    found, shape = {}, record.architecture
+    found, shape = {}, record.drafter
     candidates = shape.get("selector_top_k", 0)
     if shape["hidden_size"] < (width := candidates * (candidates + 1)):
         found[LLAMA_CPP] = f"for DFlash2 it needs a target whose hidden size is {width} or more"
-    if shape["is_causal"] is None:
-        found[LLAMA_CPP] = "it cannot make only the sliding-window layers causal"
     return found | FAMILIES.get(family(record), {})
 
 

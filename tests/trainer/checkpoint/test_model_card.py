@@ -111,7 +111,6 @@ def test_the_card_names_the_method_the_window_and_the_start(card_of):
         ({"target": {"family": "gemma3_text"}}, [], "can use this drafter: none"),
         ({"target": {"family": "olmo2"}}, ["vLLM", "SGLang", "llama.cpp"], "not known"),
         ({"drafter": {"selector_top_k": 16}}, ["vLLM", "SGLang"], "272 or more"),
-        ({"drafter": {"is_causal": None}}, ["vLLM", "SGLang"], "causal"),
     ],
 )
 def test_a_server_that_cannot_work_gets_a_reason_and_no_command(card_of, changes, usable, reason):
