@@ -97,7 +97,7 @@ MOVED: dict[str, dict[str, str]] = {
     "loss:accumulate": {"vocabulary": "frozen_head"},
     "loss:backpropagate": {"vocabulary": "frozen_head"},
     "loss:draft": {"vocabulary": "frozen_head"},
-    "target": _into("target.loading:", "Target", "is_hybrid"),
+    "target": _into("target.loading:", "Target") | _into("target.family:", "is_hybrid"),
     "target.kv_cache:Cache": {"allow_forgetting": "enable_rewind", "forget": "rewind"},
     "target.loading:Target": {"wording": "tokenizer_fingerprint"},
     "target.recurrent": {"InTurns": "Serialized"},

@@ -49,6 +49,17 @@ _RECURRENT = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 3}
+_ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+_YARN = {"rope_parameters": _ROPE | {"rope_type": "yarn", "factor": 4.0}}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [6.0] * 4}
+_GEMMA = _WINDOWS | {
+    "query_pre_attn_scalar": 6,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
@@ -57,8 +68,19 @@ FAMILIES = {
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT | _EXPERTS | _SHARED_EXPERT,
     "qwen3_5": _RECURRENT,
+    "qwen2": _YARN,
+    "mistral": {"sliding_window": 4},
+    "phi3": {
+        "sliding_window": 6,
+        "head_dim": 8,
+        "original_max_position_embeddings": 64,
+        "rope_parameters": _ROPE | _LONGROPE,
+    },
+    "gemma3_text": _GEMMA,
+    "gemma3": _GEMMA,
+    "gpt_oss": _WINDOWS | _YARN | {"num_local_experts": 4, "intermediate_size": 32},
 }
-HYBRIDS = [family for family, shape in FAMILIES.items() if "layer_types" in shape]
+HYBRIDS = [family for family, shape in FAMILIES.items() if _RECURRENT.items() <= shape.items()]
 
 
 def tokenizer(template=CHATML, special=SPECIAL):
@@ -90,14 +112,16 @@ def make_target(folder, family="llama", seed=0, special=SPECIAL, **changes):
         "bos_token_id": None,
         "eos_token_id": 2,
     }
-    if family.startswith("qwen3_5"):
+    if family.startswith(("qwen2", "qwen3_5")):
         # Their tokenizer class adds a token of its own.
         shape["vocab_size"] += 4
-    shape |= FAMILIES[family] | changes
+    shape |= FAMILIES.get(family, {}) | changes
     torch.manual_seed(seed)
-    if family == "qwen3_5":
+    if family in ("qwen3_5", "gemma3"):
         # As it is published: the text model beside a vision tower.
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        if family == "gemma3":
+            vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
         config = transformers.AutoConfig.for_model(
             family,
             text_config=shape,

@@ -60,6 +60,7 @@ def evaluate(settings: Settings, data: Data) -> Evaluation:
     target = Target(settings.target, choose_dtype(settings.dtype, [device]), settings.thinking)
     require_fit(drafter.config, target, str(settings.drafter))
     target.require_rollback()
+    target.require_sampling(settings.temperature)
     target.warn_of_slow_paths([device])
     model, drafter = target.model.to(device), drafter.to(device, target.dtype)
 

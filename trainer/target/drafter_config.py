@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from trainer.config.settings import Settings
 from trainer.model import DrafterConfig
+from trainer.target.family import rope_parameters
 from trainer.target.loading import Target
 from trainer.utils.errors import InputError
 
@@ -20,18 +22,16 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
             f"choose --target-layer-ids from 0 to {depth - 2}; "
             "servers see the last layer only after the final norm",
         )
-    # Some mixtures of experts have no dense MLP. Qwen3-8B's is three times its width.
-    mlp_width = getattr(config, "intermediate_size", None) or 3 * config.hidden_size
     plain = DrafterConfig(
         hidden_size=config.hidden_size,
-        intermediate_size=settings.drafter_mlp_width or mlp_width,
+        intermediate_size=settings.drafter_mlp_width or _mlp_width(config),
         num_hidden_layers=settings.drafter_layers,
         num_attention_heads=heads,
-        num_key_value_heads=config.num_key_value_heads,
+        num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         vocab_size=config.vocab_size,
-        rms_norm_eps=config.rms_norm_eps,
-        rope_theta=float(config.rope_parameters["rope_theta"]),
+        rms_norm_eps=getattr(config, "rms_norm_eps", 1e-6),
+        rope_theta=float(rope_parameters(config).get("rope_theta", 10_000)),
         max_position_embeddings=config.max_position_embeddings,
         num_target_layers=depth,
         target_layer_ids=layer_ids,
@@ -89,6 +89,16 @@ def with_window(config: DrafterConfig, window: int | None) -> DrafterConfig:
         )
     layers = tuple(range(config.num_hidden_layers))
     return replace(config, sliding_window=window, sliding_layers=layers)
+
+
+def _mlp_width(config: Any) -> int:
+    """Some mixtures of experts have no dense MLP. Qwen3-8B's is three times its width."""
+    stated: int = getattr(config, "intermediate_size", None) or 0
+    usual: int = 3 * config.hidden_size
+    # Without a size of their own, as in gpt-oss, the stated one is that of one expert.
+    if hasattr(config, "num_local_experts") and not hasattr(config, "moe_intermediate_size"):
+        return max(stated, usual)
+    return stated or usual
 
 
 def default_layer_ids(target_depth: int, drafter_depth: int) -> tuple[int, ...]:

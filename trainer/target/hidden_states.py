@@ -3,7 +3,6 @@
 Shapes: S tokens in a batch, hidden size H, K tapped layers.
 """
 
-import copy
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +14,7 @@ from torch.nn.functional import pad
 
 from trainer.data.packing import Batch
 from trainer.devices import copy_to, upload
+from trainer.target.family import replacing
 from trainer.target.recurrent import EachDocument, wrap_recurrent
 from trainer.tuned.graph import Graph
 from trainer.tuned.parts import Part, Tuning
@@ -62,9 +62,8 @@ class Taps:
         device: torch.device,
         tuning: Tuning | None = None,
     ) -> None:
-        trunk = copy.copy(model.model)
-        used = {"layers": trunk.layers[: max(layer_ids) + 1], "norm": nn.Identity()}
-        trunk._modules = trunk._modules | used
+        layers = model.model.layers[: max(layer_ids) + 1]
+        trunk = replacing(model.model, layers=layers, norm=nn.Identity())
         self._trunk = copy_to(trunk, device, share=True)
         self._device, self._pass = device, _Pass()
         self._recorder = Recorder(self._trunk.layers, layer_ids)
@@ -92,7 +91,7 @@ class Taps:
             upload(x[None, :length], self._device) for x in (batch.ids, batch.positions)
         )
         if not is_tuned:
-            return pad(self._forward(ids, positions), (0, 0, 0, len(batch.ids) - length))
+            return pad(self._reference(ids, positions, lengths), (0, 0, 0, len(batch.ids) - length))
         if Part.TARGET_GRAPH in self._tuning and not self._graph:
             self._graph = self._capture(ids)
         edges, sizes = locate_documents(lengths, self._device)
@@ -102,6 +101,17 @@ class Taps:
             taps = self._forward(ids, positions, (edges, sizes))
         taps[batch.tokens :] = 0
         return taps
+
+    def _reference(self, ids: Tensor, positions: Tensor, lengths: list[int]) -> Tensor:
+        if self._trunk.config._attn_implementation != "eager":
+            return self._forward(ids, positions)
+        # Eager attention stores every score, even between documents. And in some releases of
+        # transformers, gpt-oss lets packed documents see each other.
+        taps = []
+        for document in zip(*(torch.split(x, lengths, 1) for x in (ids, positions)), strict=True):
+            self._pass.lengths = [document[0].numel()]
+            taps.append(self._forward(*document))
+        return torch.cat(taps)
 
     def _capture(self, like: Tensor) -> Graph:
         tokens = like.numel()

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import cache_utils
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 # What the installed transformers can do with the state of a recurrent layer.
 CACHES_RECURRENT_STATE = hasattr(cache_utils, "LinearAttentionLayer")
 REWINDS_RECURRENT_STATE = hasattr(DynamicCache, "get_recurrent_states_to_keep")
 
+# Where a sliding window cannot be rewound, its layer keeps every key, and the mask hides the old.
+_REWINDS_WINDOWS = hasattr(DynamicSlidingWindowLayer, "activate_past_recording")
+_KEPT_WHOLE = (DynamicLayer,) if _REWINDS_WINDOWS else (DynamicLayer, DynamicSlidingWindowLayer)
 _SPARE_TOKENS = 64
 
 
@@ -24,8 +27,7 @@ class Cache:
         self._keyword = "cache" if "cache" in known else "past_key_values"
         self._cache: Any = DynamicCache(config=trunk.config)
         self._cache.layers = [
-            _GrowingLayer() if type(layer) is DynamicLayer else layer
-            for layer in self._cache.layers
+            _GrowingLayer() if type(layer) in _KEPT_WHOLE else layer for layer in self._cache.layers
         ]
 
     def extend(self, ids: Tensor, **inputs: Tensor) -> Tensor:

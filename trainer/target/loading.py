@@ -1,7 +1,9 @@
 """Loading the frozen Hugging Face model, and refusing one that would train incorrectly."""
 
+import copy
 import hashlib
 import importlib
+import json
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,19 +12,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from safetensors import SafetensorError
 
 from trainer.data.chat import Chat
 from trainer.data.rows import Row
+from trainer.target import quantized
+from trainer.target.family import context_length, freeze, is_hybrid, plain_attention
 from trainer.target.kv_cache import CACHES_RECURRENT_STATE, REWINDS_RECURRENT_STATE
+from trainer.target.probe import Unsuitable, probe
+from trainer.target.random_model import build
 from trainer.utils import log
 from trainer.utils.errors import InputError, install_command
 from trainer.utils.files import digest
 
-_FAMILIES = ("llama", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-_SUPPORTED = "use an unquantized Llama, Qwen3, Qwen3-Next or Qwen3.5 model"
+# Every other family is probed first. The hybrids' CUDA kernels could not run the probe on a CPU.
+_PROVEN = ("llama", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+_OTHER_TARGET = (
+    "use another target, such as a Llama, Qwen, Mistral, Phi-3, Gemma 3 or gpt-oss model"
+)
 # Module name -> the package whose CUDA kernels recurrent layers use.
 _RECURRENT_KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
 
@@ -36,10 +46,17 @@ class Target:
         self._source = str(Path(name).expanduser()) if name.startswith("~") else name
         with self._loading("config"):
             stored = transformers.AutoConfig.from_pretrained(self._source, trust_remote_code=False)
-        _refuse_unsupported(name, stored)
-        # Qwen3.5 comes with a vision tower, which text does not pass through.
+        self._stored: Any = stored
+        self.quantization = quantized.expand_on_loading(name, stored)
+        # Qwen3.5 and Gemma 3 come with a vision tower, which text does not pass through.
         self.config: Any = stored.get_text_config()
-        self.context: int = self.config.max_position_embeddings
+        self._rescales_logits = self._check_family()
+        self.context = context_length(self.config)
+        if self.context < self.config.max_position_embeddings:
+            log.notice(
+                f"{name} changes its RoPE past {self.context} tokens, so documents end there; "
+                "serve it with a context of at most that length"
+            )
         with self._loading("tokenizer"):
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 self._source, trust_remote_code=False
@@ -50,12 +67,20 @@ class Target:
 
     @cached_property
     def model(self) -> Any:
-        log.notice(f"loading {self.name} in {str(self.dtype).removeprefix('torch.')}")
+        """The text model, on the CPU: its layers are `model.layers`, and its head `lm_head`."""
+        origin = f", expanded from {self.quantization}" if self.quantization else ""
+        log.notice(f"loading {self.name} in {str(self.dtype).removeprefix('torch.')}{origin}")
+        loader: Any = transformers.AutoModelForCausalLM
+        if type(self._stored) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            loader = transformers.AutoModelForImageTextToText
+        # Only then, since the loader itself takes the text model out of some wrappers' configs.
+        expanding = {"config": copy.deepcopy(self._stored)} if self.quantization else {}
         with self._loading("weights"):
-            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = loader.from_pretrained(
                 self._source,
+                **expanding,
                 dtype=self.dtype,
-                attn_implementation="sdpa",
+                attn_implementation=plain_attention(self.config),
                 output_loading_info=True,
                 trust_remote_code=False,
             )
@@ -66,7 +91,25 @@ class Target:
                 "which would stay random",
                 "download it again, and check tie_word_embeddings in its config.json",
             )
-        return model.eval().requires_grad_(False)
+        if self.quantization:
+            quantized.require_expanded(self.name, model, report["unexpected_keys"])
+        if self.quantization or hasattr(model.model, "language_model"):
+            model = self._plain_text_model(model)
+        return freeze(model)
+
+    def _plain_text_model(self, loaded: Any) -> Any:
+        """Put the tensors in a model that has no vision tower and no quantizer's hooks."""
+        model = build(self.config, self.dtype, "meta")
+        parts = {"model": loaded.get_decoder(), "lm_head": loaded.get_output_embeddings()}
+        source = torch.nn.ModuleDict(parts)
+        for path, module in model.named_modules():
+            for name, blank in module._parameters.items():
+                if blank is not None:
+                    module._parameters[name] = weight = source.get_parameter(f"{path}.{name}")
+                    weight.data = weight.data.to(blank.dtype)
+            for name in module._buffers:
+                module._buffers[name] = source.get_buffer(f"{path}.{name}")
+        return model
 
     @cached_property
     def fingerprint(self) -> str:
@@ -114,6 +157,13 @@ class Target:
     def require_rollback(self) -> None:
         self._require(REWINDS_RECURRENT_STATE, "take rejected drafts out of", "5.27")
 
+    def require_sampling(self, temperature: float) -> None:
+        if temperature and self._rescales_logits:
+            raise InputError(
+                f"{self.name} scales or caps the logits of its head, which sampling here does not",
+                "use --temperature 0, or have a server sample with `prepare --endpoint`",
+            )
+
     def _require(self, supported: bool, action: str, version: str) -> None:
         if is_hybrid(self.config) and not supported:
             raise InputError(
@@ -122,6 +172,23 @@ class Target:
                 f"upgrade with: {install_command([f'transformers>={version}'])}",
             )
 
+    def _check_family(self) -> bool:
+        """Refuse a model that cannot be a target. Returns whether it rescales its logits."""
+        try:
+            rescales = self.config.model_type not in _PROVEN and probe(self.config)
+        except Unsuitable as reason:
+            raise InputError(
+                f"{self.name} is a {self._stored.model_type} model, which cannot be a target on "
+                f"transformers {transformers.__version__}: {reason}",
+                _OTHER_TARGET,
+            ) from reason
+        if self.config.num_hidden_layers < 2:
+            raise InputError(
+                f"{self.name} has only one layer, and a drafter cannot read the last layer",
+                _OTHER_TARGET,
+            )
+        return rescales
+
     def _check_tokenizer(self) -> None:
         size = len(self.tokenizer)
         if not self.tokenizer.is_fast or size <= len(self.tokenizer.added_tokens_decoder):
@@ -129,11 +196,25 @@ class Target:
                 f"{self.name} has no usable tokenizer", "put its tokenizer.json beside its weights"
             )
         if size > self.config.vocab_size:
+            self._forget_unused_tokens()
+        if len(self.tokenizer) > self.config.vocab_size:
             raise InputError(
                 f"the tokenizer of {self.name} has {size} tokens, "
                 f"but its embedding has {self.config.vocab_size} rows",
                 "use the tokenizer that the model was trained with",
             )
+
+    def _forget_unused_tokens(self) -> None:
+        """A small Gemma 3 has no embedding for its tokenizer's image token. Read that as text."""
+        rules = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        roles = [getattr(self.tokenizer, f"{role}_token") for role in ("bos", "eos", "pad", "unk")]
+        needed = f"{self.tokenizer.chat_template} {roles}"
+        rules["added_tokens"] = [
+            token
+            for token in rules["added_tokens"]
+            if token["id"] < self.config.vocab_size or token["content"] in needed
+        ]
+        self.tokenizer._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(rules))
 
     def _stop_ids(self) -> list[int]:
         ids = [self.tokenizer.eos_token_id, self.config.eos_token_id]
@@ -155,10 +236,6 @@ class Target:
                 "--target takes a model's folder or its Hugging Face name; "
                 "a gated model needs HF_TOKEN",
             ) from error
-
-
-def is_hybrid(config: Any) -> bool:
-    return "linear_attention" in (getattr(config, "layer_types", None) or ())
 
 
 @contextmanager
@@ -185,18 +262,3 @@ def _loads(module: str) -> bool:
     except (ImportError, OSError, RuntimeError):  # Also if built for another torch or CUDA.
         return False
     return True
-
-
-def _refuse_unsupported(name: str, stored: Any) -> None:
-    config = stored.get_text_config()
-    if config.model_type not in _FAMILIES:
-        reason = f"is a {stored.model_type} model"
-    elif getattr(stored, "quantization_config", None):
-        reason = "is quantized"
-    elif (rope := config.rope_parameters.get("rope_type")) in ("dynamic", "longrope"):
-        reason = f"uses {rope} RoPE, which makes a document depend on the others in its batch"
-    elif config.num_hidden_layers < 2:
-        reason = "has only one layer, and a drafter cannot read the last layer"
-    else:
-        return
-    raise InputError(f"{name} {reason}", _SUPPORTED)

@@ -34,6 +34,7 @@ def response_workers(
 
     `done` is the number of rows that an earlier run answered.
     """
+    target.require_sampling(settings.temperature)
     models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
     for model in models.values():
         wrap_recurrent(model.model.layers, Serialized)

@@ -21,9 +21,9 @@ class FlopCount:
         self._config = config
         self._target_per_token = sum(_per_token(layer, model.config) for layer in layers)
         self._windows = [
-            getattr(layer.self_attn, "sliding_window", None) or config.max_position_embeddings
+            _window(layer.self_attn, model.config) or config.max_position_embeddings
             for layer in layers
-            if not hasattr(layer, "linear_attn")
+            if hasattr(layer, "self_attn")
         ]
         # A query meets a key in two products: its score, and its share of the value.
         self._per_pair = 4 * config.num_attention_heads * config.head_dim
@@ -73,15 +73,21 @@ def _pairs(contexts: Any, size: int, limits: Limits) -> int:
     return own + size * int(contexts.sum())
 
 
+def _window(attention: nn.Module, config: Any) -> int | None:
+    """Mistral and Phi-3 have one window for all layers, which only their config states."""
+    common = None if hasattr(config, "layer_types") else getattr(config, "sliding_window", None)
+    return getattr(attention, "sliding_window", common)
+
+
 def _per_token(layer: nn.Module, config: Any) -> int:
     """The FLOPs of a target layer for one token, apart from attention."""
     weights = 0
     for name, weight in layer.named_parameters():
-        if ".experts." in name:
-            weights += weight.numel() * config.num_experts_per_tok // config.num_experts
+        if ".experts." in name:  # They are stacked.
+            weights += weight.numel() // len(weight) * getattr(config, "num_experts_per_tok", 1)
         elif weight.ndim > 1:
             weights += weight.numel()
-    if hasattr(layer, "linear_attn"):
+    if hasattr(layer, "linear_attn") and hasattr(config, "linear_key_head_dim"):
         # The delta rule reads its state with the key, writes it, and reads it with the query.
         state = config.linear_key_head_dim * config.linear_value_head_dim
         weights += 3 * config.linear_num_value_heads * state

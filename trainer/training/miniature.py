@@ -14,10 +14,10 @@ from trainer.config.settings import Settings
 from trainer.devices import assign_gpus, choose_devices, choose_dtype
 from trainer.distributed.collectives import Ranks
 from trainer.model import DrafterConfig
+from trainer.target.random_model import VOCABULARY, shrunk
 from trainer.training.plan import Plan
 from trainer.tuned.parts import GRAPHS
 
-VOCABULARY = 512
 # Only a CPU needs these. The tuned attention has no kernel there, and costs a length's square.
 _CPU_TOKENS = 1024
 _CPU_SLOTS = 256
@@ -74,38 +74,22 @@ def _uses_a_cpu(plan: Plan) -> bool:
 
 def configs(target: Any, drafter: DrafterConfig, plan: Plan) -> tuple[Any, DrafterConfig]:
     """Shrink a target's config and its drafter's. The drafter taps one layer of each kind."""
-    stored = target.to_dict()
-    kinds = list(dict.fromkeys(stored.get("layer_types") or ()))
-    taps = max(2, len(kinds))
+    small = shrunk(target)
+    taps, width = small.num_hidden_layers - 1, small.hidden_size
     # A GPU's attention kernels depend on the head size.
     head_dim = min(drafter.head_dim, _CPU_HEAD_SIZE) if _uses_a_cpu(plan) else drafter.head_dim
     widths: dict[str, Any] = {
         "vocab_size": VOCABULARY,
-        "hidden_size": 64,
+        "hidden_size": width,
         "intermediate_size": 128,
         "num_attention_heads": 2,
         "num_key_value_heads": 1 + (drafter.num_key_value_heads == drafter.num_attention_heads),
         "head_dim": head_dim,
     }
-    has_dense_layers = stored.get("mlp_only_layers") or stored.get("decoder_sparse_step", 1) > 1
-    changes = widths | {
-        "num_hidden_layers": taps + 1,
-        "layer_types": (kinds * (taps + 1))[: taps + 1] or None,
-        **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"]),
-        **dict.fromkeys(["num_experts", "num_local_experts"], 4),
-        **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 32),
-        "num_experts_per_tok": 2,
-        "mlp_only_layers": [0] if has_dense_layers else [],
-        "decoder_sparse_step": 1,
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
-        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], min(head_dim, 64)),
-    }
-    shrunk = {name: changes.get(name, value) for name, value in stored.items()}
-    return type(target).from_dict(shrunk | widths), replace(
+    return small, replace(
         drafter.with_two_layers() if drafter.num_hidden_layers > 2 else drafter,
         **widths,
-        conv_group_size=drafter.conv_group_size and math.gcd(drafter.conv_group_size, 64),
+        conv_group_size=drafter.conv_group_size and math.gcd(drafter.conv_group_size, width),
         selector_top_k=min(drafter.selector_top_k, VOCABULARY),
         num_target_layers=taps + 1,
         target_layer_ids=tuple(range(taps)),

@@ -6,7 +6,7 @@ the very ones that will train, and the warm-up need not compile them again.
 
 import gc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,9 +20,9 @@ from trainer.distributed.routes import Pair, Route
 from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting
 from trainer.model import Drafter, DrafterConfig
-from trainer.target.hidden_states import Taps
 from trainer.training.plan import Plan
 from trainer.training.replica import Replica
+from trainer.training.target_check import Results, attention_results, layer_results
 from trainer.tuned import target
 from trainer.tuned.drafter import main_grads
 from trainer.tuned.parts import DRAFTER_PARTS, TARGET_PARTS, Part, Tuning
@@ -34,9 +34,6 @@ from trainer.utils.seeds import generator
 _LIMIT = 0.04
 _FLEX = "flex attention"
 _PLAIN = Tuning(flex=False)
-
-# The name of a result, its tuned value, and its reference.
-_Results = Iterator[tuple[str, Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ def check_parts(
     """Try each part on each of its devices, on top of the parts that have passed."""
     trials, findings = _Trials(model, config, batch), []
 
-    def passes(name: str, run: Callable[..., _Results], tried: Tuning, on_target: bool) -> bool:
+    def passes(name: str, run: Callable[..., Results], tried: Tuning, on_target: bool) -> bool:
         for device in dict.fromkeys(plan.target_devices if on_target else plan.drafter_devices):
             with current(device), recompile_limit(plan.devices):
                 findings.append(_compare(name, device, run(device, tried)))
@@ -115,7 +112,7 @@ def check_parts(
     return tuning, findings
 
 
-def _compare(part: str, device: torch.device, results: _Results) -> Finding:
+def _compare(part: str, device: torch.device, results: Results) -> Finding:
     worst = 0.0
     try:
         for name, ours, reference in results:
@@ -142,9 +139,9 @@ class _Trials:
 
     def __init__(self, model: Any, config: DrafterConfig, batch: Batch) -> None:
         self._model, self._config, self._batch = model, config, batch
-        self._draws = generator(0, "self-check")
+        self._draws, self._last_tap = generator(0, "self-check"), max(config.target_layer_ids)
 
-    def by_part(self) -> dict[Part, Callable[[torch.device, Tuning], _Results]]:
+    def by_part(self) -> dict[Part, Callable[[torch.device, Tuning], Results]]:
         return {
             Part.TARGET_ATTENTION: self.attention,
             Part.TARGET_LAYERS: self.target,
@@ -155,7 +152,7 @@ class _Trials:
             Part.DRAFTER_GRAPH: self.drafter_graph,
         }
 
-    def attention(self, device: torch.device, tuning: Tuning) -> _Results:
+    def attention(self, device: torch.device, tuning: Tuning) -> Results:
         """Alone first, since a layer's other work could hide a fault in its attention."""
         config, edges = self._config, [0, 1, 200, 270, 600]
         heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
@@ -165,33 +162,18 @@ class _Trials:
             options = config.head_dim**-0.5, window
             exact = target.attend_each_document(q.float(), k.float(), v.float(), edges, *options)
             yield "the output", target.packed_attention(q, k, v, *documents, *options), exact
+        yield from attention_results(self._model, self._last_tap, len(self._batch.ids), device)
         yield from self.target(device, tuning)
 
-    def target(self, device: torch.device, tuning: Tuning) -> _Results:
-        """The real tokens as three documents, which a CUDA graph too will replay."""
-        layers, tokens = self._model.model.layers, len(self._batch.ids)
-        batch = replace(
-            self._batch, positions=torch.arange(tokens) % -(-tokens // 3), tokens=tokens
-        )
-        first = next(i for i, layer in enumerate(layers) if hasattr(layer, "self_attn"))
-        ours, exact = (
-            Taps(self._model, [first], device, chosen)(batch).float() for chosen in (tuning, _PLAIN)
-        )
-        # Each token counts alike: a few of them have activations that would hide all the rest.
-        scale = exact.norm(dim=1, keepdim=True).clamp(min=1e-9)
-        ours, exact = ours / scale, exact / scale
-        if hasattr(layers[first].mlp, "experts"):
-            # Rounding alone sends some tokens to another expert.
-            closest = (ours - exact).norm(dim=1).argsort()[: -(-3 * tokens // 4)]
-            ours, exact = ours[closest], exact[closest]
-        yield "the hidden states", ours, exact
+    def target(self, device: torch.device, tuning: Tuning) -> Results:
+        return layer_results(self._model, self._last_tap, self._batch, device, tuning)
 
-    def target_graph(self, device: torch.device, tuning: Tuning) -> _Results:
+    def target_graph(self, device: torch.device, tuning: Tuning) -> Results:
         if not all(map(target.has_fixed_shapes, self._model.model.layers)):
             raise NotImplementedError("experts and recurrent layers cannot be captured")
         yield from self.target(device, tuning)
 
-    def drafter(self, device: torch.device, tuning: Tuning) -> _Results:
+    def drafter(self, device: torch.device, tuning: Tuning) -> Results:
         config, batch = self._config, self._batch.to(device)
         head = FrozenHead(*[self._frozen.embedding.to(device)] * 2)
         taps = self._random(device, len(batch.ids), self._shallow.fc.in_features)
@@ -216,7 +198,7 @@ class _Trials:
         ours, exact = results(tuning), results(_PLAIN)
         yield from ((name, ours[name], exact[name]) for name in exact)
 
-    def cross_entropy(self, device: torch.device, tuning: Tuning) -> _Results:
+    def cross_entropy(self, device: torch.device, tuning: Tuning) -> Results:
         plain = FrozenHead(*[self._frozen.head.to(device)] * 2)
         fused = Replica(self._shallow, plain, tuning).head
         labels = self._batch.to(device).labels[:, 1:]
@@ -239,7 +221,7 @@ class _Trials:
             logits = [plain.head[ids] @ hidden.to(plain.head.dtype)[..., None] for ids in best]
             yield "the candidates", logits[0], logits[1]
 
-    def drafter_graph(self, device: torch.device, tuning: Tuning) -> _Results:
+    def drafter_graph(self, device: torch.device, tuning: Tuning) -> Results:
         """Against the same kernels launched one by one, which have passed already."""
         replica = Replica(self._shallow, self._frozen.to(device), tuning)
         replica.drafter.load_state_dict(self._shallow.state_dict())

@@ -20,7 +20,7 @@ from trainer.distributed.watchdog import Watchdog
 from trainer.model import Drafter
 from trainer.optimizer import Optimizer, Schedule
 from trainer.target.loading import Target, without_recurrent_kernels
-from trainer.target.random_model import random_model
+from trainer.target.random_model import VOCABULARY, random_model
 from trainer.training import miniature, trackers
 from trainer.training.pipeline import Pipeline
 from trainer.training.rank_checks import require_same_inputs
@@ -120,7 +120,7 @@ def _shrink(document: Document, length: int) -> Document:
     anchor = int((supervised[:-1] & supervised[1:]).nonzero()[0])
     start = max(0, min(anchor + 1 - length // 2, len(supervised) - length))
     kept = slice(start, start + length)
-    return Document(document.ids[kept] % miniature.VOCABULARY, supervised[kept])
+    return Document(document.ids[kept] % VOCABULARY, supervised[kept])
 
 
 def _take_steps(

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 from tests.trainer import tiny
 from trainer.target.loading import Target
@@ -25,13 +24,6 @@ def test_settings_that_do_not_fit_are_refused(job, capsys, changes, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["mamba", "gpt2"])
-def test_other_families_are_refused(job, tmp_path, capsys, family):
-    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / "t")
-    assert job.run(target=tmp_path / "t") == 2
-    assert f"is a {family} model" in capsys.readouterr().err
-
-
 def test_missing_kernels_are_named_where_they_would_be_used(llama, tmp_path, monkeypatch, capsys):
     hybrid = Target(str(tiny.make_target(tmp_path, "qwen3_next")), torch.float32)
     dense, gpu = Target(str(llama), torch.float32), torch.device("cuda:0")
@@ -48,8 +40,7 @@ def test_missing_kernels_are_named_where_they_would_be_used(llama, tmp_path, mon
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantized"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "uses dynamic RoPE"),
+        ({"quantization_config": {"quant_method": "awq"}}, "is quantized with awq"),
         ({"tie_word_embeddings": False}, "such as lm_head.weight, which would stay random"),
         ({"vocab_size": 200}, "has 260 tokens, but its embedding has 200 rows"),
     ],

@@ -142,6 +142,43 @@ def test_a_fault_in_dflash2s_own_work_is_found(check, monkeypatch, capsys, fault
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "option", "wrong", "layer"),
+    [
+        ("gpt_oss", {}, "s_aux", None, 0),
+        ("gemma3", {}, "scaling", 16**-0.5, 0),
+        ("gemma3", {}, "sliding_window", 4, 1),
+        ("mistral", {"sliding_window": 36}, "sliding_window", None, 0),
+    ],
+)
+def test_a_wrong_sink_scale_or_window_is_seen(
+    check, tmp_path, monkeypatch, capsys, family, changes, option, wrong, layer
+):
+    folder, parts = tiny.make_target(tmp_path, family, **changes), {Part.TARGET_ATTENTION}
+    assert check(parts=parts, folder=folder).parts == parts
+    right = target.attention_interface
+    monkeypatch.setattr(
+        target, "attention_interface", lambda *x, **options: right(*x, **options | {option: wrong})
+    )
+    assert not check(parts=parts, folder=folder).parts
+    assert f"missed the attention of layer {layer} by" in capsys.readouterr().err
+
+
+def test_a_softcap_gets_the_reference_and_would_be_seen_if_it_were_dropped(
+    check, tmp_path, monkeypatch, capsys
+):
+    folder, parts = (
+        tiny.make_target(tmp_path, "gemma2", query_pre_attn_scalar=16),
+        {Part.TARGET_ATTENTION},
+    )
+    assert not check(parts=parts, folder=folder).parts
+    assert "cannot cap this target's scores" in capsys.readouterr().err
+    right = target.attention_interface
+    monkeypatch.setattr(target, "attention_interface", lambda *x, softcap, **o: right(*x, **o))
+    assert not check(parts=parts, folder=folder).parts
+    assert "missed the attention of layer 0 by" in capsys.readouterr().err
+
+
 def test_flex_gives_way_to_sdpa_if_it_is_the_cause(check, monkeypatch, capsys):
     def blind(layout):
         return attention.dense(replace(layout, starts=layout.anchors))

@@ -15,7 +15,10 @@ BATCHES = [["...xxxxx..xxx", "xxxxxx", "..xxxxxxxxxxx"], ["x" * 40], ["xx"] * 19
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("llama", {}), ("qwen3", WINDOW), ("qwen3_moe", {}), ("qwen3_next", {})],
+    [
+        ("qwen3", WINDOW),
+        *((x, {}) for x in ("llama", "qwen3_moe", "qwen3_next", "phi3", "gemma3", "gpt_oss")),
+    ],
 )
 def test_the_taps_equal_the_references_and_a_new_batch_compiles_nothing(tmp_path, family, changes):
     torch.compiler.reset()
@@ -26,7 +29,7 @@ def test_the_taps_equal_the_references_and_a_new_batch_compiles_nothing(tmp_path
         batch = tiny.batch_of(tiny.documents(*marks))
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             torch.testing.assert_close(tuned(batch), plain(batch), rtol=1e-4, atol=1e-4)
-    assert target.model.config._attn_implementation == "sdpa"
+    assert target.model.config._attn_implementation in ("sdpa", "eager")
 
 
 @pytest.mark.parametrize(
