@@ -103,18 +103,19 @@ def _bench(chosen: Settings) -> Report:
 
 
 _READING = ("max_rows", "bad_rows", "thinking", "max_new_tokens", "temperature", "seed")
+_ENDPOINT = tuple(name for name in FIELDS if name.startswith("endpoint"))
 COMMANDS = {
     "prepare": Command(
         "Generate the target's responses to prompts, as training data. A rerun continues the file.",
         _prepare,
         ("target", "data", "output"),
-        (*_READING, "prepare_batch_size", "target_devices", "dtype"),
+        (*_READING, "prepare_batch_size", "target_devices", "dtype", *_ENDPOINT),
     ),
     "train": Command(
         "Train a drafter and export it to drafter/ in the output folder. A rerun resumes.",
         _train,
         ("target", "data", "output"),
-        tuple(FIELDS)[list(FIELDS).index("max_rows") :],
+        tuple(n for n in list(FIELDS)[list(FIELDS).index("max_rows") :] if n not in _ENDPOINT),
         smoke=_smoke,
     ),
     "export": Command(

@@ -17,16 +17,20 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from trainer.utils.errors import InputError
+
 Parser = Callable[[str], Any]
 
 # `train --smoke` reads at most this many rows of the data.
 SMOKE_ROWS = 256
 
 
-def _integer(minimum: int) -> Parser:
+def _integer(minimum: int, maximum: float = math.inf) -> Parser:
     def parse(text: str) -> int:
         if not re.fullmatch(r"\d+(_\d+)*", text) or int(text) < minimum:
             raise ValueError(f"a whole number, {minimum} or more")
+        if int(text) > maximum:
+            raise ValueError(f"at most {maximum}")
         return int(text)
 
     return parse
@@ -53,6 +57,18 @@ def _name(text: str) -> str:
 
 def _path(text: str) -> Path:
     return Path(_name(text)).expanduser()
+
+
+def _endpoint(text: str) -> str:
+    """The base URL of an API. A bare address gets /v1, where servers have it."""
+    url = re.fullmatch(r"(https?://(?:[\w.-]+|\[[\da-f:]+\])(?::(\d+))?)(/[^\s?#@]*)?", text, re.I)
+    if not url or int(url[2] or 0) > 65535:
+        # Not a ValueError, whose message would repeat the text and any secret in it.
+        raise InputError(
+            "the endpoint must be an http or https URL without a user, a password or a query",
+            "give one such as http://gpu.example.com:8000/v1, and put a key in OPENAI_API_KEY",
+        )
+    return url[1] + ((url[3] or "").rstrip("/").removesuffix("/chat/completions") or "/v1")
 
 
 def _devices(text: str) -> tuple[str, ...]:
@@ -114,7 +130,8 @@ class Settings:
     target: str = _setting(_name, "MODEL", "")
     """The frozen model to draft for: a Hugging Face name or a folder."""
     data: Path = _setting(_path, "FILE", Path())
-    """A JSONL, JSON or Parquet file of conversations or texts, or a folder of such files."""
+    """A JSONL, JSON or Parquet file of conversations or texts, a folder of such files, or a Hugging
+    Face data set as NAME:CONFIG:SPLIT, such as `openai/gsm8k:main:train`."""
     output: Path = _setting(_path, "PATH", Path())
     """The folder to write to. For `prepare` it is a .jsonl file."""
     drafter: Path = _setting(_path, "DIR", Path())
@@ -229,6 +246,18 @@ class Settings:
     optimizer: str = _setting(_choice("adamw", "muon"), "NAME", "adamw")
     """`adamw`, or `muon`, which learns faster in each step and stores less. It cannot be sharded,
     and cannot change when a run resumes."""
+
+    endpoint: str | None = _setting(_endpoint, "URL")
+    """An OpenAI-compatible server of the target, such as `http://gpu.example.com:8000/v1`, that
+    writes the responses for `prepare`. Its key is read from `OPENAI_API_KEY`. Default: none."""
+    endpoint_model: str | None = _setting(_name, "NAME")
+    """The server's name for the target. Default: `target`, or the only model that it lists."""
+    endpoint_requests: int = _setting(_integer(1, 1000), "N", 64)
+    """Requests that the server gets at once, up to 1000."""
+    endpoint_timeout: float = _setting(_seconds, "SECONDS", 600.0)
+    """How long to wait for one response, including its time in the server's queue."""
+    endpoint_retries: int = _setting(_integer(0), "N", 10)
+    """Retries of a request after a 429, a 5xx, a lost connection or a timeout."""
 
     @property
     def skip_bad(self) -> bool:

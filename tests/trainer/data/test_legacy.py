@@ -47,6 +47,14 @@ def test_a_new_run_reads_the_same_rows_anew_and_resumes_so(tmp_path, capsys):
     assert not (job.output / "responses.jsonl").exists()
 
 
+def test_a_file_that_an_old_prepare_began_is_continued(tmp_path):
+    stored = (STORED / "prepared.jsonl").read_text().splitlines(keepends=True)
+    (path := tmp_path / "prepared.jsonl").write_text("".join(stored[:3]))
+    inputs = {"target": FORMAT_1 / "target", "data": STORED / "rows.jsonl", "bad_rows": "skip"}
+    assert tiny.command("prepare", **inputs, output=path, max_new_tokens=8) == 0
+    assert path.read_text() == "".join(stored)
+
+
 @pytest.mark.parametrize(("weight", "caches", "supervised"), [(1, 1, 6), (0, 2, 3)])
 def test_an_old_cache_serves_a_new_run_only_if_its_tokens_are_right(
     llama, tmp_path, weight, caches, supervised
