@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,9 @@ from trainer.data.chat import Chat, Passage
 from trainer.data.rows import Row
 from trainer.utils import log
 from trainer.utils.errors import BadRow
+
+if TYPE_CHECKING:
+    from trainer.model import DrafterConfig
 
 # The tokenizer spreads a list of texts over the cores.
 _ROWS_AT_ONCE = 128
@@ -47,6 +50,7 @@ class Tally:
     bad: int = 0
     first_bad: str = ""
     without_reasoning: int = 0
+    cut_prompts: int = 0
 
     def announce(self, label: str, limit: int) -> None:
         if self.bad:
@@ -58,6 +62,8 @@ class Tally:
         if self.cut:
             rows = log.count(self.cut, "row")
             log.notice(f"{label}: cut {rows} to {limit} tokens, first {self.first_cut}")
+        if self.cut_prompts:
+            log.notice(f"{label}: {self.cut_prompts} of those kept only the end of a long prompt")
         if self.dropped:
             log.notice(
                 f"{label}: dropped {log.count(self.dropped, 'row')} without two consecutive "
@@ -76,6 +82,8 @@ class Tokenizer:
     """The maximum number of tokens in a document."""
     mask_token_id: int
     skip_bad: bool = False
+    window: int | None = None
+    """How far back the drafter sees, if that is limited in every layer. See `window_of`."""
 
     def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
         """Yield the rows' documents, cut to the limit, except those with no possible anchor."""
@@ -121,7 +129,8 @@ class Tokenizer:
                 yield [Document(ids, torch.ones(len(ids), dtype=torch.bool))]
 
     def _usable(self, row: Row, uncut: list[Document], tally: Tally) -> list[Document]:
-        short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in uncut]
+        ends = [self._end_of_prompt(d) or d for d in uncut]
+        short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in ends]
         kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
         if any((d.ids == self.mask_token_id).any() for d in kept):
             raise BadRow(
@@ -136,10 +145,33 @@ class Tokenizer:
         if any(len(d.ids) > self.limit for d in uncut):
             tally.cut += 1
             tally.first_cut = tally.first_cut or row.where
+        tally.cut_prompts += any(end is not d for end, d in zip(ends, uncut, strict=True))
         tally.kept += 1
         tally.tokens += sum(len(d.ids) for d in kept)
         tally.supervised += sum(int(d.supervised.sum()) for d in kept)
         return kept
+
+    def _end_of_prompt(self, document: Document) -> Document | None:
+        """Cut the start of a prompt that leaves no room for an anchor, if the window allows that.
+
+        The target then computes its taps from less text than it does when it serves. So as much of
+        the prompt stays as the response leaves room for, and never under half of the document.
+        """
+        ids, supervised = document.ids, document.supervised
+        if self.window is None or self.window > self.limit - 2:
+            return None
+        anchors = (supervised[:-1] & supervised[1:]).nonzero()
+        if not len(anchors) or (prompt := int(anchors[0])) <= self.limit - 2:
+            return None
+        start = prompt - max(self.window, self.limit // 2, self.limit - (len(ids) - prompt))
+        # The first token stays, outside every window, since some targets fail without their BOS.
+        return Document(*(torch.cat([x[:1], x[start + 1 :]]) for x in (ids, supervised)))
+
+
+def window_of(config: "DrafterConfig") -> int | None:
+    """The drafter's sliding window, or None if any layer sees the whole document."""
+    every_layer = len(config.sliding_layers) == config.num_hidden_layers
+    return config.sliding_window if every_layer else None
 
 
 def _marked(encoding: Any, passage: Passage) -> Document:

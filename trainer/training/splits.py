@@ -32,6 +32,8 @@ class Corpus:
     limit: int
     """The maximum number of tokens in a document."""
     mask_token_id: int
+    window: int | None = None
+    """The drafter's sliding window, which lets it train on the end of a long prompt."""
 
     def split(
         self, data: Data, held: int, more: Data | None
@@ -65,9 +67,8 @@ class Corpus:
         def make(tally: Tally) -> Iterator[Document]:
             rows = with_responses(data, target, settings, settings.output / answers)
             wanted = (row for index, row in enumerate(rows) if (index in chosen) == take_chosen)
-            tokenizer = Tokenizer(
-                target.tokenizer, target.chat, self.limit, self.mask_token_id, settings.skip_bad
-            )
+            rules = self.limit, self.mask_token_id, settings.skip_bad, self.window
+            tokenizer = Tokenizer(target.tokenizer, target.chat, *rules)
             return tokenizer.documents(wanted, tally)
 
         key = [data.fingerprint, len(chosen), take_chosen]
@@ -75,6 +76,8 @@ class Corpus:
         if not (data.plain or data.legacy):
             # A cache from release 0.2.0 holds other tokens for such rows.
             key += ["reasoning, tool calls and weights"]
+        if self.window:
+            key += [f"window {self.window}"]
         if data.unanswered:
             key += [target.fingerprint, settings.max_new_tokens, *Sampler.key(settings)]
         documents = cached(settings.token_cache or settings.output / "tokens", key, make)

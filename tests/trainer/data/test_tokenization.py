@@ -1,21 +1,25 @@
+import dataclasses
 import itertools
 
 import pytest
 
 from tests.trainer import tiny
 from tests.trainer.data.test_rows import turns
+from trainer.checkpoint.hf_format import load_drafter
 from trainer.data.chat import Chat
 from trainer.data.rows import parse_row
-from trainer.data.tokenization import Tally, Tokenizer
+from trainer.data.tokenization import Tally, Tokenizer, window_of
 from trainer.utils.errors import InputError
 
 
-def marked(*records, template=tiny.CHATML, limit=200, thinking=None):
+def marked(*records, template=tiny.CHATML, limit=200, thinking=None, window=None):
     """Each document as text, with its supervised stretches in brackets."""
     words = tiny.tokenizer(template)
     rows = [parse_row(record, f"d:{n}") for n, record in enumerate(records, 1)]
     texts, tally, chat = [], Tally(), Chat(words, [2], thinking)
-    for document in Tokenizer(words, chat, limit, mask_token_id=3).documents(rows, tally):
+    for document in Tokenizer(words, chat, limit, mask_token_id=3, window=window).documents(
+        rows, tally
+    ):
         pairs = zip(document.ids.tolist(), document.supervised.tolist(), strict=True)
         text = ""
         for supervised, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
@@ -119,3 +123,37 @@ def test_cut_and_dropped_rows_are_counted_with_a_notice(capsys):
 def test_rows_that_cannot_be_trained_on_are_refused(record, template, message):
     with pytest.raises(InputError, match=message):
         marked(record, template=template)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response", "window", "expected"),
+    [
+        # The prompt gets the room that the response leaves, and at least half, or a window.
+        (30, 3, 8, ["<" + "q" * 22 + ">|<assistant|[aaa>]"]),
+        (30, 50, 8, ["<" + "q" * 6 + ">|<assistant|[" + "a" * 20 + "]"]),
+        (30, 50, 30, ["<" + "q" * 16 + ">|<assistant|[" + "a" * 10 + "]"]),
+        (30, 50, 38, ["<" + "q" * 24 + ">|<assistant|[aa]"]),
+        (30, 50, 39, []),
+        (30, 50, None, []),
+        # A prompt that leaves room for an anchor stays whole, and so its taps are exact.
+        (19, 50, 8, ["<user|" + "q" * 19 + ">|<assistant|[aa]"]),
+    ],
+)
+def test_a_window_lets_a_long_prompt_be_trained_on_its_end(prompt, response, window, expected):
+    row = {"prompt": "q" * prompt, "response": "a" * response}
+    assert marked(row, limit=40, window=window) == expected
+
+
+def test_only_a_drafter_whose_every_layer_has_a_window_gets_cut_prompts(job, tmp_path, capsys):
+    rows = [{"prompt": "q" * 200, "response": "The end."}, *tiny.PAIRS[:2]]
+    job.settings |= {"data": tiny.write_rows(tmp_path / "d.jsonl", rows), "steps": 1}
+    job.settings["token_cache"] = tmp_path / "shared"
+    assert job.run() == 0
+    assert "data: dropped 1 row" in capsys.readouterr().err
+    assert job.run(sliding_window=16, output=tmp_path / "windowed") == 0
+    assert (
+        "data: 1 of those kept only the end of a long prompt\ndata: 3 rows"
+        in capsys.readouterr().err
+    )
+    config = load_drafter(tmp_path / "windowed").config
+    assert window_of(dataclasses.replace(config, sliding_layers=(0,))) is None
