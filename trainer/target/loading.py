@@ -47,6 +47,7 @@ class Target:
         with self._loading("config"):
             stored = transformers.AutoConfig.from_pretrained(self._source, trust_remote_code=False)
         self._stored: Any = stored
+        self.family: str = stored.model_type
         self.quantization = quantized.expand_on_loading(name, stored)
         # Qwen3.5 and Gemma 3 come with a vision tower, which text does not pass through.
         self.config: Any = stored.get_text_config()

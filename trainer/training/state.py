@@ -63,7 +63,7 @@ class Run:
                 "name": settings.target,
                 "fingerprint": target.fingerprint,
                 "tokenizer": target.tokenizer_fingerprint,
-                "family": target.config.model_type,
+                "family": target.family,
             },
             data={
                 "path": str(settings.data),

@@ -141,7 +141,7 @@ def test_a_checkpoint_that_names_no_family_still_gets_every_command(tmp_path):
     assert "not known" in card
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "qwen3_next", "gpt_oss"])
 def test_llama_cpp_drafts_with_what_the_cards_commands_convert(family, job, tmp_path, monkeypatch):
     target = tiny.make_target(tmp_path / "target", family, tie_word_embeddings=False)
     tiny.answer_in_ascii(target)
@@ -168,3 +168,12 @@ def test_a_qwen3_moe_drafter_converts_only_beside_a_dense_model_with_its_tokeniz
     llama_cpp.convert(export, drafter, tiny.make_target(tmp_path / "dense", "qwen3"))
     with llama_cpp.serve(llama_cpp.convert(target, tmp_path / "target.gguf"), drafter, 3) as server:
         assert server.chat("Why?", 12)["timings"]["draft_n"] > 0
+
+
+def test_the_table_of_servers_has_every_family_that_the_tests_train():
+    assert {family.removesuffix("_text") for family in tiny.FAMILIES} == set(servers.FAMILIES)
+
+
+def test_the_family_is_that_of_the_whole_model_which_a_server_loads(job, tmp_path):
+    assert job.run(target=tiny.make_target(tmp_path / "target", "gemma3"), steps=1) == 0
+    assert storage.latest(job.output).record.target["family"] == "gemma3"
