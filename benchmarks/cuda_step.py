@@ -23,6 +23,7 @@ Figures = dict[str, Any]
 
 _SHORTEST, _TIMED_STEPS = 200, 5
 _OFF, _TUNED, _GRAPHS = {"fast": "off"}, {"fast": "auto"}, {"cuda_graphs": True}
+_DFLASH2 = {"method": "dflash2"}
 
 
 def main() -> None:
@@ -34,8 +35,11 @@ def main() -> None:
     if chosen.measure:
         print(json.dumps(_measure(*json.loads(chosen.measure))))
         return
-    off, tuned = (_on_the_mock("qwen3-8b", flags, chosen.longest) for flags in (_OFF, _TUNED))
-    _print_table(["One GPU", "--fast off", "tuned"], [_one_gpu(off), _one_gpu(tuned)])
+    off, tuned, dflash2 = (
+        _on_the_mock("qwen3-8b", flags, chosen.longest) for flags in (_OFF, _TUNED, _DFLASH2)
+    )
+    heading = ["One GPU", "--fast off", "tuned", "tuned DFlash2"]
+    _print_table(heading, [_one_gpu(off), _one_gpu(tuned), _one_gpu(dflash2)])
     if chosen.profile:
         _print_profile("--fast off", off)
         _print_profile("tuned", tuned)

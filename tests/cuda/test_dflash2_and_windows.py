@@ -1,5 +1,7 @@
 """A small DFlash2 drafter with window layers, on the drafter's whole tuned path."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.cuda.observed import STEPS, check_itself, observe, small_job
@@ -13,6 +15,8 @@ def test_it_passes_the_self_check_and_replays_from_a_graph():
     """A capture fails on any wait for the GPU, so this also shows that a batch has none."""
     tuning = Tuning(DRAFTER_PARTS | {Part.TARGET_ATTENTION}, spread_weights=True)
     job = small_job("cuda:0", "cuda:1,cuda:1", tuning, method="dflash2", sliding_window=64)
+    # As some published drafters have it: a causal window layer, and a full one.
+    job.drafter.config = replace(job.drafter.config, sliding_layers=(0,), is_causal=None)
     check_itself(job)
     assert job.plan.tuning == tuning
     run = observe(job)
