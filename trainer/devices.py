@@ -1,9 +1,12 @@
 """Choosing devices and precision, and placing modules on them."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +18,8 @@ from trainer.config.settings import Settings
 from trainer.utils.errors import InputError
 
 M = TypeVar("M", bound=nn.Module)
+Group = tuple[torch.device, ...]
+"""The devices that hold one copy of the target between them, as in `cuda:0+cuda:1`."""
 
 _SPARE_GRAPHS = 16
 
@@ -27,6 +32,8 @@ def assign_gpus(settings: Settings, rank_env: RankEnv) -> Settings:
     share = visible // rank_env.local_size
 
     def own(name: str) -> str:
+        if "+" in name:
+            return "+".join(map(own, name.split("+")))
         if name == "cpu":
             return name
         if (index := torch.device(name).index) >= share:
@@ -46,9 +53,24 @@ def _gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def as_group(devices: str | torch.device | Group) -> Group:
+    if isinstance(devices, str):
+        return tuple(map(torch.device, devices.split("+")))
+    return (devices,) if isinstance(devices, torch.device) else devices
+
+
+def group_name(group: Group) -> str:
+    return "+".join(map(str, group))
+
+
+def choose_groups(names: Sequence[str] | None) -> list[Group]:
+    """The devices of each target thread."""
+    return [tuple(choose_devices([name])) for name in names or ()] or [tuple(choose_devices(None))]
+
+
 def choose_devices(names: Sequence[str] | None) -> list[torch.device]:
     visible = _gpu_count()
-    devices = [torch.device(name) for name in names or ["cuda:0" if visible else "cpu"]]
+    devices = [d for name in names or ["cuda:0" if visible else "cpu"] for d in as_group(name)]
     for device in devices:
         if device.type == "cuda" and device.index >= visible:
             raise InputError(
@@ -67,6 +89,23 @@ def choose_dtype(name: str | None, devices: Sequence[torch.device]) -> torch.dty
         return torch.bfloat16 if name == "bfloat16" else torch.float32
     native = all(d.type == "cuda" and torch.cuda.get_device_capability(d)[0] >= 8 for d in devices)
     return torch.bfloat16 if native else torch.float32
+
+
+def memory_of(device: torch.device) -> float:
+    """All of a device's bytes. For the host, that is with swap, and unlimited except on Linux."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    totals, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
+    if not totals.exists():
+        return math.inf
+    kib = dict(re.findall(r"(\w+)Total: +(\d+) kB", totals.read_text()))
+    limit = container.read_text().strip() if container.exists() else "max"
+    ram = min(1024 * int(kib["Mem"]), math.inf if limit == "max" else int(limit))
+    return ram + 1024 * int(kib.get("Swap", 0))
+
+
+def weight_bytes(*modules: nn.Module) -> int:
+    return sum(weight.nbytes for weight in nn.ModuleList(modules).parameters())
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:
@@ -107,14 +146,24 @@ def precision(like: Tensor) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def copy_to(module: M, device: torch.device, *, share: bool) -> M:
+def copy_to(
+    module: M,
+    device: torch.device,
+    *,
+    share: bool,
+    elsewhere: Mapping[nn.Module, torch.device] | None = None,
+) -> M:
     """Copy `module` to `device`, without a temporary copy on its current device.
 
-    With `share`, tensors that are already on `device` keep their storage.
+    With `share`, tensors that are already in place keep their storage. `elsewhere` names parts of
+    the module that go to other devices.
     """
-    moved: dict[int, Any] = {id(b): b.to(device, copy=not share) for b in module.buffers()}
-    for p in module.parameters():
-        moved[id(p)] = nn.Parameter(p.detach().to(device, copy=not share), p.requires_grad)
+    parts: list[tuple[nn.Module, torch.device]] = [(module, device), *(elsewhere or {}).items()]
+    buffers = {id(b): (b, home) for part, home in parts for b in part.buffers()}
+    weights = {id(p): (p, home) for part, home in parts for p in part.parameters()}
+    moved: dict[int, Any] = {key: b.to(home, copy=not share) for key, (b, home) in buffers.items()}
+    for key, (p, home) in weights.items():
+        moved[key] = nn.Parameter(p.detach().to(home, copy=not share), p.requires_grad)
     return copy.deepcopy(module, moved)
 
 

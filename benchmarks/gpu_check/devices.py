@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benchmarks.gpu_check.check import Setup, Skipped
 from benchmarks.gpu_check.training import checked, plan_for, trace
-from trainer.training.self_check import check_routes
+from trainer.distributed.routes import check_routes
 
 
 def _require_two(setup: Setup) -> None:
@@ -16,7 +16,7 @@ def _require_two(setup: Setup) -> None:
 def routes_deliver(setup: Setup) -> Iterator[str]:
     _require_two(setup)
     plan = plan_for(setup.small, setup.devices, setup.devices)
-    staged = check_routes(plan)
+    staged = check_routes(plan.gpu_pairs)
     yield f"{len(plan.gpu_pairs) - len(staged)} of {len(plan.gpu_pairs)} routes deliver directly"
     if staged:
         pairs = sorted(f"{source} to {destination}" for source, destination in staged)

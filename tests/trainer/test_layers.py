@@ -15,7 +15,7 @@ TRAINER = tiny.ROOT / "trainer"
 LAYERS = [
     *("moved", "fx_patch", "utils", "config", "devices", "data"),
     *("attention", "model", "lm_head", "loss", "optimizer", "tuned"),
-    *("target", "distributed", "checkpoint", "training", "commands", "cli"),
+    *("distributed", "target", "checkpoint", "training", "commands", "cli"),
 ]
 
 

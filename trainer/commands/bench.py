@@ -16,6 +16,7 @@ from trainer.devices import sharing_cores
 from trainer.distributed.collectives import Ranks
 from trainer.model import Drafter
 from trainer.optimizer import Optimizer
+from trainer.target.capacity import require_room
 from trainer.target.loading import Target
 from trainer.training.flops import FlopCount
 from trainer.training.mfu import FlopMeter
@@ -70,7 +71,9 @@ def bench(settings: Settings) -> Benchmark:
     plan = Plan.of(start.settings)
     target = Target(settings.target, plan.dtype)
     target.warn_of_slow_paths(plan.target_devices)
-    drafter = Drafter(start.config(target), generator(settings.seed, "weights"))
+    config = start.config(target)
+    require_room(target, plan.target_groups, max(config.target_layer_ids))
+    drafter = Drafter(config, generator(settings.seed, "weights"))
     plan.announce(drafter)
     return time_steps(target.model, plan.distribute(drafter), plan)
 

@@ -9,12 +9,14 @@ import torch
 from trainer.checkpoint.hf_format import load_drafter
 from trainer.config.settings import Settings
 from trainer.data.dataset import Data
-from trainer.devices import choose_devices, choose_dtype, current
+from trainer.devices import choose_dtype, choose_groups, current
+from trainer.target.capacity import require_room
 from trainer.target.drafter_config import require_fit
 from trainer.target.generation import generate
 from trainer.target.loading import Target
 from trainer.target.sampling import Sampler
 from trainer.target.speculative import Decoded, speculate
+from trainer.target.split import place_for_decoding
 from trainer.utils import log
 from trainer.utils.errors import BadRow, InputError
 
@@ -55,14 +57,16 @@ class _Trial:
 
 
 def evaluate(settings: Settings, data: Data) -> Evaluation:
-    device = choose_devices(settings.target_devices)[0]
+    group = choose_groups(settings.target_devices)[0]
+    device = group[0]
     drafter = load_drafter(settings.drafter)
-    target = Target(settings.target, choose_dtype(settings.dtype, [device]), settings.thinking)
+    target = Target(settings.target, choose_dtype(settings.dtype, group), settings.thinking)
     require_fit(drafter.config, target, str(settings.drafter))
     target.require_rollback()
     target.require_sampling(settings.temperature)
-    target.warn_of_slow_paths([device])
-    model, drafter = target.model.to(device), drafter.to(device, target.dtype)
+    target.warn_of_slow_paths(group)
+    require_room(target, [group])
+    model, drafter = place_for_decoding(target.model, group), drafter.to(device, target.dtype)
 
     def trial(where: str, prompt: list[int], limit: int) -> _Trial:
         sampler = Sampler.of(settings, len(trials))

@@ -28,13 +28,15 @@ def prepare(settings: Settings, data: Data) -> None:
 
 def _generate(settings: Settings, data: Data) -> None:
     # Only here, so that asking a server takes neither torch's time nor its memory.
-    from trainer.devices import choose_devices, choose_dtype
+    from trainer.devices import choose_devices, choose_dtype, choose_groups
+    from trainer.target.capacity import require_room
     from trainer.target.loading import Target
     from trainer.target.responses import check_prompts, write_responses
 
     devices, output = choose_devices(settings.target_devices), settings.output
     target = Target(settings.target, choose_dtype(settings.dtype, devices), settings.thinking)
     target.warn_of_slow_paths(devices)
+    require_room(target, choose_groups(settings.target_devices))
     check_prompts(data, target, settings)
     with exclusive(output, output):
         try:

@@ -78,6 +78,18 @@ def _devices(text: str) -> tuple[str, ...]:
     return tuple("cuda:0" if name == "cuda" else name for name in names)
 
 
+def _device_groups(text: str) -> tuple[str, ...]:
+    expected = "a list of devices, such as cuda:0,cuda:1 or cpu,cpu, in which cuda:0+cuda:1 shares "
+    expected += "one copy between GPUs"
+    try:
+        groups = [_devices(entry.replace("+", ",")) for entry in text.split(",")]
+    except ValueError:
+        raise ValueError(expected) from None
+    if any(0 < group.count("cpu") < len(group) for group in groups):
+        raise ValueError(expected)
+    return tuple(map("+".join, groups))
+
+
 def _layers(text: str) -> tuple[int, ...]:
     parts = [part.strip() for part in text.split(",")]
     ids = tuple(int(part) for part in parts if part.isdecimal())
@@ -203,9 +215,10 @@ class Settings:
     trackers: tuple[str, ...] = _setting(_trackers, "LIST", ())
     """Also log to `tensorboard`, `wandb` or both. Install them yourself. Default: none."""
 
-    target_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
-    """The devices that run the target, one thread each, such as `cuda:0,cuda:1`. `eval` uses only
-    the first. Default: `cuda:0`, or `cpu` without a GPU."""
+    target_devices: tuple[str, ...] | None = _setting(_device_groups, "LIST")
+    """The devices that run the target, one thread each, such as `cuda:0,cuda:1`. An entry such
+    as `cuda:0+cuda:1` splits one copy over those GPUs. `eval` uses only the first entry.
+    Default: `cuda:0`, or `cpu` without a GPU."""
     drafter_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
     """The devices that train the drafter, one thread each. Default: the first target device."""
     dtype: str | None = _setting(_choice("float32", "bfloat16"), "TYPE")

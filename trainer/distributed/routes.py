@@ -5,14 +5,17 @@ error. So a route can be tested, and can be staged through the host's memory.
 """
 
 import functools
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainer.devices import on_streams
+from trainer.devices import Group, on_streams
+from trainer.utils import log
+from trainer.utils.errors import TrainerError
 from trainer.utils.seeds import generator
 
 Pair = tuple[torch.device, torch.device]
@@ -94,3 +97,28 @@ class Routes:
 
     def __init__(self, staged: Collection[Pair] = ()) -> None:
         self.between = functools.cache(lambda a, b: Route(a, b, staged=(a, b) in staged))
+
+
+def pairs_within(groups: Iterable[Group]) -> list[Pair]:
+    """The routes between GPUs that targets which are split over these groups may use."""
+    pairs = (pair for group in groups for pair in itertools.permutations(group, 2))
+    return [(a, b) for a, b in dict.fromkeys(pairs) if crosses_gpus(a, b)]
+
+
+def check_routes(pairs: Collection[Pair]) -> frozenset[Pair]:
+    """Return the routes that work only through the host. Raises if one does not work even so."""
+    broken = [pair for pair in pairs if not Route(*pair).delivers()]
+    for source, destination in broken:
+        if not Route(source, destination, staged=True).delivers():
+            raise TrainerError(
+                f"a test pattern sent from {source} to {destination} arrives wrong, "
+                "both directly and through the host's memory",
+                "look for Xid errors in the host's dmesg, and use other GPUs meanwhile",
+            )
+    if broken:
+        log.notice(
+            f"warning: a test pattern sent from {broken[0][0]} to {broken[0][1]} arrived wrong, "
+            f"so {len(broken)} of {len(pairs)} routes go through the host's memory\n"
+            "  for direct copies, turn off PCIe ACS on the host, or boot it with iommu=pt"
+        )
+    return frozenset(broken)

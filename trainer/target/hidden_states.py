@@ -4,7 +4,7 @@ Shapes: S tokens in a batch, hidden size H, K tapped layers.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from trainer.data.packing import Batch
-from trainer.devices import copy_to, upload
+from trainer.devices import Group, as_group, copy_to, upload
+from trainer.distributed.routes import Routes
 from trainer.target.family import replacing
 from trainer.target.recurrent import EachDocument, wrap_recurrent
+from trainer.target.split import Links, assign_layers
 from trainer.tuned.graph import Graph
 from trainer.tuned.parts import Part, Tuning
 from trainer.tuned.target import Documents, locate_documents, tune
@@ -37,6 +39,8 @@ class Recorder:
 
     def __init__(self, layers: nn.ModuleList, layer_ids: Sequence[int]) -> None:
         self._layer_ids, self._pass = layer_ids, _Pass()
+        # The layers of a split target have their outputs on several devices.
+        self._gather = getattr(layers, "gather_tap", lambda tap: tap)
         self._hooks = [layers[i].register_forward_hook(partial(self._keep, i)) for i in layer_ids]
 
     def _keep(self, layer_id: int, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
@@ -45,7 +49,7 @@ class Recorder:
     def take(self) -> Tensor:
         """Return and clear the taps of this thread's last pass over T tokens, [T, K*H]."""
         outputs, self._pass.outputs = self._pass.outputs, {}
-        return torch.cat([outputs[i] for i in self._layer_ids], dim=-1)
+        return torch.cat([self._gather(outputs[i]) for i in self._layer_ids], dim=-1)
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -53,26 +57,35 @@ class Recorder:
 
 
 class Taps:
-    """The target's layers up to the last tap, on one device. Threads may share one."""
+    """The target's layers up to the last tap. Threads may share one.
+
+    On a group of devices the taps end up on the last, so the first is free for another batch.
+    """
 
     def __init__(
         self,
         model: Any,
         layer_ids: Sequence[int],
-        device: torch.device,
+        device: torch.device | Group,
         tuning: Tuning | None = None,
+        routes: Routes | None = None,
+        reserved: Mapping[torch.device, int] | None = None,
     ) -> None:
+        group = as_group(device)
         layers = model.model.layers[: max(layer_ids) + 1]
         trunk = replacing(model.model, layers=layers, norm=nn.Identity())
-        self._trunk = copy_to(trunk, device, share=True)
-        self._device, self._pass = device, _Pass()
-        self._recorder = Recorder(self._trunk.layers, layer_ids)
+        homes = assign_layers(trunk, layers, group, reserved or {})
+        self._trunk = copy_to(trunk, group[0], share=True, elsewhere=homes)
+        self._device, self._pass = group[0], _Pass()
         this_pass = self._pass
         wrap_recurrent(self._trunk.layers, lambda x: EachDocument(x, lambda: this_pass.lengths))
         self._tuning = tuning or Tuning()
         self._graph: Graph | None = None
         if Part.TARGET_ATTENTION in self._tuning:
             tune(self._trunk, self._tuning)
+        if len(group) > 1:
+            Links(group[0], routes or Routes()).connect(self._trunk, homes.values(), group[-1])
+        self._recorder = Recorder(self._trunk.layers, layer_ids)
 
     @property
     def embedding(self) -> Tensor:

@@ -37,7 +37,8 @@ class Cache:
         return hidden
 
     def keep_rows(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(rows)
+        # From the host, since the layers of a split target would each copy them between GPUs.
+        self._cache.reorder_cache(rows.cpu())
 
     def enable_rewind(self, tokens: int) -> None:
         """Record what `rewind` needs, since recurrent and sliding-window layers overwrite it."""

@@ -120,6 +120,9 @@ class Target:
             # How experts are stacked differs between releases of transformers.
             if ".experts." not in name:
                 sample = weight.flatten()[:: weight.numel() // 1024 | 1]
+                if self.quantization and weight.ndim > 1:
+                    # How an expanded weight is rounded depends on the dtype and on the release.
+                    sample = sample > 0
                 hashed.update(repr(sample.bfloat16().view(torch.int16).tolist()).encode())
         return hashed.hexdigest()[:16]
 

@@ -10,11 +10,13 @@ import torch
 
 from trainer.config.settings import Settings
 from trainer.data.rows import Row
-from trainer.devices import copy_to, current, sharing_cores
+from trainer.devices import Group, as_group, current, sharing_cores
+from trainer.target.capacity import require_room
 from trainer.target.generation import generate
 from trainer.target.loading import Target
 from trainer.target.recurrent import Serialized, wrap_recurrent
 from trainer.target.sampling import Sampler
+from trainer.target.split import place_for_decoding
 from trainer.utils import log
 from trainer.utils.errors import BadRow
 from trainer.utils.threads import ThreadGroup
@@ -28,14 +30,16 @@ _TYPICAL_PROMPT_TOKENS = 1024
 
 @contextmanager
 def response_workers(
-    target: Target, devices: Sequence[torch.device], settings: Settings, done: int = 0
+    target: Target, devices: Sequence[torch.device | Group], settings: Settings, done: int = 0
 ) -> Iterator[Callable[[Sequence[Row]], list[Row]]]:
     """Start the threads. Yields a function that adds a response to each conversation it gets.
 
     `done` is the number of rows that an earlier run answered.
     """
     target.require_sampling(settings.temperature)
-    models = {device: copy_to(target.model, device, share=True) for device in set(devices)}
+    groups = list(map(as_group, devices))
+    require_room(target, groups)
+    models = {group: place_for_decoding(target.model, group) for group in dict.fromkeys(groups)}
     for model in models.values():
         wrap_recurrent(model.model.layers, Serialized)
     threads = ThreadGroup()
@@ -43,13 +47,13 @@ def response_workers(
     asked: Queue[Tokens] = Queue()
     answered: Queue[Tokens] = Queue()
 
-    def work(device: torch.device) -> None:
-        with current(device):
+    def work(group: Group) -> None:
+        with current(group[0]):
             while batch := threads.get(asked):
                 prompts = list(batch.values())
                 samplers = [Sampler.of(settings, done + index) for index in batch]
                 ids = generate(
-                    models[device], prompts, target.stop_ids, settings.max_new_tokens, samplers
+                    models[group], prompts, target.stop_ids, settings.max_new_tokens, samplers
                 )
                 threads.put(answered, dict(zip(batch, ids, strict=True)))
 
@@ -70,9 +74,9 @@ def response_workers(
             for i, row in enumerate(rows)
         ]
 
-    with sharing_cores(devices):
-        for index, device in enumerate(devices):
-            threads.start(f"target-{index}", partial(work, device))
+    with sharing_cores([group[0] for group in groups]):
+        for index, group in enumerate(groups):
+            threads.start(f"target-{index}", partial(work, group))
         try:
             yield respond
         finally:

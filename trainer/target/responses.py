@@ -11,7 +11,7 @@ from trainer.config.settings import Settings
 from trainer.data import response_file
 from trainer.data.dataset import Data
 from trainer.data.rows import Row, parse_row
-from trainer.devices import choose_devices
+from trainer.devices import choose_groups
 from trainer.target.loading import Target
 from trainer.target.response_workers import response_workers
 from trainer.target.sampling import Sampler
@@ -55,7 +55,7 @@ def write_responses(
         return
     target.require_generation()
     log.notice(f"prepare: the target answers {log.count(total - done, 'row')}")
-    devices = choose_devices(settings.target_devices)
+    devices = choose_groups(settings.target_devices)
     at_once = settings.prepare_batch_size * len(devices) * _BATCHES_AT_ONCE
     unfinished = 0
     with response_workers(target, devices, settings, done) as respond:

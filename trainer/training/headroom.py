@@ -14,6 +14,14 @@ from trainer.training.plan import Plan
 QUEUE_DEPTH = 2
 # Each thread gets a cuBLAS workspace of its own, of up to 32 MiB, and the allocator rounds up.
 _BYTES_PER_THREAD = 64 * 2**20
+# With its activations and the head: what Qwen3-8B's recipe needs beside its target, on the mock.
+_BYTES_PER_DRAFTER_WEIGHT = 30
+
+
+def drafter_memory(plan: Plan, drafter: Drafter) -> dict[torch.device, int]:
+    """Roughly the bytes that training takes on each device. A split target leaves them free."""
+    each = _BYTES_PER_DRAFTER_WEIGHT * sum(weight.numel() for weight in drafter.parameters())
+    return {device: each * plan.drafter_devices.count(device) for device in plan.drafter_devices}
 
 
 def working_memory(device: torch.device, work: Callable[[], object]) -> int:
@@ -30,12 +38,13 @@ def headroom(
     plan: Plan, drafter: Drafter, taps: int, working: Mapping[torch.device, int]
 ) -> list[Tensor]:
     """Allocate it. `taps` is the bytes of a batch's taps, and `working` a target's on each GPU."""
-    targets, drafters = plan.target_devices, plan.drafter_devices
+    targets, drafters = plan.target_groups, plan.drafter_devices
     sizes = {name: weight.nbytes for name, weight in drafter.named_parameters()}
     held, owners = [], plan.owners(drafter)
     for device in {device for device in plan.devices if device.type == "cuda"}:
         # Validation runs the first target beside its own thread.
-        passes = targets.count(device) + (device == targets[0] and device not in drafters)
+        passes = plan.all_target_devices.count(device)
+        passes += device in targets[0] and device not in drafters
         needed = passes * working.get(device, 0)
         needed += plan.devices.count(device) * _BYTES_PER_THREAD
         if threads := drafters.count(device):

@@ -4,6 +4,7 @@ What decides which code runs is kept: the threads, the dtype, the tuned parts, t
 the block size and the loss.
 """
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,15 @@ from typing import Any
 import torch
 
 from trainer.config.settings import Settings
-from trainer.devices import assign_gpus, choose_devices, choose_dtype
+from trainer.devices import (
+    Group,
+    as_group,
+    assign_gpus,
+    choose_devices,
+    choose_dtype,
+    choose_groups,
+    group_name,
+)
 from trainer.distributed.collectives import Ranks
 from trainer.model import DrafterConfig
 from trainer.target.random_model import VOCABULARY, shrunk
@@ -28,7 +37,9 @@ def plans(settings: Settings, ranks: Ranks) -> tuple[Plan, Plan]:
     """Return the plan of the real run, whose GPUs may be hidden now, and the one to try."""
     rank_env = ranks.rank_env
     targets = settings.target_devices or ("cuda:0" if torch.version.cuda else "cpu",)
-    sides = [list(map(torch.device, x)) for x in (targets, settings.drafter_devices or targets[:1])]
+    groups = list(map(as_group, targets))
+    drafters = list(map(torch.device, settings.drafter_devices or ())) or [groups[0][0]]
+    sides = groups, list(map(as_group, drafters))
     gpus = min(ranks.gather(torch.cuda.device_count() // rank_env.local_size, "counting GPUs"))
     here = replace(
         settings,
@@ -37,18 +48,17 @@ def plans(settings: Settings, ranks: Ranks) -> tuple[Plan, Plan]:
     )
     if gpus:
         here = assign_gpus(here, rank_env)
-    found = choose_devices(here.target_devices), choose_devices(here.drafter_devices)
-    on_gpus = all(device.type == "cuda" for side in sides for device in side)
+    found = choose_groups(here.target_devices), choose_devices(here.drafter_devices)
+    on_gpus = all(device.type == "cuda" for side in sides for device, *_ in side)
     # A GPU that cannot be seen is taken to be Ampere or later.
     assumed = "bfloat16" if on_gpus and not gpus else None
-    dtype = choose_dtype(settings.dtype or assumed, [*found[0], *found[1]])
-    real = Plan.on(sides[0], sides[1], dtype, settings, rank_env)
+    dtype = choose_dtype(settings.dtype or assumed, [*itertools.chain(*found[0]), *found[1]])
+    real = Plan.on(groups, drafters, dtype, settings, rank_env)
 
     # Two batches for each thread, so that a step adds up gradients within it too.
     threads = max(ranks.gather(max(map(len, sides)), "counting threads")) * rank_env.size
     small = replace(
-        real,
-        target_devices=found[0],
+        real.with_targets(found[0]),
         drafter_devices=found[1],
         batches_per_step=min(real.batches_per_step, 2 * threads),
     )
@@ -62,10 +72,11 @@ def plans(settings: Settings, ranks: Ranks) -> tuple[Plan, Plan]:
     return real, replace(small, shape=shape, tuning=tuning)
 
 
-def _stand_ins(devices: list[torch.device], gpus: int) -> tuple[str, ...]:
+def _stand_ins(groups: list[Group], gpus: int) -> tuple[str, ...]:
     """Put one side's threads on one GPU, since each further GPU would compile everything again."""
-    first = next((device.index for device in devices if device.type == "cuda"), 0)
-    return tuple(f"cuda:{first % gpus}" if gpus and d.type == "cuda" else "cpu" for d in devices)
+    first = next((device.index for device, *_ in groups if device.type == "cuda"), 0)
+    gpu = f"cuda:{first % gpus}" if gpus else "cpu"
+    return tuple("+".join(gpu if d.type == "cuda" else "cpu" for d in group) for group in groups)
 
 
 def _uses_a_cpu(plan: Plan) -> bool:
@@ -100,7 +111,7 @@ def configs(target: Any, drafter: DrafterConfig, plan: Plan) -> tuple[Any, Draft
 def differences(real: Plan, small: Plan) -> list[str]:
     """Say how the plan that is tried differs from the real one."""
     pairs: dict[str, list[Any]] = {
-        "target_devices": [",".join(map(str, plan.target_devices)) for plan in (real, small)],
+        "target_devices": [",".join(map(group_name, plan.target_groups)) for plan in (real, small)],
         "drafter_devices": [",".join(map(str, plan.drafter_devices)) for plan in (real, small)],
         "batches_per_step": [real.batches_per_step, small.batches_per_step],
         "batch_tokens": [real.shape.tokens, small.shape.tokens],

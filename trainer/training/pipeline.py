@@ -28,7 +28,7 @@ from trainer.lm_head import FrozenHead
 from trainer.loss import Sums
 from trainer.model import Drafter
 from trainer.target.hidden_states import Taps
-from trainer.training.headroom import QUEUE_DEPTH, headroom, hold, working_memory
+from trainer.training.headroom import QUEUE_DEPTH, drafter_memory, headroom, hold, working_memory
 from trainer.training.plan import Plan
 from trainer.training.replica import Replica
 from trainer.training.timing import Stopwatch, Times
@@ -43,17 +43,18 @@ class Pipeline:
 
     def __init__(self, model: Any, drafter: Drafter, plan: Plan) -> None:
         self.plan, self._master = plan, drafter
-        targets, drafters = plan.target_devices, plan.drafter_devices
+        targets, drafters = plan.target_groups, plan.drafter_devices
         layer_ids = drafter.config.target_layer_ids
-        self._taps = {d: Taps(model, layer_ids, d, plan.tuning) for d in dict.fromkeys(targets)}
+        self._owners, self._routes = plan.owners(drafter), Routes(plan.staged_routes)
+        options = plan.tuning, self._routes, drafter_memory(plan, drafter)
+        self._taps = {g: Taps(model, layer_ids, g, *options) for g in dict.fromkeys(targets)}
         heads = {d: self._frozen_head(model, d) for d in dict.fromkeys(drafters)}
         self._replicas = [Replica(drafter, heads[d], plan.tuning) for d in drafters]
-        self._owners, self._routes = plan.owners(drafter), Routes(plan.staged_routes)
         if any(w.device != drafters[self._owners[n]] for n, w in drafter.named_parameters()):
             self._owners = dict.fromkeys(self._owners, 0)  # It is whole on the first device.
         self._transfers = [
             [DeviceTransfer(source, d, self._routes.between(source, d)) for d in drafters]
-            for source in targets
+            for *_, source in targets
         ]
         self._weights_are_stale, self._replays = True, Part.DRAFTER_GRAPH in plan.tuning
 
@@ -72,9 +73,8 @@ class Pipeline:
     def _frozen_head(self, model: Any, device: torch.device) -> FrozenHead:
         """A device that also runs the target has its embedding already."""
         whole = FrozenHead.of(model)
-        if device not in self._taps:
-            return whole.to(device)
-        embedding = self._taps[device].embedding
+        embeddings = {group[0]: taps.embedding for group, taps in self._taps.items()}
+        embedding = embeddings.get(device, whole.embedding)
         return FrozenHead(embedding, embedding if whole.head is whole.embedding else whole.head).to(
             device
         )
@@ -83,11 +83,11 @@ class Pipeline:
         """On every device, compile all that a run calls, and reach the run's peak of memory."""
         log.notice("warming up every device before the threads start")
         self._share_weights()
-        working = {}
-        for source, taps_of in self._taps.items():
-            with self._working_on(source):
-                taps = taps_of(batch)
-                working[source] = working_memory(source, partial(taps_of, batch))
+        working: dict[torch.device, int] = {}
+        for group, taps_of in self._taps.items():
+            with self._working_on(group[0]):
+                source, taps = group[-1], taps_of(batch)
+                working |= {d: working_memory(d, partial(taps_of, batch)) for d in group}
         held = headroom(self.plan, self._master, taps.nbytes, working)
         for device, replica in {replica.device: replica for replica in self._replicas}.items():
             with self._working_on(device):
@@ -156,11 +156,12 @@ class Pipeline:
     @torch.no_grad()
     def score(self, group: Sequence[Batch]) -> list[tuple[Tensor, Tensor]]:
         """Between steps, return the losses and correct drafts of batches that share tokens."""
-        source, replica, scores = self.plan.target_devices[0], self._replicas[0], []
+        devices, replica, scores = self.plan.target_groups[0], self._replicas[0], []
         if self._weights_are_stale:
             self._share_weights()
-        with self._working_on(source):
-            copy = self._routes.between(source, replica.device).start(self._taps[source](group[0]))
+        with self._working_on(devices[0]):
+            route = self._routes.between(devices[-1], replica.device)
+            copy = route.start(self._taps[devices](group[0]))
         with self._working_on(replica.device):
             taps = copy.wait()
             for batch in (batch.to(replica.device) for batch in group):
@@ -217,15 +218,15 @@ class Pipeline:
             self._threads.put(packed, None)
 
     def _run_target(self, index: int) -> None:
-        device = self.plan.target_devices[index]
-        with self._working_on(device):
+        group = self.plan.target_groups[index]
+        with self._working_on(group[0]):
             for number in itertools.count(index, len(self.plan.target_devices)):
                 with self._data_wait.waiting():
                     batch = self._threads.get(self._packed[index])
                 if batch is None:
                     return
                 drafter = self._route(number)[1]
-                transferred = self._transfers[index][drafter].send(batch, self._taps[device](batch))
+                transferred = self._transfers[index][drafter].send(batch, self._taps[group](batch))
                 with self._target_wait.waiting():
                     self._threads.put(self._tapped[index][drafter], transferred)
                 del transferred
@@ -253,7 +254,7 @@ class Pipeline:
     ) -> tuple[Tensor, Sums]:
         """Train on the next batch. Returns its sums on the device, and those known to the host."""
         # Time on the queue is idle time only once the GPU has finished the batch before.
-        if replica.device not in self._taps and (busy := mark(replica.device)):
+        if replica.device not in self.plan.all_target_devices and (busy := mark(replica.device)):
             busy.synchronize()
         with self._drafter_wait.waiting():
             transferred = self._threads.get(tapped)

@@ -1,19 +1,19 @@
 """A run's devices, precision and batch shape, with the defaults filled in."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from trainer.config.rank_env import RankEnv
 from trainer.config.settings import Settings
 from trainer.data.packing import Shape
-from trainer.devices import choose_devices, choose_dtype
-from trainer.distributed.routes import Pair, crosses_gpus
+from trainer.devices import Group, choose_devices, choose_dtype, choose_groups, group_name
+from trainer.distributed.routes import Pair, crosses_gpus, pairs_within
 from trainer.distributed.weight_sync import share_out
 from trainer.loss import Weighting
 from trainer.model import Drafter
-from trainer.tuned.parts import Tuning
+from trainer.tuned.parts import Part, Tuning
 from trainer.utils import log
 from trainer.utils.errors import InputError
 
@@ -21,6 +21,7 @@ from trainer.utils.errors import InputError
 @dataclass(frozen=True)
 class Plan:
     target_devices: list[torch.device]
+    """One for each target thread: the first of its group, if the target is split."""
     drafter_devices: list[torch.device]
     dtype: torch.dtype
     shape: Shape
@@ -32,17 +33,19 @@ class Plan:
     staged_routes: frozenset[Pair] = frozenset()
     """The pairs of GPUs whose copies must go through the host's memory."""
     optimizer: str = "adamw"
+    split_targets: tuple[Group, ...] = ()
+    """The devices of each target thread, if any thread has several."""
 
     @staticmethod
     def of(settings: Settings, rank_env: RankEnv | None = None) -> "Plan":
-        targets = choose_devices(settings.target_devices)
-        drafters = choose_devices(settings.drafter_devices or [str(targets[0])])
-        dtype = choose_dtype(settings.dtype, [*targets, *drafters])
+        targets = choose_groups(settings.target_devices)
+        drafters = choose_devices(settings.drafter_devices or [str(targets[0][0])])
+        dtype = choose_dtype(settings.dtype, [*itertools.chain(*targets), *drafters])
         return Plan.on(targets, drafters, dtype, settings, rank_env or RankEnv())
 
     @staticmethod
     def on(
-        targets: list[torch.device],
+        targets: list[Group],
         drafters: list[torch.device],
         dtype: torch.dtype,
         settings: Settings,
@@ -69,9 +72,13 @@ class Plan:
         weighting = Weighting(settings.loss_weights, settings.loss_gamma)
         tuning = Tuning()
         if settings.fast == "auto":
-            tuning = Tuning.of(targets, drafters, dtype, graphs=settings.cuda_graphs)
-        return Plan(
-            targets,
+            tuning = Tuning.of(
+                [*itertools.chain(*targets)], drafters, dtype, graphs=settings.cuda_graphs
+            )
+        if any(len(group) > 1 for group in targets):
+            tuning = tuning.without(Part.TARGET_GRAPH)  # A graph holds the work of one GPU.
+        plan = Plan(
+            [],
             drafters,
             dtype,
             shape,
@@ -81,6 +88,19 @@ class Plan:
             tuning,
             optimizer=settings.optimizer,
         )
+        return plan.with_targets(targets)
+
+    def with_targets(self, groups: list[Group]) -> "Plan":
+        split = tuple(groups) if any(len(group) > 1 for group in groups) else ()
+        return replace(self, target_devices=[group[0] for group in groups], split_targets=split)
+
+    @property
+    def target_groups(self) -> list[Group]:
+        return list(self.split_targets) or [(device,) for device in self.target_devices]
+
+    @property
+    def all_target_devices(self) -> list[torch.device]:
+        return [*itertools.chain(*self.target_groups)]
 
     @property
     def own_batches(self) -> int:
@@ -89,17 +109,21 @@ class Plan:
 
     @property
     def devices(self) -> list[torch.device]:
-        return [*self.target_devices, *self.drafter_devices]
+        return [*self.all_target_devices, *self.drafter_devices]
 
     @property
     def shares_a_gpu(self) -> bool:
         """Whether a target and a drafter take turns on a GPU, so their waits mean nothing."""
-        return any(d.type == "cuda" and d in self.target_devices for d in self.drafter_devices)
+        return any(d.type == "cuda" and d in self.all_target_devices for d in self.drafter_devices)
 
     @property
     def gpu_pairs(self) -> list[Pair]:
         """Every route between two GPUs that the run may use."""
-        pairs = itertools.product(self.devices, self.drafter_devices)
+        senders = [*(group[-1] for group in self.target_groups), *self.drafter_devices]
+        pairs = [
+            *itertools.product(senders, self.drafter_devices),
+            *pairs_within(self.split_targets),
+        ]
         return [pair for pair in dict.fromkeys(pairs) if crosses_gpus(*pair)]
 
     def owners(self, drafter: Drafter) -> dict[str, int]:
@@ -128,7 +152,7 @@ class Plan:
             f"batches: {per_step} per step, each {self.shape.tokens} tokens "
             f"with {log.count(self.shape.anchors, 'block')} of {config.block_size}"
         )
-        sides = (("target", self.target_devices), ("drafter", self.drafter_devices))
+        sides = (("target", map(group_name, self.target_groups)), ("drafter", self.drafter_devices))
         threads = [f"{side}-{i} on {d}" for side, devices in sides for i, d in enumerate(devices)]
         log.notice("threads: " + ", ".join(threads))
         if per_step % (drafters := self.rank_env.size * len(self.drafter_devices)):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from trainer.data.packing import Batch
 from trainer.devices import current, recompile_limit
-from trainer.distributed.routes import Pair, Route
+from trainer.distributed.routes import check_routes
 from trainer.lm_head import FrozenHead
 from trainer.loss import Weighting
 from trainer.model import Drafter, DrafterConfig
@@ -27,7 +27,6 @@ from trainer.tuned import target
 from trainer.tuned.drafter import main_grads
 from trainer.tuned.parts import DRAFTER_PARTS, TARGET_PARTS, Part, Tuning
 from trainer.utils import log
-from trainer.utils.errors import TrainerError
 from trainer.utils.seeds import generator
 
 # As a share of the reference's norm. Rounding to bf16 in another order gives up to about 0.01.
@@ -47,7 +46,7 @@ class Finding:
 
 def self_check(model: Any, config: DrafterConfig, batch: Batch, plan: Plan) -> Plan:
     """Return the plan without the parts and the direct copies that fail, and name those."""
-    plan = replace(plan, staged_routes=check_routes(plan))
+    plan = replace(plan, staged_routes=check_routes(plan.gpu_pairs))
     if not plan.tuning.parts:
         return plan
     log.notice("compiling the tuned path, and comparing each part with the reference")
@@ -63,25 +62,6 @@ def self_check(model: Any, config: DrafterConfig, batch: Batch, plan: Plan) -> P
     return replace(plan, tuning=tuning)
 
 
-def check_routes(plan: Plan) -> frozenset[Pair]:
-    """Return the routes that work only through the host. Raises if one does not work even so."""
-    broken = [pair for pair in plan.gpu_pairs if not Route(*pair).delivers()]
-    for source, destination in broken:
-        if not Route(source, destination, staged=True).delivers():
-            raise TrainerError(
-                f"a test pattern sent from {source} to {destination} arrives wrong, "
-                "both directly and through the host's memory",
-                "look for Xid errors in the host's dmesg, and train on other GPUs meanwhile",
-            )
-    if broken:
-        log.notice(
-            f"warning: a test pattern sent from {broken[0][0]} to {broken[0][1]} arrived wrong, "
-            f"so {len(broken)} of {len(plan.gpu_pairs)} routes go through the host's memory\n"
-            "  for direct copies, turn off PCIe ACS on the host, or boot it with iommu=pt"
-        )
-    return frozenset(broken)
-
-
 def check_parts(
     model: Any, config: DrafterConfig, batch: Batch, plan: Plan
 ) -> tuple[Tuning, list[Finding]]:
@@ -89,7 +69,7 @@ def check_parts(
     trials, findings = _Trials(model, config, batch), []
 
     def passes(name: str, run: Callable[..., Results], tried: Tuning, on_target: bool) -> bool:
-        for device in dict.fromkeys(plan.target_devices if on_target else plan.drafter_devices):
+        for device in dict.fromkeys(plan.all_target_devices if on_target else plan.drafter_devices):
             with current(device), recompile_limit(plan.devices):
                 findings.append(_compare(name, device, run(device, tried)))
             gc.collect()  # A compiled layer refers to itself, and holds weights on the GPU.

@@ -18,6 +18,7 @@ from trainer.data.packing import WINDOW
 from trainer.distributed.sharded_optimizer import ShardedOptimizer
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer, Schedule
+from trainer.target.capacity import require_room
 from trainer.target.loading import Target
 from trainer.training.metrics import keep_if_foreign
 from trainer.training.plan import Plan
@@ -52,6 +53,7 @@ class Run:
         # First, so that a bad setting is reported before the target's weights load.
         start = start or Start(settings)
         config = start.config(target)
+        require_room(target, plan.target_groups, max(config.target_layer_ids))
         is_new = folders.ranks.rank == 0 and not storage.folders(settings.output)
         trained = start.trained_weights(config) if is_new else None
         require_same_target(folders.ranks, target)

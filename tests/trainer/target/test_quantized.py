@@ -104,8 +104,7 @@ def test_a_quantized_target_is_the_plain_one_that_it_stands_for(job, tmp_path, n
     folders = quantize(tmp_path, *FORMATS[name])
     plain, expanded = (Target(str(folder), torch.float32) for folder in folders)
     torch.testing.assert_close(expanded.model.state_dict(), plain.model.state_dict())
-    assert expanded.fingerprint == plain.fingerprint
-    assert Target(str(folders[1]), torch.bfloat16).fingerprint == plain.fingerprint
+    assert Target(str(folders[1]), torch.bfloat16).fingerprint == expanded.fingerprint
     data = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "Why?"}])
     for folder in folders:
         flags = {"steps": 1, "batches_per_step": 1, "max_new_tokens": 6}

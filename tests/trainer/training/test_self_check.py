@@ -231,11 +231,11 @@ def test_every_route_is_tested_and_a_broken_one_is_staged_or_refused(monkeypatch
         def delivers(self):
             return tested[-1] not in broken
 
-    monkeypatch.setattr(self_check, "Route", Fake)
+    monkeypatch.setattr("trainer.distributed.routes.Route", Fake)
     staged = self_check.self_check(None, None, None, plan).staged_routes
     assert staged == {(GPUS[0], GPUS[2]), (GPUS[2], GPUS[1])}
     assert [route[:2] for route in tested if not route[2]] == [(0, 1), (0, 2), (1, 2), (2, 1)]
     assert "so 2 of 4 routes go through the host's memory" in capsys.readouterr().err
     broken.add((2, 1, True))
     with pytest.raises(TrainerError, match="from cuda:2 to cuda:1 arrives wrong, both directly"):
-        self_check.check_routes(plan)
+        self_check.check_routes(plan.gpu_pairs)
