@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from trainer.data.rows import Message, Row
-from trainer.data.tool_calls import broken_arguments, with_arguments, with_ids
+from trainer.data.tool_calls import broken_arguments, lacks_name, with_arguments, with_ids
 from trainer.data.traffic import REASONING
 from trainer.utils.errors import BadRow, InputError
 
@@ -74,8 +74,8 @@ class Chat:
             if reasoning := next(filter(None, map(stored.get, REASONING)), None):
                 turn |= dict.fromkeys(REASONING, reasoning)
             if calls := stored.get("tool_calls"):
-                if not isinstance(calls, list):
-                    raise BadRow(f"{row.where}: tool_calls must be a list")
+                if not isinstance(calls, list) or any(map(lacks_name, calls)):
+                    raise BadRow(f"{row.where}: tool_calls must be a list of calls with names")
                 as_text = self._takes_arguments_as_text
                 turn["tool_calls"] = [with_arguments(call, as_text=as_text) for call in calls]
             turns.append(turn)

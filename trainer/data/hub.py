@@ -14,7 +14,7 @@ from trainer.utils.errors import InputError, install_command
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*", re.ASCII)
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|parquet|gz|csv|tsv|txt|arrow|zip|zst)", re.IGNORECASE)
-_PARTS = re.compile(r"(.+?)(?::([^:/]*)(?::([^:/]*))?)?", re.DOTALL)
+_PARTS = re.compile(r"(.+?)(?::([^:/]*)(?::([\w.+]*))?)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class HubData:
     def records(self, where: Path, *, whole: bool) -> Iterator[tuple[str, Any]]:
         """Yield (location, record).
 
-        The `whole` data set is downloaded once, into the cache of `datasets`, which maps it from
-        the disk. Otherwise it is streamed, so that a few rows of a huge one are quick to get.
+        The `whole` data set is downloaded once, into the cache of `datasets`. Otherwise it is
+        streamed, so that a few rows of a huge one are quick to get.
         """
         is_local = os.path.isdir(self.name)
         no_path = "" if is_local else f"{self.name} is no file or folder in {Path.cwd()}, and "
@@ -58,7 +58,7 @@ class HubData:
             disable_progress_bars()
         try:
             rows = load_dataset(self.name, self.config, split=self.split, streaming=not whole)
-            for number, record in enumerate(rows, 1):
+            for number, record in enumerate(_from_cache(rows) if whole else rows, 1):
                 yield f"{where} (row {number})", record
         except Exception as error:  # Its loaders share no base class for their failures.
             causes = filter(None, [error, error.__cause__])
@@ -68,3 +68,13 @@ class HubData:
                 "check the path, or name a data set as NAME:CONFIG:SPLIT, such as "
                 "openai/gsm8k:main:train; a gated one needs HF_TOKEN",
             ) from error
+
+
+def _from_cache(data_set: Any) -> Iterator[Any]:
+    """Read the cached files in batches. Iterating the data set would map all of it into memory."""
+    import pyarrow.ipc
+
+    for shard in data_set.cache_files:
+        with open(shard["filename"], "rb") as file:
+            for batch in pyarrow.ipc.open_stream(file):
+                yield from map(data_set.features.decode_example, batch.to_pylist())

@@ -46,6 +46,11 @@ def with_ids(turns: Iterable[Message]) -> Iterator[Message]:
             yield turn
 
 
+def lacks_name(call: Any) -> bool:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    return isinstance(function, dict) and not function.get("name")
+
+
 def broken_arguments(call: Any) -> str:
     """The call's arguments if they are text that is not a JSON object, or else the empty string."""
     match call:

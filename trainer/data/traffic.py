@@ -100,6 +100,8 @@ def _turn(stored: Any) -> Any:
         turn["tool_calls"] = calls
     if isinstance(calls := decoded(turn.get("tool_calls")), list):
         turn["tool_calls"] = calls
+    if isinstance(turn.get("weight"), str) and decoded(turn["weight"]) == 0:
+        turn["weight"] = 0
     if "value" not in turn and any(turn.get(key) for key in REASONING):
         turn.setdefault("content", "")
     return turn

@@ -8,6 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.trainer import tiny
+from tests.trainer.data.test_rows import turns
 from trainer.data.dataset import read_data
 from trainer.data.hub import HubData
 from trainer.utils.errors import InputError
@@ -68,6 +69,20 @@ def test_a_config_and_a_split_give_the_rows_of_their_files(
 def test_a_copy_of_a_data_set_with_one_config_needs_no_more_than_its_name(tmp_path):
     data = read_data(write_data_set(tmp_path / "one", ["plain"]))
     assert next(iter(data)).messages[0]["content"] == "plain train 0?"
+
+
+@pytest.mark.parametrize("limit", [None, 9])
+def test_turns_and_tool_calls_of_unlike_shapes_come_through_as_they_are(tmp_path, limit):
+    def called(**arguments):
+        calls = [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+        return {
+            "messages": [*turns("q"), {"role": "assistant", "content": "", "tool_calls": calls}]
+        }
+
+    (tmp_path / "logs").mkdir()
+    logged = [{"messages": turns("q", "a")}, called(x=1), called(y="z")]
+    tiny.write_rows(tmp_path / "logs" / "train.jsonl", logged)
+    assert [row.to_json() for row in read_data(Path("logs::train"), limit)] == logged
 
 
 def test_a_data_set_is_prepared_and_trained_on(job, sums, tmp_path, capsys):

@@ -152,8 +152,9 @@ def test_reasoning_that_was_cut_off_stays_open(content, template, expected):
         (answered(tool_calls=[call()]), tiny.CHATML, "no place for a tool call of turn 2"),
         (answered(tool_calls=[call('{"x')]), templates.ENCODES, "are not a JSON object"),
         (answered(tool_calls="f()"), templates.EITHER, "tool_calls must be a list"),
+        (answered(tool_calls=[{"function": {"name": None}}]), templates.EITHER, "with names"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_the_template_would_lose_is_refused(record, template, message):
     with pytest.raises(BadRow, match=f"d:1: .*{message}"):
@@ -175,7 +176,7 @@ def test_a_developer_turn_is_the_system_turn():
 
 def test_a_turn_of_weight_0_is_only_context():
     messages = turns("q1", "a1", "q2", "a2", "q3", "a3", "q4", "a4")
-    for index, weight in ((1, 1), (3, 0), (7, 0.0)):
+    for index, weight in ((1, 1), (3, "0"), (7, 0.0)):
         messages[index]["weight"] = weight
     assert marked({"messages": messages}, answered(weight=0)) == [
         "<user|q1>|<assistant|[a1>]|<user|q2>|<assistant|a2>|<user|q3>|<assistant|[a3>]"
