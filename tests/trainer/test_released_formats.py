@@ -46,3 +46,14 @@ def test_a_stored_format_2_run_goes_on_with_the_same_batches(tmp_path):
     assert job.run(steps=4, drafter_layers=1, batch_tokens=90, batches_per_step=1) == 0
     losses = json.loads((stored / "losses.json").read_text())
     assert job.column("loss") == pytest.approx(losses, rel=1e-4)
+
+
+def test_a_stored_format_3_run_goes_on(tmp_path):
+    """It is a warm start with DFlash2, a window and Muon."""
+    stored = FORMAT_1.with_name("format-3")
+    job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
+    shutil.copytree(stored / "run", job.output)
+    assert job.run(steps=4, drafter_layers=1, init_from="first", optimizer="muon") == 0
+    losses = json.loads((stored / "losses.json").read_text())
+    # Muon computes in bfloat16, which CPUs round in different ways.
+    assert job.column("loss") == pytest.approx(losses, rel=1e-3)
