@@ -15,6 +15,7 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
     # Built field by field: a copied config would bring RoPE scaling, which the drafter lacks.
     config = target.config
     depth, heads = config.num_hidden_layers, config.num_attention_heads
+    stated = vars(config)  # As attributes, sizes that some layers override cannot be read.
     layer_ids = settings.target_layer_ids or default_layer_ids(depth, settings.drafter_layers)
     if layer_ids[-1] >= depth - 1:
         raise InputError(
@@ -27,8 +28,8 @@ def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
         intermediate_size=settings.drafter_mlp_width or _mlp_width(config),
         num_hidden_layers=settings.drafter_layers,
         num_attention_heads=heads,
-        num_key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        num_key_value_heads=stated.get("num_key_value_heads") or heads,
+        head_dim=stated.get("head_dim") or config.hidden_size // heads,
         vocab_size=config.vocab_size,
         rms_norm_eps=getattr(config, "rms_norm_eps", 1e-6),
         rope_theta=float(rope_parameters(config).get("rope_theta", 10_000)),

@@ -74,6 +74,13 @@ def _few_layers(stored: dict[str, Any], config: Any) -> dict[str, Any]:
     lists = {name: x for name, x in stored.items() if isinstance(x, list) and len(x) == depth}
     kinds = [[entries[index] for entries in lists.values()] for index in range(depth)]
     firsts = sorted({kinds.index(kind) for kind in kinds})
-    chosen = (firsts * 3)[: max(2, len(firsts)) + 1]
-    shortened = {name: [entries[index] for index in chosen] for name, entries in lists.items()}
+    chosen = [*(firsts * 2)[: max(2, len(firsts))], depth - 1]
+    shortened: dict[str, Any] = {
+        name: [entries[index] for index in chosen] for name, entries in lists.items()
+    }
+    if overrides := stored.get("per_layer_config"):
+        by_layer = {int(index): sizes for index, sizes in overrides.items()}
+        shortened["per_layer_config"] = {
+            n: by_layer[i] for n, i in enumerate(chosen) if i in by_layer
+        }
     return shortened | {"num_hidden_layers": len(chosen)}

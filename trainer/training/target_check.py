@@ -21,7 +21,7 @@ from trainer.utils.seeds import generator
 Results = Iterator[tuple[str, Tensor, Tensor]]
 """The name of a result, its tuned value, and its reference."""
 
-_COMPARING = "dflash_comparing"
+_COMPARING = "packed_beside_eager"
 _QUERIES_AT_ONCE = 256
 # Scores of this spread reach a softcap. Scores of 1 spread the attention over a whole window.
 _LARGE_SCORES = 16

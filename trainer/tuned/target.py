@@ -15,7 +15,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from trainer.devices import upload
 from trainer.tuned.parts import Part, Tuning
 
-_IMPLEMENTATION = "dflash_packed"
+# transformers takes a name with "flash" in it for one of its own kernels.
+_IMPLEMENTATION = "packed_documents"
 
 Documents = tuple[Tensor, Tensor]
 """The edges of the documents, [S + 1] with empty ones at the end; and on the CPU, their count and

@@ -114,7 +114,7 @@ def with_config(folder, family, **changes):
     return folder
 
 
-@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gemma2", "mistral3"])
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gemma2", "gemma4_text", "mistral3"])
 def test_an_unknown_family_passes_and_trains(job, tmp_path, family):
     arguments = job.arguments(target=with_config(tmp_path / "t", family), batches_per_step=1)
     assert tiny.main([*arguments, "--smoke"]) == 0
