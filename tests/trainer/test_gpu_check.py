@@ -52,7 +52,7 @@ def test_the_gpu_checks_pass_on_traced_flex(setup, compiles, monkeypatch):
             except Skipped:
                 skipped.add(check.name)
     assert skipped - {"specforge"} == {"graph"}
-    assert notes["parts"].count("from the reference") == len(Part) - 1
+    assert notes["parts"].count("from the reference") == len(set(Part) - GRAPHS)
     assert re.search(r"TFLOP/s.*peak memory.*times as fast", notes["speed-off"], re.DOTALL)
 
 
