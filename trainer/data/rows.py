@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,7 +75,17 @@ def parse_row(record: Any, where: str, *, legacy: bool = False) -> Row:
     """
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
-    record = normalized(record) if legacy else from_log(normalized(record))
+    record = normalized(record)
+    try:
+        return _row(record if legacy else from_log(record), where)
+    except ValueError:
+        # A logged response may be unusable, as a refusal is. The target then answers the prompt.
+        with suppress(ValueError):
+            return _row(record, where)
+        raise
+
+
+def _row(record: dict[str, Any], where: str) -> Row:
     if key := next((key for key in CONVERSATIONS if key in record), None):
         turns = _turns(record[key], key)
     elif any(key in record for key in PROMPTS):

@@ -11,6 +11,8 @@ PROMPTS = ("prompt", "question", "instruction")
 RESPONSES = ("response", "completion", "answer", "output")
 REASONING = ("reasoning_content", "reasoning", "thinking")
 """The names that servers and chat templates give to a turn's reasoning."""
+CUT_OFF = ("length", "abort", "content_filter", "error")
+"""The finish reasons of a response that the target did not end."""
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 _AWAITING_A_RESPONSE = ("system", "user", "human", "tool", "observation", "function_response")
@@ -50,7 +52,7 @@ def from_log(record: dict[str, Any]) -> dict[str, Any]:
     for key in (*PROMPTS, *RESPONSES):
         if isinstance(record.get(key), list):
             record = record | {key: [_turn(turn) for turn in record[key]]}
-    return {"finish_reason": finish_reason} | record if finish_reason else record
+    return {"finish_reason": "length"} | record if finish_reason in CUT_OFF else record
 
 
 def _completion(record: dict[str, Any]) -> tuple[list[Any], Any]:
@@ -74,13 +76,23 @@ def _response(record: dict[str, Any]) -> list[Any]:
     """The turns that stand beside a conversation as its response."""
     beside = {key: record[key] for key in ("reasoning_content", "tool_calls") if record.get(key)}
     match next((record[key] for key in RESPONSES if key in record), None):
-        case str(text):
+        case str(text) if not _is_error_or_stream(text):
             return [{"role": "assistant", "content": text, **beside}]
         case dict(message) if message.keys() & {"content", "tool_calls"}:
             return [{"role": "assistant"} | message]
         case [{"role": _} | {"from": _}, *_] as turns:
             return list(turns)
     return []
+
+
+def _is_error_or_stream(text: str) -> bool:
+    """Whether the text is a server's raw answer, and not what the target wrote."""
+    match decoded(text):
+        case {"object": "error"}:
+            return True
+        case {"error": _, **others}:
+            return not others
+    return text.startswith("data: {")
 
 
 def _role(turn: Any) -> str:

@@ -50,9 +50,28 @@ def test_a_logged_response_is_the_rows_response(record):
     assert parse_row(record, "d:1").to_json() == {"messages": [ASKED, ANSWER]}
 
 
-@pytest.mark.parametrize("logged", [{"choices": []}, {"response": {"error": "overloaded"}}])
+@pytest.mark.parametrize(
+    "logged",
+    [
+        {"choices": []},
+        {"response": {"error": "overloaded"}},
+        {"response": '{"error": {"message": "overloaded"}}'},
+        {"response": '{"object": "error", "message": "overloaded"}'},
+        {"response": 'data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]\n\n'},
+        {"choices": [{"message": {"content": None, "refusal": "No."}}]},
+        {"response": {"content": [{"type": "tool_use", "name": "f"}]}},
+    ],
+    ids=range(7),
+)
 def test_a_logged_failure_leaves_the_prompt_unanswered(logged):
-    assert parse_row({"messages": [ASKED], **logged}, "d:1").needs_response
+    """Release 0.2.0 read these rows so too. To refuse one would keep its runs from resuming."""
+    assert parse_row({"messages": [ASKED], **logged}, "d:1").messages == (ASKED,)
+
+
+@pytest.mark.parametrize(("reason", "unfinished"), [("abort", True), ("eos", False)])
+def test_a_response_may_be_cut_off_by_more_than_its_length(reason, unfinished):
+    record = {"messages": [ASKED], "choices": [{"message": ANSWER, "finish_reason": reason}]}
+    assert parse_row(record, "d:1").unfinished == unfinished
 
 
 def test_a_response_that_is_json_stays_text():
