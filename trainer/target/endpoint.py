@@ -8,13 +8,12 @@ from typing import Any
 from trainer.config.settings import Settings
 from trainer.data.rows import Message, Row, parse_row
 from trainer.data.tool_calls import with_arguments, with_ids
-from trainer.data.traffic import REASONING
+from trainer.data.traffic import CUT_OFF, REASONING
 from trainer.target.api_key import ApiKey
 from trainer.utils import log
 from trainer.utils.errors import BadRow, InputError, TrainerError, missing_packages
 from trainer.utils.files import digest
 
-_FINISHED = ("stop", "tool_calls", "function_call", None)
 _KEPT = ("content", "tool_calls", *REASONING)
 _CHECK_URL = "--endpoint takes the server's base URL, such as http://gpu.example.com:8000/v1"
 _QUOTED_CHARACTERS = 400
@@ -82,11 +81,11 @@ class Endpoint:
             body["seed"] = int(digest([settings.seed, number]), 16) % 2**31
         if settings.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": settings.thinking}
-        completion = await self._request("/chat/completions", body, row)
+        completion = await self._complete(body, row)
         try:
             choice = completion["choices"][0]
             kept = {k: v for k, v in choice["message"].items() if k in _KEPT and v}
-            unfinished = choice.get("finish_reason") not in _FINISHED
+            unfinished = choice.get("finish_reason") in CUT_OFF
         except (AttributeError, LookupError, TypeError):
             raise self._not_openai("/chat/completions", completion) from None
         turns = (*row.messages, {"role": "assistant", "content": ""} | kept)
@@ -96,6 +95,18 @@ class Endpoint:
         except ValueError as error:
             reason = self._quoted(str(error))
             raise BadRow(f"{row.where}: the server's response is unusable: {reason}") from None
+
+    async def _complete(self, body: dict[str, Any], row: Row) -> Any:
+        try:
+            return await self._request("/chat/completions", body, row)
+        except BadRow:
+            if not self._settings.skip_bad:
+                raise
+        # A skipped row is never asked again, so it must also fail while the server works.
+        probe = {key: value for key, value in body.items() if key != "tools"}
+        probe |= {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        await self._request("/chat/completions", probe)
+        return await self._request("/chat/completions", body, row)
 
     async def _request(self, path: str, body: Any = None, row: Row | None = None) -> Any:
         import openai

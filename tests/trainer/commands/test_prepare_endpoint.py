@@ -265,6 +265,31 @@ def test_a_prompt_that_the_server_refuses_stops_the_command_or_is_skipped(run, o
     assert supervised(output) == ["zero<|im_end|>", "", "one<|im_end|>"]
 
 
+@pytest.mark.parametrize(("status", "code"), [(500, 1), (400, 2)])
+def test_no_row_is_skipped_while_the_server_fails_them_all(run, proxy, output, status, code):
+    settings = {"bad_rows": "skip", "endpoint_retries": 0}
+    proxy.fault = lambda r: r.forward() if r.prompt == "Say 0" else r.reply(status, "no engine")
+    assert run(PROMPTS[:2], **settings) == code
+    assert responses(output) == WORDS[:1]
+
+    def fails_once_or_always(request):
+        first = proxy.prompts().count(request.prompt) == 1
+        if request.prompt == "Say 2" or (request.prompt == "Say 1" and first):
+            request.reply(status, "no")
+        else:
+            request.forward()
+
+    proxy.fault, proxy.bodies = fails_once_or_always, []
+    assert run(**settings) == 0
+    assert responses(output) == ["zero", "one", "", "three"]
+
+
+def test_a_servers_own_word_for_a_finished_response_is_understood(run, proxy, output):
+    proxy.fault = lambda r: r.reply(200, r.ask_server()[1].replace('"stop"', '"eos"'))
+    assert run(PROMPTS[:1]) == 0
+    assert supervised(output) == ["zero<|im_end|>"]
+
+
 def test_a_finished_file_needs_no_server_and_another_is_never_touched(run, proxy, output, capsys):
     assert run() == 0
     whole = output.read_bytes()
