@@ -26,6 +26,7 @@ CHECKS = (
     Check("resume", f"{_PACKAGE}.job:a_resumed_run_gives_the_same_bits"),
     Check("job", f"{_PACKAGE}.job:dflashctl_runs_a_job"),
     Check("ranks", f"{_PACKAGE}.ranks:two_ranks_follow_one_process"),
+    Check("dflash2", f"{_PACKAGE}.tuned:dflash2_and_a_window_match_the_reference"),
     Check("graph", f"{_PACKAGE}.tuned:the_graph_changes_nothing"),
     Check("flex", f"{_PACKAGE}.reference:flex_equals_sdpa"),
     Check("cpu", f"{_PACKAGE}.devices:hidden_states_cross_to_the_cpu"),

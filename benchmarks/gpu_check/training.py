@@ -19,7 +19,7 @@ from trainer.distributed.collectives import Ranks
 from trainer.distributed.sharded_optimizer import ShardedOptimizer
 from trainer.model import Drafter, DrafterConfig
 from trainer.optimizer import Optimizer
-from trainer.target.drafter_config import default_layer_ids
+from trainer.target.drafter_config import default_layer_ids, with_method, with_window
 from trainer.target.random_model import random_model
 from trainer.training.pipeline import Pipeline
 from trainer.training.plan import Plan
@@ -66,7 +66,7 @@ def target_config(size: Size, family: str = "qwen3", depth: int | None = None) -
 
 def drafter_config(size: Size) -> DrafterConfig:
     layers = size.settings.drafter_layers
-    return DrafterConfig(
+    plain = DrafterConfig(
         num_hidden_layers=layers,
         rope_theta=_ROPE_THETA,
         num_target_layers=size.depth,
@@ -75,6 +75,7 @@ def drafter_config(size: Size) -> DrafterConfig:
         mask_token_id=size.words - 1,
         **_dimensions(size),
     )
+    return with_window(with_method(plain, size.settings.method), size.settings.sliding_window)
 
 
 def new_drafter(size: Size) -> Drafter:

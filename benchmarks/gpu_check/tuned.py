@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.gpu_check.check import CheckFailed, Setup, Size, Skipped
 from benchmarks.gpu_check.training import (
+    Trace,
     drafter_config,
     own_batches,
     plan_for,
@@ -17,7 +18,7 @@ from trainer.model import Drafter
 from trainer.target.random_model import random_model
 from trainer.training.plan import Plan
 from trainer.training.self_check import check_parts
-from trainer.tuned.parts import GRAPHS, Part, Tuning
+from trainer.tuned.parts import GRAPHS, TARGET_PARTS, Tuning
 from trainer.utils.seeds import generator
 
 
@@ -35,12 +36,18 @@ def _findings(size: Size, plan: Plan) -> Iterator[str]:
     config = drafter_config(size)
     narrow = replace(config, num_hidden_layers=0, target_layer_ids=(0,))
     batch = next(own_batches(Drafter(narrow, generator(0, "weights")), plan))
-    tuning, findings = check_parts(model, config, batch, plan)
+    _, findings = check_parts(model, config, batch, plan)
     for finding in findings:
         outcome = finding.fault or f"{finding.gap:.1e} from the reference"
         yield f"{finding.part} on {finding.device}: {outcome}"
-    if lost := [part.value for part in Part if part in plan.tuning and part not in tuning]:
+    if lost := [finding.part for finding in findings if finding.fault]:
         raise CheckFailed(f"training would use the reference in place of {', '.join(lost)}")
+
+
+def _repeats(setup: Setup, plan: Plan, first: Trace) -> str:
+    if not trace(setup, plan).equals(first):
+        raise CheckFailed("the same tuned run gave other bits the second time")
+    return f"a repeat of the {setup.steps} tuned steps gave the same bits"
 
 
 def parts_match_the_reference(setup: Setup) -> Iterator[str]:
@@ -56,9 +63,18 @@ def steps_follow_the_reference(setup: Setup) -> Iterator[str]:
     tuned = trace(setup, plan)
     yield tuned.beside(exact, "tuned beside fp32 on the CPU", same_kernels=False)
     yield tuned.beside(reference, "tuned beside --fast off", same_kernels=False)
-    if not trace(setup, plan).equals(tuned):
-        raise CheckFailed("the same tuned run gave other bits the second time")
-    yield f"a repeat of the {setup.steps} tuned steps gave the same bits"
+    yield _repeats(setup, plan, tuned)
+
+
+def dflash2_and_a_window_match_the_reference(setup: Setup) -> Iterator[str]:
+    """The window is shorter than most documents, so that it hides some of their context."""
+    settings = setup.small.settings
+    settings = replace(settings, method="dflash2", sliding_window=4 * settings.block_size)
+    setup = replace(setup, small=replace(setup.small, settings=settings))
+    plan = tuned_plan(setup.small, setup.devices)
+    plan = replace(plan, tuning=plan.tuning.without(*TARGET_PARTS))
+    yield from _findings(setup.small, plan)
+    yield _repeats(setup, plan, trace(setup, plan))
 
 
 def the_graph_changes_nothing(setup: Setup) -> Iterator[str]:

@@ -10,6 +10,7 @@ from tests.cuda.observed import UNCOMPILED, observe, small_job
 from tests.cuda.test_layouts import assert_sound, between_gpus
 from tests.mock_cuda import counters, races
 from tests.trainer import tiny
+from trainer.devices import choose_groups
 from trainer.distributed.routes import Copy, Route
 from trainer.target.hidden_states import Recorder, Taps
 from trainer.target.kv_cache import Cache
@@ -51,15 +52,25 @@ def decode_a_block(model):
 @pytest.mark.parametrize("fault", [None, "a broken route", "no wait"])
 def test_decoding_crosses_gpus_only_on_routes_that_deliver(monkeypatch, fault):
     monkeypatch.setattr(Route, "delivers", lambda route: route._staged or fault != "a broken route")
+    # Beside so small a model, an earlier test's cuBLAS workspace would decide the split.
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     if fault == "no wait":
         monkeypatch.setattr(Copy, "wait", lambda copy: copy.tensor)
     model = random_model(shrunk(transformers.Gemma3TextConfig()), torch.bfloat16)
-    model = place_for_decoding(model, GPUS)
+    model = place_for_decoding(model, *choose_groups(["cuda:1+cuda:2"]))
     assert {weight.device for weight in model.model.layers.parameters()} == set(GPUS)
     counts = decode_a_block(model)
     assert bool(counts.races) == (fault == "no wait")
     assert not counts.wrong_gpu
     assert ((1, 2) in counts.copies) == ((2, 1) in counts.copies) == (fault != "a broken route")
+
+
+def test_a_gpu_that_holds_the_drafter_already_gets_fewer_layers_for_decoding(monkeypatch):
+    monkeypatch.setattr(Route, "delivers", lambda _: True)
+    model = random_model(shrunk(transformers.Gemma3TextConfig()), torch.bfloat16)
+    drafter = torch.empty(2**30, dtype=torch.uint8, device=GPUS[0])
+    layers = place_for_decoding(model, GPUS).model.layers
+    assert drafter.device not in {weight.device for weight in layers.parameters()}
 
 
 def test_gpt_oss_gets_flash_attention_with_its_sinks():

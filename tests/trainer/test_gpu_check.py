@@ -24,7 +24,7 @@ from tests.trainer import tiny
 from trainer import attention
 from trainer.config.settings import Settings
 from trainer.training import pipeline
-from trainer.tuned import cross_entropy
+from trainer.tuned import cross_entropy, drafter
 from trainer.tuned.parts import GRAPHS, Part, Tuning
 
 BATCH = Settings(batch_tokens=48, anchors=6, block_size=4, drafter_layers=1, batches_per_step=3)
@@ -69,6 +69,20 @@ def test_a_wrong_gradient_fails_the_parts_and_the_steps(setup, monkeypatch):
         list(tuned.parts_match_the_reference(setup))
     with pytest.raises(CheckFailed, match=r"tuned beside .* the first gradient of \S+ off by 2"):
         list(tuned.steps_follow_the_reference(setup))
+
+
+@pytest.mark.parametrize("broken", ["the selector", "the window"])
+def test_a_fault_that_plain_dflash_lacks_fails_the_check_of_dflash2(setup, monkeypatch, broken):
+    tune(monkeypatch, Part.CAST_WEIGHTS)
+    if broken == "the selector":
+        add = drafter._add_product
+        monkeypatch.setattr(drafter, "_add_product", lambda to, *x: len(to) == 256 or add(to, *x))
+    else:
+        unlimited = lambda at: attention.sdpa(replace(at, limits=attention.NO_LIMITS))  # noqa: E731
+        monkeypatch.setattr("trainer.loss.attention", unlimited)
+    assert "from the reference" in "".join(tuned.parts_match_the_reference(setup))
+    with pytest.raises(CheckFailed, match="training would use the reference in place of"):
+        list(tuned.dflash2_and_a_window_match_the_reference(setup))
 
 
 def test_stale_weights_fail_the_threads(setup, monkeypatch):

@@ -16,7 +16,8 @@ class Record:
     """The number of documents drawn so far. With the seed, it is the whole random state."""
     target: dict[str, Any]
     """`name`, `fingerprint` of the weights, `tokenizer`, a hash of vocabulary and template, and
-    `family`, its `model_type`. Older checkpoints lack the last."""
+    `family`, its `model_type`. Older checkpoints lack the last. A target whose RoPE changes
+    in longer texts also has `context`, the length that it must be served with."""
     data: dict[str, Any]
     """`path`, `rows`, `fingerprint` and `held_out_rows`."""
     drafter: dict[str, Any]

@@ -60,12 +60,17 @@ def _serving(record: Record, folder: Path) -> list[str]:
     vllm, sglang = serving_commands(
         target, drafter, record.drafter["block_size"], record.settings.get("thinking")
     )
+    *conversions, llama = _llama_cpp_commands(record, target, drafter)
+    if context := record.target.get("context"):
+        vllm += ["--max-model-len", str(context)]
+        sglang += ["--context-length", str(context)]
+        llama += ["--ctx-size", str(context)]
     recipes = {
         servers.VLLM: ("With vLLM:", [vllm]),
         servers.SGLANG: ("With SGLang:", [sglang]),
         servers.LLAMA_CPP: (
             "With llama.cpp, whose source is in the folder `llama.cpp`:",
-            _llama_cpp_commands(record, target, drafter),
+            [*conversions, llama],
         ),
     }
     parts = ["\n".join(f"- {line}" for line in servers.summary(record))]

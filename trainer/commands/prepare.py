@@ -35,6 +35,7 @@ def _generate(settings: Settings, data: Data) -> None:
 
     devices, output = choose_devices(settings.target_devices), settings.output
     target = Target(settings.target, choose_dtype(settings.dtype, devices), settings.thinking)
+    target.require_sampling(settings.temperature)
     target.warn_of_slow_paths(devices)
     require_room(target, choose_groups(settings.target_devices))
     check_prompts(data, target, settings)

@@ -58,6 +58,8 @@ def _advance(
     require_same_inputs(ranks, settings, plan, data, more_held_out)
     folders.announce(ranks.choose_backend(plan.drafter_devices[0], settings.backend))
     target = Target(settings.target, plan.dtype, settings.thinking)
+    if any(rows.unanswered for rows in (data, more_held_out) if rows):
+        target.require_sampling(settings.temperature)
     target.warn_of_slow_paths(plan.target_devices)
     run = Run(settings, plan, target, data, folders, start)
     data = run.data

@@ -53,7 +53,8 @@ class Target:
         self.config: Any = stored.get_text_config()
         self._rescales_logits = self._check_family()
         self.context = context_length(self.config)
-        if self.context < self.config.max_position_embeddings:
+        self.limits_context: bool = self.context < self.config.max_position_embeddings
+        if self.limits_context:
             log.notice(
                 f"{name} changes its RoPE past {self.context} tokens, so documents end there; "
                 "serve it with a context of at most that length"

@@ -36,7 +36,6 @@ def response_workers(
 
     `done` is the number of rows that an earlier run answered.
     """
-    target.require_sampling(settings.temperature)
     groups = list(map(as_group, devices))
     require_room(target, groups)
     models = {group: place_for_decoding(target.model, group) for group in dict.fromkeys(groups)}

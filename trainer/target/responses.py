@@ -1,5 +1,6 @@
 """Writing the target's responses, in batches, to a file that a later run can continue."""
 
+import gc
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -65,6 +66,7 @@ def write_responses(
             done += len(part)
             unfinished += sum(row.unfinished for row in answers)
             log.notice(f"prepare: {done} of {total} rows are in {to}")
+    gc.collect()  # The layers of a split target refer to themselves, and fill the GPUs.
     torch.cuda.empty_cache()
     if unfinished:
         log.notice(f"prepare: {log.count(unfinished, 'response')} stopped at the length limit")

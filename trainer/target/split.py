@@ -19,7 +19,9 @@ from trainer.distributed.routes import Routes, check_routes, pairs_within
 
 def place_for_decoding(model: Any, group: Group) -> Any:
     """Return a copy of the whole target, whose inputs and outputs are on the first device."""
-    homes = assign_layers(model, model.model.layers, group, {})
+    # When `train` answers prompts, the drafter and its optimizer are on their GPUs already.
+    taken = {gpu: torch.cuda.memory_allocated(gpu) for gpu in group if gpu.type == "cuda"}
+    homes = assign_layers(model, model.model.layers, group, taken)
     placed = copy_to(model, group[0], share=True, elsewhere=homes)
     if len(group) > 1:
         routes = Routes(check_routes(pairs_within([group])))

@@ -51,6 +51,8 @@ def smoke_test(settings: Settings, data: Data, held_out: Data | None, ranks: Ran
     device = plan.drafter_devices[0]
     ranks.choose_backend(device, settings.backend if device == real.drafter_devices[0] else None)
     target = Target(settings.target, plan.dtype, settings.thinking)
+    if any(rows.unanswered for rows in (data, held_out) if rows):
+        target.require_sampling(settings.temperature)
     target.warn_of_slow_paths(plan.target_devices)
     config = start.config(target)
 

@@ -68,7 +68,9 @@ class Start:
         if settings.method not in (None, trained.method):
             config = with_method(config, settings.method)
         if settings.sliding_window not in (None, trained.sliding_window):
-            config = with_window(config, settings.sliding_window)
+            config = replace(config, sliding_window=None, sliding_layers=())
+            config = replace(config, block_size=settings.block_size)
+            return with_window(config, settings.sliding_window)
         with pretrained.reading(str(settings.init_from)):
             return replace(config, block_size=settings.block_size)
 

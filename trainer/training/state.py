@@ -66,6 +66,7 @@ class Run:
                 "fingerprint": target.fingerprint,
                 "tokenizer": target.tokenizer_fingerprint,
                 "family": target.family,
+                **({"context": target.context} if target.limits_context else {}),
             },
             data={
                 "path": str(settings.data),

@@ -96,6 +96,16 @@ def test_every_server_thinks_as_the_training_did(card_of, thinking, switch):
     assert options(llama[1:])["--reasoning"] == switch
 
 
+def test_a_target_whose_rope_changes_is_served_with_the_context_that_was_trained(
+    job, card_of, tmp_path
+):
+    assert job.run(target=tiny.make_target(tmp_path / "target", "phi3"), steps=1) == 0
+    (vllm,), (sglang,) = commands((job.output / "drafter/README.md").read_text()).values()
+    assert options(vllm[3:])["--max-model-len"] == options(sglang[3:])["--context-length"] == "64"
+    *_, llama = commands(card_of(target={"context": 64}))["llama.cpp"]
+    assert options(llama[1:])["--ctx-size"] == "64"
+
+
 def test_the_card_names_the_method_the_window_and_the_start(card_of):
     shape = {"selector_rank": 8, "sliding_window": 64, "sliding_layers": [0, 1]}
     card = card_of(drafter=shape, settings={"init_from": "z-lab/Qwen3-8B-DFlash-b16"})

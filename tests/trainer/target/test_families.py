@@ -152,6 +152,10 @@ def test_a_target_that_caps_its_logits_is_not_sampled(tmp_path, capsys):
     assert_taps_are_the_models_own(target)
     data = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "Why?"}])
     flags = {"target": target, "data": data, "output": tmp_path / "r.jsonl", "max_new_tokens": 2}
-    assert tiny.command("prepare", **flags, temperature=1) == 2
-    assert "scales or caps the logits" in capsys.readouterr().err
+    for command in (["prepare"], ["train"], ["train", "--smoke"]):
+        capsys.readouterr()
+        assert tiny.command(*command, **flags | {"output": tmp_path / "out"}, temperature=1) == 2
+        said = capsys.readouterr().err
+        assert "scales or caps the logits" in said
+        assert "loading" not in said
     assert tiny.command("prepare", **flags) == 0

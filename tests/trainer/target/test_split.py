@@ -1,6 +1,8 @@
 """A target on several devices, and one that is too large. tests/cuda checks the copies."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import transformers
 
 from tests.trainer import tiny
 from tests.trainer.helpers import tuned_cpu
-from trainer.target import capacity, split
+from trainer.target import capacity, response_workers, split
 from trainer.target.loading import Target
 from trainer.target.random_model import build
 from trainer.utils.errors import InputError
@@ -32,6 +34,26 @@ def test_a_split_target_answers_trains_and_decodes_as_a_whole_one(tmp_path, monk
         results.append([job.weights(), (job.output / "responses.jsonl").read_text()])
     assert results[0] == results[1]
     assert "target-0 on cpu+cpu+cpu, target-1 on cpu+cpu, drafter-0 on cpu\n" in said
+
+
+def test_the_copy_that_answered_prompts_is_freed_for_the_one_that_trains(
+    llama, tmp_path, monkeypatch, request
+):
+    layers = weakref.WeakSet()
+
+    def place(model, group):
+        placed = split.place_for_decoding(model, group)
+        layers.update(placed.model.layers)
+        assert layers
+        return placed
+
+    monkeypatch.setattr(response_workers, "place_for_decoding", place)
+    gc.disable()  # Python may not get round to it in time.
+    request.addfinalizer(gc.enable)
+    data = tiny.write_rows(tmp_path / "p.jsonl", [{"prompt": "Why?"}])
+    flags = {"target": llama, "data": data, "output": tmp_path / "r.jsonl", "max_new_tokens": 2}
+    assert tiny.command("prepare", **flags, target_devices="cpu+cpu") == 0
+    assert not layers
 
 
 def test_the_smoke_test_keeps_the_split_without_the_gpus(job, monkeypatch, capsys):

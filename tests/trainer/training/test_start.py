@@ -88,6 +88,13 @@ def test_a_plain_drafter_becomes_dflash2_with_a_window_and_longer_blocks(warm, t
     assert (config.method, config.sliding_window, config.block_size) == ("dflash2", 16, 6)
 
 
+def test_a_new_window_is_compared_with_the_new_block_size(warm, capsys):
+    assert warm.run(steps=1, sliding_window=5, block_size=6) == 2
+    assert "set --sliding-window to 6 or more" in capsys.readouterr().err
+    assert warm.run(steps=1, sliding_window=3, block_size=3) == 0
+    assert load_config(warm.output).sliding_window == 3
+
+
 def test_a_drafter_that_leaves_causality_to_the_server_is_exported_with_it(warm, capsys):
     kinds = ["sliding_attention", "full_attention"]
     edit(warm.first, is_causal=None, layer_types=kinds, sliding_window=9, use_sliding_window=True)
