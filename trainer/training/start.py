@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from trainer.checkpoint import pretrained, storage
+from trainer.checkpoint import storage
 from trainer.checkpoint.hf_format import config_from, load_config, load_drafter
 from trainer.config.settings import Settings, flag
 from trainer.model import Drafter, DrafterConfig
@@ -57,22 +57,28 @@ class Start:
         require_fit(trained, target, str(settings.init_from))
         if trained.is_causal is None:
             log.notice(
-                f"{settings.init_from} does not say whether its blocks are causal, and servers "
-                "guess differently: it is trained and exported with is_causal false"
+                f"{settings.init_from} has no is_causal, and servers differ on which of its layers "
+                "are causal: it is trained and exported with is_causal false"
             )
         config = replace(
             trained,
             num_target_layers=target.config.num_hidden_layers,
             is_causal=bool(trained.is_causal),
+            block_size=settings.block_size,
+            sliding_window=None,
+            sliding_layers=(),
         )
+        config = with_window(config, settings.sliding_window or trained.sliding_window)
+        if not settings.sliding_window:
+            config = replace(config, sliding_layers=trained.sliding_layers)
         if settings.method not in (None, trained.method):
             config = with_method(config, settings.method)
-        if settings.sliding_window not in (None, trained.sliding_window):
-            config = replace(config, sliding_window=None, sliding_layers=())
-            config = replace(config, block_size=settings.block_size)
-            return with_window(config, settings.sliding_window)
-        with pretrained.reading(str(settings.init_from)):
-            return replace(config, block_size=settings.block_size)
+        if (config.block_size, config.limits) != (trained.block_size, trained.limits):
+            log.notice(
+                f"this run changes the block size or the mask of {settings.init_from}, so the "
+                "validation before training is not that drafter's own: compare the two with eval"
+            )
+        return config
 
     def trained_weights(self, config: DrafterConfig) -> dict[str, Tensor] | None:
         if not (source := self.settings.init_from):

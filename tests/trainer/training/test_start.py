@@ -95,6 +95,23 @@ def test_a_new_window_is_compared_with_the_new_block_size(warm, capsys):
     assert load_config(warm.output).sliding_window == 3
 
 
+def test_a_window_that_is_set_is_given_to_every_layer_and_must_hold_a_block(warm, capsys):
+    kinds = ["sliding_attention", "full_attention"]
+    edit(warm.first, layer_types=kinds, sliding_window=9, use_sliding_window=True)
+    assert warm.run(steps=1, sliding_window=9) == 0
+    assert load_config(warm.output).sliding_layers == (0, 1)
+    assert warm.run(block_size=12) == 2
+    assert "set --sliding-window to 12 or more" in capsys.readouterr().err
+
+
+def test_a_run_says_when_its_baseline_is_not_the_first_drafters(warm, tmp_path, capsys):
+    for name, flags in {"same": {"method": "dflash2"}, "short": {"block_size": 2}}.items():
+        assert warm.run(steps=1, output=tmp_path / name, **flags) == 0
+        assert ("compare the two with eval" in capsys.readouterr().err) == (name == "short")
+    same, short = (storage.latest(tmp_path / name).record.baseline for name in ("same", "short"))
+    assert short["acceptance_length"] < same["acceptance_length"]
+
+
 def test_a_drafter_that_leaves_causality_to_the_server_is_exported_with_it(warm, capsys):
     kinds = ["sliding_attention", "full_attention"]
     edit(warm.first, is_causal=None, layer_types=kinds, sliding_window=9, use_sliding_window=True)
