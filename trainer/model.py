@@ -81,6 +81,11 @@ class DrafterConfig:
             for sliding in slides
         ]
 
+    @property
+    def common_window(self) -> int | None:
+        """The sliding window, or None if any layer sees the whole document."""
+        return self.sliding_window if len(self.sliding_layers) == self.num_hidden_layers else None
+
     def with_two_layers(self) -> "DrafterConfig":
         """The same drafter two layers deep, for checks. It keeps each kind of layer."""
         sliding = min(len(self.sliding_layers), 1)

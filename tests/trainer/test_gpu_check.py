@@ -113,7 +113,7 @@ def test_a_late_compile_and_a_wrong_flex_fail_their_checks(setup, compiles, monk
 def test_a_resume_that_loses_adams_state_fails_its_check(setup, monkeypatch):
     start = training.Optimizer.__init__
     monkeypatch.setattr(
-        training.Optimizer, "__init__", lambda self, drafter, _: start(self, drafter)
+        training.Optimizer, "__init__", lambda self, drafter, *_: start(self, drafter)
     )
     with pytest.raises(CheckFailed, match="exported other weights"):
         list(job.a_resumed_run_gives_the_same_bits(setup))

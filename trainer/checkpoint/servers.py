@@ -16,7 +16,7 @@ FAMILIES: dict[str, dict[str, str]] = {
     "qwen3": {},
     "qwen3_5": {},
     "qwen3_5_moe": {},
-    "qwen3_moe": {LLAMA_CPP: "its converter fails on a drafter for this family"},
+    "qwen3_moe": {LLAMA_CPP: "its converter fails, unless --target-model-dir is a dense Qwen3"},
     "qwen3_next": {},
 }
 

@@ -12,7 +12,6 @@ from trainer.config.settings import Settings
 from trainer.data.dataset import Data
 from trainer.data.packing import Batch, count_batches, some_batches
 from trainer.data.token_cache import TokenCache
-from trainer.data.tokenization import window_of
 from trainer.devices import assign_gpus, sharing_cores
 from trainer.distributed.collectives import Ranks
 from trainer.optimizer import Schedule
@@ -66,7 +65,7 @@ def _advance(
     log.notice("\n".join(servers.summary(run.record)))
     limit = min(plan.shape.tokens, target.context)
     config = run.drafter.config
-    corpus = Corpus(target, settings, limit, config.mask_token_id, window_of(config))
+    corpus = Corpus(target, settings, limit, config.mask_token_id, config.common_window)
     with folders.writers_first("tokenizing"):
         documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
     answered = any(rows.unanswered for rows in (data, more_held_out) if rows)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,9 +14,6 @@ from trainer.data.chat import Chat, Passage
 from trainer.data.rows import Row
 from trainer.utils import log
 from trainer.utils.errors import BadRow
-
-if TYPE_CHECKING:
-    from trainer.model import DrafterConfig
 
 # The tokenizer spreads a list of texts over the cores.
 _ROWS_AT_ONCE = 128
@@ -83,7 +80,7 @@ class Tokenizer:
     mask_token_id: int
     skip_bad: bool = False
     window: int | None = None
-    """How far back the drafter sees, if that is limited in every layer. See `window_of`."""
+    """How far back the drafter sees, if that is limited in every layer."""
 
     def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
         """Yield the rows' documents, cut to the limit, except those with no possible anchor."""
@@ -166,12 +163,6 @@ class Tokenizer:
         start = prompt - max(self.window, self.limit // 2, self.limit - (len(ids) - prompt))
         # The first token stays, outside every window, since some targets fail without their BOS.
         return Document(*(torch.cat([x[:1], x[start + 1 :]]) for x in (ids, supervised)))
-
-
-def window_of(config: "DrafterConfig") -> int | None:
-    """The drafter's sliding window, or None if any layer sees the whole document."""
-    every_layer = len(config.sliding_layers) == config.num_hidden_layers
-    return config.sliding_window if every_layer else None
 
 
 def _marked(encoding: Any, passage: Passage) -> Document:

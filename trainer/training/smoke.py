@@ -12,7 +12,7 @@ from trainer.config.settings import SMOKE_ROWS, Settings
 from trainer.data.dataset import Data
 from trainer.data.packing import some_batches
 from trainer.data.rows import Row
-from trainer.data.tokenization import Document, Tally, Tokenizer, window_of
+from trainer.data.tokenization import Document, Tally, Tokenizer
 from trainer.devices import sharing_cores
 from trainer.distributed.collectives import Ranks
 from trainer.distributed.sharded_optimizer import ShardedOptimizer
@@ -63,7 +63,7 @@ def smoke_test(settings: Settings, data: Data, held_out: Data | None, ranks: Ran
         limit,
         config.mask_token_id,
         settings.skip_bad,
-        window_of(config),
+        config.common_window,
     )
     documents = _tokenize("data", data, target, tokenizer)
     if not documents:

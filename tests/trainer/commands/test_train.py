@@ -46,6 +46,10 @@ def test_a_run_learns_reports_each_step_and_exports(job, capsys):
         "dflash_config": {"mask_token_id": 3, "target_layer_ids": [1, 3], "block_size": 4},
         "rope_theta": 500.0,
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+        "input_embedding_scale": 1,
+        "is_causal": False,
+        "sliding_window": None,
+        "use_sliding_window": False,
     }
 
 

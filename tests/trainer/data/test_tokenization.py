@@ -8,7 +8,7 @@ from tests.trainer.data.test_rows import turns
 from trainer.checkpoint.hf_format import load_drafter
 from trainer.data.chat import Chat
 from trainer.data.rows import parse_row
-from trainer.data.tokenization import Tally, Tokenizer, window_of
+from trainer.data.tokenization import Tally, Tokenizer
 from trainer.utils.errors import InputError
 
 
@@ -156,4 +156,4 @@ def test_only_a_drafter_whose_every_layer_has_a_window_gets_cut_prompts(job, tmp
         in capsys.readouterr().err
     )
     config = load_drafter(tmp_path / "windowed").config
-    assert window_of(dataclasses.replace(config, sliding_layers=(0,))) is None
+    assert dataclasses.replace(config, sliding_layers=(0,)).common_window is None

@@ -22,7 +22,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(job, monkeypatch, caps
     def spoilt(self):
         sums = step(self)
         if next(numbers) in (2, 4, 5):
-            self._replicas[0].norm.weight.grad[0] = torch.inf
+            self._master.norm.weight.grad[0] = torch.inf
         return sums
 
     monkeypatch.setattr(pipeline.Pipeline, "step", spoilt)

@@ -144,5 +144,6 @@ def test_the_trainers_requirements_are_those_of_its_extra_and_its_imports():
     with_extra = set(read_requirements(ROOT, extras=["train"]).lines)
     assert with_extra - plain < set(shipped.lines) < with_extra
     imported = {name.split(".")[0] for name in imports(ROOT / "trainer")}
-    needed = imported - sys.stdlib_module_names - {"trainer", "wandb"}
+    optional, with_transformers = {"datasets", "openai", "wandb"}, {"huggingface_hub", "tokenizers"}
+    needed = imported - sys.stdlib_module_names - {"trainer"} - optional - with_transformers
     assert {name for name in needed if not shipped.names(name.replace("yaml", "pyyaml"))} == set()
