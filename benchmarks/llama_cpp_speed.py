@@ -20,7 +20,8 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 
-from trainer.checkpoint.hf_format import load_drafter
+from trainer.checkpoint.hf_format import load_config
+from trainer.checkpoint.pretrained import locate
 from trainer.data.dataset import read_data
 from trainer.target.loading import Target
 
@@ -47,15 +48,13 @@ def _arguments() -> argparse.Namespace:
 
 def _measure(options: argparse.Namespace) -> dict[int, _Answers]:
     """The number of drafts -> the server's answers. 0 is the server without a drafter."""
-    source, drafter = options.target, options.drafter
+    source, drafter = options.target, locate(options.drafter)
     if not Path(source).is_dir():
         needed = ["*.json", "*.txt", "*.model", "*.safetensors"]
         source = snapshot_download(source, allow_patterns=needed)
-    if (drafter / "drafter").is_dir():
-        drafter /= "drafter"
     target = Target(options.target, torch.float32, options.thinking)
     prompts = [target.prompt_ids(row) for row in read_data(options.data, options.max_rows)]
-    block_size = load_drafter(drafter).config.block_size
+    block_size = load_config(drafter).block_size
     answers: dict[int, _Answers] = {n: [] for n in [0, *(options.drafts or [block_size - 1])]}
     if not 0 <= min(answers) <= max(answers) < block_size:
         raise SystemExit(f"error: --drafts takes 1 to {block_size - 1} for this drafter")

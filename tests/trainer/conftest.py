@@ -1,3 +1,5 @@
+import importlib.util
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -47,6 +49,14 @@ def trained(tmp_path_factory):
         return made[family]
 
     return make
+
+
+@pytest.fixture
+def dflash(need, monkeypatch):
+    need(not importlib.util.find_spec("dflash") and "it needs dflash, which scripts/test installs")
+    module = importlib.import_module("dflash.model")
+    monkeypatch.setattr(module, "_cuda_time", time.perf_counter)
+    return module
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import shutil
 import sys
-import time
 from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
@@ -37,14 +36,6 @@ KINDS = {
     "everything": SIZES
     | {"conv_kernel_size": 3, "sliding_window": 9, "sliding_layers": (1,), "is_causal": True},
 }
-
-
-@pytest.fixture
-def dflash(need, monkeypatch):
-    need(not importlib.util.find_spec("dflash") and "it needs dflash, which scripts/test installs")
-    module = importlib.import_module("dflash.model")
-    monkeypatch.setattr(module, "_cuda_time", time.perf_counter)
-    return module
 
 
 @pytest.fixture

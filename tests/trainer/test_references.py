@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import time
 
 import pytest
 import torch
@@ -16,14 +15,6 @@ from trainer.loss import Weighting
 from trainer.target.loading import Target
 from trainer.target.proposer import Proposer
 from trainer.target.speculative import speculate
-
-
-@pytest.fixture
-def dflash(need, monkeypatch):
-    need(not importlib.util.find_spec("dflash") and "it needs dflash, which scripts/test installs")
-    module = importlib.import_module("dflash.model")
-    monkeypatch.setattr(module, "_cuda_time", time.perf_counter)
-    return module
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import yaml
 
 from trainer.checkpoint import servers
 from trainer.checkpoint.metadata import Record
+from trainer.checkpoint.pretrained import is_on_hub
 from trainer.utils.log import count
 
 
@@ -17,7 +18,7 @@ def model_card(record: Record, folder: Path) -> str:
     target = record.target["name"]
     header: dict[str, object] = {"tags": ["dflash", "speculative-decoding"]}
     # The Hub refuses a card whose base model is not a Hub model name.
-    if _is_on_hub(target):
+    if is_on_hub(target):
         header["base_model"] = target
     method = "DFlash2" if record.architecture["method"] == "dflash2" else "DFlash"
     parts = [
@@ -102,7 +103,7 @@ def serving_commands(
 
 def _llama_cpp_commands(record: Record, target: str, drafter: str) -> list[list[str]]:
     commands = []
-    if _is_on_hub(target):
+    if is_on_hub(target):
         # The converter reads the target's tokenizer from a folder only.
         name, target = target, target.replace("/", "--")
         commands.append(["hf", "download", name, "--local-dir", target])
@@ -117,10 +118,6 @@ def _llama_cpp_commands(record: Record, target: str, drafter: str) -> list[list[
     if (thinking := record.settings.get("thinking")) is not None:
         serve += ["--reasoning", "on" if thinking else "off"]
     return [*commands, serve]
-
-
-def _is_on_hub(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists()
 
 
 def _code(text: str, language: str) -> str:

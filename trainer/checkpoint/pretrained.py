@@ -15,7 +15,6 @@ from trainer.checkpoint.layouts import is_speculators
 from trainer.utils.errors import InputError
 from trainer.utils.text_io import as_text, open_bytes
 
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _MASK_EMBEDDING = "mask_embedding.pt"
 # speculators may save its frozen copies of the target's matrices.
 _TARGET_TENSORS = ("embed_tokens", "lm_head", "verifier_lm_head", "verifier_norm")
@@ -25,10 +24,15 @@ _ADVICE = (
 )
 
 
+def is_on_hub(name: str) -> bool:
+    """Whether `name` looks like a model's name on the Hub, and is no path on this machine."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists()
+
+
 def locate(source: str | Path, *, weights: bool = True) -> Path:
     """Return the drafter's folder. What is not on disk, and looks like a Hub name, is fetched."""
     folder = Path(source).expanduser()
-    if not folder.exists() and HUB_NAME.fullmatch(str(source)):
+    if is_on_hub(str(source)):
         folder = _download(str(source), weights=weights)
     if (folder / "drafter").is_dir():
         folder /= "drafter"

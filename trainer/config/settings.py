@@ -276,6 +276,11 @@ class Settings:
     def skip_bad(self) -> bool:
         return self.bad_rows == "skip"
 
+    @property
+    def sampling_key(self) -> list[float]:
+        """What stored responses depend on. Greedy ones do not depend on the seed."""
+        return [self.temperature, self.seed] if self.temperature else []
+
 
 def _described_fields() -> Iterator[Field[Any]]:
     """Add each field's docstring to its metadata. Python keeps those only in the source."""

@@ -24,7 +24,7 @@ _NO_RESPONSE = {"role": "assistant", "content": ""}
 def fetch_responses(rows: Iterable[Row], total: int, settings: Settings, to: Path) -> None:
     # Not the URL: a server that is started again may have another address.
     asked = ["endpoint", settings.target, settings.max_new_tokens, settings.thinking]
-    asked += [settings.temperature, settings.seed] if settings.temperature else []
+    asked += settings.sampling_key
     done, requests = response_file.unanswered(to, rows, asked)
     if done < total:
         asyncio.run(_fetch(requests, done, total, settings, to))

@@ -15,7 +15,6 @@ from trainer.data.rows import Row, parse_row
 from trainer.devices import choose_groups
 from trainer.target.loading import Target
 from trainer.target.response_workers import response_workers
-from trainer.target.sampling import Sampler
 from trainer.utils import log
 
 # Prompts are sorted by length within this many batches per device, which saves most of the padding.
@@ -50,7 +49,7 @@ def write_responses(
     rows: Iterable[Row], total: int, target: Target, settings: Settings, to: Path
 ) -> None:
     asked = [target.fingerprint, settings.max_new_tokens, *target.chat.options.items()]
-    asked += Sampler.key(settings)
+    asked += settings.sampling_key
     done, requests_left = response_file.unanswered(to, rows, asked)
     if done == total:
         return

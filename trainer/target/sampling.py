@@ -24,11 +24,6 @@ class Sampler:
     def of(settings: Settings, row: int) -> "Sampler":
         return Sampler(settings.temperature, settings.seed, row)
 
-    @staticmethod
-    def key(settings: Settings) -> list[float]:
-        """What stored responses depend on. Greedy ones do not depend on the seed."""
-        return [settings.temperature, settings.seed] if settings.temperature else []
-
     def choose(self, logits: Tensor, position: int) -> Tensor:
         """Logits [T, V] for the response's tokens from `position` on -> those tokens, [T]."""
         if not self.temperature:

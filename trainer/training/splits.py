@@ -10,7 +10,6 @@ from trainer.data.token_cache import TokenCache, cached
 from trainer.data.tokenization import Document, Tally, Tokenizer
 from trainer.target.loading import Target
 from trainer.target.responses import with_responses
-from trainer.target.sampling import Sampler
 from trainer.utils.errors import InputError
 
 
@@ -79,7 +78,7 @@ class Corpus:
         if self.window:
             key += [f"window {self.window}"]
         if data.unanswered:
-            key += [target.fingerprint, settings.max_new_tokens, *Sampler.key(settings)]
+            key += [target.fingerprint, settings.max_new_tokens, *settings.sampling_key]
         documents = cached(settings.token_cache or settings.output / "tokens", key, make)
         documents.tally.announce(label, self.limit)
         return documents
