@@ -81,7 +81,7 @@ def test_a_group_waits_for_each_member_and_a_lost_run_is_a_failure(lab):
     terminal.expect("running")
     terminal.type("\x03")
     terminal.expect("the runs go on")
-    terminal.finish()
+    assert terminal.finish() == 130
     lab.launch("exit:0")
     *ends, summary = lab.run("wait", "tl").out.splitlines()
     assert sorted(line[:17] for line in ends) == ["a | tl: succeeded", "b | tl: succeeded"]

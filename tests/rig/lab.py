@@ -161,7 +161,10 @@ class Lab:
         return self.start(*arguments).finish(code)
 
     def terminal(self, *arguments, columns=100, program=CLI):
-        return Terminal(self._laptop([*program, *arguments]), self.project, self.env, columns)
+        # nsenter leads the session, so it must outlive a Ctrl-C as a shell does. If it died, the
+        # kernel would hang up on the command.
+        command = self._laptop(["env", "--default-signal", *program, *arguments])
+        return Terminal(["env", "--ignore-signal=INT", *command], self.project, self.env, columns)
 
     def launch(self, *job_arguments, tag="tl", flags=(), code=0):
         """Deploy and launch job.py, with its instructions."""
