@@ -27,6 +27,7 @@ CHECKS = (
     Check("job", f"{_PACKAGE}.job:dflashctl_runs_a_job"),
     Check("ranks", f"{_PACKAGE}.ranks:two_ranks_follow_one_process"),
     Check("dflash2", f"{_PACKAGE}.tuned:dflash2_and_a_window_match_the_reference"),
+    Check("families", f"{_PACKAGE}.tuned:other_families_match_the_reference"),
     Check("graph", f"{_PACKAGE}.tuned:the_graph_changes_nothing"),
     Check("flex", f"{_PACKAGE}.reference:flex_equals_sdpa"),
     Check("cpu", f"{_PACKAGE}.devices:hidden_states_cross_to_the_cpu"),

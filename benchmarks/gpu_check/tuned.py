@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import transformers
+
 from benchmarks.gpu_check.check import CheckFailed, Setup, Size, Skipped
 from benchmarks.gpu_check.training import (
     Trace,
@@ -15,11 +17,14 @@ from benchmarks.gpu_check.training import (
 )
 from trainer import fx_patch
 from trainer.model import Drafter
-from trainer.target.random_model import random_model
+from trainer.target.random_model import random_model, shrunk
 from trainer.training.plan import Plan
 from trainer.training.self_check import check_parts
-from trainer.tuned.parts import GRAPHS, TARGET_PARTS, Tuning
+from trainer.tuned.parts import DRAFTER_PARTS, GRAPHS, TARGET_PARTS, Tuning
 from trainer.utils.seeds import generator
+
+# Between them: windows, sinks, experts, a recurrent state, and heads of 64, 96, 128 and 256.
+_FAMILIES = "mistral", "phi3", "gemma3_text", "gpt_oss", "qwen3_moe", "qwen3_5_text"
 
 
 def tuned_plan(size: Size, devices: tuple[str, ...], **settings: Any) -> Plan:
@@ -29,10 +34,11 @@ def tuned_plan(size: Size, devices: tuple[str, ...], **settings: Any) -> Plan:
     return plan
 
 
-def _findings(size: Size, plan: Plan) -> Iterator[str]:
+def _findings(size: Size, plan: Plan, target: Any = None) -> Iterator[str]:
     fx_patch.install()
     # The target's parts are checked one layer deep.
-    model = random_model(target_config(size, depth=1), plan.dtype, plan.target_devices[0])
+    target = target or target_config(size, depth=1)
+    model = random_model(target, plan.dtype, plan.target_devices[0])
     config = drafter_config(size)
     narrow = replace(config, num_hidden_layers=0, target_layer_ids=(0,))
     batch = next(own_batches(Drafter(narrow, generator(0, "weights")), plan))
@@ -75,6 +81,20 @@ def dflash2_and_a_window_match_the_reference(setup: Setup) -> Iterator[str]:
     plan = replace(plan, tuning=plan.tuning.without(*TARGET_PARTS))
     yield from _findings(setup.small, plan)
     yield _repeats(setup, plan, trace(setup, plan))
+
+
+def other_families_match_the_reference(setup: Setup) -> Iterator[str]:
+    """The target's parts alone, on transformers' own config of each family, shrunk."""
+    plan, failed = tuned_plan(setup.small, setup.devices), []
+    plan = replace(plan, tuning=plan.tuning.without(*DRAFTER_PARTS))
+    for family in _FAMILIES:
+        target = shrunk(transformers.AutoConfig.for_model(family))
+        try:
+            yield from (f"{family}: {line}" for line in _findings(setup.small, plan, target))
+        except CheckFailed:
+            failed.append(family)
+    if failed:
+        raise CheckFailed(f"training would use reference code for {', '.join(failed)}")
 
 
 def the_graph_changes_nothing(setup: Setup) -> Iterator[str]:

@@ -24,7 +24,7 @@ from tests.trainer import tiny
 from trainer import attention
 from trainer.config.settings import Settings
 from trainer.training import pipeline
-from trainer.tuned import cross_entropy, drafter
+from trainer.tuned import cross_entropy, drafter, target
 from trainer.tuned.parts import GRAPHS, Part, Tuning
 
 BATCH = Settings(batch_tokens=48, anchors=6, block_size=4, drafter_layers=1, batches_per_step=3)
@@ -46,7 +46,7 @@ def test_the_gpu_checks_pass_on_traced_flex(setup, compiles, monkeypatch):
     tune(monkeypatch, *set(Part) - GRAPHS)
     setup, notes, skipped = replace(setup, devices=("cpu", "cpu")), {}, set()
     for check in CHECKS:
-        if check.name not in ("nvidia-smi", "job", "ranks", "speed-graph"):
+        if check.name not in ("nvidia-smi", "job", "ranks", "families", "speed-graph"):
             try:
                 notes[check.name] = "\n".join(pkgutil.resolve_name(check.function)(setup))
             except Skipped:
@@ -83,6 +83,13 @@ def test_a_fault_that_plain_dflash_lacks_fails_the_check_of_dflash2(setup, monke
     assert "from the reference" in "".join(tuned.parts_match_the_reference(setup))
     with pytest.raises(CheckFailed, match="training would use the reference in place of"):
         list(tuned.dflash2_and_a_window_match_the_reference(setup))
+
+
+def test_lost_sinks_fail_the_check_of_families_for_gpt_oss_alone(setup, monkeypatch):
+    tune(monkeypatch, Part.TARGET_ATTENTION)
+    monkeypatch.setattr(target, "_with_sinks", lambda output, *_: output)
+    with pytest.raises(CheckFailed, match=r"reference code for gpt_oss$"):
+        list(tuned.other_families_match_the_reference(setup))
 
 
 def test_stale_weights_fail_the_threads(setup, monkeypatch):
