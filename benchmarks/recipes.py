@@ -36,6 +36,7 @@ _RECIPES = {
     "D-PACE": ["--loss-weights=dpace"],
     "Muon": ["--optimizer=muon"],
     "DFlash2": ["--method=dflash2"],
+    "Muon+D-PACE": ["--optimizer=muon", "--loss-weights=dpace"],
 }
 _SEEDS = (0, 1)
 _HELD_OUT_ROWS = 64
@@ -115,17 +116,20 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="bfloat16 is faster on recent CPUs.")
     parser.add_argument("--steps", type=int, default=750, help="Of the released recipe.")
     parser.add_argument("--jobs", type=int, default=1, help="Runs at a time.")
+    parser.add_argument("--best", choices=_RECIPES, help="Skip the search for the best recipe.")
     arguments = parser.parse_args()
     trials = Trials(arguments.data, arguments.output, arguments.dtype)
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        costs = dict(zip(_RECIPES, pool.map(trials.step_seconds, _RECIPES), strict=True))
+        timed = [_BASELINE, arguments.best] if arguments.best else list(_RECIPES)
+        costs = dict(zip(timed, pool.map(trials.step_seconds, timed), strict=True))
 
         def for_time(recipe: str, share: float) -> list[Result]:
             steps = round(share * arguments.steps * costs[_BASELINE] / costs[recipe])
             return list(pool.map(partial(trials.run, recipe, steps), _SEEDS))
 
-        rows = {recipe: for_time(recipe, 1) for recipe in _RECIPES}
-        best = max(rows, key=lambda name: fmean(r.acceptance_length for r in rows[name]))
+        rows = {name: for_time(name, 1) for name in ([_BASELINE] if arguments.best else _RECIPES)}
+        means = {name: fmean(run.acceptance_length for run in rows[name]) for name in rows}
+        best = arguments.best or max(means, key=means.__getitem__)
         rows[f"{best}, in two thirds of the time"] = for_time(best, 2 / 3)
     print(
         "| recipe | steps | CPU seconds | held-out acceptance length |\n| --- | --- | --- | --- |"
