@@ -25,7 +25,9 @@ anchors: 512
 batches_per_step: 8
 epochs: 6
 lr: 6e-4
-# optimizer: muon   # learnt faster on a small target: see docs/trainer/results.md
+# These learnt faster on a small target: see docs/trainer/results.md.
+# optimizer: muon
+# loss_weights: dpace
 
 target_devices: [cuda:0]
 drafter_devices: [cuda:0]
