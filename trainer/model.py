@@ -5,15 +5,15 @@ candidates for a slot. The taps are the outputs of those K layers, concatenated 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad, rms_norm, silu
 
 from trainer.attention import Attend, Limits
-
-Rotation = tuple[Tensor, Tensor]
+from trainer.rope import Rotation, rotate, rotation
 
 DFLASH2_SIZES = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
@@ -45,6 +45,8 @@ class DrafterConfig:
     conv_group_size: int = 0
     selector_rank: int = 0
     selector_top_k: int = 0
+    rope_scaling: dict[str, Any] | None = field(default=None, hash=False)
+    """`rope_type` and its parameters. Only a warm start from such a drafter has them."""
 
     def __post_init__(self) -> None:
         """Raise ValueError for a window or DFlash2 sizes that no drafter can have."""
@@ -104,19 +106,6 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         normed = rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps)
         return normed.to(self.output_dtype)
-
-
-def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
-    """Positions [T] -> RoPE's cosines and sines, each [T, d/2]."""
-    exponents = torch.arange(0, head_dim, 2, device=positions.device).float() / head_dim
-    angles = positions[:, None].float() * (1.0 / theta**exponents)
-    return angles.cos(), angles.sin()
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Half-split RoPE on x [1, heads, T, d]."""
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 class Attention(nn.Module):
@@ -284,7 +273,8 @@ class Drafter(nn.Module):
         `attend` is one function for all layers, or one for each. It applies `config.limits`.
         """
         context = self.hidden_norm(self.fc(taps))
-        rope = rotation(positions, self.config.head_dim, self.config.rope_theta)
+        config = self.config
+        rope = rotation(positions, config.head_dim, config.rope_theta, config.rope_scaling)
         x = slots.float()
         for index, layer in enumerate(self.layers):
             x = layer(x, context, rope, attend if callable(attend) else attend[index])

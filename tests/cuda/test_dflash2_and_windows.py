@@ -6,6 +6,7 @@ import pytest
 
 from tests.cuda.observed import STEPS, check_itself, observe, small_job
 from tests.cuda.test_layouts import assert_sound
+from tests.trainer.tiny import SCALED_ROPE
 from trainer.tuned.parts import DRAFTER_PARTS, Part, Tuning
 
 pytestmark = pytest.mark.xdist_group("rtx6000")
@@ -15,8 +16,9 @@ def test_it_passes_the_self_check_and_replays_from_a_graph():
     """A capture fails on any wait for the GPU, so this also shows that a batch has none."""
     tuning = Tuning(DRAFTER_PARTS | {Part.TARGET_ATTENTION}, spread_weights=True)
     job = small_job("cuda:0", "cuda:1,cuda:1", tuning, method="dflash2", sliding_window=64)
-    # As some published drafters have it: a causal window layer, and a full one.
-    job.drafter.config = replace(job.drafter.config, sliding_layers=(0,), is_causal=None)
+    # As some published drafters have it: a causal window layer, a full one, and scaled RoPE.
+    published = {"sliding_layers": (0,), "is_causal": None, "rope_scaling": SCALED_ROPE["yarn"]}
+    job.drafter.config = replace(job.drafter.config, **published)
     check_itself(job)
     assert job.plan.tuning == tuning
     run = observe(job)

@@ -14,7 +14,7 @@ from trainer.moved import MOVED
 TRAINER = tiny.ROOT / "trainer"
 LAYERS = [
     *("moved", "fx_patch", "utils", "config", "devices", "data"),
-    *("attention", "model", "lm_head", "loss", "optimizer", "tuned"),
+    *("attention", "rope", "model", "lm_head", "loss", "optimizer", "tuned"),
     *("distributed", "target", "checkpoint", "training", "commands", "cli"),
 ]
 

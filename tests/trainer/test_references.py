@@ -37,8 +37,24 @@ def loaded(dflash, folder):
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_dflash_loads_the_export_and_gives_our_outputs(dflash, trained, family):
     made = trained(family)
-    theirs, ours = loaded(dflash, made.drafter), load_drafter(made.drafter)
-    model, ids = Target(str(made.target), torch.float32).model, torch.arange(40, 77)[None]
+    assert_same_outputs(dflash, made.target, made.drafter)
+
+
+@pytest.mark.parametrize("kind", tiny.SCALED_ROPE)
+def test_a_warm_start_keeps_scaled_rope_as_dflash_computes_it(dflash, trained, tmp_path, kind):
+    made, scaling = trained("llama"), tiny.SCALED_ROPE[kind]
+    published = tiny.with_rope(made.drafter, tmp_path / "published", scaling)
+    job = tiny.Job(made.target, tiny.write_rows(tmp_path / "r.jsonl", tiny.PAIRS), tmp_path / "out")
+    # The second run resumes, and so takes the scaling from its checkpoint.
+    for steps in (1, 2):
+        assert job.run(init_from=published, steps=steps) == 0
+    assert load_drafter(job.output).config.rope_scaling == scaling
+    assert_same_outputs(dflash, made.target, job.output / "drafter")
+
+
+def assert_same_outputs(dflash, target, drafter):
+    theirs, ours = loaded(dflash, drafter), load_drafter(drafter)
+    model, ids = Target(str(target), torch.float32).model, torch.arange(40, 77)[None]
     states = model(ids, output_hidden_states=True).hidden_states
     taps = dflash.extract_context_feature(states, theirs.target_layer_ids)
     block = model.model.embed_tokens(torch.tensor([[9, *[theirs.mask_token_id] * 3]]))

@@ -127,6 +127,22 @@ def test_llama_cpp_agrees_with_eval_on_other_drafters(
         assert in_llama_cpp(edited(drafter, tmp_path / key, {key: wrong})) != counted, key
 
 
+@pytest.mark.parametrize("kind", tiny.SCALED_ROPE)
+def test_llama_cpp_follows_scaled_rope_unless_the_card_says_otherwise(
+    kind, models, in_eval, in_llama_cpp, tmp_path
+):
+    published = tiny.with_rope(models.drafter(), tmp_path / "published", tiny.SCALED_ROPE[kind])
+    places = {"target": models.target, "data": taught.rows(tmp_path / "rows.jsonl")}
+    settings = taught.RECIPE | {"steps": 1, "lr": 1e-6, "output": tmp_path / "run"}
+    assert tiny.command("train", init_from=published, **places, **settings) == 0
+    drafter = tmp_path / "run/drafter"
+    counted = in_eval(drafter)
+
+    assert counted != in_eval(models.drafter())
+    is_refused = "cannot use this drafter" in (drafter / "README.md").read_text()
+    assert (in_llama_cpp(drafter) != counted) == is_refused
+
+
 def test_the_taps_are_the_layers_that_the_export_names(models, tmp_path):
     """Neighbouring layers are so alike that the count of verifications may not tell them apart."""
     drafter = models.drafter()

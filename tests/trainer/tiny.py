@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import string
 from pathlib import Path
 
@@ -53,6 +54,12 @@ _WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_atte
 _ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 _YARN = {"rope_parameters": _ROPE | {"rope_type": "yarn", "factor": 4.0}}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 4, "long_factor": [6.0] * 4}
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 32}
+SCALED_ROPE = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": _SCALED | {"rope_type": "yarn"},
+}
 _GEMMA = _WINDOWS | {
     "query_pre_attn_scalar": 6,
     "rope_parameters": {
@@ -148,6 +155,15 @@ def answer_in_ascii(folder):
     head, letters = weights["lm_head.weight"], tokenizer().encode(string.ascii_letters)
     head[[row for row in range(len(head)) if row not in letters]] = 0
     save_file(weights, path, metadata={"format": "pt"})
+
+
+def with_rope(drafter, folder, scaling):
+    """A copy of an export, as if it had been published with this RoPE scaling."""
+    path = shutil.copytree(drafter, folder) / "config.json"
+    config = json.loads(path.read_text())
+    config["rope_parameters"] |= scaling
+    path.write_text(json.dumps(config))
+    return folder
 
 
 def target_and_drafter(folder, dtype=torch.float32, **settings):

@@ -26,6 +26,9 @@ def served_config(config: DrafterConfig) -> dict[str, Any]:
     if config.sliding_layers or config.is_causal:
         # Older releases of vLLM read only this key.
         served["dflash_config"]["causal"] = config.is_causal
+    if config.rope_scaling:
+        served["rope_parameters"] |= config.rope_scaling
+        served["rope_scaling"] = config.rope_scaling  # transformers 4 reads only this key.
     if config.method == "dflash2":
         served["dflash_config"] |= {name: getattr(config, name) for name in DFLASH2_SIZES}
     return served

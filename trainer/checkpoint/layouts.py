@@ -6,7 +6,10 @@ would give plausible figures for another model than the one that was published.
 
 from typing import Any
 
+import torch
+
 from trainer.model import DFLASH2_SIZES
+from trainer.rope import SCALINGS, rotation
 
 Config = dict[str, Any]
 
@@ -16,7 +19,6 @@ _SUPPORTED = {
     "input_embedding_scale": 1,
     "output_multiplier": 1,
     "final_logit_softcapping": None,
-    "rope_type": "default",
     "partial_rotary_factor": 1,
     "is_neox_style": True,
     "attention_bias": False,
@@ -50,8 +52,7 @@ def flattened(stored: Any) -> Config:
     for nested in ("rope_scaling", "rope_parameters", "dflash_config"):
         inner = values.get(nested) or {}
         values |= {key: value for key, value in inner.items() if value is not None}
-        if nested.startswith("rope") and (kind := inner.get("rope_type", inner.get("type"))):
-            _require("rope_type", kind, "default")
+    values["rope_scaling"] = _rope_scaling(values)
     for key, supported in (_SUPPORTED | {"draft_vocab_size": values["vocab_size"]}).items():
         _require(key, values.get(key), supported)
     if values.get("use_swa"):  # Model-Optimizer, which leaves `layer_types` as full attention.
@@ -61,6 +62,29 @@ def flattened(stored: Any) -> Config:
             values["layer_types"] = ["sliding_attention"] * values["num_hidden_layers"]
             values.setdefault("causal", False)
     return {"num_target_layers": 0} | values
+
+
+def _rope_scaling(values: Config) -> Config | None:
+    """As in transformers, the older `rope_scaling` outranks `rope_parameters`."""
+    stored = values.get("rope_scaling") or values.get("rope_parameters") or {}
+    kind = stored.get("rope_type") or stored.get("type") or values.get("rope_type") or "default"
+    if kind == "default":
+        return None
+    if kind not in SCALINGS:
+        raise ValueError(
+            f"its rope_type is {kind}, but this trainer implements only default, "
+            + ", ".join(SCALINGS)
+        )
+    scaling = {key: x for key, x in stored.items() if key not in ("type", "rope_theta")}
+    scaling["rope_type"] = kind
+    if kind != "linear":
+        scaling.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
+    factor = stored["factor"]
+    if not isinstance(factor, int | float) or factor < 1:
+        raise ValueError(f"its RoPE factor is {factor!r}, not a number of 1 or more")
+    # This raises for other parameters that are missing or wrong, before the target loads.
+    rotation(torch.ones(1), values["head_dim"], values["rope_theta"], scaling)
+    return scaling
 
 
 def _from_speculators(stored: Config) -> Config:

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-_PLAIN: dict[str, Any] = {"method": "dflash", "sliding_window": None, "is_causal": False}
+_PLAIN: dict[str, Any] = {
+    "method": "dflash",
+    "sliding_window": None,
+    "is_causal": False,
+    "rope_scaling": None,
+}
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ def obstacles(record: Record) -> dict[str, str]:
     candidates = shape.get("selector_top_k", 0)
     if shape["hidden_size"] < (width := candidates * (candidates + 1)):
         found[LLAMA_CPP] = f"for DFlash2 it needs a target whose hidden size is {width} or more"
+    if shape.get("rope_scaling", {}).get("rope_type") == "llama3":
+        found[LLAMA_CPP] = "its converter drops the drafter's llama3 RoPE scaling"
     return found | FAMILIES.get(family(record), {})
 
 

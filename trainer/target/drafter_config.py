@@ -12,7 +12,7 @@ from trainer.utils.errors import InputError
 
 
 def drafter_config(target: Target, settings: Settings) -> DrafterConfig:
-    # Built field by field: a copied config would bring RoPE scaling, which the drafter lacks.
+    # Built field by field: a copied config would bring the target's RoPE scaling, and more.
     config = target.config
     depth, heads = config.num_hidden_layers, config.num_attention_heads
     stated = vars(config)  # As attributes, sizes that some layers override cannot be read.

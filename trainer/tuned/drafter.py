@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from trainer.attention import Attend
-from trainer.model import Drafter, Layer, RMSNorm, Rotation
+from trainer.model import Drafter, Layer, RMSNorm
+from trainer.rope import Rotation
 from trainer.tuned.parts import Tuning
 
 

@@ -49,6 +49,10 @@ def newer_z_lab(config):
     return stored | {"rope_parameters": {"rope_type": "default", "rope_theta": 500}}
 
 
+def scaled(config, **rope):
+    return older_z_lab(config) | {"rope_scaling": rope}
+
+
 def speculators(config, method="dflash", **layer):
     return {
         "architectures": ["DFlashSpeculator"],
@@ -96,6 +100,14 @@ LAYOUTS = {
     "Model-Optimizer with a window": (
         lambda c: older_z_lab(c, use_swa=True, swa_window_size=12, causal=False),
         windows((0, 1), False),
+    ),
+    "older z-lab with YaRN": (
+        lambda c: scaled(c, type="yarn", factor=4.0),
+        {"rope_scaling": tiny.SCALED_ROPE["yarn"] | {"original_max_position_embeddings": 256}},
+    ),
+    "speculators for Llama 3.1": (
+        lambda c: speculators(c, rope_parameters=tiny.SCALED_ROPE["llama3"] | {"rope_theta": 500}),
+        {"num_target_layers": 0, "rope_scaling": tiny.SCALED_ROPE["llama3"]},
     ),
     "speculators": (speculators, {"num_target_layers": 0}),
     "speculators with a causal window": (
@@ -168,7 +180,10 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(ours, tmp_path, place,
         (lambda c: speculators(c) | {"micro_block_size": 3}, "it sets micro_block_size"),
         (lambda c: speculators(c, "eagle3"), "its speculators_model_type is eagle3"),
         (lambda c: speculators(c) | {"target_hidden_size": 64}, "its target_hidden_size is 64"),
-        (lambda c: newer_z_lab(c) | {"rope_scaling": {"type": "yarn"}}, "its rope_type is yarn"),
+        (lambda c: scaled(c, type="dynamic", factor=2.0), "its rope_type is dynamic"),
+        (lambda c: scaled(c, type="yarn"), "config.json lacks 'factor'"),
+        (lambda c: scaled(c, type="linear", factor=0), "its RoPE factor is 0, not"),
+        (lambda c: scaled(c, type="llama3", factor=2.0), "lacks 'low_freq_factor'"),
         (lambda c: [shape(c)], "config.json is not a JSON object"),
     ],
 )
