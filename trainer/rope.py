@@ -13,9 +13,6 @@ from torch import Tensor
 
 Rotation = tuple[Tensor, Tensor]
 
-SCALINGS = ("linear", "llama3", "yarn")
-"""The values of `rope_type` whose frequencies do not depend on the length of the text."""
-
 
 def rotation(
     positions: Tensor, head_dim: int, theta: float, scaling: Mapping[str, Any] | None = None

@@ -58,7 +58,8 @@ _SCALED = {"factor": 4.0, "original_max_position_embeddings": 32}
 SCALED_ROPE = {
     "linear": {"rope_type": "linear", "factor": 4.0},
     "llama3": _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    "yarn": _SCALED | {"rope_type": "yarn"},
+    "yarn": _SCALED | {"rope_type": "yarn", "beta_fast": 32.0},
+    "yarn-as-in-gpt-oss": _SCALED | {"rope_type": "yarn", "truncate": False},
 }
 _GEMMA = _WINDOWS | {
     "query_pre_attn_scalar": 6,

@@ -4,12 +4,10 @@ A key that would change the model, and that this trainer lacks, raises ValueErro
 would give plausible figures for another model than the one that was published.
 """
 
+import math
 from typing import Any
 
-import torch
-
 from trainer.model import DFLASH2_SIZES
-from trainer.rope import SCALINGS, rotation
 
 Config = dict[str, Any]
 
@@ -31,6 +29,14 @@ _SUPPORTED = {
 _METHOD_KEYS = {
     *(*_SUPPORTED, *DFLASH2_SIZES, "block_size", "mask_token_id", "target_layer_ids"),
     *("num_target_layers", "is_causal", "causal", "use_swa", "swa_window_size", "draft_vocab_size"),
+}
+_CONTEXT = "original_max_position_embeddings"
+_ROPE_KEYS = "rope_type", "type", "rope_theta", "partial_rotary_factor", _CONTEXT
+# The kinds of RoPE scaling that do not depend on a text's length: their needed and optional keys.
+_SCALINGS = {
+    "linear": (("factor",), ()),
+    "llama3": (("factor", _CONTEXT, "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (("factor", _CONTEXT), ("attention_factor", "beta_fast", "beta_slow", "truncate")),
 }
 # What else speculators writes at the top level. The first row shapes the model.
 _SPECULATORS_KEYS = {
@@ -70,21 +76,18 @@ def _rope_scaling(values: Config) -> Config | None:
     kind = stored.get("rope_type") or stored.get("type") or values.get("rope_type") or "default"
     if kind == "default":
         return None
-    if kind not in SCALINGS:
-        raise ValueError(
-            f"its rope_type is {kind}, but this trainer implements only default, "
-            + ", ".join(SCALINGS)
-        )
-    scaling = {key: x for key, x in stored.items() if key not in ("type", "rope_theta")}
-    scaling["rope_type"] = kind
-    if kind != "linear":
-        scaling.setdefault("original_max_position_embeddings", values["max_position_embeddings"])
-    factor = stored["factor"]
-    if not isinstance(factor, int | float) or factor < 1:
-        raise ValueError(f"its RoPE factor is {factor!r}, not a number of 1 or more")
-    # This raises for other parameters that are missing or wrong, before the target loads.
-    rotation(torch.ones(1), values["head_dim"], values["rope_theta"], scaling)
-    return scaling
+    if str(kind) not in _SCALINGS:
+        known = ", ".join(_SCALINGS)
+        raise ValueError(f"its rope_type is {kind}, but this trainer implements default, {known}")
+    needed, optional = _SCALINGS[kind]
+    _refuse_unknown(stored, {*needed, *optional, *_ROPE_KEYS})
+    given = {_CONTEXT: values["max_position_embeddings"]}
+    given |= {key: value for key, value in stored.items() if value is not None}
+    scaling = {key: given[key] for key in (*needed, *given.keys() & optional)}
+    for key, value in scaling.items():
+        if key != "truncate" and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"its RoPE {key} is {value!r}, not a number above 0")
+    return {"rope_type": kind, **dict(sorted(scaling.items()))}
 
 
 def _from_speculators(stored: Config) -> Config:

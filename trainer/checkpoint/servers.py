@@ -19,6 +19,8 @@ FAMILIES: dict[str, dict[str, str]] = {
     "qwen3_moe": {LLAMA_CPP: "its converter fails, unless --target-model-dir is a dense Qwen3"},
     "qwen3_next": {},
 }
+# llama.cpp uses these defaults of YaRN, whatever a drafter's config says.
+_YARN = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
 def family(record: Record) -> str:
@@ -32,8 +34,11 @@ def obstacles(record: Record) -> dict[str, str]:
     candidates = shape.get("selector_top_k", 0)
     if shape["hidden_size"] < (width := candidates * (candidates + 1)):
         found[LLAMA_CPP] = f"for DFlash2 it needs a target whose hidden size is {width} or more"
-    if shape.get("rope_scaling", {}).get("rope_type") == "llama3":
+    scaling = shape.get("rope_scaling", {})
+    if scaling.get("rope_type") == "llama3":
         found[LLAMA_CPP] = "its converter drops the drafter's llama3 RoPE scaling"
+    if ignored := [key for key, usual in _YARN.items() if scaling.get(key, usual) != usual]:
+        found[LLAMA_CPP] = f"it ignores {', '.join(ignored)} in the drafter's RoPE scaling"
     return found | FAMILIES.get(family(record), {})
 
 

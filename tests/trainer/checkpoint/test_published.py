@@ -102,7 +102,7 @@ LAYOUTS = {
         windows((0, 1), False),
     ),
     "older z-lab with YaRN": (
-        lambda c: scaled(c, type="yarn", factor=4.0),
+        lambda c: scaled(c, type="yarn", factor=4.0, beta_fast=32.0),
         {"rope_scaling": tiny.SCALED_ROPE["yarn"] | {"original_max_position_embeddings": 256}},
     ),
     "speculators for Llama 3.1": (
@@ -183,6 +183,8 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(ours, tmp_path, place,
         (lambda c: scaled(c, type="dynamic", factor=2.0), "its rope_type is dynamic"),
         (lambda c: scaled(c, type="yarn"), "config.json lacks 'factor'"),
         (lambda c: scaled(c, type="linear", factor=0), "its RoPE factor is 0, not"),
+        (lambda c: scaled(c, type="yarn", factor=2, beta_fast="x"), "its RoPE beta_fast is 'x'"),
+        (lambda c: scaled(c, type="yarn", factor=2, mscale=0.7), "it sets mscale, which"),
         (lambda c: scaled(c, type="llama3", factor=2.0), "lacks 'low_freq_factor'"),
         (lambda c: [shape(c)], "config.json is not a JSON object"),
     ],
