@@ -50,7 +50,7 @@ def test_output_that_differs_is_reported(trained, monkeypatch, capsys):
         ({"head_dim": 8}, "tensor layers.0.self_attn.k_norm.weight is missing, unexpected or"),
         ({"num_target_layers": 30}, "its target has depth 30, not 6"),
         ({"layer_types": ["sliding_attention"] * 2}, "need use_sliding_window: true"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "its rope_type is yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "its rope_type is dynamic"),
         ({"dflash_config": {}}, "config.json lacks 'target_layer_ids'"),
         ({"architectures": ["LlamaForCausalLM"]}, "its architectures is ['LlamaForCausalLM']"),
     ],
