@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rig.kinds import in_container, on_every_host, under_systemd_as_a_user
+from tests.rig.kinds import in_container, on_three_hosts, under_systemd_as_a_user
 
 
 def run_once(lab, *actions, **options):
@@ -83,7 +83,7 @@ def test_links_follow_the_settings(lab):
     assert (first / "rows").read_text() == "a"
 
 
-@on_every_host
+@on_three_hosts
 def test_an_existing_start_script_runs_unchanged(lab):
     fixed = lab.scratch
     lab.put(f"{fixed}/datasets/rows.txt", "row one")

@@ -6,11 +6,10 @@ import signal
 
 import pytest
 
-from tests.rig.kinds import here_and_in_container, on, on_every_host
+from tests.rig.kinds import here_and_in_container, on_every_host, on_three_hosts
 from tests.rig.waiting import wait_for
 
 WORDS = ['it\'s "$(touch pwned)" `id`; && \\ é☃\nline', "", "-rf", "--tag", "*"]
-on_three_hosts = on("local", "container-openssh", "container-fabric")
 
 
 @on_every_host

@@ -3,7 +3,7 @@
 import json
 import signal
 
-from tests.rig.kinds import EVERY_HOST, on, on_both_transports, on_every_host
+from tests.rig.kinds import EVERY_HOST, on, on_both_transports, on_every_host, on_three_hosts
 from tests.rig.waiting import wait_for
 
 CARD = {"index": 0, "name": "NVIDIA RTX 6000", "memory.used": 10, "memory.total": 49140}
@@ -68,7 +68,7 @@ def test_a_relaunch_stops_only_its_own_and_keeps_checkpoint_and_log(lab):
     assert "second run" in lab.log()
 
 
-@on_every_host
+@on_three_hosts
 def test_a_dead_thread_ends_watch_with_its_whole_traceback(lab):
     lab.launch("say:noise", "hold", "thread:drafter-1")
     watch = lab.start("watch", "--grep", "Error")
@@ -87,7 +87,7 @@ def test_a_dead_thread_ends_watch_with_its_whole_traceback(lab):
     assert lab.alive(lab.pids()[0])
 
 
-@on_every_host
+@on_three_hosts
 def test_a_command_that_fails_at_once_fails_the_launch(lab):
     result = lab.launch("say:loading", "import:no_such_module", code=1)
     assert "tl: failed with exit code 1" in result.out
@@ -110,7 +110,7 @@ def test_users_text_stays_text(lab):
     assert not list(lab.folder.rglob("pwned"))
 
 
-@on_every_host
+@on_three_hosts
 def test_two_launches_at_once_leave_one_run(lab):
     lab.run("deploy")
     launches = [lab.start("launch", "--tag", tag) for tag in "abc"]

@@ -105,33 +105,35 @@ def test_a_secret_reaches_the_job_and_nothing_else(lab):
     assert [text for text in everything if SECRET in text] == []
 
 
-@pytest.mark.parametrize(
-    ("settings", "flags", "code", "said"),
-    [
-        ({"python": "/opt/none/python"}, [], 3, "interpreter /opt/none/python is not on the host"),
-        ({"python": "/bin/false"}, [], 3, "interpreter /bin/false does not run"),
-        ({"env": {"A": "${UNSET}"}}, [], 2, "needs the variable UNSET"),
-        ({"command": "echo 'open"}, [], 2, "bash cannot read `command`"),
-        ({"links": {"data": "/no/such"}}, [], 2, "points to /no/such"),
-        ({"links": {"job.py": "/usr"}}, [], 2, "would hide job.py"),
-        ({"copy_to": "job.py/inner"}, [], 3, "is not a folder"),
-        ({"copy_to": "."}, [], 2, "holds the project's"),
-        ({}, ["--gpus", "1"], 2, "--gpus names 1, and the host has 0"),
-        ({}, ["exp2"], 2, "unexpected argument 'exp2'"),
-        ({"command": "python3 job.py | tee x"}, ["--", "a"], 2, "where its arguments go"),
-        ({"command": "python3 job.py &"}, ["--", "a"], 2, "where its arguments go"),
-        ({"command": "python3 job.py # note"}, ["--", "a"], 2, "where its arguments go"),
-        ({}, ["--gpus", "one"], 2, "not a list of GPUs"),
-        ({}, ["--session", "a.b"], 2, "cannot name a tmux session"),
-        ({}, ["--tag", "../up"], 2, "cannot be a tag"),
-    ],
-)
-def test_a_refused_launch_stops_nothing(lab, settings, flags, code, said):
+REFUSALS = [
+    ({"python": "/opt/none/python"}, [], 3, "interpreter /opt/none/python is not on the host"),
+    ({"python": "/bin/false"}, [], 3, "interpreter /bin/false does not run"),
+    ({"env": {"A": "${UNSET}"}}, [], 2, "needs the variable UNSET"),
+    ({"command": "echo 'open"}, [], 2, "bash cannot read `command`"),
+    ({"links": {"data": "/no/such"}}, [], 2, "points to /no/such"),
+    ({"links": {"job.py": "/usr"}}, [], 2, "would hide job.py"),
+    ({"copy_to": "job.py/inner"}, [], 3, "is not a folder"),
+    ({"copy_to": "."}, [], 2, "holds the project's"),
+    ({}, ["--gpus", "1"], 2, "--gpus names 1, and the host has 0"),
+    ({}, ["exp2"], 2, "unexpected argument 'exp2'"),
+    ({"command": "python3 job.py | tee x"}, ["--", "a"], 2, "where its arguments go"),
+    ({"command": "python3 job.py &"}, ["--", "a"], 2, "where its arguments go"),
+    ({"command": "python3 job.py # note"}, ["--", "a"], 2, "where its arguments go"),
+    ({}, ["--gpus", "one"], 2, "not a list of GPUs"),
+    ({}, ["--session", "a.b"], 2, "cannot name a tmux session"),
+    ({}, ["--tag", "../up"], 2, "cannot be a tag"),
+]
+
+
+def test_a_refused_launch_stops_nothing(lab):
     lab.set_gpus(gpus=[{"index": 0}])
-    before = lab.launch(flags=["--json"]).json["run"]
-    lab.configure(**settings)
-    assert said in lab.run("launch", *flags, code=code).err
-    assert (lab.status()["run"], lab.status()["state"]) == (before, "running")
+    before, sound = lab.launch(flags=["--json"]).json["run"], dict(lab.settings)
+    for settings, flags, code, said in REFUSALS:
+        lab.settings = dict(sound)
+        lab.configure(**settings)
+        assert said in lab.run("launch", *flags, code=code).err
+        status = lab.status()
+        assert (status["run"], status["state"]) == (before, "running"), said
 
 
 @in_container

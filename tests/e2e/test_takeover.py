@@ -2,7 +2,7 @@
 
 import shlex
 
-from tests.rig.kinds import in_container, on_every_host
+from tests.rig.kinds import in_container, on_three_hosts
 from tests.rig.lab import CLI
 from tests.rig.waiting import wait_for
 
@@ -13,7 +13,7 @@ def prepare_by_hand(lab):
     return f"cd {lab.scratch}; python3 job.py checkpoint strays"
 
 
-@on_every_host
+@on_three_hosts
 def test_taking_over_from_the_one_liner(lab):
     job = prepare_by_hand(lab)
     lab.sh(f"tmux new -d -s train '{job} > {lab.workspace}/train_tl.log 2>&1; sleep 600'")

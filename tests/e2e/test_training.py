@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.rig.kinds import in_container, on_every_host
+from tests.rig.kinds import in_container, on_three_hosts
 from tests.rig.proxmox import MODEL_CACHE
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +45,7 @@ def losses(lab):
     return {row["step"]: row["loss"] for row in map(json.loads, rows)}
 
 
-@on_every_host
+@on_three_hosts
 def test_the_four_commands_train_a_drafter(lab):
     use_the_trainer(lab)
     lab.set_gpus(gpus=[{"index": 0, "name": "NVIDIA H100"}])

@@ -12,6 +12,7 @@ EVERY_HOST = (
     *("container-openssh", "container-fabric", "container-here"),
 )
 on_every_host = on(*EVERY_HOST)
+on_three_hosts = on("local", "container-openssh", "container-fabric")
 on_both_transports = on("container-openssh", "container-fabric")
 on_plain_ssh = on("ssh-openssh", "ssh-fabric")
 in_container = on("container-openssh")
