@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 _ROWS = (5_000, 50_000)
-_FORMATS = ("jsonl", "json", "parquet")
+_FORMATS = ("jsonl", "json", "parquet", "hub")
 
 
 def _rows(words: list[str], count: int) -> Iterator[dict[str, str]]:
@@ -46,6 +46,10 @@ def write_inputs(folder: Path) -> None:
         (folder / f"{count}.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (folder / f"{count}.json").write_text(json.dumps(rows))
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{count}.parquet")
+        # A folder that is laid out like a data set of the Hub.
+        (hub := folder / f"{count}.hub" / "data").mkdir(parents=True)
+        (hub.parent / "README.md").touch()
+        os.link(folder / f"{count}.parquet", hub / "train.parquet")
 
 
 def train(folder: Path, data: Path) -> tuple[int, float]:
@@ -55,7 +59,8 @@ def train(folder: Path, data: Path) -> tuple[int, float]:
     log, began = folder / "log", time.perf_counter()
     opening = os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600
     actions = [opening, (os.POSIX_SPAWN_DUP2, 1, 2)]
-    child = os.posix_spawn(sys.executable, command, os.environ, file_actions=actions)
+    env = os.environ | {"HF_DATASETS_CACHE": str(folder / "cache")}
+    child = os.posix_spawn(sys.executable, command, env, file_actions=actions)
     _, status, usage = os.wait4(child, 0)
     if status:
         sys.exit(log.read_text())
@@ -73,7 +78,7 @@ def main() -> None:
             for count in _ROWS:
                 data = folder / f"{count}.{form}"
                 peak, seconds = train(folder, data)
-                size = data.stat().st_size // 2**20
+                size = sum(path.stat().st_size for path in [data, *data.rglob("*")]) // 2**20
                 print(f"{form:8} {count:7} {size:9} {peak:9} {seconds:8.0f}", flush=True)
 
 
