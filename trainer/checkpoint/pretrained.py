@@ -1,7 +1,6 @@
 """Finding and reading the files of a trained drafter, in a folder or on the Hugging Face Hub."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from trainer.checkpoint.layouts import is_speculators
+from trainer.data.hub import HUB_NAME
 from trainer.utils.errors import InputError
 from trainer.utils.text_io import as_text, open_bytes
 
@@ -26,7 +26,7 @@ _ADVICE = (
 
 def is_on_hub(name: str) -> bool:
     """Whether `name` looks like a model's name on the Hub, and is no path on this machine."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists()
+    return bool(HUB_NAME.fullmatch(name)) and not Path(name).exists()
 
 
 def locate(source: str | Path, *, weights: bool = True) -> Path:

@@ -94,7 +94,7 @@ def _scan(path: Path, limit: int | None, *, legacy: bool) -> tuple[Data, str]:
 
 def _parsed(path: Path, limit: int | None, legacy: bool) -> Iterator[Row | str]:
     """Yield each row, or a message that says what is wrong with it."""
-    for where, record in read_records(path, whole=limit is None):
+    for where, record in read_records(path, whole=limit is None, legacy=legacy):
         if isinstance(record, Unreadable):
             yield f"{where}: {record.reason}"
             continue

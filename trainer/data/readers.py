@@ -3,28 +3,23 @@
 The format is detected from a file's content, not from its name.
 """
 
-import gzip
-import importlib.util
 import json
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.data.hub import HubData
+from trainer.data.hub import DATA_NAME, HubData
+from trainer.data.parquet import parquet_records
 from trainer.utils import text_io
-from trainer.utils.errors import InputError, missing_packages
+from trainer.utils.errors import InputError
+from trainer.utils.text_io import Source
 
 Record = tuple[str, Any]
 
-_DATA_NAME = re.compile(r"[^.].*\.(jsonl|ndjson|json|parquet)(\.gz)?", re.IGNORECASE)
 _CHUNK = 2**16
-_PARQUET_ROWS = 256
 _REPAIR = "correct the file, or copy it again if it was cut short"
 
 
@@ -35,32 +30,35 @@ class Unreadable:
     reason: str
 
 
-def read_records(path: Path, *, whole: bool = True) -> Iterator[Record]:
+def read_records(path: Path, *, whole: bool = True, legacy: bool = False) -> Iterator[Record]:
     """Yield (location, record) from a file, a folder of shards or a Hub data set.
 
-    `whole` is false if only the first records will be read.
+    `whole` is false if only the first records will be read. `legacy` leaves Parquet's JSON values
+    as text, as release 0.2.0 did.
     """
-    if data_set := hub_data(path):
+    data_set = hub_data(path)
+    files = data_set.files(path, whole=whole) if data_set else shards(path)
+    if data_set and not files:
         yield from data_set.records(path, whole=whole)
-        return
-    for shard in shards(path):
+    for shard in files:
         with text_io.open_bytes(shard) as file:
             if text_io.peek(file) == b"PAR1":
-                yield from _parquet(file, shard)
+                records = parquet_records(file, shard, parse_json=not legacy)
+                yield from ((f"{shard} (row {n})", record) for n, record in enumerate(records, 1))
             else:
                 yield from _json(text_io.as_text(file, shard), shard)
 
 
 def hub_data(path: Path) -> HubData | None:
     # A copy of a Hub data set has a card, which says what the files in its subfolders are.
-    if os.path.isfile(path / "README.md") and not any(map(_DATA_NAME.fullmatch, os.listdir(path))):
+    if os.path.isfile(path / "README.md") and not any(map(DATA_NAME.fullmatch, os.listdir(path))):
         return HubData(str(path), None, "train")
     return HubData.named_by(path)
 
 
 def shards(path: Path) -> list[Path]:
     if path.is_dir():
-        if found := sorted(p for p in path.iterdir() if _DATA_NAME.fullmatch(p.name)):
+        if found := sorted(p for p in path.iterdir() if DATA_NAME.fullmatch(p.name)):
             return found
         raise InputError(
             f"{path} holds no .jsonl, .json or .parquet file",
@@ -75,7 +73,7 @@ def shards(path: Path) -> list[Path]:
     return [path]
 
 
-def _json(source: IO[str], path: Path) -> Iterator[Record]:
+def _json(source: IO[str], path: Source) -> Iterator[Record]:
     start = source.read(_CHUNK).lstrip()
     source.seek(0)
     if re.match(r"\[|\{ *\n", start):
@@ -96,7 +94,7 @@ def _invalid(error: Exception) -> str:
     return "not valid JSON: it nests too deeply, or holds a number that is too long"
 
 
-def _json_values(source: IO[str], path: Path) -> Iterator[Record]:
+def _json_values(source: IO[str], path: Source) -> Iterator[Record]:
     """Yield the items of a JSON array, or indented objects in sequence, a chunk at a time.
 
     `raw_decode` parses each one as `json.loads` parses a line. ijson would refuse the NaN that
@@ -128,26 +126,3 @@ def _json_values(source: IO[str], path: Path) -> Iterator[Record]:
         count += 1
         yield f"{path}:{line} (row {count})", value
         line, unread = line + unread.count("\n", 0, end), unread[end:]
-
-
-def _parquet(file: IO[bytes], path: Path) -> Iterator[Record]:
-    if not importlib.util.find_spec("pyarrow"):
-        raise missing_packages(f"reading {path}", ["pyarrow"])
-    import pyarrow
-    import pyarrow.parquet
-
-    with ExitStack() as stack:
-        if isinstance(file, gzip.GzipFile):
-            # Parquet is read out of order, and gzip starts over for each step back.
-            unzipped = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, unzipped)
-            file = unzipped
-        try:
-            # Without a buffer, a whole row group is read at once, and it may be the whole file.
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            batches = table.iter_batches(_PARQUET_ROWS, use_threads=False)
-            for number, record in enumerate((r for b in batches for r in b.to_pylist()), 1):
-                yield f"{path} (row {number})", record
-        except (pyarrow.ArrowException, OSError) as error:
-            reason = " ".join(str(error).split())
-            raise InputError(f"{path} is damaged Parquet: {reason}", "copy it again") from error

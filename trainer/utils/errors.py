@@ -30,6 +30,12 @@ class BadRow(InputError):
         super().__init__(cause, f"{advice}, or pass --bad-rows skip")
 
 
+def reason_for(error: BaseException) -> str:
+    """Another library's failure and its cause, on one line."""
+    causes = filter(None, [error, error.__cause__])
+    return " ".join(": ".join(map(str, causes)).split())
+
+
 def install_command(packages: Sequence[str]) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *packages])
 

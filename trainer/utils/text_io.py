@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, Protocol
 
 from trainer.utils.errors import InputError
 
@@ -20,8 +20,14 @@ _LFS_POINTER = b"version https://git-lfs"
 _ADVICE = "save it as UTF-8; unpack or convert a zip, zstd, xz, bzip2 or Arrow file first"
 
 
+class Source(Protocol):
+    """A path, or a file elsewhere that opens like one. Messages name it by its `str`."""
+
+    def open(self, mode: Literal["rb"], /) -> IO[bytes]: ...
+
+
 @contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+def open_bytes(path: Source) -> Iterator[IO[bytes]]:
     """Open a file, decompressing gzip. A read error becomes an InputError that names the file."""
     try:
         with ExitStack() as stack:
@@ -44,20 +50,20 @@ def peek(file: Any, length: int = 4) -> bytes:
     return bytes(file.peek(length)[:length])
 
 
-def as_text(file: IO[bytes], path: Path) -> IO[str]:
+def as_text(file: IO[bytes], path: Source) -> IO[str]:
     """Decode a JSON or YAML file. Invalid bytes are kept, for `require_decoded` to locate."""
     if peek(file, len(_LFS_POINTER)) == _LFS_POINTER:
         raise InputError(f"{path} is a Git LFS pointer", "fetch its content with: git lfs pull")
     return io.TextIOWrapper(file, json.detect_encoding(peek(file)), errors="surrogateescape")
 
 
-def require_decoded(text: str, path: Path, first_line: int) -> None:
+def require_decoded(text: str, path: Source, first_line: int) -> None:
     if found := _UNDECODED.search(text):
         line = first_line + text.count("\n", 0, found.start())
         raise InputError(f"{path}:{line}: this line is not UTF-8 text", _ADVICE)
 
 
-def lines(text: IO[str], path: Path) -> Iterator[tuple[int, str]]:
+def lines(text: IO[str], path: Source) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
         require_decoded(line, path, number)
         if len(line) > LONGEST_LINE:

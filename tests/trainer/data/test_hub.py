@@ -1,6 +1,8 @@
 """Data sets through `datasets`, from a folder laid out like one on the Hub, and never online."""
 
+import json
 import sys
+import tracemalloc
 from pathlib import Path
 
 import huggingface_hub
@@ -39,6 +41,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -61,9 +64,63 @@ def test_a_config_and_a_split_give_the_rows_of_their_files(
     data = read_data(Path(f"{sums}{suffix}"), limit)
     as_file = read_data(tiny.write_rows(tmp_path / "d.jsonl", rows(config, split)), limit)
     assert (data.count, data.fingerprint) == (limit or 5, as_file.fingerprint)
-    assert list(data)[1].where == f"{sums}{suffix} (row 2)"
+    assert list(data)[1].where == f"{sums}/{config}/{split}-0.parquet (row 2)"
+    # Converting them would take memory and disk space.
+    assert not any((tmp_path / "cache").rglob("*.arrow"))
+
+
+@pytest.mark.parametrize(
+    ("split", "order"), [("test+train", ["test", "train"]), ("all", ["train", "test"])]
+)
+def test_splits_are_joined(sums, split, order):
+    asked = [row.messages[0]["content"] for row in read_data(Path(f"sums:plain:{split}"))]
+    assert asked == [row["question"] for name in order for row in rows("plain", name)]
+
+
+def test_a_folder_named_like_a_format_is_a_folder(tmp_path):
+    write_data_set(tmp_path / "parquet", ["plain", "long"])
+    assert read_data(Path("parquet:plain")).count == 5
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_a_format_that_only_datasets_knows_is_read_by_it(tmp_path, limit):
+    (tmp_path / "sums").mkdir()
+    lines = [f"{row['question']},{row['answer']}\n" for row in rows("plain", "train")]
+    (tmp_path / "sums" / "train.csv").write_text("".join(["question,answer\n", *lines]))
+    data = read_data(Path("sums::train"), limit)
+    as_file = read_data(tiny.write_rows(tmp_path / "d.jsonl", rows("plain", "train")), limit)
+    assert (data.count, data.fingerprint) == (limit or 5, as_file.fingerprint)
+    assert list(data)[1].where == "sums::train (row 2)"
     # A few rows are streamed, so that they do not cost the download of all.
     assert any((tmp_path / "cache").rglob("*.arrow")) == (limit is None)
+
+
+def test_the_options_in_a_card_are_obeyed(tmp_path):
+    card = write_data_set(tmp_path / "one", ["plain"]) / "README.md"
+    only_one = "  filters: [[answer, ==, It is 3.]]\n  data_files:"
+    card.write_text(card.read_text().replace("  data_files:", only_one))
+    assert [row.messages[1]["content"] for row in read_data(card.parent)] == ["It is 3."]
+
+
+def test_a_json_array_is_never_held_whole(sums, tmp_path):
+    (tmp_path / "big").mkdir()
+    (path := tmp_path / "big" / "train.json").write_text(json.dumps([{"text": "x" * 4000}] * 2000))
+    read_data(Path("sums:plain"))  # So that the imports do not count.
+    tracemalloc.start()
+    try:
+        assert read_data(Path("big::train")).count == 2000
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 4
+
+
+def test_a_broken_line_is_named_and_can_be_skipped(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "train.jsonl").write_text('{"text": "a"}\n{"text": \n{"text": "b"}\n')
+    with pytest.raises(InputError, match=r"train\.jsonl:2: not valid JSON"):
+        read_data(Path("logs::train"))
+    assert [row.text for row in read_data(Path("logs::train"), skip_bad=True)] == ["a", "b"]
 
 
 def test_a_copy_of_a_data_set_with_one_config_needs_no_more_than_its_name(tmp_path):
@@ -71,18 +128,30 @@ def test_a_copy_of_a_data_set_with_one_config_needs_no_more_than_its_name(tmp_pa
     assert next(iter(data)).messages[0]["content"] == "plain train 0?"
 
 
-@pytest.mark.parametrize("limit", [None, 9])
-def test_turns_and_tool_calls_of_unlike_shapes_come_through_as_they_are(tmp_path, limit):
-    def called(**arguments):
-        calls = [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
-        return {
-            "messages": [*turns("q"), {"role": "assistant", "content": "", "tool_calls": calls}]
-        }
+def called(**arguments):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": arguments}}]
+    return {"messages": [*turns("q"), {"role": "assistant", "content": "", "tool_calls": calls}]}
+
+
+@pytest.mark.parametrize("name", ["logs::train", "saved::train", "saved/train.parquet"])
+def test_turns_and_tool_calls_of_unlike_shapes_come_through_as_they_are(tmp_path, name):
+    import datasets
 
     (tmp_path / "logs").mkdir()
     logged = [{"messages": turns("q", "a")}, called(x=1), called(y="z")]
     tiny.write_rows(tmp_path / "logs" / "train.jsonl", logged)
-    assert [row.to_json() for row in read_data(Path("logs::train"), limit)] == logged
+    datasets.load_dataset("logs", split="train").to_parquet("saved/train.parquet")
+    assert [row.to_json() for row in read_data(Path(name))] == logged
+
+
+def test_a_run_of_0_2_0_still_sees_the_json_in_parquet_as_text(tmp_path):
+    turn = pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.json_()})
+    said = [{"role": "user", "content": '"q"'}, {"role": "assistant", "content": "no JSON"}]
+    column = pyarrow.array([said]).cast(pyarrow.list_(turn))
+    pyarrow.parquet.write_table(pyarrow.table({"messages": column}), tmp_path / "d.parquet")
+    data = read_data(tmp_path / "d.parquet")
+    assert [row.to_json() for row in data] == [{"messages": turns("q", "no JSON")}]
+    assert [row.to_json() for row in data.as_legacy] == [{"messages": said}]
 
 
 def test_a_data_set_is_prepared_and_trained_on(job, sums, tmp_path, capsys):
@@ -98,7 +167,7 @@ def test_a_data_set_is_prepared_and_trained_on(job, sums, tmp_path, capsys):
     [
         ("sums", "Config name is missing.*'plain', 'long'"),
         ("sums:plian", "'plian' not found.*'plain', 'long'"),
-        ("sums:plain:dev", 'Unknown split "dev"'),
+        ("sums:plain:dev", "no split 'dev', only train, test"),
         ("example/sums", "example/sums is no file or folder in .*, and cannot load the data set"),
     ],
 )
