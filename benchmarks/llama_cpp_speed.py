@@ -2,9 +2,12 @@
 
     python -m benchmarks.llama_cpp_speed --target MODEL --drafter DIR --data FILE [--drafts 3 7]
 
-`scripts/test` installs the server. Decoding is greedy, one prompt at a time. The servers take turns
-prompt by prompt, so that a change in the machine's speed affects all equally. Times are llama.cpp's
-own. The speedup includes reading the prompt, which a drafter makes slower.
+`scripts/test` installs the converter, and a server that is built for any CPU. Give `--server` one
+that is built for yours, which is much faster at verifying drafts.
+
+Decoding is greedy, one prompt at a time. The servers take turns prompt by prompt, so that a change
+in the machine's speed affects all equally. Times are llama.cpp's own. The speedup includes reading
+the prompt, which a drafter makes slower.
 """
 
 import argparse
@@ -12,8 +15,13 @@ import importlib
 import json
 import logging
 import os
+import re
+import subprocess
 import tempfile
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +51,32 @@ def _arguments() -> argparse.Namespace:
     add("--drafts", type=int, nargs="+", help="drafts to verify at once; default: the whole block")
     add("--outtype", default="f16", choices=["f32", "f16", "bf16", "q8_0"], help="of both models")
     add("--threads", type=int, default=os.cpu_count())
+    add("--server", help="a llama-server program; default: the tests' server")
     return parser.parse_args()
+
+
+@contextmanager
+def _serve(
+    program: str, model: Path, drafter: Path | None, drafts: int, context: int, threads: int
+) -> Iterator[Any]:
+    command = [program, "--model", model, "--host", "127.0.0.1", "--port", 0, "--offline"]
+    command += ["--parallel", 1, "--ctx-size", context, "--threads", threads]
+    if drafter:
+        command += ["--model-draft", drafter, "--spec-type", "draft-dflash"]
+        command += ["--spec-draft-n-max", drafts]
+    log = model.with_name(f"server-{drafts}.log")
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(list(map(str, command)), stdout=output, stderr=output) as process,
+    ):
+        try:
+            while not (ready := re.search(rb"listening on (http://\S+)", log.read_bytes())):
+                if process.poll() is not None:
+                    raise SystemExit(f"error: {program} ended:\n{log.read_text(errors='replace')}")
+                time.sleep(0.1)
+            yield llama_cpp.Server(ready[1].decode())
+        finally:
+            process.kill()
 
 
 def _measure(options: argparse.Namespace) -> dict[int, _Answers]:
@@ -65,9 +98,9 @@ def _measure(options: argparse.Namespace) -> dict[int, _Answers]:
         model = llama_cpp.convert(source, scratch / "target.gguf", None, options.outtype)
         draft = llama_cpp.convert(drafter, scratch / "drafter.gguf", source, options.outtype)
         sizes = {"context": context, "threads": options.threads}
+        serve = partial(_serve, options.server) if options.server else llama_cpp.serve
         servers = {
-            n: stack.enter_context(llama_cpp.serve(model, draft if n else None, n, **sizes))
-            for n in answers
+            n: stack.enter_context(serve(model, draft if n else None, n, **sizes)) for n in answers
         }
         # The first prompt also runs once untimed.
         for prompt in [prompts[0], *prompts]:
