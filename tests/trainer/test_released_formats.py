@@ -57,3 +57,12 @@ def test_a_stored_format_3_run_goes_on(tmp_path):
     losses = json.loads((stored / "losses.json").read_text())
     # Muon computes in bfloat16, which CPUs round in different ways.
     assert job.column("loss") == pytest.approx(losses, rel=1e-3)
+
+
+def test_a_stored_run_with_scaled_rope_goes_on(tmp_path):
+    stored = FORMAT_1.with_name("format-3-rope")
+    job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
+    shutil.copytree(stored / "run", job.output)
+    assert job.run(steps=4, drafter_layers=1, init_from="first") == 0
+    losses = json.loads((stored / "losses.json").read_text())
+    assert job.column("loss") == pytest.approx(losses, rel=1e-4)
