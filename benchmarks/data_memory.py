@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 _ROWS = (5_000, 50_000)
-_FORMATS = ("jsonl", "json", "parquet", "hub")
+_FORMATS = ("jsonl", "json", "parquet", "json.hub", "parquet.hub")
 
 
 def _rows(words: list[str], count: int) -> Iterator[dict[str, str]]:
@@ -46,10 +46,11 @@ def write_inputs(folder: Path) -> None:
         (folder / f"{count}.jsonl").write_text("\n".join(map(json.dumps, rows)))
         (folder / f"{count}.json").write_text(json.dumps(rows))
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / f"{count}.parquet")
-        # A folder that is laid out like a data set of the Hub.
-        (hub := folder / f"{count}.hub" / "data").mkdir(parents=True)
-        (hub.parent / "README.md").touch()
-        os.link(folder / f"{count}.parquet", hub / "train.parquet")
+        # Folders that are laid out like data sets of the Hub.
+        for form in ("json", "parquet"):
+            (hub := folder / f"{count}.{form}.hub" / "data").mkdir(parents=True)
+            (hub.parent / "README.md").touch()
+            os.link(folder / f"{count}.{form}", hub / f"train.{form}")
 
 
 def train(folder: Path, data: Path) -> tuple[int, float]:
@@ -73,13 +74,13 @@ def main() -> None:
         # In another process, because a child's peak memory starts from its parent's.
         with ProcessPoolExecutor(1) as pool:
             pool.submit(write_inputs, folder).result()
-        print(f"{'':8} {'rows':>7} {'file MiB':>9} {'peak MiB':>9} {'seconds':>8}")
+        print(f"{'':11} {'rows':>7} {'file MiB':>9} {'peak MiB':>9} {'seconds':>8}")
         for form in _FORMATS:
             for count in _ROWS:
                 data = folder / f"{count}.{form}"
                 peak, seconds = train(folder, data)
                 size = sum(path.stat().st_size for path in [data, *data.rglob("*")]) // 2**20
-                print(f"{form:8} {count:7} {size:9} {peak:9} {seconds:8.0f}", flush=True)
+                print(f"{form:11} {count:7} {size:9} {peak:9} {seconds:8.0f}", flush=True)
 
 
 if __name__ == "__main__":

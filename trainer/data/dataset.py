@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from trainer.data.readers import Unreadable, hub_data, read_records, shards
+from trainer.data.hub import HubData, Listing
+from trainer.data.parquet import WithJson
+from trainer.data.readers import Unreadable, read_records, shards
 from trainer.data.rows import SHAPES, Row, parse_row
 from trainer.utils import log
 from trainer.utils.errors import InputError
@@ -54,13 +57,21 @@ class Data:
 
 
 def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -> Data:
-    if hub_data(path):
+    listing = Listing()
+    if data_set := HubData.named_by(path):
         log.notice(f"data: reading {path} as a Hugging Face data set")
+        listing = data_set.listing(path, whole=limit is None)
     elif path.is_dir():
-        names = [shard.name for shard in shards(path)]
+        listing = Listing(shards(path))
+    if names := [Path(str(file)).name for file in listing.files]:
         shown = names if len(names) <= 8 else [*names[:4], "...", *names[-4:]]
         log.notice(f"data: reading {log.count(len(names), 'file')} of {path}: {', '.join(shown)}")
-    data, report = _scan(path, limit, legacy=False)
+    data, bad, report = _scan(path, limit, legacy=False)
+    if limit is None and listing.rows and listing.rows != data.count + bad:
+        log.notice(
+            f"warning: {path} has {log.count(data.count + bad, 'row')}, but its card says "
+            f"{listing.rows}: look for a file that is missing, or left from another version"
+        )
     if report:
         if not data.count:
             raise InputError(report, SHAPES)
@@ -72,8 +83,8 @@ def read_data(path: Path, limit: int | None = None, *, skip_bad: bool = False) -
     return data
 
 
-def _scan(path: Path, limit: int | None, *, legacy: bool) -> tuple[Data, str]:
-    """Read the rows once. Also returns a report of the bad ones, which is empty without any."""
+def _scan(path: Path, limit: int | None, *, legacy: bool) -> tuple[Data, int, str]:
+    """Read the rows once. Also returns the count of bad ones, and a report if there are any."""
     count = unanswered = bad = 0
     errors: list[str] = []
     seen, plain = ListDigest(), True
@@ -89,16 +100,28 @@ def _scan(path: Path, limit: int | None, *, legacy: bool) -> tuple[Data, str]:
             errors.append(row)
     more = [f"and {bad - len(errors)} more"] if bad > len(errors) else []
     report = "\n  ".join([log.count(bad, "bad row"), *errors, *more]) if bad else ""
-    return Data(path, count, unanswered, seen.result(), plain, legacy, limit), report
+    return Data(path, count, unanswered, seen.result(), plain, legacy, limit), bad, report
 
 
 def _parsed(path: Path, limit: int | None, legacy: bool) -> Iterator[Row | str]:
     """Yield each row, or a message that says what is wrong with it."""
-    for where, record in read_records(path, whole=limit is None, legacy=legacy):
+    for where, record in read_records(path, whole=limit is None):
         if isinstance(record, Unreadable):
             yield f"{where}: {record.reason}"
             continue
         try:
-            yield parse_row(record, where, legacy=legacy)
+            yield _row(record, where, legacy)
         except ValueError as error:
             yield f"{where}: {error}"
+
+
+def _row(record: Any, where: str, legacy: bool) -> Row:
+    if legacy or not isinstance(record, WithJson):
+        return parse_row(record, where, legacy=legacy)
+    try:
+        return parse_row(record.parsed(), where)
+    except ValueError:
+        # `datasets` stores a text that is valid JSON, such as the answer 42, without quotes.
+        with suppress(ValueError):
+            return parse_row(record.parsed(only=str), where)
+        raise

@@ -4,7 +4,6 @@ The format is detected from a file's content, not from its name.
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,30 +29,25 @@ class Unreadable:
     reason: str
 
 
-def read_records(path: Path, *, whole: bool = True, legacy: bool = False) -> Iterator[Record]:
+def read_records(path: Path, *, whole: bool = True) -> Iterator[Record]:
     """Yield (location, record) from a file, a folder of shards or a Hub data set.
 
-    `whole` is false if only the first records will be read. `legacy` leaves Parquet's JSON values
-    as text, as release 0.2.0 did.
+    `whole` is false if only the first records will be read.
     """
-    data_set = hub_data(path)
-    files = data_set.files(path, whole=whole) if data_set else shards(path)
+    data_set = HubData.named_by(path)
+    files = data_set.listing(path, whole=whole).files if data_set else shards(path)
     if data_set and not files:
         yield from data_set.records(path, whole=whole)
     for shard in files:
         with text_io.open_bytes(shard) as file:
-            if text_io.peek(file) == b"PAR1":
-                records = parquet_records(file, shard, parse_json=not legacy)
+            start = text_io.peek(file)
+            # A copy that was cut short may leave nothing, or zeros. As JSONL, that has no rows.
+            is_blank_parquet = not any(start) and str(shard).lower().endswith(".parquet")
+            if start == b"PAR1" or is_blank_parquet:
+                records = parquet_records(file, shard)
                 yield from ((f"{shard} (row {n})", record) for n, record in enumerate(records, 1))
             else:
                 yield from _json(text_io.as_text(file, shard), shard)
-
-
-def hub_data(path: Path) -> HubData | None:
-    # A copy of a Hub data set has a card, which says what the files in its subfolders are.
-    if os.path.isfile(path / "README.md") and not any(map(DATA_NAME.fullmatch, os.listdir(path))):
-        return HubData(str(path), None, "train")
-    return HubData.named_by(path)
 
 
 def shards(path: Path) -> list[Path]:

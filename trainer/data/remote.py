@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ def sources(files: list[str], *, whole: bool) -> list[Source]:
     return [_Url(file) if "://" in file else Path(file) for file in files]
 
 
-def remember(key: str, files: list[Source]) -> None:
+def remember(key: str, files: Sequence[Source]) -> None:
     """Note what was downloaded, since only the Hub knows which files make a split."""
     # A cache that others share may be read-only.
     with suppress(OSError):
@@ -31,10 +32,10 @@ def remember(key: str, files: list[Source]) -> None:
 def remembered(key: str) -> list[Source]:
     """The files of the last complete download, if all of them are still there."""
     try:
-        files = list(map(Path, json.loads(_note(key).read_bytes())))
+        files = json.loads(_note(key).read_bytes())
     except (OSError, ValueError):
         return []
-    return [*files] if all(file.is_file() for file in files) else []
+    return list(map(Path, files)) if all(map(os.path.isfile, files)) else []
 
 
 def _note(key: str) -> Path:

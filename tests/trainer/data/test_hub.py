@@ -124,7 +124,8 @@ def test_a_broken_line_is_named_and_can_be_skipped(tmp_path):
 
 
 def test_a_copy_of_a_data_set_with_one_config_needs_no_more_than_its_name(tmp_path):
-    data = read_data(write_data_set(tmp_path / "one", ["plain"]))
+    (write_data_set(tmp_path / "one", ["plain"]) / "dataset_infos.json").write_text("{}")
+    data = read_data(tmp_path / "one")
     assert next(iter(data)).messages[0]["content"] == "plain train 0?"
 
 
@@ -152,6 +153,42 @@ def test_a_run_of_0_2_0_still_sees_the_json_in_parquet_as_text(tmp_path):
     data = read_data(tmp_path / "d.parquet")
     assert [row.to_json() for row in data] == [{"messages": turns("q", "no JSON")}]
     assert [row.to_json() for row in data.as_legacy] == [{"messages": said}]
+
+
+@pytest.mark.parametrize("text", ["42", "true", "null", '{"a": 0}', "[1]"])
+def test_a_text_that_is_valid_json_stays_text(tmp_path, text):
+    import datasets
+
+    said = turns("q", text)
+    turn = {"role": datasets.Value("string"), "content": datasets.Json()}
+    features = datasets.Features(messages=datasets.List(turn))
+    datasets.Dataset.from_list([{"messages": said}], features).to_parquet("d.parquet")
+    assert [row.to_json() for row in read_data(Path("d.parquet"))] == [{"messages": said}]
+
+
+@pytest.mark.parametrize("name", ["one", "one::train", "both", "both::train"])
+def test_what_save_to_disk_wrote_is_read(name):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_list(rows("plain", name)) for name in ("test", "train")}
+    splits["train"].save_to_disk("one", num_shards=2)
+    datasets.DatasetDict(splits).save_to_disk("both")
+    asked = [row.messages[0]["content"] for row in read_data(Path(name))]
+    assert asked == [row["question"] for row in rows("plain", "train")]
+    with pytest.raises(InputError, match="has no configs or splits"):
+        read_data(Path("one::test"))
+
+
+@pytest.mark.parametrize(("promised", "warns"), [(5, False), (10, True), (3, True)])
+def test_a_missing_or_stale_shard_is_noticed_by_the_cards_count(tmp_path, capsys, promised, warns):
+    card = write_data_set(tmp_path / "one", ["plain"]) / "README.md"
+    splits = [{"name": "train", "num_examples": promised}]
+    info = json.dumps({"config_name": "plain", "splits": splits})
+    card.write_text(card.read_text().replace("configs:", f"dataset_info: {info}\nconfigs:"))
+    assert read_data(card.parent).count == 5
+    said = capsys.readouterr().err
+    assert (f"has 5 rows, but its card says {promised}" in said) == warns
+    assert f"1 file of {card.parent}: train-0.parquet" in said
 
 
 def test_a_data_set_is_prepared_and_trained_on(job, sums, tmp_path, capsys):

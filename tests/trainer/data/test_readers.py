@@ -105,6 +105,21 @@ def test_a_folder_is_read_shard_by_shard(tmp_path, capsys):
     assert f"2 files of {tmp_path}: a.JSONL.gz, b.parquet" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("content", [b"", bytes(100)], ids=["empty", "zeros"])
+def test_a_parquet_shard_that_was_never_filled_is_not_passed_over(tmp_path, content):
+    (tmp_path / "a.parquet").write_bytes(as_parquet(MIXED))
+    (tmp_path / "b.parquet").write_bytes(content)
+    with pytest.raises(InputError, match=r"b\.parquet is damaged Parquet"):
+        read_data(tmp_path, skip_bad=True)
+
+
+def test_a_date_that_python_cannot_hold_is_explained(tmp_path):
+    table = pyarrow.table({"text": ["a"], "at": pyarrow.array([2**62], pyarrow.timestamp("us"))})
+    pyarrow.parquet.write_table(table, tmp_path / "d.parquet")
+    with pytest.raises(InputError, match="a value that Python cannot read"):
+        read_data(tmp_path / "d.parquet")
+
+
 def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match="is a pipe"):
