@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from trainer.model import Drafter
 MAX_GRAD_NORM = 1.0
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _STATE = ("step", *MOMENTS)
+_MUON_MOMENTUM = 0.95
+_MUON_DECAY = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,21 +40,52 @@ def adam(weights: Iterable[Tensor]) -> torch.optim.AdamW:
     return made
 
 
-def muon(matrices: list[Tensor]) -> torch.optim.Muon:
-    """Its updates are scaled to the size of AdamW's, so one learning rate serves both."""
-    made = torch.optim.Muon(
-        matrices, weight_decay=0.1, momentum=0.95, adjust_lr_fn="match_rms_adamw"
-    )
-    for matrix in matrices:
-        made.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
-    return made
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, with each matrix's update made nearly orthogonal (Jordan et al., 2024).
+
+    torch's Muon always multiplies in bfloat16, which takes up to 60 times as long on a device that
+    has no instructions for it. This one multiplies in `dtype`.
+    """
+
+    def __init__(self, matrices: list[Tensor], dtype: torch.dtype) -> None:
+        super().__init__(matrices, {"lr": 0.0})
+        self._dtype = dtype
+        for matrix in matrices:
+            self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
+
+    @torch.no_grad()
+    def step(self, closure: object = None) -> Any:
+        rate = self.param_groups[0]["lr"]
+        for matrix, state in self.state.items():
+            if matrix.grad is not None:
+                momentum = state["momentum_buffer"].lerp_(matrix.grad, 1 - _MUON_MOMENTUM)
+                ahead = matrix.grad.lerp(momentum, _MUON_MOMENTUM).to(self._dtype)
+                # The size of AdamW's updates, so that one learning rate serves both.
+                size = 0.2 * math.sqrt(max(matrix.shape))
+                matrix.mul_(1 - rate * _MUON_DECAY).add_(_orthogonal(ahead), alpha=-rate * size)
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    """Five Newton-Schulz steps, which bring the singular values near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonal(matrix.T).T  # Its Gram matrix is the smaller one.
+    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = matrix @ matrix.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+    return matrix
 
 
 class Optimizer:
     def __init__(
-        self, drafter: Drafter, saved: Mapping[str, Tensor] | None = None, kind: str = "adamw"
+        self,
+        drafter: Drafter,
+        saved: Mapping[str, Tensor] | None = None,
+        kind: str = "adamw",
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        """Muon takes the linear layers' matrices, and leaves the other weights to AdamW."""
+        """Muon takes the linear layers' matrices, in `dtype`, and leaves the rest to AdamW."""
         self._weights = dict(drafter.named_parameters())
         matrices = {
             name: weight
@@ -59,7 +93,9 @@ class Optimizer:
             if kind == "muon" and weight.ndim == 2 and not name.endswith("codebook")
         }
         others = (weight for name, weight in self._weights.items() if name not in matrices)
-        self._optimizers = [adam(others), *([muon([*matrices.values()])] if matrices else [])]
+        self._optimizers: list[torch.optim.Optimizer] = [adam(others)]
+        if matrices:
+            self._optimizers.append(Muon([*matrices.values()], dtype))
         if saved:
             for name, tensor in self.tensors().items():
                 tensor.copy_(saved[name])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.trainer import tiny
-from trainer.optimizer import Optimizer, Schedule
+from trainer.optimizer import Muon, Optimizer, Schedule
 
 
 def test_the_rate_rises_then_follows_a_cosine():
@@ -51,3 +51,31 @@ def test_a_run_with_muon_resumes_exactly_and_only_with_muon(job, tmp_path, capsy
 def test_muon_is_not_sharded(job, capsys):
     assert job.run(optimizer="muon", shard_optimizer=True) == 2
     assert "set --shard-optimizer false" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-6), (torch.float32, 0.05)])
+@pytest.mark.parametrize("shape", [(24, 64), (64, 24)])
+def test_muon_moves_a_matrix_as_torchs_muon_does(shape, dtype, tolerance):
+    """torch's always multiplies in bfloat16."""
+    draws = torch.Generator().manual_seed(0)
+    first = torch.randn(shape, generator=draws)
+    ours, theirs = first.clone(), first.clone()
+    optimizers = [
+        Muon([ours], dtype),
+        torch.optim.Muon([theirs], weight_decay=0.1, momentum=0.95, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for rate in (0.1, 0.3, 0.2):
+        ours.grad = theirs.grad = torch.randn(shape, generator=draws)
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.step()
+    assert (ours - theirs).norm() <= tolerance * (theirs - first).norm()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_muon_multiplies_in_the_precision_of_the_run(job, monkeypatch, dtype):
+    """Without instructions for it, a product in bfloat16 takes up to 60 times as long."""
+    seen, addmm = set(), torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *a, **k: seen.add(a[0].dtype) or addmm(*a, **k))
+    assert job.run(optimizer="muon", dtype=dtype, steps=1) == 0
+    assert seen == {getattr(torch, dtype)}

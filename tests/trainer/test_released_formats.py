@@ -55,7 +55,7 @@ def test_a_stored_format_3_run_goes_on(tmp_path):
     shutil.copytree(stored / "run", job.output)
     assert job.run(steps=4, drafter_layers=1, init_from="first", optimizer="muon") == 0
     losses = json.loads((stored / "losses.json").read_text())
-    # Muon computes in bfloat16, which CPUs round in different ways.
+    # The stored losses are from a Muon that multiplied in bfloat16, and this run is in float32.
     assert job.column("loss") == pytest.approx(losses, rel=1e-3)
 
 

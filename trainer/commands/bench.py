@@ -94,7 +94,7 @@ def random_documents(drafter: Drafter, plan: Plan) -> list[Document]:
 
 def time_steps(model: Any, drafter: Drafter, plan: Plan) -> Benchmark:
     fx_patch.install()
-    optimizer = Optimizer(drafter, kind=plan.optimizer)
+    optimizer = Optimizer(drafter, kind=plan.optimizer, dtype=plan.dtype)
     stream = batches(random_documents(drafter, plan), plan.shape, seed=0, cursor=0)
     meter = FlopMeter(FlopCount(model, drafter.config), plan, Ranks())
     measured: list[tuple[Times, int, int]] = []

@@ -222,7 +222,7 @@ class Settings:
     drafter_devices: tuple[str, ...] | None = _setting(_devices, "LIST")
     """The devices that train the drafter, one thread each. Default: the first target device."""
     dtype: str | None = _setting(_choice("float32", "bfloat16"), "TYPE")
-    """`float32` or `bfloat16`, for the target and the drafter's matrix products.
+    """`float32` or `bfloat16`, for the target, and for the drafter's and Muon's matrix products.
     Default: `bfloat16` if every device is an Ampere or later GPU, or else `float32`."""
 
     backend: str | None = _setting(_choice("nccl", "gloo"), "NAME")

@@ -96,7 +96,7 @@ def smoke_test(settings: Settings, data: Data, held_out: Data | None, ranks: Ran
         optimizer = (
             ShardedOptimizer(drafter, ranks, None, None)
             if sharded
-            else Optimizer(drafter, kind=plan.optimizer)
+            else Optimizer(drafter, kind=plan.optimizer, dtype=plan.dtype)
         )
         first = next(stream)
         pipeline = Pipeline(model, drafter, self_check(model, config, first, plan))

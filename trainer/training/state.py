@@ -124,7 +124,7 @@ class Run:
         state = saved.optimizer_state() if saved else None
         if self.settings.shard_optimizer and ranks.has_peers:
             return drafter, ShardedOptimizer(drafter, ranks, state, source if resumed else None)
-        optimizer = Optimizer(drafter, state, plan.optimizer)
+        optimizer = Optimizer(drafter, state, plan.optimizer, plan.dtype)
         for tensor in optimizer.tensors().values() if resumed else ():
             ranks.broadcast(tensor, source, "sharing the optimizer's state")
         return drafter, optimizer
