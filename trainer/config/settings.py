@@ -223,6 +223,7 @@ class Settings:
     """The devices that train the drafter, one thread each. Default: the first target device."""
     dtype: str | None = _setting(_choice("float32", "bfloat16"), "TYPE")
     """`float32` or `bfloat16`, for the target, and for the drafter's and Muon's matrix products.
+    A CPU without instructions for `bfloat16` runs it many times slower.
     Default: `bfloat16` if every device is an Ampere or later GPU, or else `float32`."""
 
     backend: str | None = _setting(_choice("nccl", "gloo"), "NAME")
