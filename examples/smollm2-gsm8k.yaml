@@ -1,6 +1,6 @@
 # A drafter for SmolLM2 on school mathematics, trained on two CPU cores in under half an hour.
 # docs/trainer/results.md has the commands that write its data and measure it.
-# On a CPU with bf16 instructions, add: --optimizer muon --loss-weights dpace --dtype bfloat16
+# It learns faster with: --optimizer muon --loss-weights dpace
 
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 data: out/gsm8k-responses.jsonl
