@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer.utils.errors import InputError, reason_for
+from trainer.utils.files import replacing
 from trainer.utils.text_io import Source
 
 
@@ -25,8 +26,8 @@ def sources(files: list[str], *, whole: bool) -> list[Source]:
 def remember(key: str, files: Sequence[Source]) -> None:
     """Note what was downloaded, since only the Hub knows which files make a split."""
     # A cache that others share may be read-only.
-    with suppress(OSError):
-        _note(key).write_text(json.dumps(list(map(str, files))))
+    with suppress(OSError), replacing(_note(key)) as scratch:
+        scratch.write_text(json.dumps(list(map(str, files))))
 
 
 def remembered(key: str) -> list[Source]:
