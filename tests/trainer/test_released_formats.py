@@ -39,30 +39,20 @@ def test_stored_responses_are_continued_and_trained_on(tmp_path, capsys):
     assert "data: 6 rows, " in capsys.readouterr().err
 
 
-def test_a_stored_format_2_run_goes_on_with_the_same_batches(tmp_path):
-    stored = FORMAT_1.with_name("format-2")
+@pytest.mark.parametrize(
+    ("name", "settings", "tolerance"),
+    [
+        ("format-2", {"batch_tokens": 90, "batches_per_step": 1}, 1e-4),
+        # A warm start with DFlash2, a window and Muon. The stored losses are from a Muon that
+        # multiplied in bfloat16, and this run is in float32.
+        ("format-3", {"init_from": "first", "optimizer": "muon"}, 1e-3),
+        ("format-3-rope", {"init_from": "first"}, 1e-4),
+    ],
+)
+def test_a_stored_run_goes_on_with_the_same_losses(tmp_path, name, settings, tolerance):
+    stored = FORMAT_1.with_name(name)
     job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
     shutil.copytree(stored / "run", job.output)
-    assert job.run(steps=4, drafter_layers=1, batch_tokens=90, batches_per_step=1) == 0
+    assert job.run(steps=4, drafter_layers=1, **settings) == 0
     losses = json.loads((stored / "losses.json").read_text())
-    assert job.column("loss") == pytest.approx(losses, rel=1e-4)
-
-
-def test_a_stored_format_3_run_goes_on(tmp_path):
-    """It is a warm start with DFlash2, a window and Muon."""
-    stored = FORMAT_1.with_name("format-3")
-    job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
-    shutil.copytree(stored / "run", job.output)
-    assert job.run(steps=4, drafter_layers=1, init_from="first", optimizer="muon") == 0
-    losses = json.loads((stored / "losses.json").read_text())
-    # The stored losses are from a Muon that multiplied in bfloat16, and this run is in float32.
-    assert job.column("loss") == pytest.approx(losses, rel=1e-3)
-
-
-def test_a_stored_run_with_scaled_rope_goes_on(tmp_path):
-    stored = FORMAT_1.with_name("format-3-rope")
-    job = tiny.Job(INPUTS["target"], FORMAT_1 / "prepared.jsonl", tmp_path / "out")
-    shutil.copytree(stored / "run", job.output)
-    assert job.run(steps=4, drafter_layers=1, init_from="first") == 0
-    losses = json.loads((stored / "losses.json").read_text())
-    assert job.column("loss") == pytest.approx(losses, rel=1e-4)
+    assert job.column("loss") == pytest.approx(losses, rel=tolerance)
