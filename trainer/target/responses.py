@@ -54,6 +54,11 @@ def write_responses(
     if done == total:
         return
     target.require_generation()
+    if settings.endpoint:
+        log.notice(
+            f"data: only `prepare` asks {settings.endpoint}, so this machine writes the missing "
+            "responses\n  to use the server, run `prepare`, and give its file to `train` as --data"
+        )
     log.notice(f"prepare: the target answers {log.count(total - done, 'row')}")
     devices = choose_groups(settings.target_devices)
     at_once = settings.prepare_batch_size * len(devices) * _BATCHES_AT_ONCE

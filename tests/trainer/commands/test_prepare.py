@@ -156,3 +156,13 @@ def test_a_recipe_may_name_the_file_to_write(job, tmp_path):
     inputs = {"config": recipe, "target": job.settings["target"], "data": job.settings["data"]}
     assert tiny.command("prepare", **inputs) == 0
     assert len(tiny.read_jsonl(tmp_path / "a.JSONL")) == len(tiny.PAIRS)
+
+
+def test_train_says_that_it_does_not_ask_the_endpoint_of_its_recipe(job, tmp_path, capsys):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("endpoint: http://127.0.0.1:9/v1\nmax_new_tokens: 4\n")
+    assert job.run(config=recipe) == 0
+    assert "only `prepare`" not in capsys.readouterr().err
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS)
+    assert job.run(config=recipe, data=prompts, output=tmp_path / "other", held_out_rows=1) == 0
+    assert capsys.readouterr().err.count("only `prepare` asks http://127.0.0.1:9/v1") == 1
