@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trainer.checkpoint.layouts import is_speculators
 from trainer.data.hub import HUB_NAME
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, one_line
 from trainer.utils.text_io import as_text, open_bytes
 
 _MASK_EMBEDDING = "mask_embedding.pt"
@@ -49,7 +49,7 @@ def _download(name: str, *, weights: bool) -> Path:
         return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The Hub's client passes on the errors of its HTTP library.
         raise InputError(
-            f"{name} is no folder, and the Hub does not give it: {' '.join(str(error).split())}",
+            f"{name} is no folder, and the Hub does not give it: {one_line(error)}",
             "check the path or the name; a gated model needs HF_TOKEN",
         ) from error
 

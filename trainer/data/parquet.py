@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
-from trainer.utils.errors import InputError, missing_packages
+from trainer.utils.errors import InputError, missing_packages, one_line
 from trainer.utils.text_io import Source
 
 _ROWS = 256
@@ -50,7 +50,7 @@ def parquet_records(file: IO[bytes], path: Source) -> Iterator[dict[str, Any]]:
                 for record in batch.to_pylist():
                     yield WithJson(record, columns) if columns else record
         except (pyarrow.ArrowException, OSError) as error:
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
             raise InputError(f"{path} is damaged Parquet: {reason}", "copy it again") from error
         except (OverflowError, ValueError) as error:
             raise InputError(

@@ -11,7 +11,7 @@ from trainer.data.tool_calls import with_arguments, with_ids
 from trainer.data.traffic import CUT_OFF, REASONING
 from trainer.target.api_key import ApiKey
 from trainer.utils import log
-from trainer.utils.errors import BadRow, InputError, TrainerError, missing_packages
+from trainer.utils.errors import BadRow, InputError, TrainerError, missing_packages, one_line
 from trainer.utils.files import digest
 
 _KEPT = ("content", "tool_calls", *REASONING)
@@ -169,7 +169,7 @@ class Endpoint:
         """What the server said, on one short line. The key is hidden before the line is cut."""
         text = self._key.hidden_in(answer if isinstance(answer, str) else json.dumps(answer))
         printable = (c if c.isprintable() else " " for c in text[:_QUOTED_CHARACTERS])
-        return " ".join("".join(printable).split())
+        return one_line("".join(printable))
 
 
 def _as_sent(turn: Message) -> Message:

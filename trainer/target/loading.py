@@ -25,7 +25,7 @@ from trainer.target.kv_cache import CACHES_RECURRENT_STATE, REWINDS_RECURRENT_ST
 from trainer.target.probe import Unsuitable, probe
 from trainer.target.random_model import build
 from trainer.utils import log
-from trainer.utils.errors import InputError, install_command
+from trainer.utils.errors import InputError, install_command, one_line
 from trainer.utils.files import digest
 
 # Every other family is probed first. The hybrids' CUDA kernels could not run the probe on a CPU.
@@ -235,9 +235,8 @@ class Target:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
-            reason = " ".join(str(error).split())
             raise InputError(
-                f"cannot load the {part} of {self.name}: {reason}",
+                f"cannot load the {part} of {self.name}: {one_line(error)}",
                 "--target takes a model's folder or its Hugging Face name; "
                 "a gated model needs HF_TOKEN",
             ) from error

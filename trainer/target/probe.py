@@ -19,6 +19,7 @@ from trainer.target.family import context_length, freeze
 from trainer.target.hidden_states import Taps
 from trainer.target.kv_cache import Cache
 from trainer.target.random_model import VOCABULARY, WINDOW, build, shrunk
+from trainer.utils.errors import one_line
 from trainer.utils.seeds import generator
 
 _LENGTH = 2 * WINDOW
@@ -47,7 +48,7 @@ def probe(config: Any) -> bool:
     except Unsuitable:
         raise
     except Exception as error:  # An unknown family has many ways to fail.
-        line = " ".join(str(error).split())[:200]
+        line = one_line(error)[:200]
         raise Unsuitable(f"{stage} failed with {type(error).__name__}: {line}") from error
     return not _is_close(trials.head_logits(), trials.logits)
 

@@ -30,10 +30,14 @@ class BadRow(InputError):
         super().__init__(cause, f"{advice}, or pass --bad-rows skip")
 
 
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
 def reason_for(error: BaseException) -> str:
     """Another library's failure and its cause, on one line."""
     causes = filter(None, [error, error.__cause__])
-    return " ".join(": ".join(map(str, causes)).split())
+    return one_line(": ".join(map(str, causes)))
 
 
 def install_command(packages: Sequence[str]) -> str:
