@@ -72,7 +72,7 @@ def bench(settings: Settings) -> Benchmark:
     target = Target(settings.target, plan.dtype)
     target.warn_of_slow_paths(plan.target_devices)
     config = start.config(target)
-    require_room(target, plan.target_groups, max(config.target_layer_ids))
+    require_room(target, plan.target_groups, max(config.target_layer_ids), warm=bool(start.trained))
     drafter = Drafter(config, generator(settings.seed, "weights"))
     plan.announce(drafter)
     return time_steps(target.model, plan.distribute(drafter), plan)

@@ -63,9 +63,7 @@ def _advance(
     run = Run(settings, plan, target, data, folders, start)
     data = run.data
     log.notice("\n".join(servers.summary(run.record)))
-    limit = min(plan.shape.tokens, target.context)
-    config = run.drafter.config
-    corpus = Corpus(target, settings, limit, config.mask_token_id, config.common_window)
+    corpus = Corpus.of(target, settings, plan.shape.tokens, run.drafter.config)
     with folders.writers_first("tokenizing"):
         documents, held_out = corpus.split(data, run.record.data["held_out_rows"], more_held_out)
     answered = any(rows.unanswered for rows in (data, more_held_out) if rows)

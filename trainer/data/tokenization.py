@@ -81,6 +81,8 @@ class Tokenizer:
     skip_bad: bool = False
     window: int | None = None
     """How far back the drafter sees, if that is limited in every layer."""
+    warm: bool = False
+    """Whether the run starts from a trained drafter, whose mask token cannot change."""
 
     def documents(self, rows: Iterable[Row], tally: Tally) -> Iterator[Document]:
         """Yield the rows' documents, cut to the limit, except those with no possible anchor."""
@@ -130,11 +132,13 @@ class Tokenizer:
         short = [Document(d.ids[: self.limit], d.supervised[: self.limit]) for d in ends]
         kept = [d for d in short if (d.supervised[:-1] & d.supervised[1:]).any()]
         if any((d.ids == self.mask_token_id).any() for d in kept):
-            raise BadRow(
+            cause = (
                 f"{row.where}: this row holds the mask token, "
-                f"{self.tokenizer.decode([self.mask_token_id])!r} (id {self.mask_token_id})",
-                "set --mask-token-id to a token that the data never uses",
+                f"{self.tokenizer.decode([self.mask_token_id])!r} (id {self.mask_token_id})"
             )
+            if self.warm:
+                raise BadRow(cause)
+            raise BadRow(cause, "set --mask-token-id to a token that the data never uses")
         if not kept:
             tally.dropped += 1
             tally.first_dropped = tally.first_dropped or row.where

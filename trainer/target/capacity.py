@@ -18,8 +18,13 @@ from trainer.utils.errors import InputError
 _ADVISED_SHARE = 0.75
 
 
-def require_room(target: Target, groups: Sequence[Group], last_tap: int | None = None) -> None:
-    """Training holds only the embedding and the layers up to `last_tap`. Decoding holds all."""
+def require_room(
+    target: Target, groups: Sequence[Group], last_tap: int | None = None, *, warm: bool = False
+) -> None:
+    """Training holds only the embedding and the layers up to `last_tap`. Decoding holds all.
+
+    A `warm` start cannot choose its taps.
+    """
     model = build(target.config, target.dtype, "meta")
     whole = needed = weight_bytes(model)
     subject = target.name
@@ -31,7 +36,7 @@ def require_room(target: Target, groups: Sequence[Group], last_tap: int | None =
             raise InputError(
                 f"{subject} takes {_size(needed, target)}, "
                 f"but {group_name(group)} has {_gib(room)}",
-                _ways_out(target, group, needed, room, trains=last_tap is not None),
+                _ways_out(target, group, needed, room, may_tap=last_tap is not None and not warm),
             )
     # Weights that are used as they are stored stay in their files until a GPU gets them.
     is_converted = target.quantization or target.config.dtype not in (None, target.dtype)
@@ -44,7 +49,7 @@ def require_room(target: Target, groups: Sequence[Group], last_tap: int | None =
         )
 
 
-def _ways_out(target: Target, group: Group, needed: int, room: float, *, trains: bool) -> str:
+def _ways_out(target: Target, group: Group, needed: int, room: float, *, may_tap: bool) -> str:
     ways = ["give the machine or its container more memory"]
     if group[0].type == "cuda":
         count = math.ceil(needed * len(set(group)) / (room * _ADVISED_SHARE))
@@ -52,7 +57,7 @@ def _ways_out(target: Target, group: Group, needed: int, room: float, *, trains:
         ways = [f"split it over {count} such GPUs with --target-devices {names}"]
     if target.dtype == torch.float32 and needed / 2 < room:
         ways.insert(0, "halve it with --dtype bfloat16")
-    if trains:
+    if may_tap:
         ways.append("tap earlier layers with --target-layer-ids")
     return ", or ".join(ways)
 

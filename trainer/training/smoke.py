@@ -25,7 +25,7 @@ from trainer.training import miniature, trackers
 from trainer.training.pipeline import Pipeline
 from trainer.training.rank_checks import require_same_inputs
 from trainer.training.self_check import self_check
-from trainer.training.splits import rows_to_hold_out
+from trainer.training.splits import Corpus, rows_to_hold_out
 from trainer.training.start import Start
 from trainer.training.validation import measure
 from trainer.utils import log
@@ -56,15 +56,7 @@ def smoke_test(settings: Settings, data: Data, held_out: Data | None, ranks: Ran
     target.warn_of_slow_paths(plan.target_devices)
     config = start.config(target)
 
-    limit = min(real.shape.tokens, target.context)
-    tokenizer = Tokenizer(
-        target.tokenizer,
-        target.chat,
-        limit,
-        config.mask_token_id,
-        settings.skip_bad,
-        config.common_window,
-    )
+    tokenizer = Corpus.of(target, settings, real.shape.tokens, config).tokenizer()
     documents = _tokenize("data", data, target, tokenizer)
     if not documents:
         raise InputError(

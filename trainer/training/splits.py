@@ -8,6 +8,7 @@ from trainer.data.dataset import Data
 from trainer.data.legacy_chat import LegacyChat
 from trainer.data.token_cache import TokenCache, cached
 from trainer.data.tokenization import Document, Tally, Tokenizer
+from trainer.model import DrafterConfig
 from trainer.target.loading import Target
 from trainer.target.responses import with_responses
 from trainer.utils.errors import InputError
@@ -33,6 +34,23 @@ class Corpus:
     mask_token_id: int
     window: int | None = None
     """The drafter's sliding window, which lets it train on the end of a long prompt."""
+
+    @staticmethod
+    def of(target: Target, settings: Settings, tokens: int, config: DrafterConfig) -> "Corpus":
+        """The corpus for this drafter, and for batches of this many tokens."""
+        limit = min(tokens, target.context)
+        return Corpus(target, settings, limit, config.mask_token_id, config.common_window)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(
+            self.target.tokenizer,
+            self.target.chat,
+            self.limit,
+            self.mask_token_id,
+            self.settings.skip_bad,
+            self.window,
+            warm=bool(self.settings.init_from),
+        )
 
     def split(
         self, data: Data, held: int, more: Data | None
@@ -66,9 +84,7 @@ class Corpus:
         def make(tally: Tally) -> Iterator[Document]:
             rows = with_responses(data, target, settings, settings.output / answers)
             wanted = (row for index, row in enumerate(rows) if (index in chosen) == take_chosen)
-            rules = self.limit, self.mask_token_id, settings.skip_bad, self.window
-            tokenizer = Tokenizer(target.tokenizer, target.chat, *rules)
-            return tokenizer.documents(wanted, tally)
+            return self.tokenizer().documents(wanted, tally)
 
         key = [data.fingerprint, len(chosen), take_chosen]
         key += [target.tokenization, self.limit, self.mask_token_id]

@@ -53,7 +53,8 @@ class Run:
         # First, so that a bad setting is reported before the target's weights load.
         start = start or Start(settings)
         config = start.config(target)
-        require_room(target, plan.target_groups, max(config.target_layer_ids))
+        last_tap = max(config.target_layer_ids)
+        require_room(target, plan.target_groups, last_tap, warm=bool(start.trained))
         is_new = folders.ranks.rank == 0 and not storage.folders(settings.output)
         trained = start.trained_weights(config) if is_new else None
         require_same_target(folders.ranks, target)

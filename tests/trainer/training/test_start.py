@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from tests.trainer import tiny
 from trainer.checkpoint import storage
 from trainer.checkpoint.hf_format import load_config
+from trainer.target import capacity
 
 
 @pytest.fixture
@@ -148,3 +149,22 @@ def test_the_smoke_test_takes_the_drafters_shape(warm, capsys):
     (warm.first / "model.safetensors").unlink()
     assert tiny.command("train", "--smoke", **warm.settings) == 0
     assert "blocks of 4" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("smoke", [[], ["--smoke"]], ids=["run", "smoke"])
+def test_the_advice_for_a_row_with_the_mask_token_works_in_a_warm_start(
+    warm, tmp_path, capsys, smoke
+):
+    rows = [*tiny.PAIRS, {"text": "a<|reserved|>b"}]
+    warm.settings |= {"data": tiny.write_rows(tmp_path / "rows.jsonl", rows), "steps": 1}
+    assert tiny.command("train", *smoke, **warm.settings) == 2
+    assert capsys.readouterr().err.endswith("\n  correct the row, or pass --bad-rows skip\n")
+    assert tiny.command("train", *smoke, **warm.settings, bad_rows="skip") == 0
+
+
+@pytest.mark.parametrize("verb", ["train", "bench"])
+def test_a_warm_start_is_not_advised_to_tap_other_layers(warm, monkeypatch, capsys, verb):
+    monkeypatch.setattr(capacity, "memory_of", lambda _: 1)
+    flags = warm.settings if verb == "train" else {"target": warm.settings["target"]}
+    assert tiny.command(verb, **flags | {"init_from": warm.first}) == 2
+    assert capsys.readouterr().err.endswith("  give the machine or its container more memory\n")
