@@ -4,6 +4,7 @@ Nothing is refused here: what is not recognised is left as it is, for `parse_row
 """
 
 import json
+import re
 from typing import Any
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -16,6 +17,10 @@ CUT_OFF = ("length", "abort", "content_filter", "error")
 
 _ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
 _AWAITING_A_RESPONSE = ("system", "user", "human", "tool", "observation", "function_response")
+_BODIES = ("chat.completion", "chat.completion.chunk", "text_completion", "response", "error")
+"""The values of `object` in the bodies of OpenAI's API."""
+# Server-sent events, which may begin with comments and an event's name.
+_STREAM = re.compile(r"(?:(?:(?:event|id|retry)?:[^\n]*|\r)?\n)*data: ?\{")
 
 
 def normalized(record: dict[str, Any]) -> dict[str, Any]:
@@ -37,6 +42,8 @@ def from_log(record: dict[str, Any]) -> dict[str, Any]:
     if not any(key in record for key in (*CONVERSATIONS, *PROMPTS, "text")):
         request = decoded(record.get("request", record.get("body")))
         record = record | (normalized(request) if isinstance(request, dict) else {})
+    has_failed = re.fullmatch(r"[45]\d\d", str(record.get("status_code", record.get("status"))))
+    record = record | {k: {} if has_failed else _body(record[k]) for k in RESPONSES if k in record}
     answer, finish_reason = _completion(record)
     key = next((key for key in CONVERSATIONS if key in record), None)
     if key and isinstance(record[key], list) and record[key]:
@@ -55,13 +62,27 @@ def from_log(record: dict[str, Any]) -> dict[str, Any]:
     return {"finish_reason": "length"} | record if finish_reason in CUT_OFF else record
 
 
+def _body(response: Any) -> Any:
+    """Decode a server's body that a log kept as text. The target's own text stays, even as JSON."""
+    if isinstance(response, str) and _STREAM.match(response):
+        return {}
+    match body := decoded(response):
+        case {"object": kind} | [{"object": kind}, *_] if kind in _BODIES:
+            return body
+        case {"error": _, **others} if not others or others.get("type") == "error":
+            return body
+        case (
+            {"choices": [{"finish_reason": _}, *_]}
+            | {"type": "message", "role": "assistant"}  # Anthropic's API.
+            | {"message": {"role": "assistant"}, "done": _}  # Ollama's.
+        ):
+            return body
+    return response
+
+
 def _completion(record: dict[str, Any]) -> tuple[list[Any], Any]:
     """The turn and the finish reason of a chat completion, in the record or under `response`."""
     response = record.get("response")
-    # A log may keep the body as text, but a response's own text may be JSON too.
-    match decoded(response):
-        case {"object": "chat.completion"} as whole:
-            response = whole
     # OpenAI's batch files keep it one level further down.
     for body in (record, response, response.get("body") if isinstance(response, dict) else None):
         match body:
@@ -69,6 +90,9 @@ def _completion(record: dict[str, Any]) -> tuple[list[Any], Any]:
                 return [{"role": "assistant"} | normalized(message)], choice.get("finish_reason")
             case {"choices": [{"text": str(text), "finish_reason": reason}, *_]}:
                 return [{"role": "assistant", "content": text}], reason
+            case {"type": "message", "content": content, "stop_reason": reason}:
+                is_cut = reason == "max_tokens"
+                return [{"role": "assistant", "content": content}], "length" if is_cut else None
     return [], None
 
 
@@ -76,23 +100,13 @@ def _response(record: dict[str, Any]) -> list[Any]:
     """The turns that stand beside a conversation as its response."""
     beside = {key: record[key] for key in ("reasoning_content", "tool_calls") if record.get(key)}
     match next((record[key] for key in RESPONSES if key in record), None):
-        case str(text) if not _is_error_or_stream(text):
+        case str(text):
             return [{"role": "assistant", "content": text, **beside}]
         case dict(message) if message.keys() & {"content", "tool_calls"}:
             return [{"role": "assistant"} | message]
         case [{"role": _} | {"from": _}, *_] as turns:
             return list(turns)
     return []
-
-
-def _is_error_or_stream(text: str) -> bool:
-    """Whether the text is a server's raw answer, and not what the target wrote."""
-    match decoded(text):
-        case {"object": "error"}:
-            return True
-        case {"error": _, **others}:
-            return not others
-    return text.startswith("data: {")
 
 
 def _role(turn: Any) -> str:

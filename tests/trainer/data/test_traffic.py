@@ -60,8 +60,16 @@ def test_a_logged_response_is_the_rows_response(record):
         {"response": 'data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]\n\n'},
         {"choices": [{"message": {"content": None, "refusal": "No."}}]},
         {"response": {"content": [{"type": "tool_use", "name": "f"}]}},
+        {"response": '{"type": "error", "error": {"type": "overloaded_error"}}'},
+        {"response": ': ping\r\n\r\ndata:{"choices": []}'},
+        {"output": 'event: message_start\ndata: {"type": "message_start"}'},
+        {"response": '[{"object": "chat.completion.chunk", "choices": [{"delta": {}}]}]'},
+        {"response": '{"object": "response", "output": []}'},
+        {"response": '{"message": {"role": "assistant", "content": "a"}, "done": true}'},
+        {"response": "<html>Bad Gateway</html>", "status": 502},
+        {"response": '{"detail": "Not Found"}', "status_code": "404"},
     ],
-    ids=range(7),
+    ids=range(15),
 )
 def test_a_logged_failure_leaves_the_prompt_unanswered(logged):
     """Release 0.2.0 read these rows so too. To refuse one would keep its runs from resuming."""
@@ -74,9 +82,40 @@ def test_a_response_may_be_cut_off_by_more_than_its_length(reason, unfinished):
     assert parse_row(record, "d:1").unfinished == unfinished
 
 
-def test_a_response_that_is_json_stays_text():
-    text = json.dumps({"choices": [{"message": {"content": "inner"}}]})
+@pytest.mark.parametrize("stored", [dict, json.dumps], ids=["object", "text"])
+@pytest.mark.parametrize("asked", [{"messages": [ASKED]}, {"prompt": ASKED["content"]}])
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"choices": [{"message": ANSWER, "finish_reason": "length"}]},
+        {"choices": [{"text": ANSWER["content"], "finish_reason": "length"}]},
+        {"type": "message", **ANSWER, "stop_reason": "max_tokens"},
+    ],
+    ids=["chat", "completion", "anthropic"],
+)
+def test_a_body_reads_the_same_as_an_object_and_as_text(body, asked, stored):
+    row = parse_row({"request": asked, "response": stored(body), "status": 200}, "d:1")
+    assert (row.messages, row.unfinished) == ((ASKED, ANSWER), True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"choices": [{"message": {"content": "inner"}}]}',
+        '{"object": "chair"}',
+        '{"error": null, "result": 4}',
+        "data: 1, 2, 3",
+        ": " * 10**5,
+    ],
+    ids=range(5),
+)
+def test_a_response_that_only_looks_like_a_body_stays_text(text):
     assert parse_row({"messages": [ASKED], "response": text}, "d").messages[1]["content"] == text
+
+
+def test_a_plain_pair_may_have_an_error_as_its_response():
+    pair = {"prompt": "Show an error.", "response": '{"error": "no"}', "status": 404}
+    assert parse_row(pair, "d:1").messages[1]["content"] == pair["response"]
 
 
 def test_a_choice_says_whether_it_was_cut_off():
