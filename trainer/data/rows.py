@@ -14,6 +14,7 @@ from trainer.data.traffic import (
     decoded,
     from_log,
     normalized,
+    request_of,
 )
 
 Message = dict[str, Any]
@@ -79,9 +80,11 @@ def parse_row(record: Any, where: str, *, legacy: bool = False) -> Row:
     try:
         return _row(record if legacy else from_log(record), where)
     except ValueError:
-        # A logged response may be unusable, as a refusal is. The target then answers the prompt.
-        with suppress(ValueError):
-            return _row(record, where)
+        if not legacy:
+            # A logged response may be unusable, as a refusal is. The target then answers instead.
+            for simpler in (record, from_log(request_of(record))):
+                with suppress(ValueError):
+                    return _row(simpler, where)
         raise
 
 

@@ -37,11 +37,19 @@ def decoded(value: Any) -> Any:
         return value
 
 
+def request_of(record: dict[str, Any]) -> dict[str, Any]:
+    """A normalized log's request, without its response. Empty for a plain prompt or text."""
+    if record.keys() & CONVERSATIONS:
+        return {key: value for key, value in record.items() if key not in (*RESPONSES, "choices")}
+    if record.keys() & (*PROMPTS, "text"):
+        return {}
+    request = decoded(record.get("request", record.get("body")))
+    return normalized(request) if isinstance(request, dict) else {}
+
+
 def from_log(record: dict[str, Any]) -> dict[str, Any]:
     """Rewrite a normalized record."""
-    if not any(key in record for key in (*CONVERSATIONS, *PROMPTS, "text")):
-        request = decoded(record.get("request", record.get("body")))
-        record = record | (normalized(request) if isinstance(request, dict) else {})
+    record = record | request_of(record)
     has_failed = re.fullmatch(r"[45]\d\d", str(record.get("status_code", record.get("status"))))
     record = record | {k: {} if has_failed else _body(record[k]) for k in RESPONSES if k in record}
     answer, finish_reason = _completion(record)

@@ -74,6 +74,10 @@ def test_a_logged_response_is_the_rows_response(record):
 def test_a_logged_failure_leaves_the_prompt_unanswered(logged):
     """Release 0.2.0 read these rows so too. To refuse one would keep its runs from resuming."""
     assert parse_row({"messages": [ASKED], **logged}, "d:1").messages == (ASKED,)
+    for request in ({"prompt": "q"}, {"messages": [ASKED]}):
+        assert parse_row({"request": request, **logged}, "d:1").messages == (ASKED,)
+    instructed = {"messages": [{"role": "developer", "content": "s"}, ASKED], **logged}
+    assert parse_row(instructed, "d:1").messages[1:] == (ASKED,)
 
 
 @pytest.mark.parametrize(("reason", "unfinished"), [("abort", True), ("eos", False)])
