@@ -50,7 +50,8 @@ def request_of(record: dict[str, Any]) -> dict[str, Any]:
 def from_log(record: dict[str, Any]) -> dict[str, Any]:
     """Rewrite a normalized record."""
     record = record | request_of(record)
-    has_failed = re.fullmatch(r"[45]\d\d", str(record.get("status_code", record.get("status"))))
+    status = decoded(record.get("status_code", record.get("status")))
+    has_failed = status in range(400, 600)
     record = record | {k: {} if has_failed else _body(record[k]) for k in RESPONSES if k in record}
     answer, finish_reason = _completion(record)
     key = next((key for key in CONVERSATIONS if key in record), None)

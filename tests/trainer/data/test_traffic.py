@@ -66,7 +66,7 @@ def test_a_logged_response_is_the_rows_response(record):
         {"response": '[{"object": "chat.completion.chunk", "choices": [{"delta": {}}]}]'},
         {"response": '{"object": "response", "output": []}'},
         {"response": '{"message": {"role": "assistant", "content": "a"}, "done": true}'},
-        {"response": "<html>Bad Gateway</html>", "status": 502},
+        {"response": "<html>Bad Gateway</html>", "status": 502.0},
         {"response": '{"detail": "Not Found"}', "status_code": "404"},
     ],
     ids=range(15),
