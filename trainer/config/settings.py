@@ -17,7 +17,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from trainer.utils.errors import InputError
+from trainer.utils.errors import InputError, one_line
 
 Parser = Callable[[str], Any]
 
@@ -288,7 +288,7 @@ def _described_fields() -> Iterator[Field[Any]]:
     source: Any = ast.parse(inspect.getsource(Settings)).body[0]
     docstrings = [node.value for node in source.body[1:] if isinstance(node, ast.Expr)]
     for spec, docstring in zip(fields(Settings), docstrings, strict=True):
-        text = " ".join(ast.literal_eval(docstring).split())
+        text = one_line(ast.literal_eval(docstring))
         if spec.default not in (None, (), "", Path()):
             text += f" Default: `{str(spec.default).lower().removesuffix('.0')}`."
         spec.metadata = MappingProxyType({**spec.metadata, "help": text})

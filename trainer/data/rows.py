@@ -77,14 +77,15 @@ def parse_row(record: Any, where: str, *, legacy: bool = False) -> Row:
     if not isinstance(record, dict):
         raise ValueError("not a JSON object")
     record = normalized(record)
+    if legacy:
+        return _row(record, where)
     try:
-        return _row(record if legacy else from_log(record), where)
+        return _row(from_log(record), where)
     except ValueError:
-        if not legacy:
-            # A logged response may be unusable, as a refusal is. The target then answers instead.
-            for simpler in (record, from_log(request_of(record))):
-                with suppress(ValueError):
-                    return _row(simpler, where)
+        # A logged response may be unusable, as a refusal is. The target then answers instead.
+        for simpler in (record, from_log(request_of(record))):
+            with suppress(ValueError):
+                return _row(simpler, where)
         raise
 
 

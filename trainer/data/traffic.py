@@ -41,7 +41,12 @@ def request_of(record: dict[str, Any]) -> dict[str, Any]:
     """A normalized log's request, without its response. Empty for a plain prompt or text."""
     if record.keys() & CONVERSATIONS:
         return {key: value for key, value in record.items() if key not in (*RESPONSES, "choices")}
-    if record.keys() & (*PROMPTS, "text"):
+    return _nested_request(record)
+
+
+def _nested_request(record: dict[str, Any]) -> dict[str, Any]:
+    """The request under `request` or `body`, unless the record has a prompt of its own."""
+    if record.keys() & (*CONVERSATIONS, *PROMPTS, "text"):
         return {}
     request = decoded(record.get("request", record.get("body")))
     return normalized(request) if isinstance(request, dict) else {}
@@ -49,9 +54,9 @@ def request_of(record: dict[str, Any]) -> dict[str, Any]:
 
 def from_log(record: dict[str, Any]) -> dict[str, Any]:
     """Rewrite a normalized record."""
-    record = record | request_of(record)
+    record = record | _nested_request(record)
     status = decoded(record.get("status_code", record.get("status")))
-    has_failed = status in range(400, 600)
+    has_failed = status is not None and status in range(400, 600)
     record = record | {k: {} if has_failed else _body(record[k]) for k in RESPONSES if k in record}
     answer, finish_reason = _completion(record)
     key = next((key for key in CONVERSATIONS if key in record), None)
